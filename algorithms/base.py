@@ -1,0 +1,34 @@
+"""What an algorithm is given, and what it returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import halide as hl
+
+Size: TypeAlias = int | hl.Expr
+"""An Expr if the size is known only at run time."""
+
+x, y, z, c, g, n = hl.vars("x y z c g n")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The problem's tensors by name, in logical coordinates whatever their layout."""
+
+    views: Mapping[str, hl.Func]
+    dynamic_sizes: Mapping[str, hl.Expr]
+
+    def __getitem__(self, name: str) -> hl.Func:
+        return self.views[name]
+
+    def size(self, label: str, static: int) -> Size:
+        return self.dynamic_sizes.get(label, static)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Everything that a schedule may name. Each algorithm adds its own."""
+
+    results: tuple[hl.Func, ...]
+    """A pure Func for each of the problem's outputs, in logical coordinates."""

@@ -1,0 +1,40 @@
+"""A sliding window's index arithmetic."""
+
+from dataclasses import dataclass
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, Size
+from hlprims.problems.window import Axis, Window, names
+
+
+@dataclass(frozen=True)
+class Slide:
+    """One axis of a window, with sizes that may be run-time values."""
+
+    axis: Axis
+    size: Size
+    out: Size
+    before: Size
+    padded: bool
+    """False if no tap can read padding."""
+
+    def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        return output * self.axis.stride - self.before + tap * self.axis.dilation
+
+    def inside(self, position: hl.Expr) -> hl.Expr:
+        return (position >= 0) & (position < self.size)
+
+    def clamp(self, position: hl.Expr) -> hl.Expr:
+        """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
+        return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
+
+
+def slides(window: Window, inputs: Inputs) -> list[Slide]:
+    """Return the axes in Halide's order: x, y, z."""
+    result = []
+    for axis, name in zip(window, names(window), strict=True):
+        size, out = inputs.size(f"i{name}", axis.size), inputs.size(f"o{name}", axis.out)
+        padded = axis.padded if isinstance(size, int) else axis.before > 0 or axis.after > 0
+        result.append(Slide(axis, size, out, axis.before, padded))
+    return result[::-1]

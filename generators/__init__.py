@@ -1,0 +1,1 @@
+"""Algorithm + schedule + target -> a compiled pipeline."""

@@ -1,0 +1,81 @@
+"""The one generator: it joins any job's layouts, algorithm and loop nest."""
+
+import importlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, Stages
+from hlprims.generators import storage
+from hlprims.problems.tensor import Tensor
+from hlprims.registry.job import Job
+from hlprims.schedules.loops import Output
+
+# The runtime is ours, errors go to the caller's record, and a batch may pass 2^31 elements.
+FEATURES = "no_runtime-no_bounds_query-user_context-large_buffers"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    job: Job
+    parameters: list[hl.ImageParam]
+    stages: Stages
+    outputs: list[Output]
+
+    def module(self, name: str) -> hl.Module:
+        pipeline = hl.Pipeline([output.func for output in self.outputs])
+        target = hl.Target(f"{self.job.target.features}-{FEATURES}")
+        return pipeline.compile_to_module(self.parameters, name, target)
+
+
+def define(job: Job) -> Pipeline:
+    """Return the job's pipeline, not yet scheduled."""
+    problem = job.problem
+    parameters = [storage.parameter(tensor) for tensor in job.inputs]
+    sizes: dict[str, hl.Expr] = {}
+    views = {}
+    for tensor, buffer in zip(job.inputs, parameters, strict=True):
+        sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
+        views[tensor.name] = storage.view(tensor, buffer, _overread_axes(tensor, job))
+
+    algorithm = _find("algorithms", job.algorithm.definition)
+    stages = algorithm(problem, Inputs(views, sizes), **job.knobs.variant(problem))
+    outputs = list(map(storage.store, problem.outputs, stages.results))
+
+    buffers = parameters + [output.func.output_buffer() for output in outputs]
+    for tensor, buffer in zip(job.inputs + problem.outputs, buffers, strict=True):
+        sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
+        storage.constrain(buffer, tensor, sizes)
+    return Pipeline(job, parameters, stages, outputs)
+
+
+def scheduled(job: Job) -> Pipeline:
+    pipeline = define(job)
+    nest = _find("schedules", job.algorithm.nest)
+    nest(pipeline.stages, pipeline.outputs, job.knobs, job.problem, job.target)
+    return pipeline
+
+
+def emit(job: Job, name: str, kind: str = "object") -> bytes:
+    """Compile the job as the function `name`. `kind` is "object", "assembly" or "stmt"."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
+            path = Path(folder, name)
+            scheduled(job).module(name).compile({getattr(hl.OutputFileType, kind): str(path)})
+            return path.read_bytes()
+    except hl.HalideError as error:
+        raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
+
+
+def _overread_axes(tensor: Tensor, job: Job) -> list[int]:
+    """An output's spare cells are computed before they are zeroed, from inputs that lack them."""
+    labels = {out.label(a) for out in job.problem.outputs for a in storage.overhanging_axes(out)}
+    return [axis for axis, label in enumerate(tensor.labels) if label and label in labels]
+
+
+def _find(package: str, name: str) -> Any:
+    module, _, function = name.rpartition(".")
+    return getattr(importlib.import_module(f"hlprims.{package}.{module}"), function)

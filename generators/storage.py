@@ -1,0 +1,92 @@
+"""Layouts as views: logical coordinates for an algorithm, over the buffers of any storage."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import halide as hl
+
+from hlprims.algorithms.base import Size
+from hlprims.problems.tensor import Tensor
+from hlprims.schedules.loops import Output
+
+CACHE_LINE = 64
+
+
+def halide_type(tensor: Tensor) -> hl.Type:
+    """bfloat16 travels as its bits, because Halide's conversion to it loses some NaNs."""
+    dtype = tensor.numpy_dtype
+    return {"f": hl.Float, "i": hl.Int}.get(dtype.kind, hl.UInt)(8 * dtype.itemsize)
+
+
+def parameter(tensor: Tensor) -> hl.ImageParam:
+    buffer = hl.ImageParam(halide_type(tensor), len(tensor.digits), f"{tensor.name}_buffer")
+    if tensor.packed:
+        buffer.set_host_alignment(CACHE_LINE)
+    return buffer
+
+
+def dynamic_sizes(
+    tensor: Tensor, buffer: hl.OutputImageParam, dynamic: Collection[str]
+) -> dict[str, hl.Expr]:
+    """Return the run-time sizes that can be read from this buffer, by label."""
+    return {
+        tensor.label(digit.axis): buffer.dim(i).extent()
+        for i, digit in enumerate(reversed(tensor.digits))
+        if tensor.label(digit.axis) in dynamic and digit.step == 1 and not digit.size
+    }
+
+
+def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, hl.Expr]) -> None:
+    """Make extents and strides constants where they can be, so that addresses fold."""
+    stride: Size = 1
+    for i, digit in enumerate(reversed(tensor.digits)):
+        size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
+        extent = digit.size or (size + digit.step - 1) // digit.step
+        buffer.dim(i).set_bounds(0, extent).set_stride(stride)
+        stride = stride * extent
+
+
+def view(tensor: Tensor, buffer: hl.ImageParam, clamped: Collection[int]) -> hl.Func:
+    """Return the tensor in logical coordinates. Along `clamped` axes it may be read past its end."""
+    axes = [hl.Var(f"axis{i}") for i in range(len(tensor.shape))]
+    index = []
+    for digit in reversed(tensor.digits):
+        coordinate = axes[digit.axis]
+        if digit.axis in clamped:
+            coordinate = hl.min(hl.likely(coordinate), _stored(tensor, digit.axis) - 1)
+        coordinate = coordinate // digit.step
+        index.append(coordinate % digit.size if digit.size else coordinate)
+    func = hl.Func(f"{tensor.name}_view")
+    func[tuple(reversed(axes))] = buffer[tuple(index)]
+    return func
+
+
+def store(tensor: Tensor, result: hl.Func) -> Output:
+    """Return a Func that holds the result in the tensor's layout, with zeros in any spare cells."""
+    axes = result.args()[::-1]
+    coordinates: list[hl.Expr] = [hl.i32(0)] * len(axes)
+    digits: dict[str, list[hl.Var]] = {axis.name(): [] for axis in axes}
+    loops = []
+    for digit in reversed(tensor.digits):
+        name = axes[digit.axis].name()
+        loop = hl.Var(f"{name}_{len(digits[name])}") if digits[name] else axes[digit.axis]
+        digits[name].append(loop)
+        loops.append(loop)
+        coordinates[digit.axis] += loop * digit.step
+
+    value = result[tuple(reversed(coordinates))]
+    for axis in overhanging_axes(tensor):
+        zero = hl.cast(halide_type(tensor), 0)
+        value = hl.select(coordinates[axis] < tensor.shape[axis], hl.likely(value), zero)
+    func = hl.Func(f"{tensor.name}_buffer")
+    func[tuple(loops)] = value
+    return Output(func, tensor, digits)
+
+
+def overhanging_axes(tensor: Tensor) -> list[int]:
+    """Return the axes whose storage runs past their logical end."""
+    return [axis for axis, size in enumerate(tensor.shape) if _stored(tensor, axis) > size]
+
+
+def _stored(tensor: Tensor, axis: int) -> int:
+    return math.prod(n for d, n in zip(tensor.digits, tensor.extents, strict=True) if d.axis == axis)

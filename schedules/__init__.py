@@ -1,0 +1,9 @@
+"""How each algorithm runs.
+
+`knobs` holds each schedule's numbers, their limits and the rules that choose them, and needs no
+Halide. The modules beside it hold the loop nests.
+"""
+
+from hlprims.schedules.knobs.conv import ConvSchedule
+
+__all__ = ["ConvSchedule"]

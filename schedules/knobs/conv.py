@@ -1,0 +1,209 @@
+"""The knobs of direct convolution."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import Conv
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
+from hlprims.schedules.knobs.base import (
+    TASKS,
+    Knobs,
+    check_at_most,
+    check_registers,
+    even_part,
+    largest_divisor,
+)
+from hlprims.schedules.targets import Target
+
+MAX_UNROLL = 16
+MAX_SKIPPING_KERNEL = 7
+"""Skipping padding columns unrolls the kernel's width, once for each kind of tile."""
+TASK_STEPS = 4096
+"""The vector multiply-adds that make a task worth handing out: about a microsecond."""
+
+
+@dataclass(frozen=True)
+class ConvSchedule(Knobs):
+    """A register tile, and the task that loops over such tiles."""
+
+    pixels: int
+    """Outputs along ow in a tile."""
+    vectors: int
+    """Vectors of output channels in a tile."""
+    passes: int = 1
+    """Interleaved tiles that are computed in turn, as SSE4.1 does the halves of a block."""
+    depth: int = 16
+    """Input channels per visit to a tap."""
+    unroll: int = 2
+    """Input channels per turn of the inner loop."""
+    rows: int = 1
+    """Rows of output in a task."""
+    columns: int = 64
+    """Tiles along a row in a task."""
+    span: int = 1
+    """Tiles of channels in a task."""
+    channels_outer: bool = False
+    """Whether neighbouring tasks share their weights, or else their input."""
+    copy_input: bool = False
+    """Whether a task first copies its input, padded and with channels innermost."""
+    skip_columns: bool = False
+    """Whether tiles at the ends of a row leave out their padding taps. Rows always do."""
+
+    def channels(self, target: Target) -> int:
+        return self.vectors * self.passes * target.lanes
+
+    def registers(self) -> int:
+        # The sums, the shorter side of the outer product, and one value from the longer side.
+        return self.pixels * self.vectors + min(self.pixels, self.vectors) + 1
+
+    def stores_tiles(self, conv: Conv, target: Target) -> bool:
+        """Whether a tile can go from its registers straight to the output, as whole vectors."""
+        layout = conv.outputs[0].layout
+        if conv.groups > 1 or layout == "plain":
+            return False
+        if layout == "channels_last":
+            return conv.out_channels % target.lanes == 0
+        return self.channels(target) % _out_block(conv) == 0
+
+    def channel_step(self, conv: Conv, target: Target) -> int:
+        """The output channels that are finished together: whole blocks, and whole groups."""
+        unit = conv.group_outputs if conv.groups > 1 else self.channels(target)
+        return math.lcm(unit, _out_block(conv))
+
+    def weight_layout(self, conv: Conv, target: Target) -> tuple[Digit, ...]:
+        """Lay (G, O, I, kd, kh, kw) out in the order in which the loops read it."""
+        tile, depth = self.channels(target), min(self.depth, conv.group_inputs)
+        step = tile if conv.groups > 1 else self.channel_step(conv, target)
+        tiles = round_up(conv.group_outputs, step) // tile
+        outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
+        return (*outer, Digit(3), Digit(4), Digit(5), Digit(2, size=depth), Digit(1, size=tile))
+
+    def variant(self, problem: Conv) -> dict[str, Any]:
+        return {"skip_columns": self.skip_columns}
+
+    def check(self, problem: Conv, target: Target) -> None:
+        check_registers(f"{self.pixels} pixels by {self.vectors} vectors", self.registers(), target)
+        check_at_most("passes", self.passes, 2)
+        check_at_most("unroll", self.unroll, MAX_UNROLL)
+        if self.skip_columns:
+            width = problem.window[-1].kernel
+            check_at_most("with skip_columns, the kernel's width", width, MAX_SKIPPING_KERNEL)
+
+    @classmethod
+    def default(cls, problem: Conv, target: Target) -> Self:
+        most = ceil_div(max(problem.group_outputs, _out_block(problem)), target.lanes)
+        tiles = [
+            cls(pixels, vectors)._with_reduction(problem, target)
+            for vectors in range(1, min(most, 6) + 1)
+            for pixels in range(1, min(_width(problem), 16) + 1)
+        ]
+        # Without FMA, each product passes through one more register.
+        fitting = [t for t in tiles if t.registers() + (not target.fma) <= target.registers]
+        best = min(fitting, key=lambda tile: tile._cycles(problem, target))
+        return best._with_tasks(problem, target)
+
+    @classmethod
+    def source(cls, problem: Conv, target: Target) -> Self:
+        block, (pixels, blocks) = target.source.channel_block, target.source.conv
+        blocks = largest_divisor(ceil_div(problem.group_outputs, block), blocks)
+        if target.name == "avx512":
+            pixels = (target.registers - 1) // (blocks + 1)
+        tile = cls(min(pixels, _width(problem)), blocks, passes=block // target.lanes)
+        tile = tile._with_reduction(problem, target)._with_tasks(problem, target)
+        return replace(tile, depth=min(block, problem.group_inputs))
+
+    def _with_reduction(self, conv: Conv, target: Target) -> Self:
+        row, inputs = conv.window[-1], conv.group_inputs
+        block = CHANNEL_BLOCKS.get(conv.layout)
+        # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
+        shallow = inputs < 8
+        skip = row.padded and not shallow and self._can_skip(conv)
+        copy = (row.padded and not skip) or bool(block and conv.groups > 1 and inputs % block)
+        copy = copy or (conv.layout == "plain" and not shallow)
+        if block and not copy:
+            depth = min(block, inputs)
+        else:
+            # Come back to a pixel's cache lines for the next tap before the weights evict them.
+            depth = largest_divisor(inputs, 64)
+            depth = inputs if depth < 16 or windows.taps(conv.window) == 1 else depth
+        unroll = inputs if shallow else largest_divisor(depth, 2 if skip else 4)
+        return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
+
+    def _can_skip(self, conv: Conv) -> bool:
+        """Whether only the first and last tile of a row meet padding, at places known now."""
+        row = conv.window[-1]
+        last = (row.out - 1) // self.pixels * self.pixels
+        return (
+            "iw" not in conv.dynamic
+            and row.kernel <= MAX_SKIPPING_KERNEL
+            and row.before <= self.pixels * row.stride
+            and (row.out <= 3 * self.pixels or row.reach(last) - row.before <= row.size)
+        )
+
+    def _cycles(self, conv: Conv, target: Target) -> float:
+        """Estimate the time for a row of output, in units of half a cycle per tap."""
+
+        def tile(pixels: float) -> float:
+            products, loads = pixels * self.vectors, pixels + self.vectors
+            # Weights stream from L2, at half a vector a cycle; and no load is quite free.
+            return max(products, loads, target.chains, 4 * self.vectors) + loads / 8
+
+        row = conv.window[-1]
+        whole, tail = divmod(_width(conv), self.pixels)
+        cycles = whole * tile(self.pixels) + (tile(tail) if tail else 0)
+        if self.skip_columns:
+            for end in (self.pixels, tail or self.pixels):
+                cycles -= (tile(end) - tile(end - 1)) * row.before / row.kernel
+        # Going through memory costs a tile about as much as four taps.
+        buffered = not self.stores_tiles(conv, target)
+        overhead = (1 + 4 * buffered) / (conv.group_inputs * windows.taps(conv.window))
+        cycles *= 1 + overhead + 0.02 * self.copy_input
+        return cycles * ceil_div(conv.group_outputs, self.channels(target))
+
+    def _with_tasks(self, conv: Conv, target: Target) -> Self:
+        """Size a task's band of pixels so that what it reuses stays in cache."""
+        depth, height, row = conv.window
+        step = self.channel_step(conv, target)
+        steps = ceil_div(conv.out_channels, step)
+        tile_rows, tile_columns = _height(conv), ceil_div(_width(conv), self.pixels)
+        filter_bytes = 4 * conv.group_inputs * windows.taps(conv.window)
+        pixel_bytes = 4 * conv.group_inputs * depth.kernel * row.stride * height.stride
+        if not self.stores_tiles(conv, target):
+            pixel_bytes += 4 * step
+
+        if filter_bytes * conv.out_channels <= target.l2_bytes // 2 and conv.groups == 1:
+            # All the weights stay in L2, so a small band meets them all and is then done with.
+            band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
+        else:
+            band_bytes = target.l2_bytes // 2
+        tiles = max(band_bytes // (pixel_bytes * self.pixels), 1)
+        columns = even_part(tile_columns, max(tiles, 64) if self.skip_columns else tiles)
+        rows = even_part(tile_rows, tiles // columns)
+
+        # Cut further for the threads: the channels first, unless each part would copy the input.
+        bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)
+        work = rows * columns * self.pixels * ceil_div(step, target.lanes) * filter_bytes // 4
+        parts = ceil_div(TASKS, bands)
+        if self.copy_input and conv.groups == 1:
+            parts = min(parts, max(conv.out_channels * windows.taps(conv.window) // 512, 1))
+        span = even_part(steps, max(steps // parts, TASK_STEPS // work))
+        cuts = min(ceil_div(TASKS // 4, bands * ceil_div(steps, span)), work * span // TASK_STEPS)
+        if cuts > 1 and rows > 1:
+            rows = even_part(tile_rows, ceil_div(rows, cuts))
+        elif cuts > 1 and not self.skip_columns:
+            columns = even_part(tile_columns, ceil_div(columns, cuts))
+        return replace(self, rows=rows, columns=columns, span=span)
+
+
+def _out_block(conv: Conv) -> int:
+    return CHANNEL_BLOCKS.get(conv.out_layout or conv.layout, 1)
+
+
+def _width(conv: Conv) -> int:
+    return conv.window[-1].out
+
+
+def _height(conv: Conv) -> int:
+    return conv.window[-2].out

@@ -1,0 +1,88 @@
+"""Small steps that the loop nests are made of."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import halide as hl
+
+from hlprims.algorithms.base import c
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, ceil_div
+
+GUARD = hl.TailStrategy.GuardWithIf
+"""The tail for an output. Shifting inwards would write twice, which is wrong in place."""
+ROUND_UP = hl.TailStrategy.RoundUp
+
+Loop: TypeAlias = hl.Var | hl.RVar
+
+task = hl.Var("task")
+
+
+@dataclass(frozen=True)
+class Output:
+    """The Func that writes a tensor. It has a loop for each digit of the tensor's layout."""
+
+    func: hl.Func
+    tensor: Tensor
+    digits: Mapping[str, list[hl.Var]]
+    """The loops that make up each of the result's coordinates, innermost first. The first has the
+    coordinate's own name."""
+
+    @property
+    def channel_block(self) -> int | None:
+        return CHANNEL_BLOCKS.get(str(self.tensor.layout))
+
+
+def tile_channels(out: Output, channels: int, lanes: int) -> tuple[list[hl.Var], hl.Var]:
+    """Cut the channels of a batch of maps into tiles of vectors, whatever their layout.
+
+    Return the loops within a tile, innermost first, and the loop over tiles. The first is
+    vectorised. A tile of blocked data is whole blocks, or an even part of one.
+    """
+    lane, vector, block, tile = hl.vars("lane vector block c_tile")
+    func, size = out.func, out.channel_block
+    if not size:
+        func.split(c, vector, lane, lanes, GUARD).vectorize(lane)
+        func.split(vector, tile, vector, channels // lanes, GUARD)
+        return [lane, vector], tile
+    blocks = out.digits[c.name()][1]
+    func.split(c, vector, lane, min(lanes, size)).vectorize(lane)
+    if channels < size:
+        func.split(vector, block, vector, max(channels // lanes, 1)).fuse(block, blocks, tile)
+        return [lane, vector], tile
+    func.split(blocks, tile, block, channels // size, GUARD)
+    return [lane, vector, block], tile
+
+
+def split_band(func: hl.Func, loop: hl.Var, size: int, extent: int | None) -> list[hl.Var]:
+    """Leave at most `size` turns in `loop`, and return the new loop around it, if one is needed.
+
+    A loop that is left whole keeps its constant bounds. `extent` is None if it is not known yet.
+    """
+    if extent is not None and size >= extent:
+        return []
+    band = hl.Var(f"{loop.name()}_band")
+    func.split(loop, band, loop, size, GUARD)
+    return [band]
+
+
+def parallelize(func: hl.Func | hl.Stage, inner: Sequence[Loop], outer: Sequence[hl.Var]) -> None:
+    """Nest the loops, innermost first, and make the outer ones one parallel loop named `task`."""
+    func.reorder(*inner, *outer)
+
+    def fuse(inside: hl.Var, outside: hl.Var) -> hl.Var:
+        func.fuse(inside, outside, inside)
+        return inside
+
+    func.rename(functools.reduce(fuse, outer), task).parallel(task)
+
+
+def unroll(stage: hl.Func | hl.Stage, *loops: Loop) -> None:
+    for loop in loops:
+        stage.unroll(loop)
+
+
+def static_extent(tensor: Tensor, axis: int, dynamic: Sequence[str], tile: int = 1) -> int | None:
+    """Return how many tiles lie along an axis, or None if that is known only at run time."""
+    return None if tensor.label(axis) in dynamic else ceil_div(tensor.shape[axis], tile)

@@ -1,0 +1,17 @@
+"""Any other CPU: SSE4.1's loop nests, on whatever 128-bit vectors the architecture has."""
+
+import platform
+from dataclasses import replace
+
+from hlprims.schedules.targets import sse41
+
+_MACHINE = platform.machine()
+_ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm", "ppc64le": "powerpc", "riscv64": "riscv"}
+
+TARGET = replace(
+    sse41.TARGET,
+    name="generic",
+    features=f"{_ARCHITECTURES.get(_MACHINE, _MACHINE)}-64-linux",
+    registers=16 if _MACHINE == "x86_64" else 32,
+    fma=_MACHINE != "x86_64",
+)

@@ -1,0 +1,24 @@
+"""CPU deep-learning primitives, each defined once in Halide and compiled ahead of time."""
+
+from hlprims import post, schedules
+from hlprims.arrays import Blocked, constant
+from hlprims.plans import Plan
+from hlprims.primitives.conv import conv
+from hlprims.primitives.reorder import reorder
+from hlprims.requests import plan
+from hlprims.runtime.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Blocked",
+    "Plan",
+    "constant",
+    "conv",
+    "get_num_threads",
+    "plan",
+    "post",
+    "reorder",
+    "schedules",
+    "set_num_threads",
+]

@@ -1,0 +1,3 @@
+from hlprims.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,42 @@
+"""The `hlprims` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hlprims.cli import bench, cache, info, verify
+from hlprims.measure.peers import PeerUnavailableError
+from hlprims.measure.trial import WrongResultError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0, or 1 for a wrong result, or 2 after one line about what could not be done."""
+    parser = _Parser(prog="hlprims", description="CPU deep-learning primitives in Halide.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in (info, verify, bench, cache):
+        name = module.__name__.rpartition(".")[2]
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    try:
+        arguments = parser.parse_args(argv)
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except WrongResultError as error:
+        return _fail(error, 1)
+    except (MemoryError, OSError, PeerUnavailableError, RuntimeError, TypeError, ValueError) as error:
+        return _fail(error, 2)
+
+
+def _fail(error: Exception, status: int) -> int:
+    print("hlprims:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
+    return status

@@ -1,0 +1,35 @@
+"""Tables and progress bars. Users' text is shown as it is, and never read as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
+
+Item = TypeVar("Item")
+
+
+def progress(items: Iterable[Item], total: int, doing: str) -> Iterable[Item]:
+    """Draw a bar on a terminal. It moves only between items, so that it disturbs no timing."""
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return track(items, doing, total, auto_refresh=False, console=console, transient=True, disable=hidden)
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A header that starts with ">" is for a column of numbers."""
+    columns = [
+        Column(h.removeprefix(">"), justify="right" if h.startswith(">") else "left", overflow="fold")
+        for h in headers
+    ]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)

@@ -1,0 +1,1 @@
+"""Checking and timing any registered primitive."""

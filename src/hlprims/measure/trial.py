@@ -1,0 +1,92 @@
+"""A problem made ready to run on sample data, and checked against its reference."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims import arrays as np_arrays
+from hlprims.plans import Plan, Recipe
+from hlprims.problems.post import PREVIOUS_OUT
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.job import Job
+
+
+class WrongResultError(Exception):
+    """A kernel disagreed with its reference."""
+
+
+def job_for(recipe: Recipe) -> Job:
+    """Return the job that a trial of the recipe runs."""
+    return recipe.job(PRIMITIVES[recipe.primitive].weights)
+
+
+class Trial:
+    """Weights are constants, as in inference. `job` overrides the one that the recipe leads to."""
+
+    def __init__(self, recipe: Recipe, job: Job | None = None, seed: int = 0) -> None:
+        self.primitive, self.problem = PRIMITIVES[recipe.primitive], recipe.problem
+        self.job = job or job_for(recipe)
+        self.arrays = self.primitive.sample(self.problem, np.random.default_rng(seed))
+        weights = {k: v for k, v in self.arrays.items() if k in self.primitive.weights}
+        self.plan = Plan(recipe, weights, self.job)
+        self.inputs = [
+            np_arrays.copied(self.arrays[tensor.name], tensor)
+            for tensor in self.problem.inputs
+            if tensor.name not in (*weights, PREVIOUS_OUT)
+        ]
+        self.outputs = [np_arrays.allocator(tensor)() for tensor in self.problem.outputs]
+        out = tuple(self.outputs) if len(self.outputs) > 1 else self.outputs[0]
+        self.run: Callable[[], object] = functools.partial(self.plan, *self.inputs, out=out)
+
+    @functools.cached_property
+    def expected(self) -> tuple[NDArray[Any], ...]:
+        return self.primitive.reference(self.problem, self.arrays)
+
+    def check(self) -> float:
+        """Run on poisoned outputs. Return the error as a share of the largest expected value."""
+        for output in self.outputs:
+            np_arrays.storage_of(output).fill(77 if output.dtype.kind in "iu" else np.nan)
+        if PREVIOUS_OUT in self.arrays:
+            np_arrays.assign(self.outputs[0], self.arrays[PREVIOUS_OUT])
+        self.run()
+        allowed = self.primitive.tolerance(self.job) if self.primitive.tolerance else 0
+        results = dict(zip((t.name for t in self.problem.outputs), self.outputs, strict=True))
+        for name, result in results.items():
+            stored = np_arrays.storage_of(result)
+            if stored is not result and np.any(stored[:, -1:, ..., (result.shape[1] - 1) % stored.shape[-1] + 1 :] != 0):
+                raise WrongResultError(f"{self.job}: the spare lanes of {name} are not zero")
+        return self.compare(results, allowed, str(self.job))
+
+    def compare(self, results: Mapping[str, Any], allowed: float, who: str) -> float:
+        """Compare results by name, which may be a peer's, with the reference."""
+        worst = 0.0
+        for tensor, expected in zip(self.problem.outputs, self.expected, strict=True):
+            if tensor.name in results:
+                with np.errstate(over="ignore"):
+                    rounded = expected.astype(tensor.dtype)
+                error = relative_error(np.asarray(results[tensor.name]), rounded)
+                if error > allowed:
+                    raise WrongResultError(
+                        f"{who}: {tensor.name} is off by {error:.2g} of its largest value, "
+                        f"and {allowed:g} is allowed"
+                    )
+                worst = max(worst, error)
+        return worst
+
+
+def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """Return the largest difference over the largest value. Non-finite values must match."""
+    if actual.shape != expected.shape:
+        return np.inf
+    if np.array_equal(actual, expected):
+        return 0.0
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    difference = np.abs(actual[finite] - expected[finite]).max(initial=0)
+    largest = np.abs(expected[finite]).max(initial=0) or 1
+    return float(difference / largest) if np.isfinite(difference) else np.inf

@@ -1,0 +1,1 @@
+"""The public functions. Each turns its arguments into a problem."""

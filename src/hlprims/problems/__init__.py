@@ -1,0 +1,1 @@
+"""Frozen, hashable, validated descriptions of what to compute. Nothing here knows Halide."""

@@ -1,0 +1,34 @@
+"""Checks of single arguments. Each error names the argument, what it got and what would work."""
+
+import difflib
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+MAX_EXTENT = 2**31 - 1
+"""Halide keeps extents, strides and coordinates in 32 bits."""
+
+
+def whole(name: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    number = operator.index(value)
+    if not least <= number <= most:
+        limit = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} must be {limit}, not {number}")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    near = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    hint = f"; did you mean {near[0]!r}?" if near else ""
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}{hint}")

@@ -1,0 +1,134 @@
+"""Convolution."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hlprims.problems import maps, notation
+from hlprims.problems import post as posts
+from hlprims.problems import window as windows
+from hlprims.problems.checks import one_of
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import LAYOUTS, Tensor
+from hlprims.problems.window import Axis, Window
+
+
+@dataclass(frozen=True)
+class ConvGeometry(Problem):
+    """What the passes of one convolution have in common."""
+
+    in_channels: int
+    out_channels: int
+    window: Window
+    groups: int = 1
+    layout: str = "plain"
+
+    def __post_init__(self) -> None:
+        one_of("layout", self.layout, LAYOUTS)
+        for side, channels in (("input", self.in_channels), ("output", self.out_channels)):
+            if channels < 1:
+                raise ValueError(f"there are no {side} channels; only the batch may be empty")
+            if channels % self.groups:
+                raise ValueError(f"groups={self.groups} must divide the {channels} {side} channels")
+        windows.check(self.window)
+        self.check_sizes()
+
+    @classmethod
+    def parse(cls, text: str, layout: str) -> Self:
+        keys = ("g", "mb", "ic", "oc", *notation.WINDOW_KEYS)
+        given = notation.parse_entries(text, keys, required=("ic", "oc"))
+        window = notation.parse_window(given)
+        groups, batch = given.get("g", 1), given.get("mb", 2)
+        return cls(given["ic"], given["oc"], window, groups, layout, batch=batch)
+
+    def __str__(self) -> str:
+        groups = f"g{self.groups}" if self.groups > 1 else ""
+        channels = f"ic{self.in_channels}oc{self.out_channels}"
+        return f"{groups}mb{self.batch}{channels}_{notation.format_window(self.window)} {self.layout}"
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def flops(self) -> int:
+        results = self.batch * self.out_channels * math.prod(windows.out_shape(self.window))
+        return 2 * results * self.group_inputs * windows.taps(self.window)
+
+    def in_maps(self, name: str) -> Tensor:
+        shape = (self.batch, self.in_channels, *windows.in_shape(self.window))
+        return Tensor(name, shape, self.layout, labels=windows.labels(self.window, "i"))
+
+    def out_maps(self, name: str) -> Tensor:
+        shape = (self.batch, self.out_channels, *windows.out_shape(self.window))
+        return Tensor(name, shape, self.layout, labels=windows.labels(self.window, "o"))
+
+    def filters(self, name: str) -> Tensor:
+        kernel = windows.kernel_shape(self.window)
+        return Tensor(name, (self.out_channels, self.group_inputs, *kernel))
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        window = windows.resized(self.window, sizes)
+        return replace(self, window=window, batch=sizes.get("mb", self.batch))
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether each pixel depends on itself alone, so that the map's shape is of no account."""
+        return all(axis.pointwise for axis in self.window)
+
+    def canonical(self) -> Self:
+        return replace(self, window=self._flat_window if self.pointwise else windows.lifted(self.window))
+
+    @property
+    def _flat_window(self) -> Window:
+        return windows.lifted((Axis(math.prod(windows.in_shape(self.window))),))
+
+
+@dataclass(frozen=True)
+class Conv(ConvGeometry):
+    bias: bool = False
+    post: posts.Chain = ()
+    out_layout: str | None = None
+    """Where it differs from the input's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        posts.check(self.post, self.outputs[0])
+
+    def with_post(self, post: posts.Chain) -> Self:
+        return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
+
+    def _inputs(self) -> tuple[Tensor, ...]:
+        bias = (Tensor("bias", (self.out_channels,), labels=("oc",)),) if self.bias else ()
+        operands = posts.operands(self.post, self.outputs[0])
+        return (self.in_maps("x"), self.filters("w"), *bias, *operands)
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return (replace(self.out_maps("y"), layout=self.out_layout or self.layout),)
+
+    def __str__(self) -> str:
+        to = [f"to {self.out_layout}"] if self.out_layout else []
+        return " ".join([super().__str__(), *to, *["bias"] * self.bias, *map(str, self.post)])
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        return replace(
+            self,
+            window=windows.resized(self.window, sizes),
+            batch=sizes.get("mb", self.batch),
+            post=posts.resized(self.post, sizes),
+        )
+
+    def canonical(self) -> Self:
+        # An operand that varies along one axis only needs the map to keep its shape.
+        pixels = math.prod(windows.out_shape(self.window))
+        rank = 2 + len(self.window)
+        shapes = [posts.aligned(op, rank).shape for op in self.post if op.operand]
+        flat = self.pointwise and all(math.prod(shape[2:]) in (1, pixels) for shape in shapes)
+        post = posts.reshaped(self.post, rank, maps.flattened if flat else maps.lifted)
+        window = self._flat_window if flat else windows.lifted(self.window)
+        return replace(self, window=window, post=post)

@@ -1,0 +1,39 @@
+"""A change of storage: reorders of data, and the packing of weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hlprims.problems import maps
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import Layout, Tensor
+
+
+@dataclass(frozen=True)
+class Copy(Problem):
+    source: Tensor
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        self.check_sizes()
+
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return (replace(self.source, name="y", layout=self.layout),)
+
+    def __str__(self) -> str:
+        layouts = (x if isinstance(x, str) else "packed" for x in (self.source.layout, self.layout))
+        return f"{'x'.join(map(str, self.source.shape))} {self.source.dtype} {' to '.join(layouts)}"
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        shape = (sizes.get(self.source.label(i), n) for i, n in enumerate(self.source.shape))
+        return replace(self, source=replace(self.source, shape=tuple(shape)))
+
+    def canonical(self) -> Self:
+        if not (isinstance(self.layout, str) and isinstance(self.source.layout, str)):
+            return self
+        # No named layout reorders the map, and moving a number needs only its width.
+        bits = f"uint{8 * self.source.numpy_dtype.itemsize}"
+        return replace(self, source=replace(maps.flattened(self.source), dtype=bits))

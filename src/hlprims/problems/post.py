@@ -1,0 +1,180 @@
+"""Post-ops: what a kernel does to each result before it stores it."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hlprims.problems.checks import one_of, real
+from hlprims.problems.tensor import Tensor
+
+MAX_POST_OPS = 32
+PREVIOUS_OUT = "out"
+"""The name of the input through which `sum` reads what the output held."""
+
+BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
+_PLAIN = ("abs", "square", "sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "mish")
+PARAMETERS: dict[str, dict[str, float | None]] = {
+    **{name: {} for name in (*_PLAIN, "hardsigmoid", "hardswish", "round", "prelu")},
+    **{name: {"operand": None} for name in BINARY},
+    "relu": {"slope": 0},
+    "elu": {"alpha": 1},
+    "clip": {"lo": None, "hi": None},
+    "linear": {"scale": None, "shift": None},
+    "pow": {"exponent": None},
+    "swish": {"beta": 1},
+    "gelu": {"approximate": 0},
+    "sum": {"scale": 1},
+}
+"""The numbers that each post-op takes, with their defaults."""
+
+
+@dataclass(frozen=True)
+class PostOp:
+    name: str
+    numbers: tuple[float, ...] = ()
+    """Compiled into the kernel."""
+    operand: Tensor | None = None
+    """An array that broadcasts to the result. In a canonical problem it has the result's rank."""
+    fingerprint: str = ""
+    """Identifies the function of a custom post-op."""
+    function: bytes = field(default=b"", repr=False, compare=False)
+    """That function, as a serialised Halide pipeline."""
+
+    def __str__(self) -> str:
+        shape = ["x".join(map(str, self.operand.shape))] if self.operand else []
+        usual = self.numbers == tuple(PARAMETERS.get(self.name, {}).values())
+        arguments = shape if usual else [f"{number:g}" for number in self.numbers] + shape
+        return f"{self.name}({', '.join(arguments)})" if arguments else self.name
+
+
+Chain = tuple[PostOp, ...]
+
+
+def with_numbers(name: str, *values: object) -> PostOp:
+    """Return the post-op with its numbers checked, and rounded as the kernel will see them."""
+    numbers = []
+    for parameter, value in zip(PARAMETERS[name], values, strict=True):
+        with np.errstate(over="ignore"):
+            number = float(np.float32(real(f"{name}'s {parameter}", value)))
+        if name not in BINARY and (math.isnan(number) or (math.isinf(number) and name != "clip")):
+            raise ValueError(f"{name}'s {parameter} must be finite in float32, not {value}")
+        numbers.append(number)
+    if name == "clip" and numbers[0] > numbers[1]:
+        raise ValueError(f"clip's lo must not exceed its hi, but got {values[0]} and {values[1]}")
+    return PostOp(name, tuple(numbers))
+
+
+def with_operand(op: PostOp, position: int, shape: Sequence[int], result: Tensor) -> PostOp:
+    """Give the post-op an array of this shape, lined up with the result as NumPy would."""
+    name, shape, rank = operand_name(position), tuple(shape), len(result.shape)
+    if op.name == "prelu" and shape not in ((), (1,), result.shape[1:2]):
+        raise ValueError(f"prelu takes one slope or {result.shape[1]}, not shape {shape}")
+    first = _first_axis(op.name, shape, rank)
+    labels = [result.label(axis) if n > 1 else "" for axis, n in enumerate(shape, first)]
+    whole = len(shape) == rank
+    if whole:
+        # Its batch has a label of its own, since at each call it may be 1 or the result's.
+        labels[0] = f"{name}_mb"
+    layout = result.layout if whole and shape[1:] == result.shape[1:] else "plain"
+    return replace(op, operand=Tensor(name, shape, layout, result.dtype, tuple(labels)))
+
+
+def aligned(op: PostOp, rank: int) -> Tensor:
+    """Return the operand's bytes with the result's rank, and length 1 where it broadcasts."""
+    assert op.operand
+    shape, before = op.operand.shape, max(_first_axis(op.name, op.operand.shape, rank), 0)
+    shape = (1,) * before + shape + (1,) * (rank - before - len(shape))
+    return replace(op.operand, shape=shape, labels=("",) * before + op.operand.labels)
+
+
+def _first_axis(name: str, shape: tuple[int, ...], rank: int) -> int:
+    return 1 if name == "prelu" and len(shape) < rank else rank - len(shape)
+
+
+def parse(texts: Sequence[str], result: Tensor) -> Chain:
+    """Read entries such as "relu" and "clip(0, 6)". A bare "add" takes an array like the result."""
+    chain = []
+    for position, text in enumerate(texts):
+        call = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text.lower())
+        name = one_of("a post-op", call[1] if call else text, PARAMETERS)
+        words = call[2].split(",") if call and call[2] and call[2].strip() else []
+        if name in (*BINARY, "prelu") and not words:
+            shape = result.shape[1:2] if name == "prelu" else result.shape
+            chain.append(with_operand(PostOp(name), position, shape, result))
+            continue
+        values = [*words, *list(PARAMETERS[name].values())[len(words) :]]
+        try:
+            numbers = [float(value) for value in values if value is not None]
+        except ValueError:
+            numbers = []
+        if len(numbers) != len(PARAMETERS[name]) or len(numbers) != len(values):
+            raise ValueError(f"expected {name}({', '.join(PARAMETERS[name])}), not {text!r}")
+        chain.append(with_numbers(name, *numbers))
+    return tuple(chain)
+
+
+def operand_name(position: int) -> str:
+    return f"post{position}"
+
+
+def operands(chain: Chain, result: Tensor) -> tuple[Tensor, ...]:
+    """Return the arrays that a chain reads, in order."""
+    arrays = [
+        replace(op.operand, in_place=_lies_like(op.operand, result)) for op in chain if op.operand
+    ]
+    if any(op.name == "sum" for op in chain):
+        arrays.append(replace(result, name=PREVIOUS_OUT, in_place=True))
+    return tuple(arrays)
+
+
+def check(chain: Chain, result: Tensor) -> None:
+    if len(chain) > MAX_POST_OPS:
+        raise ValueError(f"post has {len(chain)} entries; the limit is {MAX_POST_OPS}")
+    for position, op in enumerate(chain):
+        if op.operand and not broadcasts(aligned(op, len(result.shape)).shape, result.shape):
+            raise ValueError(
+                f"post[{position}]: the operand of {op.name} has shape {op.operand.shape}, "
+                f"which does not broadcast to the result's {result.shape}"
+            )
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
+
+
+def batch_labels(chain: Chain) -> tuple[str, ...]:
+    """Return the labels that a problem with this chain must add to its dynamic ones."""
+    labels = (op.operand.label(0) for op in chain if op.operand)
+    return tuple(label for label in labels if label.endswith("_mb"))
+
+
+def resized(chain: Chain, sizes: Mapping[str, int]) -> Chain:
+    def resize(tensor: Tensor) -> Tensor:
+        shape = (sizes.get(tensor.label(axis), size) for axis, size in enumerate(tensor.shape))
+        return replace(tensor, shape=tuple(shape))
+
+    return tuple(replace(op, operand=resize(op.operand)) if op.operand else op for op in chain)
+
+
+def _lies_like(operand: Tensor, result: Tensor) -> bool:
+    return (operand.shape, operand.layout) == (result.shape, result.layout)
+
+
+def reshaped(chain: Chain, rank: int, reshape: Callable[[Tensor], Tensor]) -> Chain:
+    """Align each operand with a result of this rank, then reshape it as the result will be."""
+    return tuple(replace(op, operand=reshape(aligned(op, rank))) if op.operand else op for op in chain)
+
+
+def is_light(chain: Chain) -> bool:
+    """Whether the chain is so few instructions that a kernel can repeat it for a whole tile."""
+    light = (*BINARY, "relu", "clip", "linear", "abs", "square", "sum", "prelu", "hardswish")
+    return len(chain) <= 4 and all(op.name in light for op in chain)
+
+
+def is_exact(chain: Chain) -> bool:
+    """Whether the chain keeps small integers small integers, so that tests can compare exactly."""
+    exact = ("add", "sub", "maximum", "minimum", "relu", "clip", "abs", "sum", "prelu", "round")
+    return all(op.name in exact and all(v.is_integer() for v in op.numbers) for op in chain)

@@ -1,0 +1,69 @@
+"""What every primitive's problem offers to the layers above."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+from hlprims.problems.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Problem(ABC):
+    """Shapes, types, layouts and options: all that is known of a call except the values."""
+
+    batch: int = field(default=1, kw_only=True)
+    dynamic: tuple[str, ...] = field(default=("mb",), kw_only=True)
+    """The labels of the axes whose sizes a kernel learns only when it runs."""
+
+    checks_values: ClassVar[bool] = False
+    """Whether `check_values` must see the arrays before every call."""
+
+    @abstractmethod
+    def _inputs(self) -> tuple[Tensor, ...]: ...
+
+    @abstractmethod
+    def _outputs(self) -> tuple[Tensor, ...]: ...
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Return the problem in benchdnn's notation, followed by what that cannot say."""
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The arrays that a call takes, in order."""
+        return self._inputs()
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self._outputs()
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic of the textbook method, or 0 where moving data is the cost."""
+        return 0
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is nothing to compute, so that any outputs are zeros."""
+        return any(0 in tensor.shape for tensor in self.inputs + self.outputs)
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        """Return the problem with new sizes for those of its dynamic axes that are named."""
+        return replace(self, batch=sizes.get("mb", self.batch))
+
+    def canonical(self) -> Self:
+        """Return the form that kernels are written for. Its tensors are the same bytes."""
+        return self
+
+    def nominal(self) -> Self:
+        """Return the one canonical problem that stands for all sizes of the dynamic axes."""
+        return self.canonical().resized(dict.fromkeys(self.dynamic, 1))
+
+    def check_values(self, arrays: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse inputs whose values make no sense."""
+
+    def check_sizes(self) -> None:
+        for tensor in self.inputs + self.outputs:
+            tensor.check_size()

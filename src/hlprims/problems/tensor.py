@@ -1,0 +1,97 @@
+"""A tensor's logical shape, and how it lies in memory."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from hlprims.problems.checks import MAX_EXTENT
+
+LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
+CHANNEL_BLOCKS = {"blocked8": 8, "blocked16": 16}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Digit:
+    """One axis of storage, whose index is `coordinate // step % size` for a logical axis.
+
+    Every layout is a sequence of digits, outermost first. Blocked data, for one, writes the
+    channel as two: `Digit(1, step=8)` before the map and `Digit(1, size=8)` after it.
+    """
+
+    axis: int
+    step: int = 1
+    size: int | None = None
+    """None for an axis's leading digit, which runs as far as the axis needs."""
+
+
+Layout = str | tuple[Digit, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    """Logical, in NumPy's order."""
+    layout: Layout = "plain"
+    dtype: str = "float32"
+    labels: tuple[str, ...] = ()
+    """Names for the leading axes, such as "mb" and "ih", by which sizes are left to run time."""
+    in_place: bool = False
+    """Whether an input is read only where the output is written, and so may be the output."""
+    casts: bool = False
+    """Whether an input of another real type is converted to this one, and not refused."""
+    packed: bool = False
+    """Whether we made this input: it then starts on a cache line, and holds zeros past its shape."""
+
+    @functools.cached_property
+    def digits(self) -> tuple[Digit, ...]:
+        if not isinstance(self.layout, str):
+            return self.layout
+        axes = tuple(map(Digit, range(len(self.shape))))
+        if self.layout == "plain":
+            return axes
+        batch, channels, *spatial = axes
+        if self.layout == "channels_last":
+            return (batch, *spatial, channels)
+        block = CHANNEL_BLOCKS[self.layout]
+        return (batch, Digit(1, step=block), *spatial, Digit(1, size=block))
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        """The length of each digit."""
+        return tuple(d.size or ceil_div(self.shape[d.axis], d.step) for d in self.digits)
+
+    @functools.cached_property
+    def strides(self) -> tuple[int, ...]:
+        """The elements between neighbours along each digit."""
+        return tuple(math.prod(self.extents[i + 1 :]) for i in range(len(self.extents)))
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.extents) * self.numpy_dtype.itemsize
+
+    def label(self, axis: int) -> str:
+        return self.labels[axis] if axis < len(self.labels) else ""
+
+    def check_size(self) -> None:
+        if max(self.extents + self.strides, default=0) > MAX_EXTENT:
+            raise ValueError(
+                f"{self.name} with shape {self.shape} is too large: neither its first axis "
+                f"nor one item along it may hold more than {MAX_EXTENT} elements"
+            )

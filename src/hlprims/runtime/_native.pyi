@@ -1,0 +1,27 @@
+from os import PathLike
+from typing import Any
+
+MAX_THREADS: int
+
+class Kernel:
+    """A loaded pipeline. Its library is unloaded with the last reference."""
+
+class Call:
+    """Kernels bound to exact shapes and strides. `binding.bind` builds the four tuples."""
+
+    def __new__(
+        cls,
+        arrays: tuple[tuple[type, Any, tuple[int, ...] | None, int, bytes, bytes], ...],
+        constants: tuple[Any, ...],
+        scratch_bytes: tuple[int, ...],
+        steps: tuple[tuple[Kernel, tuple[tuple[int, int, int, bytes], ...]], ...],
+    ) -> Call: ...
+    def run(self, *arrays: object) -> bool:
+        """Run without the GIL, or return False if the arrays are not exactly as expected."""
+
+def address(array: Any) -> int: ...
+def best_isa() -> int: ...
+def get_threads() -> int: ...
+def load(path: str | PathLike[str], symbol: str) -> Kernel: ...
+def set_threads(count: int) -> None: ...
+def usable_cores(membership: str = ..., cgroup_root: str = ..., /) -> int: ...

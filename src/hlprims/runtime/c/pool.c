@@ -1,0 +1,200 @@
+/* The thread pool, which runs one parallel loop at a time.
+ *
+ * The caller cuts the loop into one share per thread and opens it. Each thread works through its
+ * own share, so that a repeated call finds its data in the same core's cache, and then takes from
+ * the others. The caller waits only for workers that joined, so one that is asleep costs nothing.
+ * A caller that finds the pool busy runs its loop alone.
+ */
+#define _GNU_SOURCE
+#include "runtime.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Long enough to span the gap between two layers, and short beside a scheduler's time slice. */
+enum { SPIN_NANOSECONDS = 200000, SPINS_PER_CHECK = 64 };
+
+#define OWN_LINE _Alignas(64)
+
+static struct {
+    pthread_mutex_t owner; /* held for the length of a loop or a resize */
+    atomic_int threads;    /* 0 until it is set or first needed */
+    int workers;
+    pthread_t worker[HLP_MAX_THREADS];
+
+    OWN_LINE atomic_uint epoch; /* odd while a loop is open */
+    atomic_int stopping, sleepers;
+    hlp_task task;
+    void *call;
+    uint8_t *closure;
+    int shares;
+    unsigned float_mode;
+
+    OWN_LINE atomic_int joined;
+    OWN_LINE atomic_int error;
+    struct {
+        OWN_LINE atomic_long next;
+        long end;
+    } share[HLP_MAX_THREADS];
+} pool;
+
+#ifdef __x86_64__
+static void relax(void) { __builtin_ia32_pause(); }
+static unsigned get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+static void relax(void) { __asm__ volatile("yield"); }
+static unsigned get_float_mode(void) { return __builtin_aarch64_get_fpcr(); }
+static void set_float_mode(unsigned mode) { __builtin_aarch64_set_fpcr(mode); }
+#else
+static void relax(void) {}
+static unsigned get_float_mode(void) { return 0; }
+static void set_float_mode(unsigned mode) { (void)mode; }
+#endif
+
+static long nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+static void work(int self) {
+    for (int i = 0; i < pool.shares; i++) {
+        int s = (self + i) % pool.shares;
+        for (long index; !pool.error && (index = pool.share[s].next++) < pool.share[s].end;) {
+            int error = pool.task(pool.call, (int)index, pool.closure);
+            if (error) pool.error = error;
+        }
+    }
+}
+
+static void await_change(unsigned seen) {
+    long deadline = nanoseconds() + SPIN_NANOSECONDS;
+    for (unsigned spins = 1; pool.epoch == seen; spins++) {
+        relax();
+        if (spins % SPINS_PER_CHECK || nanoseconds() < deadline) continue;
+        pool.sleepers++;
+        syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+        pool.sleepers--;
+    }
+}
+
+static void advance_and_wake(unsigned steps) {
+    pool.epoch += steps;
+    if (pool.sleepers)
+        syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, HLP_MAX_THREADS, NULL, NULL, 0);
+}
+
+static void *serve(void *self) {
+    for (;;) {
+        unsigned seen = pool.epoch;
+        if (pool.stopping) return NULL;
+        if (seen % 2) {
+            /* Join first and look again: the caller closes first and then counts who joined. */
+            pool.joined++;
+            if (pool.epoch == seen) {
+                /* Flush-to-zero must not depend on which thread ran a task. */
+                set_float_mode(pool.float_mode);
+                work((int)(intptr_t)self);
+            }
+            pool.joined--;
+        }
+        await_change(seen);
+    }
+}
+
+/* If the system refuses a thread, the loop runs on those that there are. */
+static void start_workers(int count) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (pool.workers < count) {
+        void *self = (void *)(intptr_t)(pool.workers + 1);
+        if (pthread_create(&pool.worker[pool.workers], NULL, serve, self) != 0) break;
+        pthread_setname_np(pool.worker[pool.workers++], "hlprims");
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void stop_workers(void) {
+    pool.stopping = 1;
+    advance_and_wake(2);
+    while (pool.workers) pthread_join(pool.worker[--pool.workers], NULL);
+    pool.stopping = 0;
+}
+
+int hlp_get_threads(void) {
+    int unset = 0;
+    if (!pool.threads)
+        atomic_compare_exchange_strong(&pool.threads, &unset,
+                                       hlp_usable_cores("/proc/self/cgroup", "/sys/fs/cgroup"));
+    return pool.threads;
+}
+
+void hlp_set_threads(int count) {
+    pool.threads = count;
+    pthread_mutex_lock(&pool.owner);
+    if (pool.workers >= pool.threads) stop_workers();
+    pthread_mutex_unlock(&pool.owner);
+}
+
+static int run_alone(void *call, hlp_task task, int first, int count, uint8_t *closure) {
+    int error = 0;
+    for (int i = 0; i < count && !error; i++) error = task(call, first + i, closure);
+    return error;
+}
+
+int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure) {
+    int threads = hlp_get_threads();
+    if (count < 2 || threads < 2 || pthread_mutex_trylock(&pool.owner) != 0)
+        return run_alone(call, task, first, count, closure);
+    if (pool.workers >= threads) stop_workers();
+    if (pool.workers < threads - 1) start_workers(threads - 1);
+
+    pool.task = task;
+    pool.call = call;
+    pool.closure = closure;
+    pool.float_mode = get_float_mode();
+    pool.shares = count <= pool.workers ? count : pool.workers + 1;
+    pool.error = 0;
+    for (long s = 0; s < pool.shares; s++) {
+        atomic_store_explicit(&pool.share[s].next, first + count * s / pool.shares,
+                              memory_order_relaxed);
+        pool.share[s].end = first + count * (s + 1) / pool.shares;
+    }
+
+    advance_and_wake(1);
+    work(0);
+    pool.epoch++;
+    /* Yield now and then, in case the worker that we wait for wants this core. */
+    for (unsigned spins = 1; pool.joined; spins++)
+        spins % (16 * SPINS_PER_CHECK) ? relax() : (void)sched_yield();
+
+    int error = pool.error;
+    pthread_mutex_unlock(&pool.owner);
+    return error;
+}
+
+/* Only the thread that forked lives on in the child, whatever the others were doing. */
+static void forget_workers(void) {
+    pthread_mutex_init(&pool.owner, NULL);
+    pool.workers = 0;
+    pool.epoch = pool.stopping = pool.sleepers = pool.joined = 0;
+}
+
+__attribute__((constructor)) static void start(void) {
+    pthread_mutex_init(&pool.owner, NULL);
+    pthread_atfork(NULL, NULL, forget_workers);
+}
+
+/* Workers must not outlive the code that they run, if the library is unloaded. */
+__attribute__((destructor)) static void stop(void) {
+    if (pthread_mutex_trylock(&pool.owner) != 0) return;
+    stop_workers();
+    pthread_mutex_unlock(&pool.owner);
+}

@@ -1,0 +1,65 @@
+/* What a compiled pipeline needs around it: threads, scratch memory, errors and CPUID.
+ *
+ * Pipelines are compiled with no_runtime, and these files stand in for Halide's own runtime,
+ * which aborts on errors and whose pool neither shrinks nor survives a fork.
+ */
+#ifndef HLPRIMS_RUNTIME_H
+#define HLPRIMS_RUNTIME_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* These three have the binary layout of Halide's halide_buffer_t and its parts. */
+typedef struct {
+    int32_t min, extent, stride;
+    uint32_t flags;
+} hlp_dimension;
+
+typedef struct {
+    uint8_t code, bits;
+    uint16_t lanes;
+} hlp_type;
+
+typedef struct {
+    uint64_t device;
+    const void *device_interface;
+    void *host;
+    uint64_t flags;
+    hlp_type type;
+    int32_t dimensions;
+    const hlp_dimension *dim;
+    void *padding;
+} hlp_buffer;
+
+/* One per call, passed as the user context, so that an error on any thread reaches the caller. */
+typedef struct {
+    atomic_flag failed;
+    char message[256];
+} hlp_call;
+
+/* Halide's codes, where it has one. */
+enum { HLP_ERROR = -1, HLP_OUT_OF_MEMORY = -11 };
+
+/* Record the call's first error, and return `code`. */
+int hlp_fail(hlp_call *call, int code, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Instruction sets, each of which includes those before it. */
+enum { HLP_GENERIC, HLP_SSE41, HLP_AVX2, HLP_AVX512 };
+int hlp_best_isa(void);
+
+/* The cores that affinity and the cgroups listed in the file `membership` leave us. */
+int hlp_usable_cores(const char *membership, const char *cgroup_root);
+
+enum { HLP_MAX_THREADS = 1024 };
+int hlp_get_threads(void);
+void hlp_set_threads(int count);
+
+typedef int (*hlp_task)(void *call, int index, uint8_t *closure);
+int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure);
+
+void *halide_malloc(void *call, size_t bytes);
+void halide_free(void *call, void *memory);
+
+#endif
