@@ -30,9 +30,9 @@ def direct(conv: Conv, inputs: Inputs, skip_columns: bool) -> DirectStages:
     ic, kx, ky, kz = taps.x, taps.y, taps.z, taps.w
     ix, iy, iz = across.position(x, kx), down.position(y, ky), deep.position(z, kz)
 
-    for slide, position, skip in ((deep, iz, True), (down, iy, True), (across, ix, skip_columns)):
-        if slide.padded and skip:
-            taps.where(slide.inside(position))
+    for slide, position in [(deep, iz), (down, iy)] + [(across, ix)] * skip_columns:
+        if slide.padded:
+            taps.where(hl.likely(slide.inside(position)))
     cell = inputs["x"][across.clamp(x), y, z, c, n]
     zeros = across.padded and not skip_columns
     source[x, y, z, c, n] = hl.select(across.inside(x), hl.likely(cell), 0.0) if zeros else cell

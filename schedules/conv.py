@@ -58,7 +58,7 @@ def direct(
     if tiles and tiles <= 3 and not x_bands:
         host.unroll(x_tile)
     else:
-        host.partition(x_tile, hl.Partition.Always)
+        host.partition(x_tile, hl.Partition.Auto)
     _accumulate(stages, host, knobs, conv, target)
     if knobs.copy_input:
         _copy_input(stages.source.compute_at(out.func, loops.task), conv, target)

@@ -128,7 +128,9 @@ class ConvSchedule(Knobs):
             # Come back to a pixel's cache lines for the next tap before the weights evict them.
             depth = largest_divisor(inputs, 64)
             depth = inputs if depth < 16 or windows.taps(conv.window) == 1 else depth
-        unroll = inputs if shallow else largest_divisor(depth, 2 if skip else 4)
+        # A loop of two or four turns is mostly overhead, so a block with one tap is unrolled.
+        whole = shallow or (depth == block and not skip)
+        unroll = depth if whole else largest_divisor(depth, 2 if skip else 4)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
     def _can_skip(self, conv: Conv) -> bool:

@@ -27,5 +27,6 @@ class Target:
 
     @property
     def chains(self) -> int:
-        """The independent sums that keep two arithmetic ports busy through four cycles' latency."""
-        return 8
+        """The independent sums that keep two arithmetic ports busy through four cycles' latency,
+        with one to spare."""
+        return 9
