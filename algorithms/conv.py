@@ -1,6 +1,6 @@
 """Direct convolution."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import halide as hl
 
@@ -22,21 +22,29 @@ class DirectStages(Stages):
     """Input channel, kx, ky and kz."""
 
 
-def direct(conv: Conv, inputs: Inputs, skip_columns: bool) -> DirectStages:
-    """Sum over each window. Taps on padding rows are left out; so, if asked, are those on columns."""
+def direct(
+    conv: Conv, inputs: Inputs, skip_columns: bool = False, overhang: bool = False
+) -> DirectStages:
+    """Sum over each window. Taps on rows of padding are left out; if asked, those on columns too.
+
+    With `overhang`, the sums are defined past the end of a row, so that a tile may run over it.
+    """
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     across, down, deep = window = slides(conv.window, inputs)
     taps = hl.RDom([(0, conv.group_inputs), *((0, s.axis.kernel) for s in window)], "tap")
     ic, kx, ky, kz = taps.x, taps.y, taps.z, taps.w
-    ix, iy, iz = across.position(x, kx), down.position(y, ky), deep.position(z, kz)
-
-    for slide, position in [(deep, iz), (down, iy)] + [(across, ix)] * skip_columns:
+    for slide, output, tap in [(deep, z, kz), (down, y, ky)] + [(across, x, kx)] * skip_columns:
         if slide.padded:
-            taps.where(hl.likely(slide.inside(position)))
-    cell = inputs["x"][across.clamp(x), y, z, c, n]
+            taps.where(hl.likely(slide.inside(slide.position(output, tap))))
+
+    # An axis with one tap passes over cells. The source leaves them out, and so does a copy of it.
+    (sx, across), (sy, down), (sz, deep) = (slide.thinned() for slide in window)
+    across = replace(across, padded=across.padded or overhang)
+    cell = inputs["x"][across.clamp(x) * sx, y * sy, z * sz, c, n]
     zeros = across.padded and not skip_columns
     source[x, y, z, c, n] = hl.select(across.inside(x), hl.likely(cell), 0.0) if zeros else cell
 
+    ix, iy, iz = across.position(x, kx), down.position(y, ky), deep.position(z, kz)
     accumulator[x, y, z, c, g, n] = 0.0
     accumulator[x, y, z, c, g, n] += (
         inputs["w"][kx, ky, kz, ic, c, g]

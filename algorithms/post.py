@@ -16,7 +16,9 @@ def apply(chain: Chain, value: hl.Expr, where: Sequence[hl.Var], inputs: Inputs)
         if op.name == "custom":
             value = _custom(op, value)
         elif op.name == "sum":
-            value = hl.strict_float(value + _scaled(inputs[PREVIOUS_OUT][tuple(where)], *op.numbers))
+            value = hl.strict_float(
+                value + _scaled(inputs[PREVIOUS_OUT][tuple(where)], *op.numbers)
+            )
         elif op.operand or op.name in BINARY:
             other = _operand(op, where, inputs) if op.operand else hl.f32(*op.numbers)
             value = hl.strict_float(_BINARY[op.name](hl.f32(value), other))
@@ -74,7 +76,9 @@ def _gelu(v: hl.Expr, approximate: float) -> hl.Expr:
     if not approximate:
         return _gated(v, fn.normal_cdf(v))
     # (1 + tanh u) / 2 is sigmoid 2u.
-    return _gated(v, fn.sigmoid(v * (v * v * hl.f32(0.044715) + 1) * hl.f32(math.sqrt(8 / math.pi))))
+    return _gated(
+        v, fn.sigmoid(v * (v * v * hl.f32(0.044715) + 1) * hl.f32(math.sqrt(8 / math.pi)))
+    )
 
 
 _UNARY: dict[str, Callable[..., hl.Expr]] = {

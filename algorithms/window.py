@@ -1,6 +1,6 @@
 """A sliding window's index arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import halide as hl
 
@@ -29,12 +29,24 @@ class Slide:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
         return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
 
+    def thinned(self) -> tuple[int, "Slide"]:
+        """Return the step between the cells that are read at all, and the slide over only those."""
+        step = self.axis.stride
+        if self.axis.kernel > 1 or self.padded:
+            return 1, self
+        return step, replace(self, axis=replace(self.axis, stride=1), size=self.out)
+
 
 def slides(window: Window, inputs: Inputs) -> list[Slide]:
     """Return the axes in Halide's order: x, y, z."""
     result = []
     for axis, name in zip(window, names(window), strict=True):
         size, out = inputs.size(f"i{name}", axis.size), inputs.size(f"o{name}", axis.out)
-        padded = axis.padded if isinstance(size, int) else axis.before > 0 or axis.after > 0
-        result.append(Slide(axis, size, out, axis.before, padded))
+        before, padded = axis.before, axis.padded
+        if not isinstance(size, int):
+            padded = axis.before > 0 or axis.after > 0 or (bool(axis.same) and axis.kernel > 1)
+            if axis.same:
+                total = hl.max((out - 1) * axis.stride + axis.extent - size, 0)
+                before = (total + int(axis.same == "same_lower")) // 2
+        result.append(Slide(axis, size, out, before, padded))
     return result[::-1]

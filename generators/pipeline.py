@@ -34,21 +34,21 @@ class Pipeline:
 def define(job: Job) -> Pipeline:
     """Return the job's pipeline, not yet scheduled."""
     problem = job.problem
-    parameters = [storage.parameter(tensor) for tensor in job.inputs]
+    parameters = list(map(storage.parameter, job.inputs))
+    funcs = list(map(storage.output, problem.outputs))
+    buffers = parameters + [func.output_buffer() for func in funcs]
     sizes: dict[str, hl.Expr] = {}
-    views = {}
-    for tensor, buffer in zip(job.inputs, parameters, strict=True):
-        sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
-        views[tensor.name] = storage.view(tensor, buffer, _overread_axes(tensor, job))
-
-    algorithm = _find("algorithms", job.algorithm.definition)
-    stages = algorithm(problem, Inputs(views, sizes), **job.knobs.variant(problem))
-    outputs = list(map(storage.store, problem.outputs, stages.results))
-
-    buffers = parameters + [output.func.output_buffer() for output in outputs]
     for tensor, buffer in zip(job.inputs + problem.outputs, buffers, strict=True):
         sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
         storage.constrain(buffer, tensor, sizes)
+    views = {
+        tensor.name: storage.view(tensor, buffer, _overread_axes(tensor, job))
+        for tensor, buffer in zip(job.inputs, parameters, strict=True)
+    }
+
+    algorithm = _find("algorithms", job.algorithm.definition)
+    stages = algorithm(problem, Inputs(views, sizes), **job.knobs.variant(problem))
+    outputs = list(map(storage.store, problem.outputs, stages.results, funcs))
     return Pipeline(job, parameters, stages, outputs)
 
 

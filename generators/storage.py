@@ -61,8 +61,13 @@ def view(tensor: Tensor, buffer: hl.ImageParam, clamped: Collection[int]) -> hl.
     return func
 
 
-def store(tensor: Tensor, result: hl.Func) -> Output:
-    """Return a Func that holds the result in the tensor's layout, with zeros in any spare cells."""
+def output(tensor: Tensor) -> hl.Func:
+    """Declare an output. Its buffer has sizes even before `store` defines it."""
+    return hl.Func(halide_type(tensor), len(tensor.digits), f"{tensor.name}_buffer")
+
+
+def store(tensor: Tensor, result: hl.Func, func: hl.Func) -> Output:
+    """Define `func` as the result in the tensor's layout, with zeros in any spare cells."""
     axes = result.args()[::-1]
     coordinates: list[hl.Expr] = [hl.i32(0)] * len(axes)
     digits: dict[str, list[hl.Var]] = {axis.name(): [] for axis in axes}
@@ -78,7 +83,6 @@ def store(tensor: Tensor, result: hl.Func) -> Output:
     for axis in overhanging_axes(tensor):
         zero = hl.cast(halide_type(tensor), 0)
         value = hl.select(coordinates[axis] < tensor.shape[axis], hl.likely(value), zero)
-    func = hl.Func(f"{tensor.name}_buffer")
     func[tuple(loops)] = value
     return Output(func, tensor, digits)
 
@@ -89,4 +93,6 @@ def overhanging_axes(tensor: Tensor) -> list[int]:
 
 
 def _stored(tensor: Tensor, axis: int) -> int:
-    return math.prod(n for d, n in zip(tensor.digits, tensor.extents, strict=True) if d.axis == axis)
+    return math.prod(
+        n for d, n in zip(tensor.digits, tensor.extents, strict=True) if d.axis == axis
+    )

@@ -5,5 +5,6 @@ Halide. The modules beside it hold the loop nests.
 """
 
 from hlprims.schedules.knobs.conv import ConvSchedule
+from hlprims.schedules.knobs.planar import PlanarSchedule
 
-__all__ = ["ConvSchedule"]
+__all__ = ["ConvSchedule", "PlanarSchedule"]

@@ -46,7 +46,9 @@ def direct(
         width = loops.static_extent(out.tensor, 4, conv.dynamic)
         x_bands = loops.split_band(out.func, x, knobs.columns * knobs.pixels, width)
         inner, c_tile = _store_from_buffer(out, step, conv, target)
-        host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), knobs, target)
+        # Only a whole row ends at a known place. A part of one computes a few pixels twice.
+        tail = hl.TailStrategy.ShiftInwards if x_bands else GUARD
+        host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
 
     height = loops.static_extent(out.tensor, 3, conv.dynamic)
     bands = [*x_bands, *loops.split_band(out.func, y, knobs.rows, height), z, n]
@@ -90,11 +92,13 @@ def _accumulate(
         update.unroll(kx)
 
 
-def _buffer_sums(sums: hl.Func, knobs: ConvSchedule, target: Target) -> hl.Func:
+def _buffer_sums(
+    sums: hl.Func, tail: hl.TailStrategy, knobs: ConvSchedule, target: Target
+) -> hl.Func:
     c_tile, vector, lane = hl.vars("c_tile vector lane")
     sums.reorder_storage(c, x, y, z, g, n).never_partition_all()
     sums.split(c, c_tile, vector, knobs.channels(target), ROUND_UP)
-    sums.split(vector, vector, lane, target.lanes).split(x, x_tile, pixel, knobs.pixels, GUARD)
+    sums.split(vector, vector, lane, target.lanes).split(x, x_tile, pixel, knobs.pixels, tail)
     sums.reorder(lane, vector, pixel, x_tile, y, z, c_tile, g)
     return sums.vectorize(lane).unroll(vector).unroll(pixel)
 

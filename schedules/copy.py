@@ -21,7 +21,9 @@ def copy(
     # Loops and their extents, innermost first. A dynamic one counts as long.
     loops = [
         (var, TASK_ELEMENTS if not d.size and tensor.label(d.axis) in problem.dynamic else extent)
-        for var, d, extent in zip(func.args(), tensor.digits[::-1], tensor.extents[::-1], strict=True)
+        for var, d, extent in zip(
+            func.args(), tensor.digits[::-1], tensor.extents[::-1], strict=True
+        )
     ]
     axes = [digit.axis for digit in tensor.digits[::-1]]
     inner: list[hl.Var] = []

@@ -20,6 +20,8 @@ from hlprims.schedules.targets import Target
 MAX_UNROLL = 16
 MAX_SKIPPING_KERNEL = 7
 """Skipping padding columns unrolls the kernel's width, once for each kind of tile."""
+MAX_SKIPPING_TILES = 80
+"""It also takes whole rows, which a task must be able to hold."""
 TASK_STEPS = 4096
 """The vector multiply-adds that make a task worth handing out: about a microsecond."""
 
@@ -81,7 +83,7 @@ class ConvSchedule(Knobs):
         return (*outer, Digit(3), Digit(4), Digit(5), Digit(2, size=depth), Digit(1, size=tile))
 
     def variant(self, problem: Conv) -> dict[str, Any]:
-        return {"skip_columns": self.skip_columns}
+        return {"skip_columns": self.skip_columns, "overhang": "ow" in problem.dynamic}
 
     def check(self, problem: Conv, target: Target) -> None:
         check_registers(f"{self.pixels} pixels by {self.vectors} vectors", self.registers(), target)
@@ -96,11 +98,11 @@ class ConvSchedule(Knobs):
         most = ceil_div(max(problem.group_outputs, _out_block(problem)), target.lanes)
         tiles = [
             cls(pixels, vectors)._with_reduction(problem, target)
-            for vectors in range(1, min(most, 6) + 1)
+            for vectors in range(1, min(most, 8) + 1)
             for pixels in range(1, min(_width(problem), 16) + 1)
         ]
-        # Without FMA, each product passes through one more register.
-        fitting = [t for t in tiles if t.registers() + (not target.fma) <= target.registers]
+        # Without FMA each product needs a register too, and LLVM keeps a few in flight.
+        fitting = [t for t in tiles if t.registers() + 3 * (not target.fma) <= target.registers]
         best = min(fitting, key=lambda tile: tile._cycles(problem, target))
         return best._with_tasks(problem, target)
 
@@ -120,17 +122,14 @@ class ConvSchedule(Knobs):
         # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
         shallow = inputs < 8
         skip = row.padded and not shallow and self._can_skip(conv)
-        copy = (row.padded and not skip) or bool(block and conv.groups > 1 and inputs % block)
+        copy = ((row.padded or "ow" in conv.dynamic) and not skip) or bool(
+            block and conv.groups > 1 and inputs % block
+        )
         copy = copy or (conv.layout == "plain" and not shallow)
-        if block and not copy:
-            depth = min(block, inputs)
-        else:
-            # Come back to a pixel's cache lines for the next tap before the weights evict them.
-            depth = largest_divisor(inputs, 64)
-            depth = inputs if depth < 16 or windows.taps(conv.window) == 1 else depth
+        depth = min(block, inputs) if block and not copy else inputs
         # A loop of two or four turns is mostly overhead, so a block with one tap is unrolled.
         whole = shallow or (depth == block and not skip)
-        unroll = depth if whole else largest_divisor(depth, 2 if skip else 4)
+        unroll = depth if whole else largest_divisor(depth, 2 if skip and not block else 4)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
     def _can_skip(self, conv: Conv) -> bool:
@@ -139,6 +138,7 @@ class ConvSchedule(Knobs):
         last = (row.out - 1) // self.pixels * self.pixels
         return (
             "iw" not in conv.dynamic
+            and row.out <= MAX_SKIPPING_TILES * self.pixels
             and row.kernel <= MAX_SKIPPING_KERNEL
             and row.before <= self.pixels * row.stride
             and (row.out <= 3 * self.pixels or row.reach(last) - row.before <= row.size)
@@ -147,10 +147,23 @@ class ConvSchedule(Knobs):
     def _cycles(self, conv: Conv, target: Target) -> float:
         """Estimate the time for a row of output, in units of half a cycle per tap."""
 
+        # Weights stream from L2 at 32 bytes a cycle at best, and from beyond it at 8.
+        fits = (
+            4 * self.channels(target) * conv.group_inputs * windows.taps(conv.window)
+            < target.l2_bytes
+        )
+        fetch = (
+            self.vectors
+            * min(target.lanes, 8)
+            * (0.25 if fits and not target.fma else 0.5 if fits else 1)
+        )
+
         def tile(pixels: float) -> float:
             products, loads = pixels * self.vectors, pixels + self.vectors
-            # Weights stream from L2, at half a vector a cycle; and no load is quite free.
-            return max(products, loads, target.chains, 4 * self.vectors) + loads / 8
+            if not target.fma:
+                # Instructions are the limit: three for a product, and two for a broadcast.
+                return max(products + pixels * 2 / 3, target.chains - 1, fetch)
+            return max(products, loads, target.chains, fetch) + loads / 8
 
         row = conv.window[-1]
         whole, tail = divmod(_width(conv), self.pixels)
@@ -171,7 +184,8 @@ class ConvSchedule(Knobs):
         steps = ceil_div(conv.out_channels, step)
         tile_rows, tile_columns = _height(conv), ceil_div(_width(conv), self.pixels)
         filter_bytes = 4 * conv.group_inputs * windows.taps(conv.window)
-        pixel_bytes = 4 * conv.group_inputs * depth.kernel * row.stride * height.stride
+        cells = [min(axis.stride, axis.kernel) for axis in (height, row)]
+        pixel_bytes = 4 * conv.group_inputs * depth.kernel * math.prod(cells)
         if not self.stores_tiles(conv, target):
             pixel_bytes += 4 * step
 
@@ -180,8 +194,14 @@ class ConvSchedule(Knobs):
             band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
         else:
             band_bytes = target.l2_bytes // 2
-        tiles = max(band_bytes // (pixel_bytes * self.pixels), 1)
-        columns = even_part(tile_columns, max(tiles, 64) if self.skip_columns else tiles)
+        pixels = band_bytes // pixel_bytes
+        if band_bytes == target.l2_bytes // 2 and not self.copy_input:
+            # Either the weights or the input must come from beyond L2. A weight is then used once
+            # per pixel of the band, and an input once per tap and channel of the tile.
+            reuse = self.channels(target) * windows.taps(conv.window) // math.prod(cells)
+            pixels = pixels if pixels > reuse else 4 * reuse
+        tiles = max(pixels // self.pixels, 1)
+        columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
         rows = even_part(tile_rows, tiles // columns)
 
         # Cut further for the threads: the channels first, unless each part would copy the input.

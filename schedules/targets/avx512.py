@@ -10,5 +10,14 @@ TARGET = Target(
     fma=True,
     l1_bytes=32 << 10,
     l2_bytes=1024 << 10,
-    source=SourceBlocking(channel_block=16, conv=(6, 4)),
+    source=SourceBlocking(
+        channel_block=16,
+        conv=(6, 4),
+        conv_weights_inputs=8,
+        depthwise=(6, 4),
+        max_pool=(16, 9, 6),
+        avg_pool=(24, 12),
+        bfloat16_pool_fewer=4,
+        roi_pool=15,
+    ),
 )

@@ -9,6 +9,19 @@ class SourceBlocking:
 
     channel_block: int
     conv: tuple[int, int]
+    """Forward, and backward data."""
+    conv_weights_inputs: int
+    """Backward weights: input channels per step, for a kernel three wide."""
+    depthwise: tuple[int, int]
+    """Forward, and backward data."""
+    max_pool: tuple[int, int, int]
+    """Pixels: in inference, with indices, and backward."""
+    avg_pool: tuple[int, int]
+    """Pixels: forward and backward."""
+    bfloat16_pool_fewer: int
+    """The pixels given up to convert bfloat16 without an instruction for it."""
+    roi_pool: int
+    """Blocks of channels."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ class Blocked:
     def __init__(self, data: Any, channels: int) -> None:
         data = _as_ndarray("data", data)
         if not 4 <= data.ndim <= 6 or data.shape[-1] not in CHANNEL_BLOCKS.values():
-            raise ValueError(f"data must have shape (N, blocks, *spatial, 8 or 16), not {data.shape}")
+            raise ValueError(
+                f"data must have shape (N, blocks, *spatial, 8 or 16), not {data.shape}"
+            )
         channels = whole("channels", channels, 0)
         if ceil_div(channels, data.shape[-1]) != data.shape[1]:
             raise ValueError(

@@ -31,7 +31,9 @@ def operands(steps: Sequence[Step]) -> dict[str, Any]:
     arrays = {}
     for position, step in enumerate(steps):
         if not isinstance(step, Step):
-            raise TypeError(f"post[{position}] must be made by a call such as hp.post.relu(), not {step!r}")
+            raise TypeError(
+                f"post[{position}] must be made by a call such as hp.post.relu(), not {step!r}"
+            )
         if step.operand is not None:
             arrays[post.operand_name(position)] = step.operand
     return arrays

@@ -33,7 +33,10 @@ def load(job: Job) -> _native.Kernel:
 
 def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
     """Compile on all cores whatever the jobs need and the cache lacks. Yield each job once."""
-    waiting = [(job, {_key(part.nominal()): part.nominal() for part in job.with_packings()}) for job in jobs]
+    waiting = [
+        (job, {_key(part.nominal()): part.nominal() for part in job.with_packings()})
+        for job in jobs
+    ]
     parts = {key: part for _, needed in waiting for key, part in needed.items()}
     missing = [key for key in parts if not (_loaded.get(key) or cache.holds(key))]
     if missing:

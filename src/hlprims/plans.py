@@ -83,7 +83,9 @@ class Plan:
     def __repr__(self) -> str:
         recipe, job = self._recipe, self._job
         origins = {None: "the default rule", "source": "the source kernel"}
-        origin = "given" if isinstance(recipe.schedule, Knobs) else f"from {origins[recipe.schedule]}"
+        origin = (
+            "given" if isinstance(recipe.schedule, Knobs) else f"from {origins[recipe.schedule]}"
+        )
         return (
             f"{recipe.primitive} {recipe.problem}\n"
             f"  arguments: {', '.join(tensor.name for tensor in self._last.inputs)}\n"
@@ -133,7 +135,9 @@ class Plan:
         """Convert whatever the kernels cannot take as it is, or say why it is wrong."""
         names = [tensor.name for tensor in self._last.inputs]
         if len(given) != len(names):
-            raise TypeError(f"the plan takes {len(names)} arrays ({', '.join(names)}), not {len(given)}")
+            raise TypeError(
+                f"the plan takes {len(names)} arrays ({', '.join(names)}), not {len(given)}"
+            )
         arrays = list(map(np_arrays.as_array, names, given))
         self._last = bound = self._bound_for(arrays)
         problem = bound.problem
@@ -167,7 +171,9 @@ def _checked_outputs(out: Any, bound: _Bound, arrays: Sequence[Array]) -> list[A
         raise TypeError(f"out must be a tuple ({', '.join(tensor.name for tensor in outputs)})")
     others = list(zip(bound.inputs, arrays, strict=True))
     targets = []
-    for i, (tensor, value) in enumerate(zip(outputs, out if len(outputs) > 1 else [out], strict=True)):
+    for i, (tensor, value) in enumerate(
+        zip(outputs, out if len(outputs) > 1 else [out], strict=True)
+    ):
         name = f"out[{i}]" if len(outputs) > 1 else "out"
         target = np_arrays.as_writable(name, value)
         np_arrays.dtype_of(name, target, [tensor.dtype])

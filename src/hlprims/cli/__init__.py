@@ -33,7 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except WrongResultError as error:
         return _fail(error, 1)
-    except (MemoryError, OSError, PeerUnavailableError, RuntimeError, TypeError, ValueError) as error:
+    except (
+        MemoryError,
+        OSError,
+        PeerUnavailableError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         return _fail(error, 2)
 
 

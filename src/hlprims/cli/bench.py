@@ -65,7 +65,11 @@ def _print_report(names: Sequence[str], timings: Sequence[Timing], peers: Sequen
         else:
             row.append(f"{timing.gigabytes_per_second:.1f}")
         for time in map(timing.peers.get, peers):
-            cells = time and [f"{time.seconds * 1e6:.1f}", f"{time.speedup:.2f}x", time.implementation]
+            cells = time and [
+                f"{time.seconds * 1e6:.1f}",
+                f"{time.speedup:.2f}x",
+                time.implementation,
+            ]
             row += cells or ["-", "-", "none that is optimised"]
         rows.append(row)
 

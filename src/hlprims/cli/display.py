@@ -16,7 +16,9 @@ def progress(items: Iterable[Item], total: int, doing: str) -> Iterable[Item]:
     """Draw a bar on a terminal. It moves only between items, so that it disturbs no timing."""
     console = Console(stderr=True)
     hidden = not console.is_terminal
-    return track(items, doing, total, auto_refresh=False, console=console, transient=True, disable=hidden)
+    return track(
+        items, doing, total, auto_refresh=False, console=console, transient=True, disable=hidden
+    )
 
 
 def printable(text: str) -> str:
@@ -26,7 +28,9 @@ def printable(text: str) -> str:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A header that starts with ">" is for a column of numbers."""
     columns = [
-        Column(h.removeprefix(">"), justify="right" if h.startswith(">") else "left", overflow="fold")
+        Column(
+            h.removeprefix(">"), justify="right" if h.startswith(">") else "left", overflow="fold"
+        )
         for h in headers
     ]
     table = Table(*columns, box=None, pad_edge=False)

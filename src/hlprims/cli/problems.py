@@ -33,7 +33,14 @@ def add_primitives(
         command = commands.add_parser(primitive.name)
         add = command.add_argument
         add("problems", nargs="*", metavar="PROBLEM", help="in benchdnn's notation")
-        add("--batch", action="append", default=[], type=Path, metavar="FILE", help="problems, one a line")
+        add(
+            "--batch",
+            action="append",
+            default=[],
+            type=Path,
+            metavar="FILE",
+            help="problems, one a line",
+        )
         add("--mb", type=int, help="a batch size to use in place of each problem's")
         for name, option in primitive.options.items():
             flag = f"--{name.replace('_', '-')}"
@@ -85,4 +92,6 @@ def _case(line: str, arguments: argparse.Namespace) -> Case:
         batches = [label for label in problem.dynamic if re.fullmatch(r"(\w+_)?mb", label)]
         problem = problem.resized(dict.fromkeys(batches, whole("--mb", arguments.mb, 1)))
     schedule = None if arguments.schedule == "default" else arguments.schedule
-    return Case(layer, Recipe(primitive.name, problem, arguments.algorithm, arguments.isa, schedule))
+    return Case(
+        layer, Recipe(primitive.name, problem, arguments.algorithm, arguments.isa, schedule)
+    )

@@ -56,7 +56,9 @@ class Trial:
         results = dict(zip((t.name for t in self.problem.outputs), self.outputs, strict=True))
         for name, result in results.items():
             stored = np_arrays.storage_of(result)
-            if stored is not result and np.any(stored[:, -1:, ..., (result.shape[1] - 1) % stored.shape[-1] + 1 :] != 0):
+            if stored is not result and np.any(
+                stored[:, -1:, ..., (result.shape[1] - 1) % stored.shape[-1] + 1 :] != 0
+            ):
                 raise WrongResultError(f"{self.job}: the spare lanes of {name} are not zero")
         return self.compare(results, allowed, str(self.job))
 

@@ -43,7 +43,12 @@ def conv(
 
 
 def geometry(
-    x: tuple[int, ...], w: tuple[int, ...], stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int
+    x: tuple[int, ...],
+    w: tuple[int, ...],
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
 ) -> tuple[int, int, Window, int]:
     """Return the first fields of a convolution's problem, from the shapes of input and weights."""
     maps.check_rank("x", x)

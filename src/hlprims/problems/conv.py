@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from hlprims.problems import maps, notation
 from hlprims.problems import post as posts
@@ -45,7 +45,9 @@ class ConvGeometry(Problem):
     def __str__(self) -> str:
         groups = f"g{self.groups}" if self.groups > 1 else ""
         channels = f"ic{self.in_channels}oc{self.out_channels}"
-        return f"{groups}mb{self.batch}{channels}_{notation.format_window(self.window)} {self.layout}"
+        return (
+            f"{groups}mb{self.batch}{channels}_{notation.format_window(self.window)} {self.layout}"
+        )
 
     @property
     def group_inputs(self) -> int:
@@ -81,12 +83,26 @@ class ConvGeometry(Problem):
         """Whether each pixel depends on itself alone, so that the map's shape is of no account."""
         return all(axis.pointwise for axis in self.window)
 
-    def canonical(self) -> Self:
-        return replace(self, window=self._flat_window if self.pointwise else windows.lifted(self.window))
+    def with_dynamic_sizes(self) -> Self:
+        return replace(self, dynamic=self.dynamic + windows.size_labels(self.window))
 
-    @property
-    def _flat_window(self) -> Window:
-        return windows.lifted((Axis(math.prod(windows.in_shape(self.window))),))
+    def _typical(self, label: str) -> int:
+        size = windows.typical_size(self.window, label)
+        return size**2 if self.pointwise else size
+
+    def canonical(self) -> Self:
+        return replace(self, **self._reshaped(flat=self.pointwise))
+
+    def _reshaped(self, flat: bool) -> dict[str, Any]:
+        """Return the fields of the canonical form, in which a flat map is one long row."""
+        if not flat:
+            return {"window": windows.lifted(self.window)}
+        sizes = windows.size_labels(self.window)
+        dynamic = tuple(label for label in self.dynamic if label not in sizes)
+        row = (Axis(math.prod(windows.in_shape(self.window))),)
+        if dynamic != self.dynamic:
+            dynamic += windows.size_labels(row)
+        return {"window": windows.lifted(row), "dynamic": dynamic}
 
 
 @dataclass(frozen=True)
@@ -116,12 +132,9 @@ class Conv(ConvGeometry):
         return " ".join([super().__str__(), *to, *["bias"] * self.bias, *map(str, self.post)])
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
-        return replace(
-            self,
-            window=windows.resized(self.window, sizes),
-            batch=sizes.get("mb", self.batch),
-            post=posts.resized(self.post, sizes),
-        )
+        window = windows.resized(self.window, sizes)
+        post = posts.resized(self.post, {**sizes, **windows.out_sizes(window)})
+        return replace(self, window=window, batch=sizes.get("mb", self.batch), post=post)
 
     def canonical(self) -> Self:
         # An operand that varies along one axis only needs the map to keep its shape.
@@ -130,5 +143,4 @@ class Conv(ConvGeometry):
         shapes = [posts.aligned(op, rank).shape for op in self.post if op.operand]
         flat = self.pointwise and all(math.prod(shape[2:]) in (1, pixels) for shape in shapes)
         post = posts.reshaped(self.post, rank, maps.flattened if flat else maps.lifted)
-        window = self._flat_window if flat else windows.lifted(self.window)
-        return replace(self, window=window, post=post)
+        return replace(self, post=post, **self._reshaped(flat))

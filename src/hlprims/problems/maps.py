@@ -27,4 +27,6 @@ def lifted(tensor: Tensor) -> Tensor:
 def flattened(tensor: Tensor) -> Tensor:
     """Return the same bytes with each map as one row."""
     shape = (*tensor.shape[:2], 1, 1, math.prod(tensor.shape[2:]))
-    return replace(tensor, shape=shape, labels=tensor.labels[:2])
+    # The row takes the label of the last axis: "ow", say, or none if the tensor broadcasts.
+    labels = (tensor.label(0), tensor.label(1), "", "", "".join(tensor.labels[2:])[-2:-1] + "w")
+    return replace(tensor, shape=shape, labels=labels if any(tensor.labels[2:]) else labels[:2])

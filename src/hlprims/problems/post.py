@@ -165,7 +165,9 @@ def _lies_like(operand: Tensor, result: Tensor) -> bool:
 
 def reshaped(chain: Chain, rank: int, reshape: Callable[[Tensor], Tensor]) -> Chain:
     """Align each operand with a result of this rank, then reshape it as the result will be."""
-    return tuple(replace(op, operand=reshape(aligned(op, rank))) if op.operand else op for op in chain)
+    return tuple(
+        replace(op, operand=reshape(aligned(op, rank))) if op.operand else op for op in chain
+    )
 
 
 def is_light(chain: Chain) -> bool:

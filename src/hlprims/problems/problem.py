@@ -59,7 +59,16 @@ class Problem(ABC):
 
     def nominal(self) -> Self:
         """Return the one canonical problem that stands for all sizes of the dynamic axes."""
-        return self.canonical().resized(dict.fromkeys(self.dynamic, 1))
+        problem = self.canonical()
+        return problem.resized({label: problem._typical(label) for label in problem.dynamic})
+
+    def with_dynamic_sizes(self) -> Self:
+        """Return the problem with its map sizes left to run time, like its batch."""
+        return self
+
+    def _typical(self, label: str) -> int:
+        """Return the size of a dynamic axis that the rules should plan for."""
+        return 1
 
     def check_values(self, arrays: Mapping[str, Any]) -> None:  # noqa: B027
         """Refuse inputs whose values make no sense."""

@@ -16,6 +16,7 @@ Padding = int | str | Sequence[int | Sequence[int]]
 AXIS_NAMES = "dhw"
 MAX_REACH = MAX_EXTENT // 4
 """The limit on a padded axis, which leaves room for tiles that overhang it."""
+TYPICAL_OUTPUTS = 48
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Axis:
     dilation: int = 1
     before: int = 0
     after: int = 0
+    same: str = ""
+    """Is "same" or "same_lower" if the pads follow from the size, and so change with it."""
 
     @property
     def extent(self) -> int:
@@ -50,6 +53,15 @@ class Axis:
     def reach(self, outputs: int) -> int:
         """Return the distance that this many neighbouring windows cover."""
         return (outputs - 1) * self.stride + self.extent
+
+    def resized(self, size: int) -> "Axis":
+        if not self.same:
+            return replace(self, size=size)
+        total = max(self.reach(ceil_div(size, self.stride)) - size, 0)
+        before = ceil_div(total, 2) if self.same == "same_lower" else total // 2
+        # Without a stride the pads are the same at every size.
+        same = self.same if self.stride > 1 else ""
+        return replace(self, size=size, before=before, after=total - before, same=same)
 
     def check(self, name: str) -> None:
         if self.size < 1 or self.kernel < 1:
@@ -108,9 +120,25 @@ def lifted(window: Window) -> Window:
 
 def resized(window: Window, sizes: Mapping[str, int]) -> Window:
     return tuple(
-        replace(axis, size=sizes.get(f"i{name}", axis.size))
+        axis.resized(sizes.get(f"i{name}", axis.size))
         for axis, name in zip(window, names(window), strict=True)
     )
+
+
+def out_sizes(window: Window) -> dict[str, int]:
+    return {f"o{name}": axis.out for axis, name in zip(window, names(window), strict=True)}
+
+
+def size_labels(window: Window) -> tuple[str, ...]:
+    return tuple(side + name for name in names(window) for side in "io")
+
+
+def typical_size(window: Window, label: str) -> int:
+    """Return the size to plan for, on an axis that is dynamic: that of a middling layer."""
+    for axis, name in zip(window, names(window), strict=True):
+        if label == f"i{name}":
+            return min(axis.reach(TYPICAL_OUTPUTS), MAX_REACH - axis.before - axis.after)
+    return 1
 
 
 def from_arguments(
@@ -124,9 +152,9 @@ def from_arguments(
     bare = list(map(Axis, sizes, kernels, strides, dilations))
     if isinstance(padding, str):
         mode = one_of("padding", padding, ("valid", "same", "same_lower"))
-        pads = [_named_pads(axis, mode) for axis in bare]
-    else:
-        pads = [_pad_pair(pad) for pad in _one_each("padding", padding, rank)]
+        same = "" if mode == "valid" else mode
+        return tuple(replace(axis, same=same).resized(axis.size) for axis in bare)
+    pads = [_pad_pair(pad) for pad in _one_each("padding", padding, rank)]
     return tuple(replace(a, before=p[0], after=p[1]) for a, p in zip(bare, pads, strict=True))
 
 
@@ -155,9 +183,3 @@ def _pad_pair(pad: Any) -> tuple[int, int]:
     if len(pad) != 2:
         raise ValueError(f"padding for an axis must be an int or (before, after), not {pad!r}")
     return whole("padding", pad[0], 0), whole("padding", pad[1], 0)
-
-
-def _named_pads(axis: Axis, mode: str) -> tuple[int, int]:
-    total = 0 if mode == "valid" else max(axis.reach(ceil_div(axis.size, axis.stride)) - axis.size, 0)
-    before = ceil_div(total, 2) if mode == "same_lower" else total // 2
-    return before, total - before

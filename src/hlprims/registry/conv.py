@@ -11,7 +11,9 @@ from hlprims.references.conv import conv
 from hlprims.registry.job import Algorithm, Job
 from hlprims.registry.primitive import Option, Primitive
 from hlprims.registry.reorder import packing
+from hlprims.schedules.knobs import planar
 from hlprims.schedules.knobs.conv import ConvSchedule
+from hlprims.schedules.knobs.planar import PlanarSchedule
 
 LAYOUT = Option("channels_last", f"the layout of the maps: {', '.join(LAYOUTS)}")
 POST = Option((), 'a post-op, such as "relu", "clip(0,6)" or "add"; repeat it for a chain')
@@ -24,7 +26,7 @@ def grouped_filters(problem: ConvGeometry) -> Tensor:
 
 
 def _pack_direct(job: Job) -> dict[str, Job]:
-    assert isinstance(job.problem, Conv) and isinstance(job.knobs, ConvSchedule)
+    assert isinstance(job.problem, Conv) and isinstance(job.knobs, ConvSchedule | PlanarSchedule)
     layout = job.knobs.weight_layout(job.problem, job.target)
     return {"w": packing(grouped_filters(job.problem), layout, job.target)}
 
@@ -42,9 +44,19 @@ def _tolerance(job: Job) -> float:
 
 DIRECT = Algorithm("direct", "conv.direct", "conv.direct", ConvSchedule, _pack_direct)
 
+PLANAR = Algorithm(
+    "direct",
+    "conv.direct",
+    "planar.planar",
+    PlanarSchedule,
+    _pack_direct,
+    planar.objection,
+    planar.suits,
+)
+
 CONV = Primitive(
     "conv",
-    (DIRECT,),
+    (PLANAR, DIRECT),
     _parse,
     {
         "layout": LAYOUT,

@@ -1,7 +1,7 @@
 """A job: all that decides one kernel's code."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,8 @@ class Algorithm:
     """Gives the jobs that prepare some of the inputs, by name. A constant is prepared only once."""
     objection: Callable[[Any], str | None] | None = field(default=None, repr=False)
     """Gives the reason why a problem is beyond this algorithm, if it is."""
+    suits: Callable[[Any, Target, Collection[str]], bool] | None = field(default=None, repr=False)
+    """Tells whether it beats the algorithms after it, given which inputs are constants."""
 
     def objects_to(self, problem: Problem) -> str | None:
         return self.objection(problem) if self.objection else None

@@ -33,7 +33,7 @@ def small_integers(problem: Problem, rng: np.random.Generator) -> dict[str, NDAr
 class Primitive:
     name: str
     algorithms: tuple[Algorithm, ...]
-    """In order of preference."""
+    """In order of preference. Several may share a name."""
     parse: Callable[..., Problem]
     """Makes a problem from its text and a keyword for each option."""
     options: Mapping[str, Option] = field(hash=False)
@@ -44,8 +44,6 @@ class Primitive:
     sample: Callable[[Any, np.random.Generator], dict[str, NDArray[Any]]] = small_integers
     tolerance: Callable[[Job], float] | None = None
     """Gives the error allowed on a sample, as a share of the largest output. None means exact."""
-    choose: Callable[[Any, Target, Collection[str]], Algorithm] | None = None
-    """Decides "auto", given which inputs are constants. By default the first that can do it."""
 
     def problem(self, text: str, **options: Any) -> Problem:
         for name in options:
@@ -67,8 +65,11 @@ class Primitive:
         """Settle the algorithm and the knobs."""
         nominal = problem.nominal()
         able = self._candidates(nominal, algorithm, schedule)
-        free = self.choose and algorithm == "auto" and schedule is None
-        chosen = self.choose(nominal, target, constants) if self.choose and free else able[0]
+        # The source kernels make no such choices, so "source" goes to one that always suits.
+        suited = (
+            a for a in able if not a.suits or (not schedule and a.suits(nominal, target, constants))
+        )
+        chosen = next(suited, able[-1])
         if isinstance(schedule, Knobs):
             knobs = schedule
         else:

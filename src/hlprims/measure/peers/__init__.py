@@ -34,7 +34,9 @@ Peer = Callable[[Trial, int], list[Contender]]
 
 
 def peers_of(primitive: str) -> dict[str, Peer]:
-    modules = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    )
     pairs = (pair for module in modules for pair in getattr(module, "PEERS", {}).items())
     return {name: peer for (served, name), peer in pairs if served == primitive}
 

@@ -89,7 +89,9 @@ class OneDNN:
             if op.name not in ("relu", "clip"):
                 raise PeerUnavailableError(f"the oneDNN peer has relu and clip, but not {op.name}")
             numbers = map(c_float, (*op.numbers, 0)[:2])
-            self.call("post_ops_append_eltwise", post, _RELU if op.name == "relu" else _CLIP, *numbers)
+            self.call(
+                "post_ops_append_eltwise", post, _RELU if op.name == "relu" else _CLIP, *numbers
+            )
         attributes = self.create("primitive_attr_create")
         self.call("primitive_attr_set_post_ops", attributes, post)
         return attributes
@@ -156,7 +158,9 @@ class OneDNN:
         ends = [(plain, ours), (theirs, memory)]
         (source, src), (target, dst) = ends if inward else ends[::-1]
         engine = self.engine
-        descriptor = self.create("reorder_primitive_desc_create", source, engine, target, engine, None)
+        descriptor = self.create(
+            "reorder_primitive_desc_create", source, engine, target, engine, None
+        )
         self.runner(descriptor, {SRC: src, DST: dst})()
 
 
@@ -168,6 +172,8 @@ def load(isa: str, threads: int) -> OneDNN:
         _loaded.append(OneDNN(isa))
     (library,) = _loaded
     if library.isa != isa:
-        raise PeerUnavailableError(f"oneDNN is capped to {library.isa} for the life of this process")
+        raise PeerUnavailableError(
+            f"oneDNN is capped to {library.isa} for the life of this process"
+        )
     library.c.omp_set_num_threads(threads)
     return library

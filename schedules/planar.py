@@ -1,0 +1,51 @@
+"""Direct convolution with vectors along a row, which needs no transposes for plain data.
+
+parallel for each task: a stretch of one row by a span of channels
+    copy the stretch's input into a panel, padded
+    for each tile of channels, and tile of pixels
+        for each tap and input channel
+            vectors x channels multiply-adds, in registers
+        bias, post-ops and store
+"""
+
+import halide as hl
+
+from hlprims.algorithms.base import c, n, x, y, z
+from hlprims.algorithms.conv import DirectStages
+from hlprims.problems.conv import Conv
+from hlprims.problems.tensor import ceil_div
+from hlprims.schedules import loops
+from hlprims.schedules.knobs.planar import PlanarSchedule
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+
+def planar(
+    stages: DirectStages, outputs: list[Output], knobs: PlanarSchedule, conv: Conv, target: Target
+) -> None:
+    lane, vector, x_tile, channel, c_tile = hl.vars("lane vector x_tile channel c_tile")
+    ic, kx, ky, kz = stages.taps.x, stages.taps.y, stages.taps.z, stages.taps.w
+    width = knobs.vectors * target.lanes
+
+    func = outputs[0].func.never_partition_all()
+    func.split(x, x_tile, vector, width, GUARD).split(vector, vector, lane, target.lanes)
+    func.split(c, c_tile, channel, knobs.channels, GUARD)
+    tiles = loops.static_extent(outputs[0].tensor, 4, conv.dynamic, width)
+    bands = loops.split_band(func, x_tile, knobs.columns, tiles)
+    spans = loops.split_band(func, c_tile, knobs.span, ceil_div(conv.out_channels, knobs.channels))
+    loops.parallelize(func, [lane, vector, channel, x_tile, c_tile], [*bands, y, z, *spans, n])
+    loops.unroll(func.vectorize(lane), vector, channel)
+
+    accumulator = stages.accumulator.compute_at(func, x_tile)
+    accumulator.bound_extent(x, width).bound_extent(c, knobs.channels)
+    update = accumulator.update()
+    for stage in (accumulator, update):
+        loops.unroll(stage.split(x, vector, lane, target.lanes).vectorize(lane), vector, c)
+    # The inner side of the outer product is the one that stays in registers.
+    tile = (vector, c) if knobs.vectors <= knobs.channels else (c, vector)
+    update.reorder(lane, *tile, ic, kx, ky, kz).unroll(ic, min(knobs.unroll, conv.in_channels))
+
+    panel = stages.source.compute_at(func, loops.task).align_storage(x, target.lanes)
+    panel.split(x, vector, lane, target.lanes, ROUND_UP).vectorize(lane).reorder(
+        lane, vector, y, z, c
+    )

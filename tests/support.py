@@ -1,0 +1,78 @@
+"""What the tests of every primitive share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hlprims.generators import assembly, pipeline
+from hlprims.measure.trial import Trial
+from hlprims.plans import Recipe
+from hlprims.registry import PRIMITIVES
+from hlprims.runtime import cpu
+from hlprims.schedules.targets import TARGETS
+
+X86 = ("sse41", "avx2", "avx512")
+LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
+BEST = cpu.usable_isas()[-1]
+
+
+def job_of(name, text, isa=BEST, schedule=None, algorithm="auto", dynamic=False, **options):
+    """Return a problem and its job, with the target's usual caches so that all machines agree."""
+    primitive = PRIMITIVES[name]
+    problem = primitive.problem(text, **options)
+    problem = problem.with_dynamic_sizes() if dynamic else problem
+    return problem, primitive.job(problem, TARGETS[isa], algorithm, schedule, primitive.weights)
+
+
+def trial_of(name, text, isa=BEST, **options):
+    """A target that this CPU lacks keeps its lanes and loop nest, on the instructions at hand."""
+    problem, job = job_of(name, text, isa, **options)
+    if isa not in cpu.usable_isas():
+        job = replace(job, target=replace(job.target, features=TARGETS[BEST].features))
+    return Trial(Recipe(name, problem), job)
+
+
+def check(name, text, isa=BEST, **options):
+    """Run on NaN-filled outputs and compare with the reference: exactly, wherever sums are."""
+    return trial_of(name, text, isa, **options).check()
+
+
+def inner_loops(name, text, isa, **options):
+    """Compile for the real target, on any machine, and return the loops that multiply."""
+    _, job = job_of(name, text, isa, **options)
+    code = pipeline.emit(job.nominal(), "kernel", "assembly").decode()
+    return [loop for loop in assembly.inner_loops(code) if loop.multiplies]
+
+
+def needs(isa):
+    if isa not in cpu.usable_isas():
+        pytest.skip(f"this CPU cannot run {isa}")
+
+
+def integers(*shape, seed=0):
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(np.float32)
+
+
+def row(*values):
+    """Return one image of one channel and one axis."""
+    return np.array(values, np.float32).reshape(1, 1, -1)
+
+
+def nans(*shape):
+    return np.full(shape, np.nan, np.float32)
+
+
+def python(code, check=True, timeout=120, **environment):
+    """Run code in a new interpreter, with `np` and `hp` imported."""
+    script = "import numpy as np, hlprims as hp\n" + textwrap.dedent(code)
+    env = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=env, timeout=timeout
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
