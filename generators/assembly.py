@@ -39,7 +39,8 @@ class InnerLoop:
 def inner_loops(assembly: str) -> list[InnerLoop]:
     """Return the loops, those with the most multiplications first."""
     loops: list[InnerLoop] = []
-    label, body = None, []
+    label = None
+    body: list[str] = []
     for line in assembly.splitlines():
         if start := _LABEL.match(line):
             label, body = start[1], []

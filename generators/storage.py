@@ -47,7 +47,7 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
 
 
 def view(tensor: Tensor, buffer: hl.ImageParam, clamped: Collection[int]) -> hl.Func:
-    """Return the tensor in logical coordinates. Along `clamped` axes it may be read past its end."""
+    """Return the tensor in logical coordinates. `clamped` axes may be read past their end."""
     axes = [hl.Var(f"axis{i}") for i in range(len(tensor.shape))]
     index = []
     for digit in reversed(tensor.digits):

@@ -3,6 +3,6 @@
 from hlprims.schedules.targets import avx2, avx512, generic, sse41
 from hlprims.schedules.targets.target import Target
 
-TARGETS = {module.TARGET.name: module.TARGET for module in (generic, sse41, avx2, avx512)}
+TARGETS = {t.name: t for t in (generic.TARGET, sse41.TARGET, avx2.TARGET, avx512.TARGET)}
 
 __all__ = ["TARGETS", "Target"]

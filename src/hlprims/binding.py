@@ -12,6 +12,7 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor
 from hlprims.registry.job import Job
 from hlprims.runtime import _native
 
+_Argument = tuple[int, int, int, bytes]
 _INPUT, _IN_PLACE_INPUT, _OUTPUT = range(3)
 _HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, bfloat16 included
 
@@ -36,7 +37,8 @@ def bind(
     slots[PREVIOUS_OUT] = out_slots[0]
     slots |= {name: slot for slot, name in enumerate(constants, out_slots.stop)}
 
-    steps, scratch_bytes = [], []
+    steps: list[tuple[_native.Kernel, tuple[_Argument, ...]]] = []
+    scratch_bytes = []
     for slot, name in enumerate(to_pack, out_slots.stop + len(constants)):
         (source,), (packed,) = job.packings[name].inputs, job.packings[name].problem.outputs
         steps.append((kernels[name], (_argument(slots[name], source), _argument(slot, packed))))
@@ -61,7 +63,7 @@ def _expectation(
     return np.ndarray, tensor.numpy_dtype, None, role, shape, strides
 
 
-def _argument(slot: int, tensor: Tensor) -> tuple[int, int, int, bytes]:
+def _argument(slot: int, tensor: Tensor) -> _Argument:
     dimensions = pack("i")
     for extent, stride in zip(tensor.extents[::-1], tensor.strides[::-1], strict=True):
         dimensions.extend((0, extent, stride, 0))

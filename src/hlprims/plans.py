@@ -119,7 +119,8 @@ class Plan:
         shapes = tuple(array.shape for array in arrays)
         if bound := self._sizes.get(shapes):
             return bound
-        problem, sizes = self._recipe.problem, {}
+        problem = self._recipe.problem
+        sizes: dict[str, int] = {}
         for tensor, shape in reversed(list(zip(self._last.inputs, shapes, strict=True))):
             if len(shape) == len(tensor.shape):
                 sizes |= dict(zip(tensor.labels, shape, strict=False))

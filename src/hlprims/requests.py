@@ -26,7 +26,7 @@ _plans: Recent[Plan] = Recent(512)
 class Request(NamedTuple):
     primitive: str
     describe: Callable[..., Problem]
-    """Checks the arrays (by name, with "out" if it is one array) and options, and poses the problem."""
+    """Poses the problem, from the arrays by name (with "out" if it is one) and the options."""
     arrays: dict[str, Any]
     """By the names of the problem's inputs, and in their order."""
     options: tuple[Any, ...]

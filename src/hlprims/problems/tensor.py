@@ -53,7 +53,7 @@ class Tensor:
     casts: bool = False
     """Whether an input of another real type is converted to this one, and not refused."""
     packed: bool = False
-    """Whether we made this input: it then starts on a cache line, and holds zeros past its shape."""
+    """Whether we made this input, so that it starts on a cache line and has zeros to spare."""
 
     @functools.cached_property
     def digits(self) -> tuple[Digit, ...]:

@@ -15,6 +15,6 @@ def windows_of(maps: NDArray[Any], window: Window, fill: float) -> NDArray[Any]:
     padded = np.pad(maps, pads, constant_values=fill)
     padded = padded[(..., *(slice(axis.after if axis.after < 0 else None) for axis in window))]
     extents = [(axis.kernel - 1) * axis.dilation + 1 for axis in window]
-    every = sliding_window_view(padded, extents, tuple(range(2, maps.ndim)))  # type: ignore[call-overload]
+    every: Any = sliding_window_view(padded, extents, tuple(range(2, maps.ndim)))
     steps = [axis.stride for axis in window] + [axis.dilation for axis in window]
     return np.asarray(every[(..., *(slice(None, None, step) for step in steps))])

@@ -73,7 +73,10 @@ def _torch(trial: Trial, threads: int) -> list[Contender]:
     tensors = [torch.from_numpy(np.asarray(array)) for array in (trial.inputs[0], *weights)]
     function = getattr(torch, f"conv{len(conv.window)}d")
     convolve = functools.partial(function, *tensors, **torch_arguments(conv))
-    run = (lambda: convolve().relu_()) if conv.post else convolve
+
+    def run() -> Any:
+        return convolve().relu_() if conv.post else convolve()
+
     return [Contender(function.__name__, run, lambda: {"y": run().numpy()})]
 
 

@@ -146,7 +146,7 @@ class OneDNN:
 
     def runner(self, descriptor: c_void_p, memory: Mapping[int, c_void_p]) -> Callable[[], object]:
         """On the CPU with OpenMP, executing a primitive returns when it is done."""
-        arguments = (_Argument * len(memory))(*memory.items())
+        arguments = (_Argument * len(memory))(*(_Argument(*pair) for pair in memory.items()))
         primitive = self.create("primitive_create", descriptor)
         execute = self.c.dnnl_primitive_execute
         return functools.partial(execute, primitive, self.stream, len(memory), arguments)
