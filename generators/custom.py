@@ -35,9 +35,9 @@ def _fingerprint(func: hl.Func) -> str:
     with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
         path = Path(folder, "custom.c")
         func.compile_to_c(str(path), [], "traced", hl.Target("x86-64-linux-no_runtime-no_asserts"))
-        body = path.read_text().partition("int traced(")[2]
+        body = path.read_text().rpartition("// produce")[2].partition("_argv(")[0]
     # Temporaries are numbered by all that the process has made, so number them afresh.
     numbers: dict[str, int] = {}
-    names = r"\b_\w*\d\w*|\w*custom[\w$]*"
+    names = r"\b_\w+|\bcustom[\w$]*"
     body = re.sub(names, lambda name: f"_{numbers.setdefault(name[0], len(numbers))}", body)
     return hashlib.sha256(body.encode()).hexdigest()

@@ -33,10 +33,7 @@ def load(job: Job) -> _native.Kernel:
 
 def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
     """Compile on all cores whatever the jobs need and the cache lacks. Yield each job once."""
-    waiting = [
-        (job, {_key(part.nominal()): part.nominal() for part in job.with_packings()})
-        for job in jobs
-    ]
+    waiting = [(job, _parts(job)) for job in jobs]
     parts = {key: part for _, needed in waiting for key, part in needed.items()}
     missing = [key for key in parts if not (_loaded.get(key) or cache.holds(key))]
     if missing:
@@ -48,9 +45,19 @@ def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
         while not unfinished.isdisjoint(needed):
             index, object_code = next(objects)
             key = missing[index]
-            _loaded.put(key, _store(parts[key], key, object_code))
+            # Another architecture's code can be compiled here, but neither linked nor loaded.
+            if _is_native(parts[key].target):
+                _loaded.put(key, _store(parts[key], key, object_code))
             unfinished.remove(key)
         yield job
+
+
+def _parts(job: Job) -> dict[str, Job]:
+    return {_key(part): part for part in map(Job.nominal, job.with_packings())}
+
+
+def _is_native(target: Target) -> bool:
+    return target.features.startswith(TARGETS["generic"].features)
 
 
 def _compile(job: Job, key: str) -> _native.Kernel:

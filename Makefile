@@ -1,0 +1,45 @@
+# Every target sets up what it needs, in .venv and .peers.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCE := .ci algorithms benchmarks examples generators schedules src tests setup.py
+
+.PHONY: demo test lint wheel classify bench clean
+
+demo: .venv/with-dev
+	$(BIN)/python examples/demo.py
+
+test: .venv/with-dev
+	$(BIN)/pytest -n auto
+
+lint: .venv/with-dev
+	$(BIN)/ruff check $(SOURCE)
+	$(BIN)/ruff format --check $(SOURCE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/with-dev
+	$(BIN)/python .ci/check_wheel.py
+
+classify: .venv/with-examples
+	$(BIN)/python examples/classify.py $(IMAGE)
+
+# `make bench ONLY=conv` runs the suites whose names start so.
+bench: .venv/with-bench .peers/onednn
+	LD_LIBRARY_PATH="$(CURDIR)/.peers/onednn/lib" $(BIN)/python benchmarks/run.py $(ONLY)
+
+clean:
+	rm -rf .venv .peers build dist src/*.egg-info src/hlprims/runtime/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/with-%: pyproject.toml setup.py $(wildcard src/hlprims/runtime/c/*) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+PACKAGE_onednn := onednn=3.13=omp*
+
+.peers/%:
+	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install $*; `hlprims bench` runs without it))
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge "$(PACKAGE_$*)"

@@ -1,0 +1,53 @@
+"""Compile ResNet-18's convolutions for three targets, then load, check and time them."""
+
+import time
+from pathlib import Path
+
+import hlprims as hp
+from hlprims import kernels
+from hlprims.cli.display import print_table, progress
+from hlprims.measure.bench import bench
+from hlprims.measure.trial import Trial
+from hlprims.plans import Recipe
+from hlprims.problems.notation import Layer, read_batch
+from hlprims.registry import PRIMITIVES
+from hlprims.runtime import cpu
+
+SHAPES = Path(__file__).parent.parent / "benchmarks/shapes/resnet18.txt"
+TARGETS = ("sse41", "avx2", "avx512")
+
+
+def main() -> None:
+    conv = PRIMITIVES["conv"]
+    layers = [Layer.parse(line) for _, line in read_batch(SHAPES)]
+    problems = [conv.problem(layer.text, bias=True, post=["relu"]) for layer in layers]
+    jobs = {
+        isa: [conv.job(p, kernels.host_target(isa), constants=conv.weights) for p in problems]
+        for isa in dict.fromkeys((*TARGETS, cpu.choose_isa(None)))
+    }
+
+    start = time.perf_counter()
+    every = [job for of_target in jobs.values() for job in of_target]
+    for _ in progress(kernels.compile_all(every), len(every), "Compiling"):
+        pass
+    print(f"{len(every)} layers compiled or found cached in {time.perf_counter() - start:.1f} s")
+
+    flops = sum(p.flops * layer.repeats for p, layer in zip(problems, layers, strict=True))
+    rows = []
+    for isa, of_target in jobs.items():
+        if isa not in cpu.usable_isas():
+            rows.append([isa, "-", "-", "compiled, but not run: this CPU lacks it"])
+            continue
+        seconds = error = 0.0
+        for layer, problem, job in zip(layers, problems, of_target, strict=True):
+            trial = Trial(Recipe("conv", problem, isa=isa), job)
+            error = max(error, trial.check())
+            seconds += layer.repeats * bench(trial, {}, seconds=0.05).seconds
+        verdict = f"within {error:.0e} of the reference" if error else "exact"
+        rows.append([isa, f"{seconds * 1e3:.1f}", f"{flops / seconds / 1e9:.0f}", verdict])
+    print(f"ResNet-18's convolutions with bias and ReLU, on {hp.get_num_threads()} thread(s):")
+    print_table(["target", ">ms", ">GFLOP/s", "result"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""The command line, and the problem strings and files that it reads."""
+
+import json
+
+import pytest
+
+from hlprims.cli import main
+from hlprims.problems.notation import Layer, read_batch
+from hlprims.problems.window import Axis
+from hlprims.registry import PRIMITIVES
+
+SMALL = "mb1ic8ih4oc8kh1"
+
+
+@pytest.mark.parametrize(
+    ("text", "window"),
+    [
+        ("ih56kh3ph1", [Axis(56, 3, 1, 1, 1, 1)] * 2),
+        ("iw9kw3dw1", [Axis(9, 3, 1, 2)]),
+        ("id4kd2sd2", [Axis(4, 2, 2)] * 3),
+        ("ih8iw9kh3ph1", [Axis(8, 3, 1, 1, 1, 1), Axis(9, 3, 1, 1, 1, 1)]),
+        ("iw8ow8kw4", [Axis(8, 4, 1, 1, 1, 2)]),
+        ("iw8ow4kw3sw2pw0", [Axis(8, 3, 2, 1, 0, 1)]),
+        ("iw9ow2kw3pw0", [Axis(9, 3, 1, 1, 0, -5)]),
+        ("iw8ow4kw1sw2", [Axis(8, 1, 2)]),
+        ("_ih7oh7kh7ph3_iw7ow7kw1", [Axis(7, 7, 1, 1, 3, 3), Axis(7)]),
+    ],
+)
+def test_problem_strings(text, window):
+    problem = PRIMITIVES["conv"].problem(f"ic2oc2{text}")
+    assert (problem.batch, list(problem.window)) == (2, window)
+    assert PRIMITIVES["conv"].problem(str(problem).split()[0]) == problem
+
+
+def test_names_and_repeats():
+    assert Layer.parse('IC1n"res2/A #1*3"') == Layer("ic1", "res2/A #1", 3)
+    assert Layer.parse("ic1_nfirst") == Layer("ic1", "first")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_batch_files_as_people_save_them(tmp_path, encoding):
+    path = tmp_path / "layers.txt"
+    path.write_bytes('ic1 # café\r\n\r\n  # all\r\n\tic2n"a#b"\r\n'.encode(encoding))
+    assert list(read_batch(path)) == [(1, "ic1"), (4, 'ic2n"a#b"')]
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    assert "calls use" in capsys.readouterr().out
+
+
+def test_verify_shows_names_as_text(tmp_path, capsys):
+    (tmp_path / "layers").write_text(f'{SMALL}n"[red]first[/x]"\n')
+    assert main(["verify", "conv", SMALL, "--batch", str(tmp_path / "layers")]) == 0
+    out = capsys.readouterr().out
+    assert "[red]first[/x]" in out and "2 right, 0 wrong" in out
+
+
+def test_bench_as_a_table_and_as_json(capsys):
+    assert main(["bench", "conv", SMALL, "--seconds", "0"]) == 0
+    assert "GFLOP/s" in capsys.readouterr().out
+    assert main(["bench", "conv", SMALL, "--seconds", "0", "--mb", "3", "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert result["gflops"] == pytest.approx(2 * 3 * 8 * 8 * 16 / result["seconds"] / 1e9)
+    assert result["share_of_peak"] > 0
+
+
+def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HLPRIMS_CACHE_DIR", str(tmp_path))
+    for command in (["verify", "reorder", "1x2x91"], ["cache"], ["cache", "clear"], ["cache"]):
+        assert main(command) == 0
+    out = capsys.readouterr().out
+    assert "copy.copy 1x2x1x1x91" in out and "removed 1 kernels" in out and "0 kernels" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required"),
+        ("verify convolution", "invalid choice"),
+        ("verify conv", "there are no problems"),
+        ("verify conv ic8ih4kh1", "oc is missing"),
+        ("verify conv ic8oc8ih4", "kh is missing"),
+        ("verify conv ic8ic8", "ic is given twice"),
+        ("verify conv ic8oc8ih4kh1zz1", "unknown key 'zz'"),
+        ("verify conv ic8oc8ih99999999999kh1", "ih must be at most"),
+        ("verify conv ic8oc8ih60000kh1", "is too large"),
+        ("verify conv --batch missing.txt", "missing.txt"),
+        (f"verify conv {SMALL} --post rellu", "did you mean 'relu'"),
+        (f"verify conv {SMALL} --post clip(1)", "expected clip(lo, hi)"),
+        (f"bench conv {SMALL} --threads 0", "at least 1"),
+    ],
+)
+def test_mistakes_get_one_line_and_status_2(arguments, message, capsys):
+    assert main(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

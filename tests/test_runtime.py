@@ -1,0 +1,216 @@
+"""The cache, dispatch, errors and the thread pool."""
+
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import BEST, integers, job_of, python, trial_of
+
+import hlprims as hp
+from hlprims import binding, kernels
+from hlprims.runtime import _native, cache, cpu
+
+CALL = """
+import sys
+x = np.arange(6, dtype=np.float32).reshape(1, 2, 3)
+assert hp.reorder(x, "channels_last").tolist() == x.tolist()
+print("halide" in sys.modules)
+"""
+
+
+def compiles(folder, **environment):
+    return python(CALL, HLPRIMS_CACHE_DIR=folder, **environment).stdout.strip() == "True"
+
+
+def test_a_hit_needs_neither_halide_nor_a_linker_and_damage_is_repaired(tmp_path):
+    folder = tmp_path / "é and spaces"
+    assert compiles(folder)
+    assert not compiles(folder, PATH="")
+    assert stat.S_IMODE((folder / "kernels").stat().st_mode) == 0o700
+    (entry,) = (folder / "kernels").iterdir()
+    whole = entry.read_bytes()
+    for damaged in (whole[:5000], whole[:4200] + bytes([~whole[4200] & 255]) + whole[4201:]):
+        entry.write_bytes(damaged)
+        assert compiles(folder)
+    assert not compiles(folder)
+
+
+def test_a_planned_convolution_hits_without_halide():
+    code = """
+    import sys
+    x, w = np.ones((1, 8, 4), "f"), np.ones((8, 8, 1), "f")
+    tile = hp.schedules.ConvSchedule(2, 1)
+    assert (hp.plan(hp.conv, x, hp.constant(w), post=[hp.post.tanh()], schedule=tile)(x) > 0.9).all()
+    print("halide" in sys.modules)
+    """
+    assert [python(code).stdout.strip() for _ in range(2)] == ["True", "False"]
+
+
+def test_entries_that_others_could_have_written_are_not_run(tmp_path):
+    assert compiles(tmp_path)
+    (tmp_path / "kernels").chmod(0o777)
+    assert compiles(tmp_path)
+
+
+def test_processes_racing_for_one_entry(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        assert any(list(pool.map(compiles, [tmp_path] * 4)))
+    assert len(list((tmp_path / "kernels").iterdir())) == 1
+
+
+def test_an_unusable_cache_is_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    assert "not being cached" in python(CALL, HLPRIMS_CACHE_DIR=tmp_path / "file").stderr
+
+
+def test_a_missing_linker(tmp_path):
+    done = python(CALL, check=False, HLPRIMS_CACHE_DIR=tmp_path, PATH="")
+    assert "RuntimeError: compiling a kernel needs a linker" in done.stderr
+
+
+def test_the_cache_is_bounded_and_keeps_to_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HLPRIMS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "MAX_BYTES", 10**6)
+    cache.folder().mkdir(mode=0o700)
+    old, foreign = cache.folder() / f"{'0' * 32}.so", cache.folder() / "notes.so"
+    old.write_bytes(bytes(10**6))
+    foreign.touch()
+    os.utime(old, (0, 0))
+    hp.reorder(integers(1, 3, 77), "channels_last")
+    assert not old.exists() and cache.clear() == 1
+    assert list(cache.folder().iterdir()) == [foreign]
+
+
+def test_the_key_covers_the_whole_job():
+    text = "ic8oc8ih8kh3ph1"
+    jobs = [
+        job_of("conv", text)[1],
+        job_of("conv", text + "dh1")[1],
+        job_of("conv", text, "generic" if BEST != "generic" else "avx2")[1],
+        job_of("conv", text, bias=True)[1],
+        job_of("conv", text, layout="blocked8")[1],
+        job_of("conv", text, post=["relu(0.1)"])[1],
+        job_of("conv", text, post=["relu(0.10000001)"])[1],
+    ]
+    jobs.append(replace(jobs[0], knobs=replace(jobs[0].knobs, unroll=7)))
+    assert len({kernels._key(job.nominal()) for job in jobs}) == len(jobs)
+    assert job_of("conv", "mb9" + text)[1].nominal() == jobs[0].nominal()
+
+
+def test_cpuid_agrees_with_the_kernel():
+    with open("/proc/cpuinfo") as file:
+        flags = set(file.read().split())
+    needed = {"sse41": {"sse4_1"}, "avx2": {"avx2", "fma"}, "avx512": {"avx512bw", "avx512vl"}}
+    assert set(cpu.usable_isas()) == {"generic", *(i for i in needed if needed[i] <= flags)}
+
+
+def test_an_isa_that_cannot_run(monkeypatch):
+    x = integers(1, 2, 3)
+    monkeypatch.setattr(cpu, "_ON_CPU", cpu.ISAS[:2])
+    with pytest.raises(ValueError, match="this CPU lacks it; use one of generic, sse41"):
+        hp.reorder(x, "plain", isa="avx2")
+    monkeypatch.setenv("HLPRIMS_MAX_ISA", "Generic")
+    assert "generic" in str(hp.plan(hp.reorder, x, "plain"))
+    with pytest.raises(ValueError, match="HLPRIMS_MAX_ISA rules it out"):
+        hp.reorder(x, "plain", isa="sse41")
+
+
+def test_a_failed_check_in_a_kernel_is_an_exception():
+    _, job = job_of("reorder", "1x2x3")
+    problem, other = job_of("reorder", "1x2x4")
+    call = binding.bind(other, {"": kernels.load(job)}, problem.inputs, problem.outputs, {})
+    with pytest.raises(RuntimeError, match="is 4, but the kernel needs 3"):
+        call.run(integers(1, 2, 4), np.empty((1, 4, 2), np.float32).transpose(0, 2, 1))
+
+
+def test_calls_release_the_gil():
+    """With no switch interval to force a turn, another thread runs only if the call lets it."""
+    python("""
+    import sys, threading, time
+    x = np.ones((64, 16, 4096), "f")
+    plan, ticks = hp.plan(hp.reorder, x, "channels_last"), [0]
+    out = plan(x)
+    def tick():
+        while True:
+            ticks[0] += 1
+            time.sleep(1e-4)
+    sys.setswitchinterval(1000)
+    threading.Thread(target=tick, daemon=True).start()
+    before = ticks[0]
+    for _ in range(50):
+        plan(x, out=out)
+    assert ticks[0] > before
+    """)
+
+
+POOL = """
+import os, threading
+x = np.arange(8 * 16 * 4096, dtype="f").reshape(8, 16, 4096)
+plan = hp.plan(hp.reorder, x, "channels_last")
+def workers():
+    assert (plan(x) == x).all()
+    tasks = os.listdir("/proc/self/task")
+    return sum(open(f"/proc/self/task/{t}/comm").read() == "hlprims\\n" for t in tasks)
+"""
+
+
+def test_the_pool_grows_and_shrinks():
+    code = POOL + "counts = [workers()]\nfor n in (5, 2, 1):\n"
+    code += "    hp.set_num_threads(n); counts.append(workers())\nprint(counts)"
+    assert python(code, HLPRIMS_NUM_THREADS=3).stdout.strip() == "[2, 4, 1, 0]"
+
+
+def test_the_pool_survives_forks_under_load():
+    code = """
+stop = threading.Event()
+def load():
+    while not stop.is_set():
+        plan(x)
+loader = threading.Thread(target=load)
+loader.start()
+for _ in range(100):
+    if not (child := os.fork()):
+        os._exit(workers() != 2)
+    assert os.waitpid(child, 0)[1] == 0
+stop.set()
+"""
+    python(POOL + code, HLPRIMS_NUM_THREADS=3)
+
+
+def test_affinity_sets_the_default():
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    assert python(code + "print(hp.get_num_threads())", HLPRIMS_NUM_THREADS="").stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "1000"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 1024),
+    ],
+)
+def test_cgroup_quotas(tmp_path, membership, files, limit):
+    files = {"self": f"{membership}\n", "cpu,cpuacct/cpu.cfs_period_us": "1000", **files}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    cores = _native.usable_cores(str(tmp_path / "self"), str(tmp_path))
+    assert cores == min(limit, len(os.sched_getaffinity(0)))
+
+
+def test_bad_thread_counts():
+    with pytest.raises(ValueError, match="at least 1"):
+        hp.set_num_threads(0)
+    assert "ignoring HLPRIMS_NUM_THREADS='many'" in python("", HLPRIMS_NUM_THREADS="many").stderr
+
+
+def test_a_trial_notices_a_wrong_result():
+    trial = trial_of("reorder", "1x2x3")
+    trial.inputs[0][0, 0, 0] += 1
+    with pytest.raises(Exception, match="is off by"):
+        trial.check()
