@@ -5,6 +5,7 @@ Halide. The modules beside it hold the loop nests.
 """
 
 from hlprims.schedules.knobs.conv import ConvSchedule
+from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
 
-__all__ = ["ConvSchedule", "PlanarSchedule"]
+__all__ = ["ConvSchedule", "ConvWeightsSchedule", "PlanarSchedule"]

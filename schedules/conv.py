@@ -7,7 +7,8 @@
                 pixels x vectors multiply-adds, in registers
             bias, post-ops and store
 
-A tile that is not whole vectors of the output goes to a buffer, and is stored from there.
+A tile that is not whole vectors of the output goes to a buffer, and is stored from there. So do
+those of a strided backward pass, which hold every stride-th pixel, one phase after the other.
 """
 
 import math
@@ -16,7 +17,8 @@ import halide as hl
 
 from hlprims.algorithms.base import c, g, n, x, y, z
 from hlprims.algorithms.conv import DirectStages
-from hlprims.problems.conv import Conv
+from hlprims.algorithms.gather import phase
+from hlprims.problems.conv import Conv, MapPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
@@ -28,14 +30,18 @@ x_tile, pixel = hl.vars("x_tile pixel")
 
 
 def direct(
-    stages: DirectStages, outputs: list[Output], knobs: ConvSchedule, conv: Conv, target: Target
+    stages: DirectStages,
+    outputs: list[Output],
+    knobs: ConvSchedule,
+    problem: MapPass,
+    target: Target,
 ) -> None:
-    (out,) = outputs
+    (out,), conv = outputs, problem.forward
     step = knobs.channel_step(conv, target)
-    tiles = loops.static_extent(out.tensor, 4, conv.dynamic, knobs.pixels)
+    tiles = loops.static_extent(out.tensor, 4, conv.dynamic, knobs.pixels * problem.phases)
     out.func.never_partition_all()
 
-    if knobs.stores_tiles(conv, target) and is_light(conv.post):
+    if knobs.stores_tiles(conv, target) and is_light(problem.post) and problem.phases == 1:
         channels, c_tile = loops.tile_channels(out, step, target.lanes)
         out.func.split(x, x_tile, pixel, knobs.pixels, GUARD)
         x_bands = loops.split_band(out.func, x_tile, knobs.columns, tiles)
@@ -44,11 +50,15 @@ def direct(
         host = out.func
     else:
         width = loops.static_extent(out.tensor, 4, conv.dynamic)
-        x_bands = loops.split_band(out.func, x, knobs.columns * knobs.pixels, width)
+        x_bands = loops.split_band(
+            out.func, x, knobs.columns * knobs.pixels * problem.phases, width
+        )
         inner, c_tile = _store_from_buffer(out, step, conv, target)
         # Only a whole row ends at a known place. A part of one computes a few pixels twice.
         tail = hl.TailStrategy.ShiftInwards if x_bands else GUARD
         host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
+        if knobs.skip_columns:
+            host.unroll(phase)
 
     height = loops.static_extent(out.tensor, 3, conv.dynamic)
     bands = [*x_bands, *loops.split_band(out.func, y, knobs.rows, height), z, n]
@@ -96,10 +106,10 @@ def _buffer_sums(
     sums: hl.Func, tail: hl.TailStrategy, knobs: ConvSchedule, target: Target
 ) -> hl.Func:
     c_tile, vector, lane = hl.vars("c_tile vector lane")
-    sums.reorder_storage(c, x, y, z, g, n).never_partition_all()
+    sums.reorder_storage(c, phase, x, y, z, g, n).never_partition_all()
     sums.split(c, c_tile, vector, knobs.channels(target), ROUND_UP)
     sums.split(vector, vector, lane, target.lanes).split(x, x_tile, pixel, knobs.pixels, tail)
-    sums.reorder(lane, vector, pixel, x_tile, y, z, c_tile, g)
+    sums.reorder(lane, vector, pixel, x_tile, phase, y, z, c_tile, g)
     return sums.vectorize(lane).unroll(vector).unroll(pixel)
 
 

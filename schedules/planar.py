@@ -12,7 +12,7 @@ import halide as hl
 
 from hlprims.algorithms.base import c, n, x, y, z
 from hlprims.algorithms.conv import DirectStages
-from hlprims.problems.conv import Conv
+from hlprims.problems.conv import MapPass
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
 from hlprims.schedules.knobs.planar import PlanarSchedule
@@ -21,8 +21,13 @@ from hlprims.schedules.targets import Target
 
 
 def planar(
-    stages: DirectStages, outputs: list[Output], knobs: PlanarSchedule, conv: Conv, target: Target
+    stages: DirectStages,
+    outputs: list[Output],
+    knobs: PlanarSchedule,
+    problem: MapPass,
+    target: Target,
 ) -> None:
+    conv = problem.forward
     lane, vector, x_tile, channel, c_tile = hl.vars("lane vector x_tile channel c_tile")
     ic, kx, ky, kz = stages.taps.x, stages.taps.y, stages.taps.z, stages.taps.w
     width = knobs.vectors * target.lanes

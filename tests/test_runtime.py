@@ -43,7 +43,8 @@ def test_a_planned_convolution_hits_without_halide():
     import sys
     x, w = np.ones((1, 8, 4), "f"), np.ones((8, 8, 1), "f")
     tile = hp.schedules.ConvSchedule(2, 1)
-    assert (hp.plan(hp.conv, x, hp.constant(w), post=[hp.post.tanh()], schedule=tile)(x) > 0.9).all()
+    layer = hp.plan(hp.conv, x, hp.constant(w), post=[hp.post.tanh()], schedule=tile)
+    assert (layer(x) > 0.9).all()
     print("halide" in sys.modules)
     """
     assert [python(code).stdout.strip() for _ in range(2)] == ["True", "False"]

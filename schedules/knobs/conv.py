@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv
+from hlprims.problems.conv import Conv, MapPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
 from hlprims.schedules.knobs.base import (
     TASKS,
@@ -82,46 +82,50 @@ class ConvSchedule(Knobs):
         outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
         return (*outer, Digit(3), Digit(4), Digit(5), Digit(2, size=depth), Digit(1, size=tile))
 
-    def variant(self, problem: Conv) -> dict[str, Any]:
+    def variant(self, problem: MapPass) -> dict[str, Any]:
         return {"skip_columns": self.skip_columns, "overhang": "ow" in problem.dynamic}
 
-    def check(self, problem: Conv, target: Target) -> None:
+    def check(self, problem: MapPass, target: Target) -> None:
         check_registers(f"{self.pixels} pixels by {self.vectors} vectors", self.registers(), target)
         check_at_most("passes", self.passes, 2)
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         if self.skip_columns:
             width = problem.window[-1].kernel
             check_at_most("with skip_columns, the kernel's width", width, MAX_SKIPPING_KERNEL)
+            check_at_most("with skip_columns, the phases", problem.phases, MAX_SKIPPING_KERNEL)
 
     @classmethod
-    def default(cls, problem: Conv, target: Target) -> Self:
-        most = ceil_div(max(problem.group_outputs, _out_block(problem)), target.lanes)
+    def default(cls, problem: MapPass, target: Target) -> Self:
+        conv = problem.forward
+        most = ceil_div(max(conv.group_outputs, _out_block(conv)), target.lanes)
         tiles = [
-            cls(pixels, vectors)._with_reduction(problem, target)
+            cls(pixels, vectors)._with_reduction(conv, _may_skip(problem))
             for vectors in range(1, min(most, 8) + 1)
-            for pixels in range(1, min(_width(problem), 16) + 1)
+            for pixels in range(1, min(_width(conv), 16) + 1)
         ]
         # Without FMA each product needs a register too, and LLVM keeps a few in flight.
         fitting = [t for t in tiles if t.registers() + 3 * (not target.fma) <= target.registers]
-        best = min(fitting, key=lambda tile: tile._cycles(problem, target))
-        return best._with_tasks(problem, target)
+        best = min(fitting, key=lambda tile: tile._cycles(conv, target))
+        return best._with_tasks(conv, problem.phases, target)
 
     @classmethod
-    def source(cls, problem: Conv, target: Target) -> Self:
+    def source(cls, problem: MapPass, target: Target) -> Self:
+        conv = problem.forward
         block, (pixels, blocks) = target.source.channel_block, target.source.conv
-        blocks = largest_divisor(ceil_div(problem.group_outputs, block), blocks)
+        blocks = largest_divisor(ceil_div(conv.group_outputs, block), blocks)
         if target.name == "avx512":
             pixels = (target.registers - 1) // (blocks + 1)
-        tile = cls(min(pixels, _width(problem)), blocks, passes=block // target.lanes)
-        tile = tile._with_reduction(problem, target)._with_tasks(problem, target)
-        return replace(tile, depth=min(block, problem.group_inputs))
+        tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
+        tile = tile._with_reduction(conv, _may_skip(problem))
+        tile = tile._with_tasks(conv, problem.phases, target)
+        return replace(tile, depth=min(block, conv.group_inputs))
 
-    def _with_reduction(self, conv: Conv, target: Target) -> Self:
+    def _with_reduction(self, conv: Conv, may_skip: bool) -> Self:
         row, inputs = conv.window[-1], conv.group_inputs
         block = CHANNEL_BLOCKS.get(conv.layout)
         # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
         shallow = inputs < 8
-        skip = row.padded and not shallow and self._can_skip(conv)
+        skip = may_skip and row.padded and not shallow and self._can_skip(conv)
         copy = ((row.padded or "ow" in conv.dynamic) and not skip) or bool(
             block and conv.groups > 1 and inputs % block
         )
@@ -137,9 +141,7 @@ class ConvSchedule(Knobs):
         row = conv.window[-1]
         last = (row.out - 1) // self.pixels * self.pixels
         return (
-            "iw" not in conv.dynamic
-            and row.out <= MAX_SKIPPING_TILES * self.pixels
-            and row.kernel <= MAX_SKIPPING_KERNEL
+            row.out <= MAX_SKIPPING_TILES * self.pixels
             and row.before <= self.pixels * row.stride
             and (row.out <= 3 * self.pixels or row.reach(last) - row.before <= row.size)
         )
@@ -177,7 +179,7 @@ class ConvSchedule(Knobs):
         cycles *= 1 + overhead + 0.02 * self.copy_input
         return cycles * ceil_div(conv.group_outputs, self.channels(target))
 
-    def _with_tasks(self, conv: Conv, target: Target) -> Self:
+    def _with_tasks(self, conv: Conv, phases: int, target: Target) -> Self:
         """Size a task's band of pixels so that what it reuses stays in cache."""
         depth, height, row = conv.window
         step = self.channel_step(conv, target)
@@ -186,8 +188,8 @@ class ConvSchedule(Knobs):
         filter_bytes = 4 * conv.group_inputs * windows.taps(conv.window)
         cells = [min(axis.stride, axis.kernel) for axis in (height, row)]
         pixel_bytes = 4 * conv.group_inputs * depth.kernel * math.prod(cells)
-        if not self.stores_tiles(conv, target):
-            pixel_bytes += 4 * step
+        if phases > 1 or not self.stores_tiles(conv, target):
+            pixel_bytes += 4 * step * phases
 
         if filter_bytes * conv.out_channels <= target.l2_bytes // 2 and conv.groups == 1:
             # All the weights stay in L2, so a small band meets them all and is then done with.
@@ -217,6 +219,11 @@ class ConvSchedule(Knobs):
         elif cuts > 1 and not self.skip_columns:
             columns = even_part(tile_columns, ceil_div(columns, cuts))
         return replace(self, rows=rows, columns=columns, span=span)
+
+
+def _may_skip(problem: MapPass) -> bool:
+    unrolled = max(problem.window[-1].kernel, problem.phases)
+    return "iw" not in problem.dynamic and unrolled <= MAX_SKIPPING_KERNEL
 
 
 def _out_block(conv: Conv) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv
+from hlprims.problems.conv import Conv, MapPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.schedules.knobs.base import TASKS, Knobs, check_at_most, check_registers, even_part
@@ -43,16 +43,17 @@ class PlanarSchedule(Knobs):
             Digit(1, size=self.channels),
         )
 
-    def variant(self, problem: Conv) -> dict[str, Any]:
+    def variant(self, problem: MapPass) -> dict[str, Any]:
         return {"overhang": True}
 
-    def check(self, problem: Conv, target: Target) -> None:
+    def check(self, problem: MapPass, target: Target) -> None:
         tile = f"{self.vectors} vectors by {self.channels} channels"
         check_registers(tile, self.registers(), target)
         check_at_most("unroll", self.unroll, MAX_UNROLL)
 
     @classmethod
-    def default(cls, problem: Conv, target: Target) -> Self:
+    def default(cls, problem: MapPass, target: Target) -> Self:
+        problem = problem.forward
         depth, height, row = problem.window
         across = ceil_div(row.out, target.lanes)
 
@@ -103,16 +104,19 @@ class PlanarSchedule(Knobs):
         return 4 * conv.in_channels * rows * self.vectors * target.lanes
 
 
-def objection(conv: Conv) -> str | None:
-    if conv.outputs[0].layout != "plain" or conv.layout != "plain" or conv.groups > 1:
+def objection(problem: MapPass) -> str | None:
+    if problem.layout != "plain" or problem.out_layout or problem.groups > 1:
         return "with a PlanarSchedule needs plain data and one group"
+    if problem.phases > 1:
+        return "with a PlanarSchedule cannot go backward through a stride along a row"
     return None
 
 
-def suits(conv: Conv, target: Target, constants: Collection[str]) -> bool:
+def suits(problem: MapPass, target: Target, constants: Collection[str]) -> bool:
     """Whether the lanes that idle at the end of a row cost less than transposing in and out."""
+    conv = problem.forward
     row = conv.window[-1]
-    if not is_light(conv.post) or (row.stride > 1 and row.kernel > 1):
+    if not is_light(problem.post) or (row.stride > 1 and row.kernel > 1):
         return False
     idle = (
         round_up(row.out, PlanarSchedule.default(conv, target).vectors * target.lanes) / row.out - 1

@@ -3,7 +3,8 @@
 from hlprims import post, schedules
 from hlprims.arrays import Blocked, constant
 from hlprims.plans import Plan
-from hlprims.primitives.conv import conv
+from hlprims.primitives.conv import conv, conv_transpose
+from hlprims.primitives.conv_backward import conv_backward_data, conv_backward_weights
 from hlprims.primitives.reorder import reorder
 from hlprims.requests import plan
 from hlprims.runtime.threads import get_num_threads, set_num_threads
@@ -15,6 +16,9 @@ __all__ = [
     "Plan",
     "constant",
     "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
     "get_num_threads",
     "plan",
     "post",

@@ -1,8 +1,9 @@
-"""Convolution."""
+"""Convolution and its two backward passes."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from hlprims.problems import maps, notation
@@ -10,8 +11,10 @@ from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.problem import Problem
-from hlprims.problems.tensor import LAYOUTS, Tensor
+from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
+
+FILTER_LAYOUTS = ("plain", "channels_last")
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,11 @@ class ConvGeometry(Problem):
     window: Window
     groups: int = 1
     layout: str = "plain"
+    filter_layout: str = field(default="plain", kw_only=True)
 
     def __post_init__(self) -> None:
         one_of("layout", self.layout, LAYOUTS)
+        one_of("the layout of the weights", self.filter_layout, FILTER_LAYOUTS)
         for side, channels in (("input", self.in_channels), ("output", self.out_channels)):
             if channels < 1:
                 raise ValueError(f"there are no {side} channels; only the batch may be empty")
@@ -72,7 +77,7 @@ class ConvGeometry(Problem):
 
     def filters(self, name: str) -> Tensor:
         kernel = windows.kernel_shape(self.window)
-        return Tensor(name, (self.out_channels, self.group_inputs, *kernel))
+        return Tensor(name, (self.out_channels, self.group_inputs, *kernel), self.filter_layout)
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
         window = windows.resized(self.window, sizes)
@@ -95,18 +100,23 @@ class ConvGeometry(Problem):
 
     def _reshaped(self, flat: bool) -> dict[str, Any]:
         """Return the fields of the canonical form, in which a flat map is one long row."""
+        fields: dict[str, Any] = {"window": windows.lifted(self.window)}
+        if 1 in (self.group_inputs, windows.taps(self.window)):
+            fields["filter_layout"] = "plain"
         if not flat:
-            return {"window": windows.lifted(self.window)}
+            return fields
         sizes = windows.size_labels(self.window)
         dynamic = tuple(label for label in self.dynamic if label not in sizes)
         row = (Axis(math.prod(windows.in_shape(self.window))),)
         if dynamic != self.dynamic:
             dynamic += windows.size_labels(row)
-        return {"window": windows.lifted(row), "dynamic": dynamic}
+        return fields | {"window": windows.lifted(row), "dynamic": dynamic}
 
 
 @dataclass(frozen=True)
-class Conv(ConvGeometry):
+class MapPass(ConvGeometry):
+    """A pass that filters one batch of maps into another, and then adds a bias and post-ops."""
+
     bias: bool = False
     post: posts.Chain = ()
     out_layout: str | None = None
@@ -119,13 +129,27 @@ class Conv(ConvGeometry):
     def with_post(self, post: posts.Chain) -> Self:
         return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
 
+    @property
+    @abstractmethod
+    def forward(self) -> "Conv":
+        """The forward convolution that has the same loops, for the schedules to plan by."""
+
+    @property
+    def phases(self) -> int:
+        """How many such convolutions are interleaved along a row of the result."""
+        return 1
+
+    @abstractmethod
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """Return the maps that are read and those that are written."""
+
     def _inputs(self) -> tuple[Tensor, ...]:
-        bias = (Tensor("bias", (self.out_channels,), labels=("oc",)),) if self.bias else ()
-        operands = posts.operands(self.post, self.outputs[0])
-        return (self.in_maps("x"), self.filters("w"), *bias, *operands)
+        (result,) = self.outputs
+        bias = [Tensor("bias", result.shape[1:2], labels=result.labels[1:2])] * self.bias
+        return (self._ends()[0], self.filters("w"), *bias, *posts.operands(self.post, result))
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        return (replace(self.out_maps("y"), layout=self.out_layout or self.layout),)
+        return (replace(self._ends()[1], layout=self.out_layout or self.layout),)
 
     def __str__(self) -> str:
         to = [f"to {self.out_layout}"] if self.out_layout else []
@@ -144,3 +168,69 @@ class Conv(ConvGeometry):
         flat = self.pointwise and all(math.prod(shape[2:]) in (1, pixels) for shape in shapes)
         post = posts.reshaped(self.post, rank, maps.flattened if flat else maps.lifted)
         return replace(self, post=post, **self._reshaped(flat))
+
+
+@dataclass(frozen=True)
+class Conv(MapPass):
+    @property
+    def forward(self) -> "Conv":
+        return self
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        return self.in_maps("x"), self.out_maps("y")
+
+
+@dataclass(frozen=True)
+class ConvBackwardData(MapPass):
+    """The geometry is that of the forward pass, whose outputs are read and inputs written."""
+
+    transposed: bool = False
+    """Whether the maps are called x and y, as `conv_transpose` does, and not dy and dx."""
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        source, result = ("x", "y") if self.transposed else ("dy", "dx")
+        return self.out_maps(source), self.in_maps(result)
+
+    @property
+    def phases(self) -> int:
+        return self.window[-1].stride
+
+    @property
+    def forward(self) -> Conv:
+        window = (*map(_rows_reversed, self.window[:-1]), _phase(self.window[-1]))
+        dynamic = tuple(label for label in self.dynamic if not label.endswith("_mb"))
+        conv = Conv(self.out_channels, self.in_channels, window, self.groups, self.layout)
+        return replace(conv, out_layout=self.out_layout, batch=self.batch, dynamic=dynamic)
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        # Several sizes of result fit one size of source. Keep what the windows leave over.
+        implied = {
+            f"i{name}": axis.size + (sizes[f"o{name}"] - axis.out) * axis.stride
+            for axis, name in zip(self.window, windows.names(self.window), strict=True)
+            if f"o{name}" in sizes
+        }
+        return super().resized({**implied, **sizes})
+
+
+@dataclass(frozen=True)
+class ConvBackwardWeights(ConvGeometry):
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return self.in_maps("x"), self.out_maps("dy")
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return self.filters("dw"), Tensor("db", (self.out_channels,))
+
+
+def _phase(axis: Axis) -> Axis:
+    """Return the unstrided window that gives every stride-th cell of the axis's gradient."""
+    common = math.gcd(axis.stride, axis.dilation)
+    kernel = ceil_div(axis.kernel, axis.stride // common)
+    before = (axis.extent - 1 - axis.before) // axis.stride
+    phase = Axis(axis.out, kernel, 1, axis.dilation // common, before)
+    return replace(phase, after=ceil_div(axis.size, axis.stride) - phase.out)
+
+
+def _rows_reversed(axis: Axis) -> Axis:
+    """Return a window with the taps of one phase, and an output for the cells of all."""
+    phase = _phase(axis)
+    return replace(phase, after=phase.after + axis.size - phase.out)

@@ -7,6 +7,8 @@ PRIMITIVES: dict[str, Primitive] = {
     entry.name: entry
     for entry in (
         conv.CONV,
+        conv.CONV_BACKWARD_DATA,
+        conv.CONV_BACKWARD_WEIGHTS,
         reorder.REORDER,
     )
 }

@@ -1,70 +1,98 @@
-"""Forward convolution."""
+"""Convolution and its two backward passes."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from hlprims.problems import post as posts
 from hlprims.problems.checks import one_of
-from hlprims.problems.conv import Conv, ConvGeometry
-from hlprims.problems.tensor import LAYOUTS, Tensor
-from hlprims.references.conv import conv
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
+from hlprims.problems.tensor import LAYOUTS
+from hlprims.references import conv as references
+from hlprims.registry.filters import pack_filters
 from hlprims.registry.job import Algorithm, Job
 from hlprims.registry.primitive import Option, Primitive
-from hlprims.registry.reorder import packing
 from hlprims.schedules.knobs import planar
 from hlprims.schedules.knobs.conv import ConvSchedule
+from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
 
 LAYOUT = Option("channels_last", f"the layout of the maps: {', '.join(LAYOUTS)}")
 POST = Option((), 'a post-op, such as "relu", "clip(0,6)" or "add"; repeat it for a chain')
+MAP_OPTIONS = {
+    "layout": LAYOUT,
+    "to": Option("", "the result's layout, if it is not the input's"),
+    "filters": Option("plain", "the layout of the weights: plain or channels_last"),
+    "bias": Option(False, "add a bias"),
+    "post": POST,
+}
 
 
-def grouped_filters(problem: ConvGeometry) -> Tensor:
-    """Return the weights as (G, O, I, *kernel), which are the same bytes."""
-    shape = (problem.groups, problem.group_outputs, *problem.filters("w").shape[1:])
-    return Tensor("w", shape)
-
-
-def _pack_direct(job: Job) -> dict[str, Job]:
-    assert isinstance(job.problem, Conv) and isinstance(job.knobs, ConvSchedule | PlanarSchedule)
-    layout = job.knobs.weight_layout(job.problem, job.target)
-    return {"w": packing(grouped_filters(job.problem), layout, job.target)}
-
-
-def _parse(text: str, layout: str, to: str, bias: bool, post: Sequence[str]) -> Conv:
+def _parse(
+    kind: type[MapPass],
+    text: str,
+    layout: str,
+    to: str,
+    filters: str,
+    post: Sequence[str],
+    **flags: Any,
+) -> MapPass:
     out_layout = one_of("to", to, LAYOUTS) if to not in ("", layout) else None
-    problem = replace(Conv.parse(text, layout), bias=bias, out_layout=out_layout)
+    problem = replace(
+        kind.parse(text, layout), out_layout=out_layout, filter_layout=filters, **flags
+    )
     return problem.with_post(posts.parse(post, problem.outputs[0]))
 
 
+def _parse_weights(text: str, layout: str, filters: str) -> ConvBackwardWeights:
+    usual = layout if layout == "channels_last" else "plain"
+    return replace(ConvBackwardWeights.parse(text, layout), filter_layout=filters or usual)
+
+
 def _tolerance(job: Job) -> float:
-    assert isinstance(job.problem, Conv)
+    assert isinstance(job.problem, MapPass)
     return 0 if posts.is_exact(job.problem.post) else 1e-5
 
 
-DIRECT = Algorithm("direct", "conv.direct", "conv.direct", ConvSchedule, _pack_direct)
-
+DIRECT = Algorithm("direct", "conv.direct", "conv.direct", ConvSchedule, pack_filters)
 PLANAR = Algorithm(
     "direct",
     "conv.direct",
     "planar.planar",
     PlanarSchedule,
-    _pack_direct,
+    pack_filters,
     planar.objection,
     planar.suits,
+)
+DIRECT_WEIGHTS = Algorithm(
+    "direct", "conv_weights.direct", "conv_weights.direct", ConvWeightsSchedule
 )
 
 CONV = Primitive(
     "conv",
     (PLANAR, DIRECT),
-    _parse,
-    {
-        "layout": LAYOUT,
-        "to": Option("", "the result's layout, if it is not the input's"),
-        "bias": Option(False, "add a bias"),
-        "post": POST,
-    },
-    conv,
+    functools.partial(_parse, Conv),
+    MAP_OPTIONS,
+    references.conv,
     weights=("w", "bias"),
     tolerance=_tolerance,
+)
+
+CONV_BACKWARD_DATA = Primitive(
+    "conv_backward_data",
+    (PLANAR, DIRECT),
+    functools.partial(_parse, ConvBackwardData),
+    MAP_OPTIONS | {"transposed": Option(False, "call the maps x and y, as conv_transpose does")},
+    references.conv_backward_data,
+    weights=("w", "bias"),
+    tolerance=_tolerance,
+)
+
+CONV_BACKWARD_WEIGHTS = Primitive(
+    "conv_backward_weights",
+    (DIRECT_WEIGHTS,),
+    _parse_weights,
+    {"layout": LAYOUT, "filters": Option("", "dw's layout: plain or channels_last (default: x's)")},
+    references.conv_backward_weights,
 )

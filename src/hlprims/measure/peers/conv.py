@@ -1,14 +1,18 @@
-"""Forward convolution in oneDNN and PyTorch."""
+"""The passes of convolution in oneDNN and PyTorch."""
 
 import functools
+from collections.abc import Callable
 from ctypes import c_void_p
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from hlprims.arrays import allocator, copied
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.trial import Trial
-from hlprims.problems.conv import Conv, ConvGeometry
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, ConvGeometry
+from hlprims.problems.tensor import Tensor
 
 DIRECT = 1
 
@@ -23,32 +27,88 @@ def filter_shape(conv: ConvGeometry) -> tuple[int, ...]:
     return (conv.groups, conv.group_outputs, *shape[1:]) if conv.groups > 1 else shape
 
 
-def forward_descriptor(dnnl: onednn.OneDNN, conv: Conv, layout: str, kind: int) -> c_void_p:
+def _describe(
+    dnnl: onednn.OneDNN, conv: ConvGeometry, layout: str
+) -> tuple[c_void_p, c_void_p, c_void_p, c_void_p]:
+    """Return descriptors of the input, the weights, the bias and the output."""
     first_layer = layout.startswith("blocked") and conv.in_channels < 8 and conv.groups == 1
-    return dnnl.create(
-        "convolution_forward_primitive_desc_create",
-        *(dnnl.engine, kind, DIRECT),
+    return (
         dnnl.describe(conv.in_maps("x").shape, "plain" if first_layer else layout),
         dnnl.describe(filter_shape(conv), "any"),
-        dnnl.describe([conv.out_channels], "plain") if conv.bias else None,
+        dnnl.describe([conv.out_channels], "plain"),
         dnnl.describe(conv.out_maps("y").shape, layout),
-        *onednn.window_dims(conv.window).values(),
-        dnnl.attributes(conv.post),
     )
 
 
+def _forward(dnnl: onednn.OneDNN, conv: ConvGeometry, layout: str) -> c_void_p:
+    """Describe inference, or else the training pass that a backward pass takes as its hint."""
+    x, w, bias, y = _describe(dnnl, conv, layout)
+    infers = isinstance(conv, Conv)
+    return dnnl.create(
+        "convolution_forward_primitive_desc_create",
+        *(dnnl.engine, onednn.INFERENCE if infers else onednn.TRAINING, DIRECT),
+        *(x, w, bias if getattr(conv, "bias", True) else None, y),
+        *onednn.window_dims(conv.window).values(),
+        dnnl.attributes(getattr(conv, "post", ())),
+    )
+
+
+def _backward(dnnl: onednn.OneDNN, conv: ConvGeometry, layout: str) -> c_void_p:
+    x, w, bias, y = _describe(dnnl, conv, layout)
+    to_data = isinstance(conv, ConvBackwardData)
+    return dnnl.create(
+        f"convolution_backward_{'data' if to_data else 'weights'}_primitive_desc_create",
+        *(dnnl.engine, DIRECT),
+        *((x, w, y) if to_data else (x, w, bias, y)),
+        *onednn.window_dims(conv.window).values(),
+        *(_forward(dnnl, conv, layout), None),
+    )
+
+
+_ROLES = {
+    "x": onednn.SRC,
+    "w": onednn.WEIGHTS,
+    "bias": onednn.BIAS,
+    "y": onednn.DST,
+    "dx": onednn.DIFF_SRC,
+    "dw": onednn.DIFF_WEIGHTS,
+    "db": onednn.DIFF_BIAS,
+    "dy": onednn.DIFF_DST,
+}
+
+
 def _onednn(trial: Trial, threads: int, only: str | None = None) -> list[Contender]:
-    conv, arrays, isa = trial.problem, trial.arrays, trial.job.target.name
-    assert isinstance(conv, Conv)
+    conv, isa = _checked(trial), trial.job.target.name
     dnnl = onednn.load(isa, threads)
-    inputs = {onednn.SRC: arrays["x"], onednn.WEIGHTS: arrays["w"].reshape(filter_shape(conv))}
-    if conv.bias:
-        inputs[onednn.BIAS] = arrays["bias"]
+    arrays = {k: v.reshape(filter_shape(conv)) if k == "w" else v for k, v in trial.arrays.items()}
+    inputs = {_ROLES[name]: array for name, array in arrays.items() if name in _ROLES}
+    outputs = {
+        _ROLES[t.name]: Tensor(t.name, filter_shape(conv)) if t.name == "dw" else t
+        for t in conv.outputs
+    }
+    describe = _forward if isinstance(conv, Conv) else _backward
     descriptors = {
-        layout: functools.partial(forward_descriptor, dnnl, conv, layout, onednn.INFERENCE)
+        layout: functools.partial(describe, dnnl, conv, layout)
         for layout in ([only] if only else layouts(isa))
     }
-    return dnnl.contenders(descriptors, inputs, {onednn.DST: conv.outputs[0]})
+    return [_ungrouped(c, conv) for c in dnnl.contenders(descriptors, inputs, outputs)]
+
+
+def _ungrouped(contender: Contender, conv: ConvGeometry) -> Contender:
+    """oneDNN gives the gradient of grouped weights an axis for the groups."""
+
+    def results() -> dict[str, Any]:
+        return {t.name: contender.results()[t.name].reshape(t.shape) for t in conv.outputs}
+
+    return replace(contender, results=results)
+
+
+def _checked(trial: Trial) -> ConvGeometry:
+    conv = trial.problem
+    assert isinstance(conv, ConvGeometry)
+    if isinstance(conv, ConvBackwardData) and (conv.bias or conv.post or conv.transposed):
+        raise PeerUnavailableError("no peer has a bias or post-ops in a backward pass")
+    return conv
 
 
 def torch_arguments(conv: ConvGeometry) -> dict[str, Any]:
@@ -63,25 +123,50 @@ def torch_arguments(conv: ConvGeometry) -> dict[str, Any]:
 
 
 def _torch(trial: Trial, threads: int) -> list[Contender]:
-    """Run on the very array that we get, or on a plain one if ours is blocked."""
-    conv, torch = trial.problem, import_peer("torch")
-    assert isinstance(conv, Conv)
+    """Run on the very arrays that we get, or on plain ones if ours are blocked."""
+    conv, torch = _checked(trial), import_peer("torch")
+    torch.set_num_threads(threads)
+    arrays = {t.name: copied(trial.arrays[t.name], t) for t in conv.inputs}
+    tensors = {name: torch.from_numpy(np.asarray(array)) for name, array in arrays.items()}
+    run = (_torch_forward if isinstance(conv, Conv) else _torch_backward)(torch, conv, tensors)
+
+    def results() -> dict[str, Any]:
+        computed = (tensor.numpy() for tensor in run() if tensor is not None)
+        return dict(zip((tensor.name for tensor in conv.outputs), computed, strict=False))
+
+    return [Contender(f"conv{len(conv.window)}d", run, results)]
+
+
+def _torch_forward(torch: Any, conv: Any, tensors: dict[str, Any]) -> Callable[[], Any]:
     if any(str(op) != "relu" for op in conv.post):
         raise PeerUnavailableError("the PyTorch peer has no post-op but relu")
-    torch.set_num_threads(threads)
-    weights = [trial.arrays[name] for name in ("w", "bias") if name in trial.arrays]
-    tensors = [torch.from_numpy(np.asarray(array)) for array in (trial.inputs[0], *weights)]
     function = getattr(torch, f"conv{len(conv.window)}d")
-    convolve = functools.partial(function, *tensors, **torch_arguments(conv))
+    convolve = functools.partial(function, *tensors.values(), **torch_arguments(conv))
+    return lambda: [convolve().relu_() if conv.post else convolve()]
 
-    def run() -> Any:
-        return convolve().relu_() if conv.post else convolve()
 
-    return [Contender(function.__name__, run, lambda: {"y": run().numpy()})]
+def _torch_backward(torch: Any, conv: Any, tensors: dict[str, Any]) -> Callable[[], Any]:
+    # The tensor whose gradient is sought gives only its shape and layout.
+    to_weights = isinstance(conv, ConvBackwardWeights)
+    sought = torch.from_numpy(np.asarray(allocator(conv.outputs[0])()))
+    x, w = (tensors["x"], sought) if to_weights else (sought, tensors["w"])
+    backward = functools.partial(
+        torch.ops.aten.convolution_backward,
+        *(tensors["dy"], x, w, [conv.out_channels]),
+        **torch_arguments(conv),
+        transposed=False,
+        output_padding=[0],
+        output_mask=[not to_weights, to_weights, to_weights],
+    )
+    return lambda: backward()[to_weights:]
 
 
 PEERS = {
-    ("conv", "onednn"): _onednn,
-    ("conv", "onednn-channels-last"): functools.partial(_onednn, only="channels_last"),
-    ("conv", "torch"): _torch,
+    (primitive, name): peer
+    for primitive in ("conv", "conv_backward_data", "conv_backward_weights")
+    for name, peer in {
+        "onednn": _onednn,
+        "onednn-channels-last": functools.partial(_onednn, only="channels_last"),
+        "torch": _torch,
+    }.items()
 }

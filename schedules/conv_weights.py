@@ -1,0 +1,116 @@
+"""The loop nest of the gradient for a convolution's weights.
+
+parallel for each task: a span of input channels by one of output channels, and a share
+    for each chunk of pixels in the share
+        copy the chunk of the side that is broadcast, if asked
+        for each tile of the side that is vectors
+            copy that tile's chunk into a panel, if asked
+            for each tile of the other side, and tap
+                for each pixel: vectors x channels multiply-adds, in registers
+                add the tile to the task's running sums
+add up the shares, if there are several
+"""
+
+import halide as hl
+
+from hlprims.algorithms.base import c, g, n, x, y, z
+from hlprims.algorithms.chunks import Total, share
+from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, i, kx, ky, kz, o
+from hlprims.problems.conv import ConvBackwardWeights
+from hlprims.problems.tensor import CHANNEL_BLOCKS
+from hlprims.schedules import loops
+from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+lane, vector, channel, wide_tile, narrow_tile = hl.vars("lane vector channel wide_tile narrow_tile")
+i_span, o_span = hl.vars("i_span o_span")
+
+
+def direct(
+    stages: WeightsStages,
+    outputs: list[Output],
+    knobs: ConvWeightsSchedule,
+    conv: ConvBackwardWeights,
+    target: Target,
+) -> None:
+    dw, db = outputs
+    # The wide side of the outer product is loaded as vectors, and the narrow one is broadcast.
+    sides = [(i, stages.source, knobs.copy_input), (o, stages.errors, knobs.copy_errors)]
+    (wide, panel, copy_wide), (narrow, strip, copy_narrow) = sides[:: knobs.direction]
+    running, turn = stages.total.running, stages.total.turns.x
+    row = [kx] * knobs.whole_rows
+
+    _distribute(stages.total, dw, knobs, conv, target)
+    running.reorder_storage(wide, narrow).reorder(wide, narrow)
+    running.vectorize(wide, target.lanes, ROUND_UP)
+    update = running.update().split(wide, wide_tile, vector, knobs.vectors * target.lanes, ROUND_UP)
+    update.split(narrow, narrow_tile, channel, knobs.channels, ROUND_UP)
+    update.split(vector, vector, lane, target.lanes).vectorize(lane).never_partition_all()
+    update.reorder(lane, vector, channel, kx, ky, kz, narrow_tile, wide_tile, turn, g)
+    loops.unroll(update, vector, channel, *row)
+
+    accumulator = stages.accumulator.compute_at(running, ky if row else kx)
+    accumulator.reorder_storage(wide, narrow)
+    for stage in (accumulator, accumulator.update()):
+        stage.split(wide, vector, lane, target.lanes).vectorize(lane).never_partition_all()
+        loops.unroll(stage, vector, narrow, *row)
+    # The inner side of the outer product is the one that stays in registers.
+    tile = [vector, narrow, *row] if knobs.vectors <= knobs.channels else [narrow, *row, vector]
+    accumulator.update().reorder(lane, *tile, *(stages.cells[axis] for axis in range(4)))
+
+    if copy_wide:
+        copy_channels(panel.compute_at(running, wide_tile), wide, conv, target)
+    if copy_narrow:
+        copy_channels(strip.compute_at(running, turn), narrow, conv, target)
+    bias_gradient(stages.bias, db, conv, target)
+
+
+def _distribute(
+    total: Total, dw: Output, knobs: ConvWeightsSchedule, conv: ConvBackwardWeights, target: Target
+) -> None:
+    """Give each task its running sums, and store them."""
+    inputs, outputs = knobs.spans(conv, target)
+    out = dw.func.split(i, i_span, i, inputs, GUARD).never_partition_all()
+    out.split(o, o_span, o, conv.group_outputs if conv.groups > 1 else outputs, GUARD)
+    out.split(i, i, lane, min(target.lanes, conv.group_inputs), GUARD).vectorize(lane)
+    row = [i, kx, ky, kz] if conv.filter_layout == "channels_last" else [kx, ky, kz, i]
+    loops.parallelize(out, [lane, *row, o], [i_span, o_span])
+    if knobs.shares == 1:
+        total.running.compute_at(out, loops.task)
+        return
+    subtotal = total.subtotal.compute_root().never_partition_all()
+    subtotal.split(i, i_span, i, inputs, GUARD).split(o, o_span, o, outputs, GUARD)
+    wide, narrow = (i, o)[:: knobs.direction]
+    subtotal.reorder_storage(wide, narrow).split(wide, wide, lane, target.lanes, GUARD)
+    loops.parallelize(subtotal, [lane, wide, narrow, kx, ky, kz], [i_span, o_span, g, share])
+    total.running.compute_at(subtotal.vectorize(lane), loops.task)
+
+    merged = total.merged.compute_at(out, loops.task).reorder_storage(wide, narrow)
+    for stage in (merged, merged.update()):
+        stage.reorder(wide, narrow).vectorize(wide, target.lanes, GUARD)
+
+
+def copy_channels(
+    maps: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Target
+) -> None:
+    """Schedule a copy that has its channels innermost."""
+    per_group = conv.group_inputs if channels is i else conv.group_outputs
+    lanes = min(target.lanes, CHANNEL_BLOCKS.get(conv.layout, target.lanes), per_group)
+    maps.split(channels, channels, lane, lanes, GUARD).vectorize(lane)
+    if conv.layout != "channels_last":
+        maps.reorder(lane, x, y, z, n, channels)
+
+
+def bias_gradient(
+    stages: BiasStages, db: Output, conv: ConvBackwardWeights, target: Target
+) -> None:
+    lanes = min(target.lanes, CHANNEL_BLOCKS.get(conv.layout, target.lanes), conv.out_channels)
+    merged, subtotal = stages.merged.compute_root(), stages.subtotal.compute_root()
+    update = subtotal.update()
+    for stage in (db.func, merged, merged.update(), subtotal, update):
+        stage.split(c, c, lane, lanes, GUARD).vectorize(lane)
+    cells = [stages.cells[axis] for axis in range(5)]
+    # Follow the storage of dy.
+    update.reorder(lane, *([c, *cells] if conv.layout == "channels_last" else [*cells[:2], c]))
+    update.parallel(share)
