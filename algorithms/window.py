@@ -45,6 +45,7 @@ def slides(window: Window, inputs: Inputs) -> list[Slide]:
         before, padded = axis.before, axis.padded
         if not isinstance(size, int):
             padded = axis.before > 0 or axis.after > 0 or (bool(axis.same) and axis.kernel > 1)
+            padded = padded or axis.ceil
             if axis.same:
                 total = hl.max((out - 1) * axis.stride + axis.extent - size, 0)
                 before = (total + int(axis.same == "same_lower")) // 2

@@ -31,6 +31,8 @@ class Axis:
     after: int = 0
     same: str = ""
     """Is "same" or "same_lower" if the pads follow from the size, and so change with it."""
+    ceil: bool = False
+    """Whether a last window may hang over the end of the padding."""
 
     @property
     def extent(self) -> int:
@@ -39,7 +41,11 @@ class Axis:
 
     @property
     def out(self) -> int:
-        return (self.before + self.size + self.after - self.extent) // self.stride + 1
+        room = self.before + self.size + self.after - self.extent
+        if not self.ceil:
+            return room // self.stride + 1
+        last = ceil_div(room, self.stride)
+        return last + (last * self.stride < self.before + self.size)
 
     @property
     def padded(self) -> bool:
