@@ -42,6 +42,8 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
     for i, digit in enumerate(reversed(tensor.digits)):
         size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
         extent = digit.size or (size + digit.step - 1) // digit.step
+        if digit.gap:
+            stride = stride + digit.gap
         buffer.dim(i).set_bounds(0, extent).set_stride(stride)
         stride = stride * extent
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims.problems.checks import whole
-from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, ceil_div
+from hlprims.problems.checks import MAX_EXTENT, whole
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ceil_div
 from hlprims.runtime import _native
 
 CACHE_LINE = 64
@@ -153,6 +153,26 @@ def layout_of(array: Array) -> str:
     return "channels_last" if abs(array.strides[1]) <= min(steps) else "plain"
 
 
+def matrix_layout_of(array: Array) -> Layout:
+    """Return the layout of a stack of matrices: its axes in any order, with any gaps between them.
+
+    Rows or columns must be dense. Any other array is "plain", and will be copied.
+    """
+    if isinstance(array, Blocked) or array.flags.c_contiguous:
+        return "plain"
+    long = sorted((a for a, n in enumerate(array.shape) if n > 1), key=lambda a: array.strides[a])
+    if long[0] < array.ndim - 2 or array.strides[long[0]] != array.itemsize:
+        return "plain"
+    digits, span = [], 1
+    for axis in long:
+        stride, misaligned = divmod(array.strides[axis], array.itemsize)
+        if misaligned or stride < span or stride * array.shape[axis] > MAX_EXTENT:
+            return "plain"
+        digits.append(Digit(axis, gap=stride - span))
+        span = stride * array.shape[axis]
+    return (*(Digit(axis) for axis in range(array.ndim) if axis not in long), *digits[::-1])
+
+
 def storage_of(array: Array) -> NDArray[Any]:
     return array.data if isinstance(array, Blocked) else array
 
@@ -196,6 +216,18 @@ def conforms(array: Array, tensor: Tensor) -> bool:
 def conformed(array: Array, tensor: Tensor) -> Array:
     """Return the array, or else a clean copy of it in the tensor's layout."""
     return array if conforms(array, tensor) else copied(array, tensor)
+
+
+def conformed_apart(array: Array, tensor: Tensor, others: Sequence[Array]) -> Array:
+    """Like `conformed`, but also copy an output whose gaps hold another array's elements.
+
+    The runtime compares only where arrays start and end, and would take that for an overlap.
+    """
+    woven = any(digit.gap for digit in tensor.digits) and any(
+        np.may_share_memory(storage_of(array), storage_of(other)) and not same_cells(array, other)
+        for other in others
+    )
+    return copied(array, tensor) if woven else conformed(array, tensor)
 
 
 def copied(array: Array, tensor: Tensor) -> Array:

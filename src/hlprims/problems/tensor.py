@@ -34,6 +34,8 @@ class Digit:
     step: int = 1
     size: int | None = None
     """None for an axis's leading digit, which runs as far as the axis needs."""
+    gap: int = 0
+    """Elements between neighbours that are not the tensor's, as in a slice of a wider matrix."""
 
 
 Layout = str | tuple[Digit, ...]
@@ -76,7 +78,11 @@ class Tensor:
     @functools.cached_property
     def strides(self) -> tuple[int, ...]:
         """The elements between neighbours along each digit."""
-        return tuple(math.prod(self.extents[i + 1 :]) for i in range(len(self.extents)))
+        strides, span = [], 1
+        for digit, extent in zip(self.digits[::-1], self.extents[::-1], strict=True):
+            strides.append(span + digit.gap)
+            span = strides[-1] * extent
+        return tuple(strides[::-1])
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -84,7 +90,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.extents) * self.numpy_dtype.itemsize
+        return math.prod(self.extents[:1] + self.strides[:1]) * self.numpy_dtype.itemsize
 
     def label(self, axis: int) -> str:
         return self.labels[axis] if axis < len(self.labels) else ""

@@ -1,0 +1,56 @@
+"""The loop nest of a matrix product whose operands both run along K, such as matrix times vector.
+
+copy the shorter side, if it does not run along K
+parallel for each task
+    for each tile of the longer side, and of the shorter
+        for each vector along K: a multiply-add for each result, in registers
+        add up each result's lanes, in a fixed order
+    alpha, beta, post-ops and store
+"""
+
+import halide as hl
+
+from hlprims.algorithms.gemm import GemmStages, half, line, step, strip
+from hlprims.problems.gemm import Gemm
+from hlprims.schedules import loops
+from hlprims.schedules.knobs.dots import DotSchedule, long_and_short
+from hlprims.schedules.knobs.gemm import full_lanes, sides_of
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+
+def dots(
+    stages: GemmStages, outputs: list[Output], knobs: DotSchedule, problem: Gemm, target: Target
+) -> None:
+    (out,) = outputs
+    lane, block, long_tile, short_tile = hl.vars("lane block long_tile short_tile")
+    k, k_lane, lanes = stages.terms, hl.RVar("k_lane"), full_lanes(problem, target)
+    long_side, short_side = long_and_short(problem)
+    long, short = hl.Var(long_side.coordinate), hl.Var(short_side.coordinate)
+    down, across = (hl.Var(side.coordinate) for side in sides_of(problem))
+
+    out.func.split(long, block, long, knobs.long * knobs.tiles, GUARD)
+    out.func.split(across, across, lane, lanes, GUARD).vectorize(lane)
+    loops.parallelize(out.func, [lane, across, down], [block, *stages.batch])
+
+    sums = stages.sums.compute_at(out.func, loops.task).reorder_storage(across, down)
+    sums.align_bounds(long, knobs.long).align_bounds(short, knobs.short)
+    tile = sums.update().split(k.y, k.y, k_lane, lanes, GUARD).rfactor(k_lane, lane)
+    total = sums.update().atomic().vectorize(k_lane)
+    total.split(long, long_tile, long, knobs.long, ROUND_UP)
+    total.split(short, short_tile, short, knobs.short, ROUND_UP)
+    total.reorder(k_lane, short, long, short_tile, long_tile)
+    loops.unroll(total, short, long)
+
+    tile.compute_at(sums, short_tile).reorder_storage(lane, short, long)
+    tile.bound_extent(long, knobs.long).bound_extent(short, knobs.short)
+    tile.reorder(lane, short, long)
+    update = tile.update().reorder(k.x, lane, short, long, k.y)
+    if problem.pair > 1:
+        update.atomic().vectorize(k.x)
+    for stage in (tile, update):
+        loops.unroll(stage.vectorize(lane), short, long)
+
+    if short_side.dense:
+        copy = stages.strips[short_side.operand].compute_root()
+        copy.reorder_storage(half, step, line, strip).unroll(half).unroll(line)

@@ -1,0 +1,300 @@
+"""The knobs of the matrix product."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hlprims.problems.checks import one_of
+from hlprims.problems.gemm import Gemm, dense_axis
+from hlprims.problems.tensor import Digit, ceil_div, round_up
+from hlprims.schedules.knobs.base import TASKS, Knobs, check_at_most, check_registers, even_part
+from hlprims.schedules.targets import Target
+
+ORDERS = ("JIK", "IJK", "JKI", "IKJ", "KJI", "KIJ")
+MAX_UNROLL = 16
+MAX_PANELS_K = 64
+"""Each has a whole result of its own."""
+MAX_BLOCK = 1 << 20
+MAX_PANELS = 1 << 10
+"""Larger blocks and panel counts act like these, so that their products stay in 32 bits."""
+MAX_PAIR_VECTORS = 3
+"""Halide gathers the pairs of any further vector in a row, one number at a time."""
+SOURCE_BLOCK = 32
+TASK_STEPS = 8192
+"""The vector multiply-adds that make a task worth handing out: about two microseconds."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """M or N, with the knobs that cut it."""
+
+    letter: str
+    """"I" for M and "J" for N, as in an order."""
+    operand: str
+    size: int
+    static: bool
+    dense: bool
+    """Whether the operand's neighbours in memory lie along this side, and not along K."""
+    tile: int = 1
+    block: int = 1
+    """Whole tiles."""
+    panels: int = 1
+    copied: bool = False
+
+    @property
+    def coordinate(self) -> str:
+        return self.letter.lower()
+
+    def is_multiple_of(self, number: int) -> bool:
+        return self.static and self.size % number == 0
+
+
+def sides_of(problem: Gemm) -> tuple[Side, Side]:
+    """Return a tile's rows, and its columns: the side that is dense in the result."""
+
+    def side(letter: str, name: str, axis: int) -> Side:
+        y, operand = problem.y, getattr(problem, name)
+        static = y.label(axis % len(y.shape)) not in problem.dynamic
+        return Side(
+            letter,
+            name,
+            max(y.shape[axis], 1),
+            static,
+            dense_axis(operand, problem.dynamic) == axis,
+        )
+
+    m, n = side("I", "a", -2), side("J", "b", -1)
+    return (n, m) if dense_axis(problem.y, problem.dynamic) == -2 else (m, n)
+
+
+def full_lanes(problem: Gemm, target: Target) -> int:
+    return target.lanes * 4 // problem.y.numpy_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class GemmSchedule(Knobs):
+    """A register tile, and LIBXSMM's blocks, panels and work items around it."""
+
+    rows: int
+    """Numbers that a tile broadcasts: along M, or along N if the result is column-major."""
+    columns: int
+    """Numbers that a tile loads as vectors, along the other of the two."""
+    block_m: int = SOURCE_BLOCK
+    """LIBXSMM's bm. It is rounded up to whole tiles, as is the next."""
+    block_n: int = SOURCE_BLOCK
+    """bn."""
+    block_k: int = SOURCE_BLOCK
+    """bk."""
+    panels_m: int = 1
+    """b_m1: the panels into which the blocks along M are grouped."""
+    panels_n: int = 1
+    """b_n1."""
+    panels_k: int = 1
+    """b_k1. These are summed side by side, and then added up in order."""
+    k_blocks: int = 1
+    """b_k2: the blocks along K in a work item, for which a tile stays in its registers."""
+    order: str = "JIK"
+    """How a panel's work items nest, outermost first. I is along M, and J along N."""
+    copy_a: bool = False
+    """Whether a work item first copies its part of a, in the order in which tiles read it."""
+    copy_b: bool = False
+    unroll: int = 2
+    """Steps along K per turn of the inner loop, as far as they divide its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("order", self.order, ORDERS)
+
+    def lanes(self, problem: Gemm, target: Target) -> int:
+        """The widest vectors that make up a row of the tile."""
+        return math.gcd(self.columns, full_lanes(problem, target))
+
+    def sides(self, problem: Gemm) -> tuple[Side, Side]:
+        def cut(side: Side, tile: int) -> Side:
+            block, panels, copied = {
+                "I": (self.block_m, self.panels_m, self.copy_a),
+                "J": (self.block_n, self.panels_n, self.copy_b and not self.packs_b(problem)),
+            }[side.letter]
+            block = round_up(min(block, side.size if side.static else MAX_BLOCK) or 1, tile)
+            return replace(
+                side, tile=tile, block=block, panels=min(panels, MAX_PANELS), copied=copied
+            )
+
+        rows, columns = sides_of(problem)
+        return cut(rows, self.rows), cut(columns, self.columns)
+
+    def k_unit(self, problem: Gemm) -> int:
+        """K is cut only between the blocks of its storage, and between pairs."""
+        return math.lcm(problem.block_k or 1, problem.pair)
+
+    def depth(self, problem: Gemm) -> int:
+        """The terms in a work item."""
+        return round_up(min(self.block_k * self.k_blocks, MAX_BLOCK), self.k_unit(problem))
+
+    def takes_all_of_k(self, problem: Gemm) -> bool:
+        """Whether a panel is only one work item deep."""
+        return "k" not in problem.dynamic and self.depth(problem) * self.panels_k >= problem.k
+
+    def packs_b(self, problem: Gemm) -> bool:
+        return problem.constant_b and problem.b.nbytes > 0
+
+    def b_layout(self, problem: Gemm) -> tuple[Digit, ...]:
+        """Lay a constant b out in the order in which the tiles read it."""
+        *stack, k, n = range(len(problem.b.shape))
+        width, pair = self.variant(problem)["widths"][1], problem.pair
+        strips = (Digit(n, step=width), Digit(k, step=pair), Digit(n, size=width))
+        return (*map(Digit, stack), *strips, *[Digit(k, size=pair)] * (pair > 1))
+
+    def variant(self, problem: Gemm) -> dict[str, Any]:
+        rows, columns = self.sides(problem)
+        return {
+            "widths": (rows.tile, columns.tile)[:: 1 if rows.letter == "I" else -1],
+            "ragged": "" if rows.is_multiple_of(rows.tile) else rows.coordinate,
+            "padded_b": self.packs_b(problem),
+        }
+
+    def registers(self, problem: Gemm, target: Target) -> int:
+        # The sums, the shorter side of the outer product, and one value from the longer side.
+        vectors = self.columns // self.lanes(problem, target)
+        return self.rows * vectors + min(self.rows, vectors) + 1
+
+    def check(self, problem: Gemm, target: Target) -> None:
+        tile = f"{self.rows} rows by {self.columns} columns"
+        check_registers(tile, self.registers(problem, target), target)
+        check_at_most("unroll", self.unroll, MAX_UNROLL)
+        check_at_most("panels_k", self.panels_k, MAX_PANELS_K)
+
+    @classmethod
+    def default(cls, problem: Gemm, target: Target) -> Self:
+        tile = cls._best_tile(problem, target, *(side.size for side in sides_of(problem)))
+        knobs = replace(tile, block_k=max(problem.k, 1))
+        if problem.block_k:
+            return knobs._for_blocks(problem, target)
+        if knobs._streams(problem, target):
+            return knobs._streamed(problem, target)
+        return knobs._cached(problem, target)
+
+    @classmethod
+    def source(cls, problem: Gemm, target: Target) -> Self:
+        """Blocks of 32, or those of the storage, in order JIK. A work item is one block deep."""
+        stored = [side.size for side in sides_of(problem)]
+        rows, columns = (size if problem.block_k else min(size, SOURCE_BLOCK) for size in stored)
+        tile = cls._best_tile(problem, target, rows, columns)
+        return replace(tile, block_k=problem.block_k or SOURCE_BLOCK)._with_sides(
+            problem, block=(rows, columns), copied=tile._must_copy(problem)
+        )
+
+    @classmethod
+    def _best_tile(cls, problem: Gemm, target: Target, height: int, width: int) -> Self:
+        """Return the tile that covers this many rows and columns in the fewest cycles."""
+        full = full_lanes(problem, target)
+        tiles = [
+            cls(rows, vectors * lanes)
+            for lanes in (full, full // 2, full // 4)
+            if lanes * problem.y.numpy_dtype.itemsize >= 16
+            for rows in range(1, min(height, 12) + 1)
+            for vectors in range(
+                1, (MAX_PAIR_VECTORS if problem.pair > 1 else 4 if rows > 2 else 8) + 1
+            )
+        ]
+
+        def cycles(tile: Self) -> float:
+            vectors = tile.columns // tile.lanes(problem, target)
+            loads = tile.rows + vectors
+            each = max(tile.rows * vectors, target.chains - 1, loads) + loads / 4
+            # A last tile leaves out the rows that it lacks, and saves about half their time.
+            count = (ceil_div(height, tile.rows) + height / tile.rows) / 2
+            gathers = problem.block_k and width % tile.lanes(problem, target)
+            return each * count * ceil_div(width, tile.columns) * (2 if gathers else 1)
+
+        # Without FMA a product needs a register too, and unrolled LLVM keeps many in flight.
+        fused = target.fma and problem.pair == 1
+        fitting = (
+            t for t in tiles if t.registers(problem, target) + (not fused) <= target.registers
+        )
+        return replace(min(fitting, key=cycles), unroll=2 if fused else 1)
+
+    def _with_sides(self, problem: Gemm, **pairs: tuple[Any, Any]) -> Self:
+        """Set knobs that are given for a tile's rows and columns, whichever of them is M."""
+        names = {
+            "block": ("block_m", "block_n"),
+            "panels": ("panels_m", "panels_n"),
+            "copied": ("copy_a", "copy_b"),
+        }
+        turn = 1 if sides_of(problem)[0].letter == "I" else -1
+        knobs = (zip(names[kind], pair[::turn], strict=True) for kind, pair in pairs.items())
+        return replace(self, **{name: value for pair in knobs for name, value in pair})
+
+    def _must_copy(self, problem: Gemm) -> tuple[bool, bool]:
+        """Whether the rows, and the columns, lie so that a tile would have to gather them."""
+        rows, columns = sides_of(problem)
+        if problem.pair > 1:
+            odd = "k" in problem.dynamic or (problem.block_k or problem.k) % 2 == 1
+            return rows.dense or odd, True
+        return False, not columns.dense and columns.size > 1
+
+    def _streams(self, problem: Gemm, target: Target) -> bool:
+        """Whether so few rows share a wide operand that a copy of it would not pay."""
+        rows, columns = self.sides(problem)
+        nbytes = columns.size * problem.k * problem.a.numpy_dtype.itemsize
+        ready = problem.constant_b or self._must_copy(problem)[1]
+        return (
+            not ready
+            and rows.size <= 32
+            and nbytes > target.l1_bytes
+            and columns.size > 2 * self.columns
+        )
+
+    def _streamed(self, problem: Gemm, target: Target) -> Self:
+        """Sweep along a few of its rows at a time, which the hardware sees coming."""
+        rows, columns = self.sides(problem)
+        size = problem.y.numpy_dtype.itemsize
+        depth = 16 if rows.size < 4 else 32
+        width = even_part(columns.size, 4096 // size)
+        tasks = self._tasks(problem, target) // 2 // ceil_div(columns.size, width)
+        panels = max(min(tasks, problem.k // (8 * depth)), 1)
+        knobs = replace(self, block_k=depth, panels_k=panels)
+        return knobs._with_sides(problem, block=(64, width))
+
+    def _cached(self, problem: Gemm, target: Target) -> Self:
+        """Keep a block of the vector operand in L2, and pass the other's rows by it."""
+        rows, columns = self.sides(problem)
+        size, k = problem.a.numpy_dtype.itemsize, max(problem.k, 1)
+        room, lanes = target.l2_bytes // 2 // size, self.lanes(problem, target)
+        copy_rows, copy_columns = self._must_copy(problem)
+        copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // 8
+        near = columns.size <= self.columns or columns.size * k <= room // 2
+        copy_columns |= not (near and columns.is_multiple_of(lanes)) and rows.size > self.rows
+
+        # The wider the block, the fewer times are the rows read, or copied.
+        width = min(
+            round_up(256 if copy_rows else 64, self.columns), round_up(columns.size, self.columns)
+        )
+        depth = round_up(even_part(k, room // width), 4)
+        tasks = self._tasks(problem, target)
+        bands = ceil_div(tasks, ceil_div(columns.size, width))
+        if copy_columns and not self.packs_b(problem):
+            # Each band makes its own copy.
+            bands = min(bands, max(rows.size // 512, 1 if columns.size > width else 2))
+        height = min(ceil_div(rows.size, bands), 2048)
+        knobs = replace(self, block_k=depth, order=f"{columns.letter}{rows.letter}K")
+        if copy_rows:
+            order, panels = f"{columns.letter}K{rows.letter}", ceil_div(rows.size, height)
+            knobs = replace(knobs, order=order)._with_sides(problem, panels=(panels, 1))
+            height = 8 * self.rows
+        return knobs._with_sides(problem, block=(height, width), copied=(copy_rows, copy_columns))
+
+    def _for_blocks(self, problem: Gemm, target: Target) -> Self:
+        """A work item is a block of the result, and all of K."""
+        rows, columns = self.sides(problem)
+        knobs = replace(
+            self, block_k=problem.block_k or 1, k_blocks=max(problem.k // (problem.block_k or 1), 1)
+        )
+        copied = self._must_copy(problem)
+        return knobs._with_sides(problem, block=(rows.size, columns.size), copied=copied)
+
+    def _tasks(self, problem: Gemm, target: Target) -> int:
+        """Return how many tasks one matrix of the stack should make."""
+        steps = problem.flops // 2 // full_lanes(problem, target)
+        matrices = math.prod(problem.y.shape[:-2]) or 1
+        return ceil_div(max(min(TASKS, steps // TASK_STEPS), 1), matrices)

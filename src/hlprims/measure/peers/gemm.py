@@ -1,0 +1,136 @@
+"""Matrix products in oneDNN and NumPy's OpenBLAS, and blocked ones in LIBXSMM."""
+
+import ctypes
+import functools
+import os
+import weakref
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+import numpy as np
+
+from hlprims import arrays as np_arrays
+from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
+from hlprims.measure.trial import Trial
+from hlprims.problems.blocked_gemm import BlockedGemm
+from hlprims.problems.gemm import Gemm
+from hlprims.schedules.knobs.base import largest_divisor
+
+_LIBXSMM_TYPES = {"float64": 0, "float32": 1}
+_LIBXSMM_TARGETS = {"generic": b"sse4", "sse41": b"sse4", "avx2": b"hsw", "avx512": b"skx"}
+
+
+def _bare_product(trial: Trial, peer: str) -> Gemm:
+    problem = trial.problem
+    assert isinstance(problem, Gemm)
+    if problem.c or problem.alpha != 1:
+        raise PeerUnavailableError(f"the {peer} peer has neither alpha nor c")
+    return problem
+
+
+def _onednn(trial: Trial, threads: int) -> list[Contender]:
+    """Run on our layouts. Only a constant b is packed beforehand, as it is for us."""
+    problem = _bare_product(trial, "oneDNN").canonical()
+    if problem.a.dtype != "float32":
+        raise PeerUnavailableError(f"oneDNN has no {problem.a.dtype} product on a CPU")
+    dnnl = onednn.load(trial.job.target.name, threads)
+
+    def descriptor(b_layout: Any) -> c_void_p:
+        layouts: Any = ((problem.a, problem.a.layout), (problem.b, b_layout), (y, y.layout))
+        a, b, result = (dnnl.describe(tensor.shape, layout) for tensor, layout in layouts)
+        attributes = dnnl.attributes(problem.post)
+        return dnnl.create(
+            "matmul_primitive_desc_create", dnnl.engine, a, b, None, result, attributes
+        )
+
+    y = problem.y
+    layouts = {"b as it is": problem.b.layout} | ({"b packed": "any"} if problem.constant_b else {})
+    a, b = (trial.arrays[t.name].reshape(t.shape) for t in (problem.a, problem.b))
+    found = dnnl.contenders(
+        {name: functools.partial(descriptor, layout) for name, layout in layouts.items()},
+        {onednn.SRC: a, onednn.WEIGHTS: b},
+        {onednn.DST: y},
+    )
+
+    def results(contender: Contender) -> dict[str, Any]:
+        return {"y": contender.results()["y"].reshape(trial.problem.outputs[0].shape)}
+
+    return [Contender(c.implementation, c.run, functools.partial(results, c)) for c in found]
+
+
+def _openblas(trial: Trial, threads: int) -> list[Contender]:
+    problem, pools = _bare_product(trial, "OpenBLAS"), import_peer("threadpoolctl")
+    if problem.post or problem.a.dtype == "int16":
+        raise PeerUnavailableError("OpenBLAS has neither post-ops nor int16")
+    if "OPENBLAS_CORETYPE" in os.environ:
+        raise PeerUnavailableError("unset OPENBLAS_CORETYPE, so that OpenBLAS picks its best code")
+    libraries = pools.ThreadpoolController().select(internal_api="openblas")
+    if not libraries.info():
+        raise PeerUnavailableError("this NumPy is not built on OpenBLAS")
+    libraries.limit(limits=threads)
+    a, b = (np_arrays.copied(trial.arrays[t.name], t) for t in (problem.a, problem.b))
+    y = np_arrays.allocator(problem.y)()
+    name = "{version} {architecture}".format(**libraries.info()[0])
+    return [Contender(name, functools.partial(np.matmul, a, b, y), lambda: {"y": y})]
+
+
+@functools.cache
+def _load_libxsmm() -> Any:
+    try:
+        for part in ("xsmmnoblas", "xsmm", "xsmmext"):
+            library = ctypes.CDLL(f"lib{part}.so.1", os.RTLD_GLOBAL | os.RTLD_LAZY)
+        library.libxsmm_blocked_gemm_handle_create.restype = c_void_p
+    except (AttributeError, OSError) as error:
+        raise PeerUnavailableError(
+            f"LIBXSMM 1.17 cannot be loaded ({error}); put its lib folder in LD_LIBRARY_PATH"
+        ) from None
+    library.libxsmm_init()
+    return library
+
+
+def _libxsmm(trial: Trial, threads: int) -> list[Contender]:
+    """Run with our blocks, at its default of one K block to a work item and with deeper ones."""
+    problem, xsmm = trial.problem, _load_libxsmm()
+    assert isinstance(problem, BlockedGemm)
+    if problem.dtype not in _LIBXSMM_TYPES or (problem.alpha, problem.beta) != (1, 1):
+        raise PeerUnavailableError("the LIBXSMM peer adds a product of floats to c; give --beta 1")
+    xsmm.libxsmm_set_target_arch(_LIBXSMM_TARGETS[trial.job.target.name])
+    a, b, c = (np.asarray(np_arrays.copied(trial.arrays[t.name], t)) for t in problem.inputs)
+    kind, one = _LIBXSMM_TYPES[problem.dtype], np.ones(1, problem.dtype)
+
+    def contender(k_blocks: int) -> Contender | None:
+        numbers = (byref(c_int(n)) for n in (*problem.block, 1, 1, 1, k_blocks))
+        handle = c_void_p(
+            xsmm.libxsmm_blocked_gemm_handle_create(
+                *(threads, kind, kind, *problem.sizes, *numbers, one.ctypes, one.ctypes),
+                *(None, None, None),
+            )
+        )
+        if not handle:
+            return None
+        addresses = (c_void_p(array.ctypes.data) for array in (a, b, c))
+        run = functools.partial(xsmm.libxsmm_blocked_gemm_omp, handle, *addresses, 1)
+
+        def results() -> dict[str, Any]:
+            c[...] = trial.arrays["c"]
+            run()
+            return {"y": c}
+
+        made = Contender(f"b_k2={k_blocks}", run, results)
+        weakref.finalize(made, _release, xsmm, handle, a, b)
+        return made
+
+    depths = dict.fromkeys([1, largest_divisor(problem.counts[2], 8), problem.counts[2]])
+    return list(filter(None, map(contender, depths)))
+
+
+def _release(xsmm: Any, handle: c_void_p, *arrays: object) -> None:
+    """The arrays are arguments so that they live for as long as the handle does."""
+    xsmm.libxsmm_blocked_gemm_handle_destroy(handle)
+
+
+PEERS = {
+    ("gemm", "onednn"): _onednn,
+    ("gemm", "openblas"): _openblas,
+    ("blocked_gemm", "libxsmm"): _libxsmm,
+}

@@ -1,0 +1,288 @@
+"""Matrix products."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from hlprims.problems import post as posts
+from hlprims.problems.checks import real, whole
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import Digit, Tensor
+
+RESULT_TYPES = {"float32": "float32", "float64": "float64", "int16": "int32"}
+MAX_RANK = 8
+TYPICAL_SIZES = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+"""A dynamic size is planned for as the next of these, so that near sizes share a kernel."""
+TYPICAL_LAYER_ROWS = 256
+"""A fully connected layer has one kernel, whatever the rows of the example that it was shown."""
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Gemm(Problem):
+    """y = post(alpha a b + beta c). In canonical form all are stacks of matrices of one rank."""
+
+    a: Tensor
+    b: Tensor
+    y: Tensor
+    c: Tensor | None = None
+    alpha: float = 1
+    beta: float = 0
+    post: posts.Chain = ()
+    constant_b: bool = False
+    """Whether b is packed ahead of the calls."""
+    block_k: int | None = None
+    """Given if this is a product of blocks. Its two batch axes then count those along N and M."""
+
+    def __post_init__(self) -> None:
+        self.check_sizes()
+        posts.check(self.post, self.y)
+        for tensor in (self.b, self.c):
+            if (
+                tensor
+                and tensor.label(0).endswith("_mb")
+                and tensor.shape[0] not in (1, self.y.shape[0])
+            ):
+                raise ValueError(
+                    f"{tensor.name} has shape {tensor.shape}, which does not broadcast: "
+                    f"its first axis must be 1 or {self.y.shape[0]}"
+                )
+
+    @classmethod
+    def of(cls, a: Tensor, b: Tensor, constant_b: bool = False) -> Self:
+        """Return the product of two unlabelled tensors, which are lined up as in `np.matmul`."""
+        stack = _stack_shape(a, b)
+        if a.shape[-1] != b.shape[-2:][0]:
+            raise ValueError(
+                f"a with shape {a.shape} has {a.shape[-1]} columns, but b with shape {b.shape} "
+                f"has {b.shape[-2:][0]} rows"
+            )
+        # The result's first axis is the batch: that of the stack, or else the rows.
+        rows = ("m" if stack else "mb",) * (len(a.shape) > 1)
+        columns = ("n",) * (len(b.shape) > 1)
+        a_leads = len(a.shape) - 2 == len(stack) and a.shape[:-2][:1] == stack[:1]
+
+        def labels(shape: Shape, first: str) -> tuple[str, ...]:
+            spans = len(shape) == len(stack) and shape[:1] == stack[:1]
+            return tuple(first if spans and axis == 0 else "" for axis in range(len(shape)))
+
+        a = replace(a, labels=(*labels(a.shape[:-2], "mb"), *rows, "k"))
+        b = replace(b, labels=(*labels(b.shape[:-2], "b_mb" if a_leads else "mb"), "k", *columns))
+        shape = (*stack, *a.shape[-2:-1], *b.shape[-1:] * len(columns))
+        y = Tensor(
+            "y", shape, "plain", RESULT_TYPES[a.dtype], (*labels(stack, "mb"), *rows, *columns)
+        )
+        dynamic = tuple(label for label in ("mb", "m", "b_mb") if label in a.labels + b.labels)
+        return cls(a, b, y, constant_b=constant_b, dynamic=dynamic)
+
+    def scaled(self, alpha: object, beta: object, c: Tensor | None) -> Self:
+        """Return the problem with its factors, and a `c` that broadcasts to the result."""
+        alpha, beta = factors(alpha, beta, c is not None, self.y.dtype)
+        if c is None:
+            return replace(self, alpha=alpha)
+        missing = len(self.y.shape) - len(c.shape)
+        if not posts.broadcasts((1,) * missing + c.shape, self.y.shape):
+            raise ValueError(
+                f"c has shape {c.shape}, which does not broadcast to the result's {self.y.shape}"
+            )
+        labels = [self.y.label(axis) if n != 1 else "" for axis, n in enumerate(c.shape, missing)]
+        dynamic = self.dynamic
+        if not missing and c.shape[:1] == (1,) and self.y.label(0) == "mb":
+            labels[0], dynamic = "c_mb", (*dynamic, "c_mb")
+        c = replace(c, labels=tuple(labels), dtype=self.y.dtype)
+        return replace(self, c=c, alpha=alpha, beta=beta, dynamic=dynamic)
+
+    def with_post(self, post: posts.Chain) -> Self:
+        if post and self.y.dtype != "float32":
+            raise TypeError(
+                f"post-ops work in float32, but the result is {self.y.dtype}; "
+                "add a bias as c with beta=1, or cast a and b with .astype(np.float32)"
+            )
+
+        def relabelled(operand: Tensor) -> Tensor:
+            if self.y.label(0) == "mb" or len(operand.shape) < len(self.y.shape):
+                return operand
+            return replace(operand, labels=("n",) if operand.shape not in ((), (1,)) else ())
+
+        post = tuple(
+            replace(op, operand=relabelled(op.operand)) if op.operand else op for op in post
+        )
+        return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
+
+    def _inputs(self) -> tuple[Tensor, ...]:
+        addend = []
+        if self.c:
+            alike = (self.c.shape, self.c.digits) == (self.y.shape, self.y.digits)
+            addend = [replace(self.c, in_place=alike)]
+        return (self.a, self.b, *addend, *posts.operands(self.post, self.y))
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return (self.y,)
+
+    def __str__(self) -> str:
+        shapes = ":".join("x".join(map(str, tensor.shape)) for tensor in (self.a, self.b))
+        turned = [t.name for t in (self.a, self.b, self.y) if dense_axis(t) == -2]
+        words = [shapes, self.a.dtype, *(f"{name}.T" for name in turned)]
+        words += ["constant b"] * self.constant_b + factor_words(self.alpha, self.beta)
+        return " ".join([*words, *map(str, self.post)])
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def pair(self) -> int:
+        """The products that are added up at once: x86 multiplies 16-bit numbers in pairs."""
+        return 2 if self.a.dtype == "int16" else 1
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y.shape) * self.k
+
+    @property
+    def empty(self) -> bool:
+        # A sum of no terms still leaves beta c and the post-ops.
+        return 0 in self.y.shape
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        a, b, y = (resized(tensor, sizes) for tensor in (self.a, self.b, self.y))
+        c = self.c and resized(self.c, sizes)
+        return replace(self, a=a, b=b, y=y, c=c, post=posts.resized(self.post, sizes))
+
+    def with_dynamic_sizes(self) -> Self:
+        if self.constant_b:
+            return self
+        more = [label for label in ("n", "k") if label in self.b.labels]
+        return replace(self, dynamic=tuple(dict.fromkeys([*self.dynamic, *more])))
+
+    def _typical(self, label: str) -> int:
+        tensor = self.a if label == "k" else self.y
+        if label not in tensor.labels:
+            return 1
+        if self.constant_b:
+            return TYPICAL_LAYER_ROWS if label == self.y.labels[-2] else 1
+        size = tensor.shape[tensor.labels.index(label)]
+        return next((n for n in TYPICAL_SIZES if n >= size), TYPICAL_SIZES[-1])
+
+    def canonical(self) -> Self:
+        problem = self._folded() if self._folds() else self
+        a, b, rank = problem.a, problem.b, len(problem.y.shape)
+        no_rows, no_columns = len(a.shape) == 1, len(b.shape) == 1
+        full = rank + no_rows + no_columns
+
+        def like_result(tensor: Tensor) -> Tensor:
+            tensor = _with_rank(tensor, rank)
+            tensor = _with_axis(tensor, rank) if no_columns else tensor
+            return _with_axis(tensor, full - 2) if no_rows else tensor
+
+        return replace(
+            problem,
+            a=_with_rank(a, full),
+            b=_with_rank(_with_axis(b, 1) if no_columns else b, full),
+            y=like_result(problem.y),
+            c=problem.c and like_result(problem.c),
+            post=posts.reshaped(problem.post, rank, like_result),
+        )
+
+    def _folds(self) -> bool:
+        """Whether the stack is one tall matrix times b, at every size that it may be given."""
+        others = [op.operand for op in self.post if op.name != "prelu"] + [self.c]
+        return (
+            len(self.a.shape) > 2 == len(self.b.shape)
+            and self.a.layout == self.y.layout == "plain"
+            and all(len(tensor.shape) < 2 for tensor in others if tensor)
+            and all(op.name != "prelu" for op in self.post)
+        )
+
+    def _folded(self) -> Self:
+        def tall(tensor: Tensor) -> Tensor:
+            shape = (math.prod(tensor.shape[:-1]), tensor.shape[-1])
+            return replace(tensor, shape=shape, labels=("mb", tensor.labels[-1]))
+
+        dynamic = tuple(label for label in self.dynamic if label != "m")
+        return replace(self, a=tall(self.a), y=tall(self.y), dynamic=dynamic)
+
+
+def parse_shapes(text: str) -> tuple[Shape, Shape]:
+    if not re.fullmatch(r"[0-9]+(x[0-9]+)*:[0-9]+(x[0-9]+)*_*", text):
+        raise ValueError("expected MxK:KxN, such as 128x768:768x3072")
+    a, b = (
+        tuple(whole("a size", int(size), 0) for size in side.split("x"))
+        for side in text.rstrip("_").split(":")
+    )
+    return a, b
+
+
+def factors(alpha: object, beta: object, has_c: bool, dtype: str) -> tuple[float, float]:
+    """Return alpha and beta, checked, and rounded as the kernel will see them."""
+    numbers = []
+    for name, value in (("alpha", alpha), ("beta", beta)):
+        number = real(name, value)
+        if dtype == "int32":
+            if not (number.is_integer() and -(2**31) <= number < 2**31):
+                raise ValueError(f"with int16, {name} must be a whole 32-bit number, not {value}")
+        else:
+            with np.errstate(over="ignore"):
+                number = float(np.dtype(dtype).type(number))
+            if not math.isfinite(number):
+                raise ValueError(f"{name} must be finite in {dtype}, not {value}")
+        numbers.append(number)
+    if numbers[1] and not has_c:
+        raise ValueError(
+            f"beta={beta} needs a c to scale; to add to an array, pass it as c and out"
+        )
+    return numbers[0], numbers[1]
+
+
+def factor_words(alpha: float, beta: float) -> list[str]:
+    return [f"alpha={alpha:g}"] * (alpha != 1) + [f"beta={beta:g}"] * (beta != 0)
+
+
+def dense_axis(tensor: Tensor, dynamic: tuple[str, ...] = ()) -> int:
+    """Return the axis along which neighbours in memory lie, counted from the end."""
+    long = (
+        d.axis
+        for d in tensor.digits[::-1]
+        if tensor.shape[d.axis] != 1 or tensor.label(d.axis) in dynamic
+    )
+    return next(long, len(tensor.shape) - 1) - len(tensor.shape)
+
+
+def resized(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
+    shape = (sizes.get(tensor.label(axis), size) for axis, size in enumerate(tensor.shape))
+    return replace(tensor, shape=tuple(shape))
+
+
+def _stack_shape(a: Tensor, b: Tensor) -> Shape:
+    for tensor in (a, b):
+        if not 1 <= len(tensor.shape) <= MAX_RANK:
+            raise ValueError(
+                f"{tensor.name} must have 1 to {MAX_RANK} axes, but has shape {tensor.shape}"
+            )
+    try:
+        return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"the leading axes of a {a.shape} and b {b.shape} do not broadcast"
+        ) from None
+
+
+def _with_axis(tensor: Tensor, axis: int) -> Tensor:
+    """Insert an axis of length 1."""
+    labels = [tensor.label(old) for old in range(len(tensor.shape))]
+    layout = tensor.layout
+    if not isinstance(layout, str):
+        layout = (Digit(axis), *(replace(d, axis=d.axis + (d.axis >= axis)) for d in layout))
+    shape = (*tensor.shape[:axis], 1, *tensor.shape[axis:])
+    return replace(tensor, shape=shape, layout=layout, labels=(*labels[:axis], "", *labels[axis:]))
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    while len(tensor.shape) < rank:
+        tensor = _with_axis(tensor, 0)
+    return tensor
