@@ -7,5 +7,11 @@ Halide. The modules beside it hold the loop nests.
 from hlprims.schedules.knobs.conv import ConvSchedule
 from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
+from hlprims.schedules.knobs.pool import PoolSchedule
 
-__all__ = ["ConvSchedule", "ConvWeightsSchedule", "PlanarSchedule"]
+__all__ = [
+    "ConvSchedule",
+    "ConvWeightsSchedule",
+    "PlanarSchedule",
+    "PoolSchedule",
+]

@@ -5,6 +5,7 @@ from hlprims.arrays import Blocked, constant
 from hlprims.plans import Plan
 from hlprims.primitives.conv import conv, conv_transpose
 from hlprims.primitives.conv_backward import conv_backward_data, conv_backward_weights
+from hlprims.primitives.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from hlprims.primitives.reorder import reorder
 from hlprims.requests import plan
 from hlprims.runtime.threads import get_num_threads, set_num_threads
@@ -14,12 +15,16 @@ __version__ = "0.1.0"
 __all__ = [
     "Blocked",
     "Plan",
+    "avg_pool",
+    "avg_pool_backward",
     "constant",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
     "get_num_threads",
+    "max_pool",
+    "max_pool_backward",
     "plan",
     "post",
     "reorder",

@@ -1,6 +1,6 @@
 """Every primitive and pass, registered once."""
 
-from hlprims.registry import conv, reorder
+from hlprims.registry import conv, pool, reorder
 from hlprims.registry.primitive import Primitive
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -9,6 +9,10 @@ PRIMITIVES: dict[str, Primitive] = {
         conv.CONV,
         conv.CONV_BACKWARD_DATA,
         conv.CONV_BACKWARD_WEIGHTS,
+        pool.MAX_POOL,
+        pool.MAX_POOL_BACKWARD,
+        pool.AVG_POOL,
+        pool.AVG_POOL_BACKWARD,
         reorder.REORDER,
     )
 }
