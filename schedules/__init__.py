@@ -6,12 +6,16 @@ Halide. The modules beside it hold the loop nests.
 
 from hlprims.schedules.knobs.conv import ConvSchedule
 from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
+from hlprims.schedules.knobs.dots import DotSchedule
+from hlprims.schedules.knobs.gemm import GemmSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
 from hlprims.schedules.knobs.pool import PoolSchedule
 
 __all__ = [
     "ConvSchedule",
     "ConvWeightsSchedule",
+    "DotSchedule",
+    "GemmSchedule",
     "PlanarSchedule",
     "PoolSchedule",
 ]

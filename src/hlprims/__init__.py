@@ -5,6 +5,7 @@ from hlprims.arrays import Blocked, constant
 from hlprims.plans import Plan
 from hlprims.primitives.conv import conv, conv_transpose
 from hlprims.primitives.conv_backward import conv_backward_data, conv_backward_weights
+from hlprims.primitives.gemm import blocked_gemm, from_blocks, gemm, to_blocks
 from hlprims.primitives.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from hlprims.primitives.reorder import reorder
 from hlprims.requests import plan
@@ -17,11 +18,14 @@ __all__ = [
     "Plan",
     "avg_pool",
     "avg_pool_backward",
+    "blocked_gemm",
     "constant",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
+    "from_blocks",
+    "gemm",
     "get_num_threads",
     "max_pool",
     "max_pool_backward",
@@ -30,4 +34,5 @@ __all__ = [
     "reorder",
     "schedules",
     "set_num_threads",
+    "to_blocks",
 ]

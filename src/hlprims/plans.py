@@ -151,7 +151,10 @@ class Plan:
 
         inputs = list(map(np_arrays.conformed, arrays, bound.inputs))
         problem.check_values(self._constants | dict(zip(names, inputs, strict=True)))
-        results = list(map(np_arrays.conformed, targets, problem.outputs))
+        results = [
+            np_arrays.conformed_apart(target, tensor, inputs)
+            for target, tensor in zip(targets, problem.outputs, strict=False)
+        ]
         results = results or [allocate() for allocate in bound.allocators]
         if problem.empty:
             for result in results:

@@ -1,6 +1,6 @@
 """Every primitive and pass, registered once."""
 
-from hlprims.registry import conv, pool, reorder
+from hlprims.registry import conv, gemm, pool, reorder
 from hlprims.registry.primitive import Primitive
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -13,6 +13,8 @@ PRIMITIVES: dict[str, Primitive] = {
         pool.MAX_POOL_BACKWARD,
         pool.AVG_POOL,
         pool.AVG_POOL_BACKWARD,
+        gemm.GEMM,
+        gemm.BLOCKED_GEMM,
         reorder.REORDER,
     )
 }
