@@ -13,6 +13,10 @@ from hlprims.problems.post import BINARY, PREVIOUS_OUT, Chain, PostOp
 def apply(chain: Chain, value: hl.Expr, where: Sequence[hl.Var], inputs: Inputs) -> hl.Expr:
     """Return the value at `where` after the whole chain."""
     for op in chain:
+        # A step uses its argument several times. Unless that has a name, a chain grows by powers.
+        step = hl.Func("post_op")
+        step[*where] = value
+        value = hl.f32(step[*where])
         if op.name == "custom":
             value = _custom(op, value)
         elif op.name == "sum":
