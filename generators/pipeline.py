@@ -2,6 +2,7 @@
 
 import importlib
 import tempfile
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,30 +34,48 @@ class Pipeline:
 
 def define(job: Job) -> Pipeline:
     """Return the job's pipeline, not yet scheduled."""
-    problem = job.problem
     parameters = list(map(storage.parameter, job.inputs))
-    funcs = list(map(storage.output, problem.outputs))
+    funcs = list(map(storage.output, job.problem.outputs))
     buffers = parameters + [func.output_buffer() for func in funcs]
+    sizes = constrain(job.inputs + job.problem.outputs, buffers, job.problem.dynamic)
+    return connect(job, parameters, funcs, sizes)
+
+
+def constrain(
+    tensors: Sequence[Tensor], buffers: Sequence[hl.OutputImageParam], dynamic: Collection[str]
+) -> dict[str, hl.Expr]:
+    """Tie each buffer to its tensor's shape, and return the run-time sizes by label."""
     sizes: dict[str, hl.Expr] = {}
-    for tensor, buffer in zip(job.inputs + problem.outputs, buffers, strict=True):
-        sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
+    for tensor, buffer in zip(tensors, buffers, strict=True):
+        sizes = storage.dynamic_sizes(tensor, buffer, dynamic) | sizes
+    for tensor, buffer in zip(tensors, buffers, strict=True):
         storage.constrain(buffer, tensor, sizes)
+    return sizes
+
+
+def connect(
+    job: Job, sources: list[hl.ImageParam], funcs: list[hl.Func], sizes: Mapping[str, hl.Expr]
+) -> Pipeline:
+    """Define `funcs` as the job's outputs. A source may be another job's output."""
     views = {
-        tensor.name: storage.view(tensor, buffer, _overread_axes(tensor, job))
-        for tensor, buffer in zip(job.inputs, parameters, strict=True)
+        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job))
+        for tensor, source in zip(job.inputs, sources, strict=True)
     }
-
     algorithm = _find("algorithms", job.algorithm.definition)
-    stages = algorithm(problem, Inputs(views, sizes), **job.knobs.variant(problem))
-    outputs = list(map(storage.store, problem.outputs, stages.results, funcs))
-    return Pipeline(job, parameters, stages, outputs)
+    stages = algorithm(job.problem, Inputs(views, sizes), **job.knobs.variant(job.problem))
+    outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
+    return Pipeline(job, sources, stages, outputs)
 
 
-def scheduled(job: Job) -> Pipeline:
-    pipeline = define(job)
+def schedule(pipeline: Pipeline) -> Pipeline:
+    job = pipeline.job
     nest = _find("schedules", job.algorithm.nest)
     nest(pipeline.stages, pipeline.outputs, job.knobs, job.problem, job.target)
     return pipeline
+
+
+def scheduled(job: Job) -> Pipeline:
+    return schedule(define(job))
 
 
 def emit(job: Job, name: str, kind: str = "object") -> bytes:

@@ -5,24 +5,18 @@ import hashlib
 import importlib.metadata
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from hlprims.generators import workers
 from hlprims.registry.job import Job
-from hlprims.runtime import _native, cache, cpu, linker
+from hlprims.registry.recipe import host_target
+from hlprims.runtime import _native, cache, linker
 from hlprims.runtime.recent import Recent
 from hlprims.schedules.targets import TARGETS, Target
 
+__all__ = ["compile_all", "host_target", "load"]
+
 _loaded: Recent[_native.Kernel] = Recent(512)
-
-
-@functools.cache
-def host_target(isa: str) -> Target:
-    """Return the target with this CPU's cache sizes."""
-    target = TARGETS[isa]
-    l1, l2 = cpu.cache_bytes(1) or target.l1_bytes, cpu.cache_bytes(2) or target.l2_bytes
-    return replace(target, l1_bytes=l1, l2_bytes=l2)
 
 
 def load(job: Job) -> _native.Kernel:

@@ -7,30 +7,17 @@ from typing import Any
 from hlprims import arrays as np_arrays
 from hlprims import binding, kernels
 from hlprims.arrays import Array
+from hlprims.problems import sizes
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
-from hlprims.registry import PRIMITIVES
 from hlprims.registry.job import Job
-from hlprims.runtime import _native, cpu
+from hlprims.registry.recipe import Recipe
+from hlprims.runtime import _native
 from hlprims.runtime.recent import Recent
 from hlprims.schedules.knobs.base import Knobs
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """What a user asked for. It holds nothing of this machine, so a plan pickles as one."""
-
-    primitive: str
-    problem: Problem
-    algorithm: str = "auto"
-    isa: str | None = None
-    schedule: Knobs | str | None = None
-
-    def job(self, constants: Sequence[str] = ()) -> Job:
-        target = kernels.host_target(cpu.choose_isa(self.isa))
-        primitive = PRIMITIVES[self.primitive]
-        return primitive.job(self.problem, target, self.algorithm, self.schedule, constants)
+__all__ = ["Plan", "Recipe"]
 
 
 @dataclass(frozen=True)
@@ -53,23 +40,15 @@ class Plan:
     def __init__(
         self, recipe: Recipe, constants: Mapping[str, Array], job: Job | None = None
     ) -> None:
-        self._recipe, self._constants = recipe, dict(constants)
+        self._recipe = recipe
         self._job = job = job or recipe.job(tuple(constants))
         self._kernels = {name: kernels.load(j) for name, j in {"": job, **job.packings}.items()}
-        self._packed = {
-            tensor.name: self._pack(tensor, constants[tensor.name])
-            for tensor in recipe.problem.inputs
-            if tensor.name in constants
-        }
-        self._reads_out = any(tensor.name == PREVIOUS_OUT for tensor in recipe.problem.inputs)
-        self._checks_values = recipe.problem.checks_values
-        self._sizes: Recent[_Bound] = Recent(64)
-        self._last = self._bind(recipe.problem)
+        self._prepare(recipe.problem, constants)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         # The C runtime takes the arrays if they are just like those of the last call.
         bound = self._last
-        if not self._checks_values and (out is not None or not self._reads_out):
+        if not self._checks_values and (out is not None or not self._looks_at_out):
             if len(bound.allocators) == 1:
                 result = bound.allocators[0]() if out is None else out
                 if bound.call.run(*arrays, result):
@@ -89,6 +68,7 @@ class Plan:
         return (
             f"{recipe.primitive} {recipe.problem}\n"
             f"  arguments: {', '.join(tensor.name for tensor in self._last.inputs)}\n"
+            f"  any size:  {', '.join(size.label for size in sizes.free_sizes(recipe.problem))}\n"
             f"  algorithm: {job.algorithm.name}\n"
             f"  target:    {job.target.name}\n"
             f"  schedule:  {job.knobs}, {origin}"
@@ -96,6 +76,21 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self._recipe, self._constants)
+
+    def _prepare(self, problem: Problem, constants: Mapping[str, Array]) -> None:
+        self._problem, self._constants = problem, dict(constants)
+        self._packed = {
+            tensor.name: self._pack(tensor, constants[tensor.name])
+            for tensor in problem.inputs
+            if tensor.name in constants
+        }
+        self._reads_out = any(tensor.name == PREVIOUS_OUT for tensor in problem.inputs)
+        self._checks_values = problem.checks_values
+        # The input of a strided window may have several sizes for one size of gradient.
+        self._sized_by_out = sizes.hidden_sizes(problem, [t.name for t in problem.inputs])
+        self._looks_at_out = self._reads_out or bool(self._sized_by_out)
+        self._sizes: Recent[_Bound] = Recent(64)
+        self._last = self._bind(problem)
 
     def _pack(self, tensor: Tensor, array: Array) -> Array:
         if tensor.name not in self._job.packings:
@@ -107,26 +102,27 @@ class Plan:
         _must_run(call, np_arrays.conformed(array, tensor), result)
         return result
 
+    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Call:
+        job = replace(self._job, problem=problem.canonical())
+        return binding.bind(job, self._kernels, inputs, problem.outputs, self._packed)
+
     def _bind(self, problem: Problem) -> _Bound:
         inputs = tuple(t for t in problem.inputs if t.name not in (*self._packed, PREVIOUS_OUT))
-        job = replace(self._job, problem=problem.canonical())
-        call = binding.DECLINES_ALL
-        if not problem.empty:
-            call = binding.bind(job, self._kernels, inputs, problem.outputs, self._packed)
+        call = binding.DECLINES_ALL if problem.empty else self._call(problem, inputs)
         return _Bound(problem, inputs, call, tuple(map(np_arrays.allocator, problem.outputs)))
 
-    def _bound_for(self, arrays: Sequence[Array]) -> _Bound:
-        shapes = tuple(array.shape for array in arrays)
+    def _bound_for(self, arrays: Sequence[Array], out: Any) -> _Bound:
+        named = {t.name: array.shape for t, array in zip(self._last.inputs, arrays, strict=True)}
+        if self._sized_by_out and out is not None:
+            first = out[0] if isinstance(out, tuple | list) and out else out
+            named[self._problem.outputs[0].name] = np_arrays.as_array("out", first).shape
+        shapes = tuple(named.values())
         if bound := self._sizes.get(shapes):
             return bound
-        problem = self._recipe.problem
-        sizes: dict[str, int] = {}
-        for tensor, shape in reversed(list(zip(self._last.inputs, shapes, strict=True))):
-            if len(shape) == len(tensor.shape):
-                sizes |= dict(zip(tensor.labels, shape, strict=False))
-        bound = self._bind(problem.resized({k: sizes[k] for k in problem.dynamic if k in sizes}))
-        for tensor, shape in zip(bound.inputs, shapes, strict=True):
-            _check_shape(tensor.name, shape, tensor)
+        constants = {name: array.shape for name, array in self._constants.items()}
+        bound = self._bind(sizes.fitted(self._problem, named | constants))
+        for tensor in bound.inputs:
+            _check_shape(tensor.name, named[tensor.name], tensor)
         for tensor in bound.problem.inputs:
             if tensor.name in self._constants:
                 _check_shape(tensor.name, self._constants[tensor.name].shape, tensor)
@@ -140,7 +136,7 @@ class Plan:
                 f"the plan takes {len(names)} arrays ({', '.join(names)}), not {len(given)}"
             )
         arrays = list(map(np_arrays.as_array, names, given))
-        self._last = bound = self._bound_for(arrays)
+        self._last = bound = self._bound_for(arrays, out)
         problem = bound.problem
         for tensor, array in zip(bound.inputs, arrays, strict=True):
             if not tensor.casts:

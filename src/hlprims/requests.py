@@ -5,14 +5,19 @@ and `plan` takes it instead.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
 from hlprims.arrays import Array, Blocked, Constant, as_array, dtype_of
-from hlprims.plans import Plan, Recipe
+from hlprims.plans import Plan
+from hlprims.problems import sizes
 from hlprims.problems.problem import Problem
+from hlprims.registry.job import Job
+from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.runtime.recent import Recent
 from hlprims.schedules.knobs.base import Knobs
@@ -20,7 +25,19 @@ from hlprims.schedules.knobs.base import Knobs
 Arguments = ParamSpec("Arguments")
 Schedule = Knobs | str | None
 
+MAX_KERNELS_PER_LAYER = 4
+"""What a plain function compiles for one layer over all sizes, weight packing included."""
+
 _plans: Recent[Plan] = Recent(512)
+_layers: Recent[frozenset[Job]] = Recent(512)
+"""The specialised kernels that each layer has been given."""
+
+
+class Precompiled(ABC):
+    """A kernel that was built earlier, which `plan` takes in place of a primitive."""
+
+    @abstractmethod
+    def _plan(self, arrays: Sequence[Any], dynamic: Any, **options: Any) -> Plan: ...
 
 
 class Request(NamedTuple):
@@ -50,7 +67,7 @@ def primitive(gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
             *map(_signature, arrays),
             _signature(request.out),
         )
-        known = _plans.get(key) or _plans.put(key, Plan(_recipe(request), {}))
+        known = _plans.get(key) or _plans.put(key, _plan_for_call(_recipe(request)))
         return known(*arrays, out=request.out)
 
     run.gather = gather  # type: ignore[attr-defined]
@@ -58,30 +75,68 @@ def primitive(gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
     return run
 
 
-def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+def plan(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    dynamic: bool | Sequence[str] = False,
+    **kwargs: Any,
+) -> Plan:
     """Check, compile and pack once for `function(*args, **kwargs)`, and return a plan to call.
 
     Arrays wrapped in `hp.constant` become part of the plan. The others are only examples of shape,
-    type and layout, and the plan takes them at each call, in order, with any batch size.
+    type and layout, and the plan takes them at each call, in order, with any batch size. With
+    `dynamic=True` it takes any size of map too, or with a list such as `["ih"]` only those sizes.
     """
+    if isinstance(function, Precompiled):
+        return function._plan(args, dynamic, **kwargs)
     if not hasattr(function, "gather"):
         raise TypeError(f"plan takes a primitive such as hp.conv first, not {function!r}")
     request = function.gather(*args, **kwargs)
     constants = {name: a.array for name, a in request.arrays.items() if isinstance(a, Constant)}
-    return Plan(_recipe(request), constants)
+    recipe = _recipe(request)
+    return Plan(replace(recipe, problem=sizes.with_dynamic(recipe.problem, dynamic)), constants)
+
+
+def _plan_for_call(recipe: Recipe) -> Plan:
+    """Specialise a layer for its first few sizes, and then use one kernel for all others."""
+    job = recipe.job()
+    if isinstance(recipe.schedule, Knobs):  # it was chosen for this size
+        return Plan(recipe, {}, job)
+    try:
+        general = replace(recipe, problem=recipe.problem.with_dynamic_sizes())
+        layer = replace(general, problem=general.problem.nominal(), isa=job.target.name)
+        before = _layers.get(layer) or frozenset()
+        compiled = before | _kernels_of(job)
+        if before and compiled != before:
+            fallback = general.job()
+            if len(compiled | _kernels_of(fallback)) > MAX_KERNELS_PER_LAYER:
+                return Plan(general, {}, fallback)
+        _layers.put(layer, compiled)
+    except ValueError:
+        pass  # the algorithm or schedule that was asked for needs its sizes beforehand
+    return Plan(recipe, {}, job)
+
+
+def _kernels_of(job: Job) -> frozenset[Job]:
+    return frozenset(part.nominal() for part in job.with_packings())
 
 
 def _recipe(request: Request) -> Recipe:
     arrays = {name: as_array(name, value) for name, value in request.arrays.items()}
     out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked) else {}
     problem = request.describe(arrays | out, *request.options)
+    check_examples(problem, arrays)
+    return Recipe(request.primitive, problem, request.algorithm, request.isa, request.schedule)
+
+
+def check_examples(problem: Problem, arrays: Mapping[str, Array]) -> None:
     for tensor in problem.inputs:
         if tensor.name in arrays:
             if not tensor.casts:
                 dtype_of(tensor.name, arrays[tensor.name], [tensor.dtype])
             if (shape := arrays[tensor.name].shape) != tensor.shape:
                 raise ValueError(f"{tensor.name} must have shape {tensor.shape}, not {shape}")
-    return Recipe(request.primitive, problem, request.algorithm, request.isa, request.schedule)
 
 
 def _signature(array: Array | object) -> Hashable:

@@ -1,0 +1,129 @@
+"""Every primitive in the registry as a standard Halide generator. Importing this registers them.
+
+A generator is the pipeline that a plan would compile, with the packing of weights as its first
+stage. `stage=pack_w` and `stage=packed` give the two apart, so that weights are packed once.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import halide as hl
+
+from hlprims.generators import pipeline, storage
+from hlprims.problems.checks import one_of
+from hlprims.problems.tensor import Tensor
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.job import Job
+from hlprims.registry.primitive import Option, Primitive
+from hlprims.registry.recipe import COMMON_OPTIONS, Recipe
+from hlprims.schedules.targets import TARGETS, Target
+
+_FLAGS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+class _Generator:
+    """The methods of every generator. Halide adds its own base class, and the parameters."""
+
+    primitive: Primitive
+
+    def configure(self: Any) -> None:
+        keys = [*COMMON_OPTIONS, *self.primitive.options]
+        recipe = described(self.primitive.name, {key: getattr(self, key) for key in keys})
+        stage = self.stage or "whole"
+        constants = self.primitive.weights if stage != "whole" else ()
+        job = recipe.job(constants, _nearest_target(self.target()))
+        packable = [name for name in job.packings if name in self.primitive.weights]
+        one_of("stage", stage, ["whole", "packed", *(f"pack_{name}" for name in packable)])
+        self.example = job = job.packings.get(stage.removeprefix("pack_"), job)
+        self.packs = [name for name in job.packings if stage == "whole" or name not in packable]
+
+        for tensor in _given(job, self.packs):
+            kind = storage.halide_type(tensor), len(tensor.digits)
+            self.add_input(f"{tensor.name}_buffer", hl.InputBuffer(*kind))
+        for tensor in job.problem.outputs:
+            kind = storage.halide_type(tensor), len(tensor.digits)
+            self.add_output(f"{tensor.name}_buffer", hl.OutputBuffer(*kind))
+
+    def generate(self: Any) -> None:
+        job = self.example.nominal()
+        given, outputs = _given(job, self.packs), job.problem.outputs
+        sources = {tensor.name: getattr(self, f"{tensor.name}_buffer") for tensor in given}
+        funcs = [getattr(self, f"{tensor.name}_buffer") for tensor in outputs]
+        buffers = [*sources.values(), *(func.output_buffer() for func in funcs)]
+        sizes = pipeline.constrain([*given, *outputs], buffers, job.problem.dynamic)
+        for tensor in _given(self.example, self.packs):
+            sources[tensor.name].set_estimates(_region(tensor))
+            if tensor.packed:
+                sources[tensor.name].set_host_alignment(storage.CACHE_LINE)
+
+        parts = []
+        for name in self.packs:
+            packed = hl.Func(f"{name}_packed")
+            parts.append(pipeline.connect(job.packings[name], [sources[name]], [packed], sizes))
+            sources[name] = packed
+        parts.append(pipeline.connect(job, list(sources.values()), funcs, sizes))
+        for tensor, func in zip(self.example.problem.outputs, funcs, strict=True):
+            func.set_estimates(_region(tensor))
+        if self.using_autoscheduler():
+            return
+        for part in parts[:-1]:
+            _store_whole(part.outputs[0].func, part.outputs[0].tensor, sizes)
+        for part in parts:
+            pipeline.schedule(part)
+
+
+def described(name: str, parameters: Mapping[str, str]) -> Recipe:
+    """Read a generator's parameters, of which an empty one has its default."""
+    options = {**COMMON_OPTIONS, **PRIMITIVES[one_of("the generator", name, PRIMITIVES)].options}
+    given = {one_of(f"a parameter of {name}", k, options): v for k, v in parameters.items() if v}
+    return Recipe.described(name, {key: _value(key, given[key], options[key]) for key in given})
+
+
+def _region(tensor: Tensor) -> list[tuple[int, int]]:
+    return [(0, extent) for extent in reversed(tensor.extents)]
+
+
+def _given(job: Job, packs: list[str]) -> list[Tensor]:
+    """Return the inputs as the caller holds them."""
+    return [
+        replace(job.packings[t.name].inputs[0], name=t.name) if t.name in packs else t
+        for t in job.inputs
+    ]
+
+
+def _store_whole(func: hl.Func, tensor: Tensor, sizes: Mapping[str, hl.Expr]) -> None:
+    """Give a stage the bounds that it has as a buffer, so that its addresses fold the same."""
+    func.compute_root()
+    for var, digit in zip(func.args(), reversed(tensor.digits), strict=True):
+        size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
+        func.bound(var, 0, digit.size or (size + digit.step - 1) // digit.step)
+
+
+def _nearest_target(given: hl.Target) -> Target:
+    """Return the target whose schedules suit Halide's, which is the one that is compiled for."""
+    features = str(given).split("-")
+    if any(re.match("avx512_(?!knl)|avx10", feature) for feature in features):
+        return TARGETS["avx512"]
+    if any(re.match("avx2|avx512|avxvnni", feature) for feature in features):
+        return TARGETS["avx2"]
+    return TARGETS["sse41" if given.arch == hl.TargetArch.X86 else "generic"]
+
+
+def _value(key: str, text: str, option: Option) -> Any:
+    """Read a parameter. All are strings to Halide, which would take "false" to be true."""
+    if isinstance(option.default, str):
+        return text
+    if isinstance(option.default, bool) or (key == "dynamic" and text.lower() in _FLAGS):
+        return _FLAGS[one_of(key, text.lower(), _FLAGS)]
+    return re.split(r",(?![^(]*\))", text)
+
+
+def _register(primitive: Primitive) -> Any:
+    keys = [*COMMON_OPTIONS, *primitive.options, "stage"]
+    members = {key: hl.GeneratorParam("") for key in keys} | {"primitive": primitive}
+    return hl.generator(name=primitive.name)(type(primitive.name, (_Generator,), members))
+
+
+GENERATORS = {name: _register(primitive) for name, primitive in PRIMITIVES.items()}

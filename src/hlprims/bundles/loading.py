@@ -1,0 +1,249 @@
+"""Calls a bundle from Python, with no Halide, compiler or cache."""
+
+import ctypes
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hlprims import arrays as np_arrays
+from hlprims import binding
+from hlprims.arrays import Array, Constant
+from hlprims.bundles import manifest as manifests
+from hlprims.bundles.manifest import Manifest, StoredProblem
+from hlprims.plans import Plan
+from hlprims.problems import sizes
+from hlprims.problems.checks import one_of
+from hlprims.problems.post import PREVIOUS_OUT
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import Tensor
+from hlprims.registry.job import Algorithm, Job
+from hlprims.requests import Precompiled, check_examples
+from hlprims.runtime import _native, cpu
+from hlprims.schedules.knobs.base import Fixed
+from hlprims.schedules.targets import TARGETS
+
+_FORMAT1_TARGETS = ("generic", "sse41", "avx2", "avx512")
+_RUN = -1
+
+
+class _Library:
+    """A bundle's code, loaded from the very bytes that were checked.
+
+    It stays loaded, and is unharmed when its file is built again or overwritten.
+    """
+
+    def __init__(self, name: str, content: bytes) -> None:
+        # The descriptor stays open, because the loader knows a library by its path.
+        handle = os.memfd_create(f"lib{name}.so")
+        with open(handle, "wb", closefd=False) as file:
+            file.write(content)
+        path = f"/proc/self/fd/{handle}"
+        call, packed_bytes, share_pool = (f"{name}_{f}" for f in manifests.LOADER_FUNCTIONS)
+        self.entry = _native.load(path, call)
+        library = ctypes.CDLL(path)
+        library[share_pool](ctypes.CDLL(_native.__file__).halide_do_par_for)
+        self.packed_bytes = library[packed_bytes]
+        self.packed_bytes.restype = ctypes.c_size_t
+
+
+_libraries: dict[str, _Library] = {}
+
+
+def load(folder: str | os.PathLike[str]) -> "Bundle":
+    """Load a bundle. Its kernels are the attributes of the result, and also its items by name."""
+    folder = Path(folder).absolute()
+    manifest = manifests.read(folder)
+    try:
+        content = (folder / manifest.library).read_bytes()
+    except FileNotFoundError:
+        raise manifests.damaged(folder, f"{manifest.library} is missing") from None
+    digest = hashlib.sha256(content).hexdigest()
+    if digest != manifest.library_sha256:
+        raise manifests.damaged(folder, f"{manifest.library} is not the library that was built")
+    _choose_target(manifest, None)
+    if digest not in _libraries:
+        _libraries[digest] = _Library(manifest.name, content)
+    return Bundle(folder, manifest)
+
+
+class Bundle:
+    """The kernels of a loaded bundle. It has no other public attribute, so any name can be one."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.__folder, self.__manifest = folder, manifest
+        kernels = (BundledKernel(folder, manifest, i) for i in range(len(manifest.kernels)))
+        self.__kernels = {kernel.__name__: kernel for kernel in kernels}
+
+    def __getattr__(self, name: str) -> "BundledKernel":
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def __getitem__(self, name: str) -> "BundledKernel":
+        try:
+            return self.__kernels[one_of("the kernel", name, self.__kernels)]
+        except ValueError as error:
+            raise KeyError(str(error)) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__kernels)
+
+    def __len__(self) -> int:
+        return len(self.__kernels)
+
+    def __dir__(self) -> list[str]:
+        return list(self.__kernels)
+
+    def __repr__(self) -> str:
+        title = f"bundle {self.__manifest.name} for {', '.join(self.__manifest.targets)}"
+        return "\n  ".join([title, *map(repr, self.__kernels.values())])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (self.__folder,)
+
+
+class BundledKernel(Precompiled):
+    """Call it with its arrays in order, and `out=` and `isa=` as for any primitive."""
+
+    def __init__(self, folder: Path, manifest: Manifest, index: int) -> None:
+        self._folder, self._manifest, self._index = folder, manifest, index
+        self._stored = manifest.kernels[index]
+        self._plans: dict[str, Plan] = {}
+        self._inputs = [t for t in self._stored.problem.inputs if t.name != PREVIOUS_OUT]
+        self.__name__ = self._stored.name
+
+    def __call__(self, *arrays: Any, out: Any = None, isa: str | None = None) -> Any:
+        self._check_count(arrays)
+        target = _choose_target(self._manifest, isa)
+        if target not in self._plans:
+            self._plans[target] = BundledPlan(self, self._stored.problem, {}, target)
+        return self._plans[target](*arrays, out=out)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(tensor.name for tensor in self._inputs)
+        return f"{self.__name__}({arguments}): {self._stored.problem}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (Bundle(self._folder, self._manifest), self.__name__)
+
+    def _plan(self, arrays: Sequence[Any], dynamic: Any, **options: Any) -> Plan:
+        self._check_count(arrays)
+        if extra := options.keys() - {"out", "isa"}:
+            raise TypeError(f"{extra.pop()} was settled when {self.__name__} was built")
+        problem = self._stored.problem
+        asked = sizes.with_dynamic(problem, dynamic)  # refuses a size that the kernel has fixed
+        if dynamic is True and all(label.endswith("mb") for label in asked.dynamic):
+            raise ValueError(f"{self.__name__} was built for one size; build it with dynamic sizes")
+        given = dict(zip((tensor.name for tensor in self._inputs), arrays, strict=True))
+        named = {name: np_arrays.as_array(name, value) for name, value in given.items()}
+        problem = sizes.fitted(problem, {name: array.shape for name, array in named.items()})
+        check_examples(problem, named)
+        constants = {name: named[name] for name in given if isinstance(given[name], Constant)}
+        return BundledPlan(self, problem, constants, options.get("isa"))
+
+    def _check_count(self, arrays: Sequence[Any]) -> None:
+        if len(arrays) != len(self._inputs):
+            names = ", ".join(tensor.name for tensor in self._inputs)
+            raise TypeError(
+                f"{self.__name__} takes {len(self._inputs)} arrays ({names}), not {len(arrays)}"
+            )
+
+
+class BundledPlan(Plan):
+    """A plan whose one step is the bundle's entry point, which packs and runs as it is asked."""
+
+    def __init__(
+        self,
+        kernel: BundledKernel,
+        problem: StoredProblem,
+        constants: Mapping[str, Array],
+        isa: str | None,
+    ) -> None:
+        self._kernel, self._isa = kernel, isa
+        self._library = _libraries[kernel._manifest.library_sha256]
+        self._target = _choose_target(kernel._manifest, isa)
+        self._prepare(problem, constants)
+
+    def __repr__(self) -> str:
+        kernel = self._kernel
+        return (
+            f"{kernel._stored.problem}\n"
+            f"  arguments: {', '.join(tensor.name for tensor in self._last.inputs)}\n"
+            f"  any size:  {', '.join(self._problem.dynamic)}\n"
+            f"  target:    {self._target}\n"
+            f"  schedule:  {kernel._stored.schedules[self._target]}, "
+            f"from {kernel.__name__} in the bundle {kernel._manifest.name}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert isinstance(self._problem, StoredProblem)
+        return _replan, (self._kernel, self._problem.values, self._constants, self._isa)
+
+    def _pack(self, tensor: Tensor, array: Array) -> Array:
+        request = self._request(self._problem, self._problem.inputs.index(tensor))
+        count = self._library.packed_bytes(request.ctypes)
+        packed = Tensor("packed", (-(-count // 64), 64), dtype="uint8")
+        result = np_arrays.allocator(packed)()
+        call = self._bound_call(request, _Arguments((tensor,), (packed,)), [tensor], {})
+        if not (count and call.run(np_arrays.conformed(array, tensor), result)):
+            raise ValueError(f"{tensor.name} with shape {tensor.shape} cannot be packed")
+        return result
+
+    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Call:
+        return self._bound_call(self._request(problem, _RUN), problem, inputs, self._packed)
+
+    def _request(self, problem: Problem, action: int) -> Any:
+        assert isinstance(problem, StoredProblem)
+        mask = sum(1 << i for i, t in enumerate(problem.inputs) if t.name in self._constants)
+        head = [self._kernel._index, _FORMAT1_TARGETS.index(self._target), action]
+        return np.array([*head, mask, mask >> 32, *problem.values.values()]).astype(np.int32)
+
+    def _bound_call(
+        self, request: Any, problem: Problem, inputs: Sequence[Tensor], held: Mapping[str, Array]
+    ) -> _native.Call:
+        first = Tensor("request", request.shape, dtype="int32")
+        arguments = _Arguments((first, *problem.inputs), problem.outputs)
+        job = Job(Algorithm("bundled", "", "", Fixed), arguments, Fixed(), TARGETS[self._target])
+        constants = {"request": request, **held}
+        return binding.bind(job, {"": self._library.entry}, inputs, problem.outputs, constants)
+
+
+@dataclass(frozen=True)
+class _Arguments(Problem):
+    """What the entry point takes, in the form that `binding` knows."""
+
+    taken: tuple[Tensor, ...]
+    written: tuple[Tensor, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(tensor.name for tensor in self.taken + self.written)
+
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return self.taken
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return self.written
+
+
+def _replan(kernel: BundledKernel, sizes: Mapping[str, int], constants: Any, isa: Any) -> Plan:
+    problem = kernel._stored.problem.resized(sizes)
+    check_examples(problem, constants)  # the bundle may have been built again since
+    return BundledPlan(kernel, problem, constants, isa)
+
+
+def _choose_target(manifest: Manifest, isa: str | None) -> str:
+    if isa is not None:
+        return one_of(f"isa, in the bundle {manifest.name},", cpu.choose_isa(isa), manifest.targets)
+    for usable in reversed(cpu.usable_isas()):
+        if usable in manifest.targets:
+            return usable
+    raise RuntimeError(
+        f"the bundle {manifest.name} needs {manifest.targets[0]}, "
+        f"but this CPU and HLPRIMS_MAX_ISA allow at most {cpu.usable_isas()[-1]}"
+    )

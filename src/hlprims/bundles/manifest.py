@@ -1,0 +1,195 @@
+"""The manifest: all that Python must know to call a bundle, without the code that built it.
+
+Format 1 is frozen, but for new keys that a reader may ignore. A shape's entry is a number, or
+`[label, offset, divisor]` for `(size + offset) // divisor`.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from hlprims.bundles.spec import Kernel, Spec
+from hlprims.problems import sizes
+from hlprims.problems.problem import Problem
+from hlprims.problems.sizes import Length, Size, Stair
+from hlprims.problems.tensor import Digit, Tensor
+
+FILE = "manifest.json"
+FORMAT = 1
+NAME_KEY = "hlprims_bundle"
+LOADER_FUNCTIONS = ("format1_call", "format1_packed_bytes", "format1_share_pool")
+MAX_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    tensor: Tensor
+    shape: tuple[int | Stair, ...]
+
+    def at(self, values: Mapping[str, int]) -> Tensor:
+        shape = tuple(n if isinstance(n, int) else n.at(values) for n in self.shape)
+        return replace(self.tensor, shape=shape)
+
+
+@dataclass(frozen=True)
+class StoredProblem(Problem):
+    """A problem of which only the arrays and the rules for their sizes are left."""
+
+    text: str
+    sizes: tuple[Size, ...]
+    """The example of each is its present value."""
+    stored_inputs: tuple[StoredTensor, ...]
+    stored_outputs: tuple[StoredTensor, ...]
+
+    def __post_init__(self) -> None:
+        values = self.values
+        for size in self.sizes:
+            label, value = size.label, size.example
+            if not size.least <= value <= size.most:
+                raise ValueError(f"{label} must be from {size.least} to {size.most}, not {value}")
+            if size.follows and value not in (1, values[size.follows]):
+                raise ValueError(
+                    f"{label.rpartition('_')[0]} has a batch of {value}, "
+                    f"which does not broadcast to {values[size.follows]}"
+                )
+        self.check_sizes()
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def values(self) -> dict[str, int]:
+        return {size.label: size.example for size in self.sizes}
+
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return tuple(stored.at(self.values) for stored in self.stored_inputs)
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return tuple(stored.at(self.values) for stored in self.stored_outputs)
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        changed = (
+            replace(size, example=sizes.get(size.label, size.example)) for size in self.sizes
+        )
+        return replace(self, sizes=tuple(changed))
+
+
+@dataclass(frozen=True)
+class StoredKernel:
+    name: str
+    problem: StoredProblem
+    schedules: Mapping[str, str]
+    """By target, and only for people to read."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    targets: tuple[str, ...]
+    library: str
+    library_sha256: str
+    kernels: tuple[StoredKernel, ...]
+
+
+def write(spec: Spec, library: str, content: bytes) -> bytes:
+    table = {
+        NAME_KEY: spec.name,
+        "format": FORMAT,
+        "built_by": f"hlprims {importlib.metadata.version('hlprims')}",
+        "targets": spec.targets,
+        "library": library,
+        "library_sha256": hashlib.sha256(content).hexdigest(),
+        "kernels": list(map(_kernel_table, spec.kernels)),
+    }
+    return json.dumps(table | {"sha256": _digest(table)}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / FILE
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a bundle: there is no {path}")
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES)
+    try:
+        table = json.loads(data)
+        name, version = table[NAME_KEY], table["format"]
+        if version <= FORMAT:
+            if table.pop("sha256") != _digest(table):
+                raise ValueError("it has been changed")
+            kernels = tuple(map(_kernel, table["kernels"]))
+            targets = tuple(table["targets"])
+            return Manifest(name, targets, table["library"], table["library_sha256"], kernels)
+    except (LookupError, RecursionError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise damaged(folder, f"{FILE}: {cause}") from None
+    raise ValueError(
+        f"the bundle in {folder} has format {version}, which is newer than the {FORMAT} that this "
+        "hlprims reads; upgrade hlprims, or build the bundle again"
+    )
+
+
+def damaged(folder: Path, cause: str) -> ValueError:
+    return ValueError(f"the bundle in {folder} is damaged ({cause}); build it again")
+
+
+def _digest(table: Mapping[str, Any]) -> str:
+    """Hash the content and not the text, which an editor or a checkout may change."""
+    return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()
+
+
+def _kernel_table(kernel: Kernel) -> dict[str, Any]:
+    problem = kernel.recipe.problem
+    tensors = list(map(_tensor_table, problem.inputs + problem.outputs, sizes.own_lengths(problem)))
+    return {
+        "name": kernel.name,
+        "op": kernel.recipe.primitive,
+        "problem": str(problem),
+        "schedules": {t: f"{job.algorithm.name}, {job.knobs}" for t, job in kernel.jobs.items()},
+        "sizes": list(map(asdict, sizes.free_sizes(problem))),
+        "inputs": tensors[: len(problem.inputs)],
+        "outputs": tensors[len(problem.inputs) :],
+    }
+
+
+def _tensor_table(tensor: Tensor, shape: Sequence[Length]) -> dict[str, Any]:
+    def entry(length: Length) -> int | Stair:
+        if length.stairs and length != Length(1, length.stairs[:1]):
+            raise ValueError(f"an axis of {tensor.name} depends on more than one size")
+        return length.stairs[0] if length.stairs else length.scale
+
+    layout = tensor.layout
+    return {
+        "name": tensor.name,
+        "dtype": tensor.dtype,
+        "shape": list(map(entry, shape)),
+        "layout": layout if isinstance(layout, str) else [[d.axis, d.step, d.size] for d in layout],
+        "in_place": tensor.in_place,
+        "casts": tensor.casts,
+    }
+
+
+def _kernel(table: Mapping[str, Any]) -> StoredKernel:
+    free = tuple(
+        Size(s["label"], s["example"], s["least"], s["most"], s["follows"]) for s in table["sizes"]
+    )
+    problem = StoredProblem(
+        f"{table['op']} {table['problem']}",
+        free,
+        tuple(map(_tensor, table["inputs"])),
+        tuple(map(_tensor, table["outputs"])),
+        dynamic=tuple(size.label for size in free),
+    )
+    return StoredKernel(table["name"], problem, table["schedules"])
+
+
+def _tensor(table: Mapping[str, Any]) -> StoredTensor:
+    shape = tuple(n if isinstance(n, int) else Stair(*n) for n in table["shape"])
+    labels = tuple(n.label if isinstance(n, Stair) and n == Stair(n.label) else "" for n in shape)
+    layout = table["layout"]
+    layout = layout if isinstance(layout, str) else tuple(Digit(*digit) for digit in layout)
+    flags = {"in_place": table["in_place"], "casts": table["casts"]}
+    return StoredTensor(Tensor(table["name"], (), layout, table["dtype"], labels, **flags), shape)

@@ -1,0 +1,136 @@
+"""What a bundle is to hold, and how that is read from a TOML file."""
+
+import contextlib
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hlprims.problems.checks import one_of
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.job import Job
+from hlprims.registry.recipe import Recipe
+from hlprims.runtime import cpu
+from hlprims.schedules.targets import TARGETS
+
+DEFAULT_TARGETS = ("sse41", "avx2", "avx512")
+MAX_KERNELS = 2000
+MAX_NAME = 63
+MAX_FILE_BYTES = 4 << 20
+
+_KEYWORDS = frozenset(
+    """auto break case char const continue default do double else enum extern float for goto if
+    inline int long register restrict return short signed sizeof static struct switch typedef union
+    unsigned void volatile while""".split()  # noqa: SIM905
+)
+_TAKEN = ("c", "m", "dl", "pthread", "stddef", "stdint", "halide", "hlp")
+"""A bundle of such a name would hide a library, a header or a symbol that it needs."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    recipe: Recipe
+    weights: tuple[str, ...]
+    """The inputs that are expected to stay the same, and so can be packed beforehand."""
+    jobs: Mapping[str, Job]
+    """By target."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    targets: tuple[str, ...]
+    kernels: tuple[Kernel, ...]
+
+    def __post_init__(self) -> None:
+        if identifier("the bundle's name", self.name) in _TAKEN:
+            raise ValueError(f"the bundle's name {self.name!r} is taken by something that it needs")
+        check_count(len(self.kernels))
+        names: set[str] = set()
+        for kernel in self.kernels:
+            if identifier("a kernel's name", kernel.name) in names:
+                raise ValueError(f"two kernels are named {kernel.name!r}")
+            names.add(kernel.name)
+
+
+def identifier(what: str, name: Any) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(
+            f"{what} must be a C identifier (ASCII letters, digits and _, not starting with a "
+            f"digit), not {name!r}"
+        )
+    if name in _KEYWORDS:
+        raise ValueError(f"{what} must be a C identifier, and {name!r} is a keyword")
+    if len(name) > MAX_NAME:
+        raise ValueError(f"{what} must have at most {MAX_NAME} characters, not {len(name)}")
+    return name
+
+
+def check_count(kernels: int) -> None:
+    if not 1 <= kernels <= MAX_KERNELS:
+        raise ValueError(f"a bundle holds from 1 to {MAX_KERNELS} kernels, not {kernels}")
+
+
+def targets_from(given: Any) -> tuple[str, ...]:
+    """Return the targets without repeats, the best last."""
+    if not isinstance(given, list | tuple) or not given:
+        raise ValueError(f'targets must be a list such as ["avx2", "avx512"], not {given!r}')
+    named = {one_of("a target", target, cpu.ISAS) for target in given}
+    return tuple(isa for isa in cpu.ISAS if isa in named)
+
+
+@contextlib.contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"{place}: {error}"
+        ) from None
+
+
+def read(path: Path) -> Spec:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    with blaming(str(path)):
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than the {MAX_FILE_BYTES >> 20} MiB limit")
+        try:
+            return _from_table(tomllib.loads(data.decode("utf-8-sig")))
+        except UnicodeDecodeError:
+            raise ValueError("TOML must be saved as UTF-8") from None
+        except RecursionError:
+            raise ValueError("its brackets are nested too deeply") from None
+
+
+def _from_table(table: Mapping[str, Any]) -> Spec:
+    for key in table:
+        one_of("a key at the top", key, ("name", "targets", "kernel"))
+    if "name" not in table:
+        raise ValueError('the bundle needs a name, such as name = "mynet", before any [[kernel]]')
+    entries = table.get("kernel")
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("each kernel needs a [[kernel]] table, and there must be at least one")
+    check_count(len(entries))
+    targets = targets_from(table.get("targets", DEFAULT_TARGETS))
+    kernels = []
+    for number, entry in enumerate(entries, 1):
+        with blaming(f"kernel {entry.get('name', number)!r}"):
+            kernels.append(_kernel(dict(entry), targets))
+    return Spec(table["name"], targets, tuple(kernels))
+
+
+def _kernel(entry: dict[str, Any], targets: tuple[str, ...]) -> Kernel:
+    for key in ("name", "op"):
+        if key not in entry:
+            near = [k for k in entry if difflib.get_close_matches(k.lower(), [key], cutoff=0.7)]
+            hint = f"; did you mean {key!r} for {near[0]!r}?" if near else ""
+            raise ValueError(f"{key} is missing{hint}")
+    name = identifier("name", entry.pop("name"))
+    recipe = Recipe.described(entry.pop("op"), entry)
+    weights = PRIMITIVES[recipe.primitive].weights
+    return Kernel(name, recipe, weights, {t: recipe.job(weights, TARGETS[t]) for t in targets})

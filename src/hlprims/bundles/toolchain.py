@@ -1,0 +1,59 @@
+"""Links pipelines, their tables and the C runtime into a shared and a static library."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from hlprims import runtime
+
+TEMPLATES = Path(__file__).parent / "templates"
+_RUNTIME = Path(runtime.__file__).parent / "c"
+
+
+def compiler() -> list[str]:
+    """Return the C compiler's command, having checked that all the tools are there."""
+    command = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    for tool in (command[0], "objcopy", "ar"):
+        if not shutil.which(tool):
+            raise RuntimeError(
+                f"building a bundle needs a C compiler and binutils, and there is no `{tool}` "
+                "on PATH"
+            )
+    return command
+
+
+def link(
+    name: str,
+    source: str,
+    objects: Sequence[str],
+    exports: Sequence[str],
+    renamed: Mapping[str, str],
+    folder: Path,
+) -> tuple[bytes, bytes]:
+    """Return the shared and the static library. `objects` are files in the scratch `folder`."""
+
+    def run(*command: str | Path) -> None:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"{command[0]} could not build the bundle: {done.stderr.strip()}")
+
+    cc = compiler()
+    (folder / "tables.c").write_text(f'#include "dispatch.h"\n\n{source}')
+    (folder / "exports").write_text("\n".join([*exports, *renamed.values(), ""]))
+    (folder / "objects").write_text("\n".join(objects))
+    flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", f"-I{_RUNTIME}", f"-I{TEMPLATES}"]
+    flags += [f"-D{old}={new}" for old, new in renamed.items()]
+    run(*cc, *flags, "-c", "-Dhalide_do_par_for=hlp_own_pool", _RUNTIME / "pool.c")
+    parts = [_RUNTIME / part for part in ("cpu.c", "errors.c", "scratch.c")]
+    sources = [folder / "tables.c", TEMPLATES / "dispatch.c", *parts]
+    run(*cc, *flags, "-r", "-nostdlib", "-o", "whole.o", *sources, "pool.o", "@objects")
+
+    # All but the interface becomes local, so that a program can hold two bundles, and Halide too.
+    run("objcopy", "--keep-global-symbols=exports", "--strip-debug", "whole.o", f"{name}_all.o")
+    run("ar", "rcsD", "static.a", f"{name}_all.o")
+    shared = ["-shared", "-s", f"-Wl,-soname,lib{name}.so,-z,noexecstack,-z,defs"]
+    run(*cc, *shared, "-o", "shared.so", f"{name}_all.o", "-pthread", "-lm")
+    return (folder / "shared.so").read_bytes(), (folder / "static.a").read_bytes()

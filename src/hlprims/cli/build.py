@@ -1,0 +1,58 @@
+"""Build a bundle: a small library of your kernels, for C and for Python."""
+
+import argparse
+import signal
+from pathlib import Path
+
+from hlprims.bundles import building, folder, spec
+from hlprims.cli.display import print_table, printable, progress
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.primitive import Option
+from hlprims.registry.recipe import COMMON_OPTIONS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", nargs="?", type=Path, metavar="KERNELS.toml")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="the bundle's folder")
+    parser.add_argument("--list", action="store_true", help="show the generators and parameters")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.list:
+        _list_generators()
+        return 0
+    if not arguments.spec or not arguments.output:
+        raise ValueError(
+            "build needs a description and a folder: hlprims build KERNELS.toml -o DIR"
+        )
+    bundle = spec.read(arguments.spec)
+    steps = building.steps(bundle, arguments.output)
+    # Being told to stop must undo as much as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for _ in progress(steps, building.count_steps(bundle), "Building"):
+            pass
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    library = arguments.output / folder.paths(bundle.name).shared
+    count = f"{len(bundle.kernels)} kernel{'s' * (len(bundle.kernels) > 1)}"
+    size = f"{library.stat().st_size / 1e3:.0f} kB"
+    print(f"{printable(str(library))}: {count} for {', '.join(bundle.targets)}, {size}")
+    return 0
+
+
+def _list_generators() -> None:
+    def row(generator: str, key: str, option: Option) -> list[str]:
+        default = option.default
+        shown = str(default).lower() if isinstance(default, bool | str) else ""
+        return [generator, key, shown, option.help]
+
+    rows = [row("(every one)", key, option) for key, option in COMMON_OPTIONS.items()]
+    stage = "whole, or pack_w and then packed; a bundle has all three, and no such key"
+    rows.append(["(every one)", "stage", "whole", stage])
+    for primitive in PRIMITIVES.values():
+        algorithms = ", ".join(dict.fromkeys(a.name for a in primitive.algorithms))
+        rows.append([primitive.name, "algorithm", "auto", algorithms])
+        rows += [row("", key, option) for key, option in primitive.options.items()]
+    print_table(["generator", "parameter", "default", "meaning"], rows)

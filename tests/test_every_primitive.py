@@ -1,0 +1,115 @@
+"""What every entry of the registry must be: a generator, a part of a bundle, and any size."""
+
+import contextlib
+from dataclasses import replace
+
+import halide as hl
+import numpy as np
+import pytest
+from support import BEST
+
+import hlprims as hp
+from hlprims import arrays
+from hlprims.bundles import building
+from hlprims.bundles.spec import Kernel, Spec
+from hlprims.generators.standard import GENERATORS
+from hlprims.measure.trial import Trial, job_for
+from hlprims.problems import sizes
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.recipe import Recipe
+
+# A primitive is given the first of these that it can read.
+TEXTS = (
+    "mb2ic8oc16ih9iw11kh3sh2ph1",
+    "mb2ic20ih9iw11kh3sh2ph1",
+    "13x9:9x21",
+    "2x5x4x3",
+)
+
+every_primitive = pytest.mark.parametrize("name", PRIMITIVES)
+
+
+def text_for(name):
+    for text in TEXTS:
+        with contextlib.suppress(ValueError):
+            PRIMITIVES[name].problem(text)
+            return text
+    pytest.fail(f"add a problem of {name} to TEXTS")
+
+
+def dynamic_recipe(name):
+    return Recipe.described(name, {"problem": text_for(name), "dynamic": True})
+
+
+def trials(recipe):
+    """Yield trials from the least size up, all on the kernel of the first."""
+    free = [size for size in sizes.free_sizes(recipe.problem) if not size.follows]
+    assert len(free) > 1, "it has no dynamic size but the batch"
+    job = job_for(recipe)
+    for turn, extras in enumerate([(0,), (1, 0, 2), (0, 2, 1, 5), (2, 52, 33, 70)]):
+        problem = recipe.problem.resized(
+            {s.label: max(s.least, 1) + extras[i % len(extras)] for i, s in enumerate(free)}
+        )
+        sized = replace(recipe, problem=problem)
+        assert job_for(sized).nominal() == job.nominal()
+        yield Trial(sized, seed=turn)
+
+
+def check_with(trial, function, names):
+    """Put `function` in the place of the trial's plan, with these arrays."""
+    given = [
+        arrays.copied(trial.arrays[t.name], t) for t in trial.problem.inputs if t.name in names
+    ]
+    out = tuple(trial.outputs) if len(trial.outputs) > 1 else trial.outputs[0]
+    trial.run = lambda: function(*given, out=out)
+    trial.check()
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    recipes = {name: dynamic_recipe(name) for name in PRIMITIVES}
+    kernels = [Kernel(n, r, PRIMITIVES[n].weights, {BEST: job_for(r)}) for n, r in recipes.items()]
+    folder = tmp_path_factory.mktemp("every")
+    for _ in building.steps(Spec("every", (BEST,), tuple(kernels)), folder):
+        pass
+    return hp.load(folder)
+
+
+@every_primitive
+def test_any_size(name):
+    recipe = dynamic_recipe(name)
+    plan = hp.Plan(recipe, {})
+    for trial in trials(recipe):
+        trial.check()
+        check_with(trial, plan, trial.arrays)
+
+
+def test_in_a_bundle(bundle):
+    for name in PRIMITIVES:
+        for trial in trials(dynamic_recipe(name)):
+            check_with(trial, bundle[name], trial.arrays)
+
+
+@every_primitive
+def test_as_a_generator(name):
+    text = text_for(name)
+    trial = Trial(Recipe.described(name, {"problem": text}))
+    with hl.GeneratorContext(hl.get_jit_target_from_environment()):
+        generator = GENERATORS[name]({"problem": text})
+        function = generator.compile_to_callable()
+    job = generator.example
+
+    def call(*given, out):
+        inputs = [job.packings[t.name].inputs[0] if t.packed else t for t in job.inputs]
+        tensors = zip([*given, *trial.outputs], [*inputs, *job.problem.outputs], strict=True)
+        function(*(as_buffer(array, tensor) for array, tensor in tensors))
+
+    check_with(trial, call, trial.arrays)
+
+
+def as_buffer(array, tensor):
+    """View the same bytes with an axis for each digit of the tensor's storage."""
+    bits = f"uint{8 * array.dtype.itemsize}" if tensor.dtype == "bfloat16" else tensor.dtype
+    flat = arrays.storage_of(array).ravel("K")
+    assert np.shares_memory(flat, arrays.storage_of(array))
+    return flat.view(bits).reshape(tensor.extents)

@@ -1,0 +1,62 @@
+"""The generators, as Halide's users meet them: on the command line and in CMake."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import halide as hl
+import pytest
+from programs import run, tool
+
+import hlprims
+from hlprims.cli import main
+from hlprims.registry import PRIMITIVES
+
+GENERATE = (sys.executable, "-m", "hlprims.generators")
+CONV = ("-g", "conv", "problem=ic8oc16ih6kh3ph1")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are x86")
+def test_the_command_line_schedules_for_the_target(tmp_path):
+    target = "target=x86-64-linux-avx-f16c-fma-avx2-no_runtime"
+    options = ["bias=false", "post=clip(0,6),add", "dynamic=ih"]
+    run(
+        *GENERATE, *CONV, "-o", tmp_path, "-e", "c_header,assembly", "-f", "layer", target, *options
+    )
+    header, code = ((tmp_path / f"layer.{kind}").read_text() for kind in "hs")
+    (declaration,) = [line for line in header.splitlines() if line.startswith("int layer(")]
+    assert declaration.count("halide_buffer_t") == 4
+    assert "post1" in declaration and "bias" not in declaration
+    assert "vfmadd" in code and "%ymm" in code and "%zmm" not in code
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("layot=plain", "did you mean 'layout'"), ("bias=maybe", "bias must be one of 'true'")],
+)
+def test_a_wrong_parameter_is_one_line(tmp_path, word, message):
+    command = [*GENERATE, *CONV, "-o", tmp_path, "target=host", word]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_add_halide_library(tmp_path):
+    """The project packs weights with one generated library, and convolves with another."""
+    found = Path(hl.install_dir())
+    packages = (found.parent, Path(hlprims.__file__).parent.parent)
+    run(
+        *(tool("cmake"), "-S", Path(__file__).parent.parent / "examples/halide", "-B", tmp_path),
+        f"-DCMAKE_PREFIX_PATH={next(found.glob('lib*/cmake'))}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DHalide_PYTHON_LAUNCHER=env;PYTHONPATH={':'.join(map(str, packages))}",
+    )
+    run(tool("cmake"), "--build", tmp_path)
+    assert run(tmp_path / "layer") == "corner 33, middle 73\n"
+
+
+def test_the_list_shows_every_generator_and_parameter(capsys):
+    assert main(["build", "--list"]) == 0
+    words = capsys.readouterr().out.split()
+    for primitive in PRIMITIVES.values():
+        assert {primitive.name, "problem", "dynamic", *primitive.options} <= set(words)
