@@ -50,9 +50,7 @@ def trials(recipe):
         problem = recipe.problem.resized(
             {s.label: max(s.least, 1) + extras[i % len(extras)] for i, s in enumerate(free)}
         )
-        sized = replace(recipe, problem=problem)
-        assert job_for(sized).nominal() == job.nominal()
-        yield Trial(sized, seed=turn)
+        yield Trial(replace(recipe, problem=problem), job, seed=turn)
 
 
 def check_with(trial, function, names):
@@ -78,9 +76,8 @@ def bundle(tmp_path_factory):
 @every_primitive
 def test_any_size(name):
     recipe = dynamic_recipe(name)
-    plan = hp.Plan(recipe, {})
+    plan = hp.Plan(recipe, {}, job_for(recipe))
     for trial in trials(recipe):
-        trial.check()
         check_with(trial, plan, trial.arrays)
 
 

@@ -105,11 +105,13 @@ def _plan_for_call(recipe: Recipe) -> Plan:
         return Plan(recipe, {}, job)
     try:
         general = replace(recipe, problem=recipe.problem.with_dynamic_sizes())
-        layer = replace(general, problem=general.problem.nominal(), isa=job.target.name)
+        layer = replace(general, problem=sizes.middling(general.problem), isa=job.target.name)
         before = _layers.get(layer) or frozenset()
         compiled = before | _kernels_of(job)
         if before and compiled != before:
-            fallback = general.job()
+            fallback, fitting = layer.job(), general.job()
+            if fitting.algorithm != fallback.algorithm:  # a matrix times a vector, for one
+                fallback = fitting
             if len(compiled | _kernels_of(fallback)) > MAX_KERNELS_PER_LAYER:
                 return Plan(general, {}, fallback)
         _layers.put(layer, compiled)

@@ -159,12 +159,13 @@ class _Writer:
         return "\n".join(lines + [f"  {a:{width}}  {b:8}  {c}" for a, b, c in rows])
 
     def _remark(self, tensor: Tensor) -> str:
-        first = self.problem.outputs[0]
+        first, gaps = self.problem.outputs[0], [str(digit.gap) for digit in tensor.digits]
+        apart = f", with gaps of ({', '.join(gaps)}) between items" * bool(set(gaps) - {"0"})
         if tensor in self.problem.outputs:
             read = tensor is first and len(self.inputs) < len(self.problem.inputs)
-            return ", read and then written" if read else ", written"
+            return apart + (", read and then written" if read else ", written")
         spare = ", with zeros in spare lanes" * (len(tensor.digits) > len(tensor.shape))
-        return spare + f", which may be {first.name}" * tensor.in_place
+        return apart + spare + f", which may be {first.name}" * tensor.in_place
 
     def _extent(self, tensor: Tensor, digit: Digit) -> str:
         length = self.shapes[tensor.name][digit.axis]

@@ -8,7 +8,7 @@ import hashlib
 import importlib.metadata
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +23,8 @@ FORMAT = 1
 NAME_KEY = "hlprims_bundle"
 LOADER_FUNCTIONS = ("format1_call", "format1_packed_bytes", "format1_share_pool")
 MAX_BYTES = 64 << 20
+
+_SIZE_KEYS = ("label", "example", "least", "most", "empties", "follows")
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class StoredProblem(Problem):
     @property
     def values(self) -> dict[str, int]:
         return {size.label: size.example for size in self.sizes}
+
+    @property
+    def empty(self) -> bool:
+        return any(size.empties and not size.example for size in self.sizes)
 
     def _inputs(self) -> tuple[Tensor, ...]:
         return tuple(stored.at(self.values) for stored in self.stored_inputs)
@@ -149,7 +155,7 @@ def _kernel_table(kernel: Kernel) -> dict[str, Any]:
         "op": kernel.recipe.primitive,
         "problem": str(problem),
         "schedules": {t: f"{job.algorithm.name}, {job.knobs}" for t, job in kernel.jobs.items()},
-        "sizes": list(map(asdict, sizes.free_sizes(problem))),
+        "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in sizes.free_sizes(problem)],
         "inputs": tensors[: len(problem.inputs)],
         "outputs": tensors[len(problem.inputs) :],
     }
@@ -166,16 +172,18 @@ def _tensor_table(tensor: Tensor, shape: Sequence[Length]) -> dict[str, Any]:
         "name": tensor.name,
         "dtype": tensor.dtype,
         "shape": list(map(entry, shape)),
-        "layout": layout if isinstance(layout, str) else [[d.axis, d.step, d.size] for d in layout],
+        "layout": layout if isinstance(layout, str) else [_digit_list(d) for d in layout],
         "in_place": tensor.in_place,
         "casts": tensor.casts,
     }
 
 
+def _digit_list(digit: Digit) -> list[int | None]:
+    return [digit.axis, digit.step, digit.size, digit.gap]
+
+
 def _kernel(table: Mapping[str, Any]) -> StoredKernel:
-    free = tuple(
-        Size(s["label"], s["example"], s["least"], s["most"], s["follows"]) for s in table["sizes"]
-    )
+    free = tuple(Size(**{key: size[key] for key in _SIZE_KEYS}) for size in table["sizes"])
     problem = StoredProblem(
         f"{table['op']} {table['problem']}",
         free,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
 from hlprims.registry import PRIMITIVES
 from hlprims.registry.job import Job
@@ -38,6 +39,11 @@ class Kernel:
     """The inputs that are expected to stay the same, and so can be packed beforehand."""
     jobs: Mapping[str, Job]
     """By target."""
+
+    def __post_init__(self) -> None:
+        problem = self.recipe.problem
+        if problem.resized({s.label: max(s.least, 1) for s in sizes.free_sizes(problem)}).empty:
+            raise ValueError(f"{problem} has nothing to compute, at any size")
 
 
 @dataclass(frozen=True)

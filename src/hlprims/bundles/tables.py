@@ -37,7 +37,8 @@ def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
     for digit in reversed(tensor.digits):
         length, step = (Length(digit.size), 1) if digit.size else (shape[digit.axis], digit.step)
         stairs = [_braces(labels.index(s.label), s.offset, s.divisor) for s in length.stairs]
-        extents.append(_braces(length.scale, step, len(stairs), _list("hlp_stair", stairs)))
+        listed = _list("hlp_stair", stairs)
+        extents.append(_braces(length.scale, step, len(stairs), listed, digit.gap))
     dtype = tensor.numpy_dtype
     code = _HALIDE_TYPE_CODES.get(dtype.kind, 1)
     return _braces(code, 8 * dtype.itemsize, len(extents), _list("hlp_extent", extents))
@@ -45,7 +46,9 @@ def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
 
 def _kernel(kernel: Kernel, names: Symbols) -> str:
     problem = kernel.recipe.problem
-    limits = [_braces(f'"{s.label}"', s.least, s.most) for s in sizes.free_sizes(problem)]
+    limits = [
+        _braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in sizes.free_sizes(problem)
+    ]
     variants = (
         f"\n[{cpu.ISAS.index(target)}] = {_variant(problem, job, names)}"
         for target, job in kernel.jobs.items()

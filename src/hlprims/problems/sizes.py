@@ -17,6 +17,8 @@ from hlprims.problems.checks import MAX_EXTENT, one_of
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 
+MIDDLING_SIZE = 256
+
 Some = TypeVar("Some", bound=Problem)
 Shapes = Sequence[tuple[int, ...]]
 
@@ -46,6 +48,8 @@ class Size:
     example: int
     least: int
     most: int
+    empties: bool = False
+    """Whether there is nothing to compute when it is 0."""
     follows: str = ""
     """The label of the size that it must equal unless it is 1, if it may broadcast."""
 
@@ -86,15 +90,16 @@ def free_sizes(problem: Problem) -> tuple[Size, ...]:
     def described(label: str) -> Size:
         values = range(MAX_EXTENT + 1)
         most = bisect.bisect(values, False, lo=least[label], key=lambda n: refuses(label, n)) - 1
-        may_be_empty = not refuses(label, 0) and _resized(problem, {label: 0}).empty
-        return Size(label, examples[label], 0 if may_be_empty else least[label], most)
+        if refuses(label, 0):
+            return Size(label, examples[label], least[label], most)
+        return Size(label, examples[label], 0, most, _resized(problem, least | {label: 0}).empty)
 
     for label in _free_labels(problem):
         least[label] = smallest(label)
     followers = [(label, leader) for label in examples if (leader := _leader(problem, label))]
     return (
         *map(described, least),
-        *(Size(label, examples[label], 0, MAX_EXTENT, leader) for label, leader in followers),
+        *(Size(label, examples[label], 0, MAX_EXTENT, follows=to) for label, to in followers),
     )
 
 
@@ -150,6 +155,15 @@ def fitted(problem: Some, shapes: Mapping[str, tuple[int, ...]]) -> Some:
                     guess = examples[stair.label] + steps * stair.divisor
                     sizes.setdefault(stair.label, max(guess, 1))
     return problem.resized(sizes)
+
+
+def middling(problem: Problem) -> Problem:
+    """Return one nominal problem for all sizes, even if the primitive plans for several."""
+    nominal = problem.nominal()
+    try:
+        return nominal.resized(dict.fromkeys(nominal.dynamic, MIDDLING_SIZE)).nominal()
+    except ValueError:
+        return nominal
 
 
 def hidden_sizes(problem: Problem, names: Collection[str]) -> set[str]:

@@ -15,6 +15,7 @@ enum { CACHE_LINE = 64 };
 static const char *const target_names[HLP_TARGETS] = {"generic", "sse41", "avx2", "avx512"};
 static int best_target = -1;
 static pthread_once_t configured = PTHREAD_ONCE_INIT;
+static const _Alignas(CACHE_LINE) char nothing[CACHE_LINE];
 static _Thread_local char last_error[320];
 
 static void configure(void) {
@@ -63,25 +64,28 @@ static int check_sizes(const context *c) {
 static int look(const context *c, int index, int packed, const void *host, view *v) {
     const hlp_argument *argument = &c->variant->arguments[index];
     const hlp_array *array = packed && argument->pack ? &argument->packed : &argument->given;
-    int64_t stride = 1;
-    v->bytes = 0;
+    int64_t stride = 1, span = 1;
     for (int i = 0; i < array->rank; i++) {
         int extent = evaluate(&array->extents[i], c->sizes);
+        stride += array->extents[i].gap;
         if (extent < 0 || stride > INT32_MAX)
             return hlp_fail(c->call, BAD_ARGUMENT, "%s is too large at these sizes", argument->name);
         v->dim[i] = (hlp_dimension){0, extent, (int32_t)stride, 0};
+        span = span && extent ? span + (extent - 1) * stride : 0;
         stride *= extent;
     }
-    v->buffer = (hlp_buffer){.host = (void *)host, .type = {array->code, array->bits, 1},
+    /* An empty array may be null, which Halide would refuse. */
+    v->buffer = (hlp_buffer){.host = span ? (void *)host : (void *)nothing,
+                             .type = {array->code, array->bits, 1},
                              .dimensions = array->rank, .dim = v->dim};
-    if (__builtin_mul_overflow(stride, array->bits / 8, &v->bytes) || v->bytes > SIZE_MAX / 4)
+    if (__builtin_mul_overflow(span, array->bits / 8, &v->bytes) || v->bytes > SIZE_MAX / 4)
         return hlp_fail(c->call, BAD_ARGUMENT, "%s is too large at these sizes", argument->name);
     return OK;
 }
 
 static int check_pointer(const context *c, int index, const view *v) {
     const char *name = c->variant->arguments[index].name;
-    if (!v->buffer.host && v->bytes) return hlp_fail(c->call, BAD_ARGUMENT, "%s is null", name);
+    if (!v->buffer.host) return hlp_fail(c->call, BAD_ARGUMENT, "%s is null", name);
     if ((uintptr_t)v->buffer.host % (v->buffer.type.bits / 8))
         return hlp_fail(c->call, BAD_ARGUMENT, "%s is not aligned for its type", name);
     return OK;
@@ -169,10 +173,10 @@ static int run(const context *c, uint64_t packed, void *const *arrays) {
     int inputs = c->kernel->inputs, count = inputs + c->kernel->outputs;
     view views[count];
     if (look_at_all(c, packed, arrays, views)) return BAD_ARGUMENT;
-    for (int i = 0; i < count; i++) {
-        if (views[i].bytes) continue;
+    for (int i = 0; i < c->kernel->sizes; i++) {
+        if (c->sizes[i] || !c->kernel->size[i].empties) continue;
         for (view *out = views + inputs; out < views + count; out++)
-            if (out->bytes) memset(out->buffer.host, 0, out->bytes);
+            memset(out->buffer.host, 0, out->bytes);
         return OK;
     }
 

@@ -17,9 +17,10 @@ typedef struct {
 typedef struct {
     int scale, step, count;
     const hlp_stair *stairs;
+    int gap; /* the elements between neighbours that are not the array's */
 } hlp_extent;
 
-/* A dense array, with its innermost extent first. */
+/* The innermost extent comes first. */
 typedef struct {
     uint8_t code, bits;
     int rank;
@@ -44,6 +45,7 @@ typedef struct {
 typedef struct {
     const char *label;
     int least, most;
+    int empties; /* whether there is nothing to compute when it is 0 */
 } hlp_size;
 
 typedef struct {
