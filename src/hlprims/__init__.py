@@ -2,6 +2,8 @@
 
 from hlprims import post, schedules
 from hlprims.arrays import Blocked, constant
+from hlprims.bundles.building import build
+from hlprims.bundles.loading import load
 from hlprims.plans import Plan
 from hlprims.primitives.conv import conv, conv_transpose
 from hlprims.primitives.conv_backward import conv_backward_data, conv_backward_weights
@@ -19,6 +21,7 @@ __all__ = [
     "avg_pool",
     "avg_pool_backward",
     "blocked_gemm",
+    "build",
     "constant",
     "conv",
     "conv_backward_data",
@@ -27,6 +30,7 @@ __all__ = [
     "from_blocks",
     "gemm",
     "get_num_threads",
+    "load",
     "max_pool",
     "max_pool_backward",
     "plan",

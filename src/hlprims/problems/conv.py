@@ -93,7 +93,8 @@ class ConvGeometry(Problem):
 
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)
-        return size**2 if self.pointwise else size
+        flat = self.pointwise and "ih" not in self.dynamic and self.window[-2].size == 1
+        return size**2 if flat else size
 
     def canonical(self) -> Self:
         return replace(self, **self._reshaped(flat=self.pointwise))
@@ -162,10 +163,10 @@ class MapPass(ConvGeometry):
 
     def canonical(self) -> Self:
         # An operand that varies along one axis only needs the map to keep its shape.
-        pixels = math.prod(windows.out_shape(self.window))
-        rank = 2 + len(self.window)
-        shapes = [posts.aligned(op, rank).shape for op in self.post if op.operand]
-        flat = self.pointwise and all(math.prod(shape[2:]) in (1, pixels) for shape in shapes)
+        (result,), rank = self.outputs, 2 + len(self.window)
+        axes = [a for a in range(2, rank) if result.shape[a] > 1 or result.label(a) in self.dynamic]
+        operands = [posts.aligned(op, rank) for op in self.post if op.operand]
+        flat = self.pointwise and all(len({not t.label(a) for a in axes}) < 2 for t in operands)
         post = posts.reshaped(self.post, rank, maps.flattened if flat else maps.lifted)
         return replace(self, post=post, **self._reshaped(flat))
 

@@ -7,6 +7,7 @@ from typing import Self
 from hlprims.problems import maps
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Layout, Tensor
+from hlprims.problems.window import TYPICAL_OUTPUTS
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,20 @@ class Copy(Problem):
         shape = (sizes.get(self.source.label(i), n) for i, n in enumerate(self.source.shape))
         return replace(self, source=replace(self.source, shape=tuple(shape)))
 
+    def with_dynamic_sizes(self) -> Self:
+        sizes = ("id", "ih", "iw")[5 - len(self.source.shape) :]
+        source = replace(self.source, labels=self.source.labels[:2] + sizes)
+        return replace(self, source=source, dynamic=self.dynamic + sizes)
+
+    def _typical(self, label: str) -> int:
+        return TYPICAL_OUTPUTS**2 if label == "iw" else 1
+
     def canonical(self) -> Self:
         if not (isinstance(self.layout, str) and isinstance(self.source.layout, str)):
             return self
         # No named layout reorders the map, and moving a number needs only its width.
         bits = f"uint{8 * self.source.numpy_dtype.itemsize}"
-        return replace(self, source=replace(maps.flattened(self.source), dtype=bits))
+        source = replace(maps.flattened(self.source), dtype=bits)
+        sizes = set(self.source.labels[2:]).intersection(self.dynamic)
+        dynamic = [label for label in self.dynamic if label not in sizes]
+        return replace(self, source=source, dynamic=(*dynamic, *source.labels[4:] * bool(sizes)))

@@ -73,12 +73,13 @@ def with_operand(op: PostOp, position: int, shape: Sequence[int], result: Tensor
     if op.name == "prelu" and shape not in ((), (1,), result.shape[1:2]):
         raise ValueError(f"prelu takes one slope or {result.shape[1]}, not shape {shape}")
     first = _first_axis(op.name, shape, rank)
-    labels = [result.label(axis) if n > 1 else "" for axis, n in enumerate(shape, first)]
     whole = len(shape) == rank
+    alike = whole and shape[1:] == result.shape[1:]
+    labels = [result.label(axis) if n > 1 or alike else "" for axis, n in enumerate(shape, first)]
     if whole:
         # Its batch has a label of its own, since at each call it may be 1 or the result's.
         labels[0] = f"{name}_mb"
-    layout = result.layout if whole and shape[1:] == result.shape[1:] else "plain"
+    layout = result.layout if alike else "plain"
     return replace(op, operand=Tensor(name, shape, layout, result.dtype, tuple(labels)))
 
 
