@@ -1,37 +1,37 @@
 """The gradients of convolution for its weights and its bias."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, Stages, c, g, n, x, y, z
-from hlprims.algorithms.chunks import Chunks, Total, chunk, merge, share, total
+from hlprims.algorithms.chunks import CHUNK, Chunks, Total, total
 from hlprims.algorithms.window import slides
 from hlprims.problems.conv import ConvBackwardWeights
-from hlprims.problems.window import out_sizes
+from hlprims.problems.window import out_shape, out_sizes
 
 i, o, kx, ky, kz = hl.vars("i o kx ky kz")
 """Input and output channels, counted within the group `g`, and taps."""
 
-BIAS_BOX, BIAS_SHARES = (256, 4, 1, 1), 16
-
 
 @dataclass(frozen=True)
 class BiasStages:
-    subtotal: hl.Func
-    """Indexed `[c, share]`."""
+    accumulator: hl.Func
+    """One chunk's part of the gradient, indexed `[c, *CHUNK]`."""
     cells: hl.RDom
-    merged: hl.Func
+    total: Total
 
 
 @dataclass(frozen=True)
 class WeightsStages(Stages):
     source: hl.Func
-    """`x`, indexed `[i, x, y, z, n, g]`, with zeros to its left and right."""
+    """`x`, indexed `[i, x, y, z, n, g]`."""
     errors: hl.Func
     """`dy`, indexed `[o, x, y, z, n, g]`."""
     accumulator: hl.Func
-    """One chunk's part of the gradient, indexed `[i, o, kx, ky, kz, g, chunk]`."""
+    """One chunk's part of the gradient, indexed `[i, o, kx, ky, kz, g, *CHUNK]`."""
     cells: hl.RDom
     """The chunk's x, y, z and image."""
     total: Total
@@ -41,13 +41,15 @@ class WeightsStages(Stages):
 def direct(
     conv: ConvBackwardWeights,
     inputs: Inputs,
-    box: tuple[int, int, int, int],
-    shares: int,
+    box: Sequence[int],
+    shares: Sequence[int],
     skip_columns: bool,
+    zeros: bool,
 ) -> WeightsStages:
     """For each tap, sum the cell under it times the output's error, a `box` of outputs at a time.
 
     Outputs whose tap is on a row of padding are left out; if asked, those on a column too.
+    Then the source needs no `zeros` beside its rows, unless a schedule copies whole rows of it.
     """
     source, errors, accumulator = hl.funcs("source errors accumulator")
     across, down, deep = slides(conv.window, inputs)
@@ -58,34 +60,37 @@ def direct(
             cells.where(slide.inside(slide.position(output, tap)))
 
     (sx, across), (sy, down), (sz, deep) = (s.thinned() for s in (across, down, deep))
-    cell = inputs["x"][across.clamp(x) * sx, y * sy, z * sz, channel(i, conv.group_inputs), n]
-    source[i, x, y, z, n, g] = hl.select(across.inside(x), cell, 0.0) if across.padded else cell
+    zeros = zeros and across.padded
+    column = across.clamp(x) if zeros else x
+    cell = inputs["x"][column * sx, y * sy, z * sz, channel(i, conv.group_inputs), n]
+    source[i, x, y, z, n, g] = hl.select(across.inside(x), cell, 0.0) if zeros else cell
     errors[o, x, y, z, n, g] = inputs["dy"][x, y, z, channel(o, conv.group_outputs), n]
 
     ix, iy, iz = across.position(ox, kx), down.position(oy, ky), deep.position(oz, kz)
+    if across.padded and not zeros:
+        ix = hl.unsafe_promise_clamped(ix, 0, across.size - 1)
     axes = (i, o, kx, ky, kz, g)
-    accumulator[*axes, chunk] = 0.0
-    accumulator[*axes, chunk] += (
+    accumulator[*axes, *CHUNK] = 0.0
+    accumulator[*axes, *CHUNK] += (
         source[i, ix, down.clamp(iy), deep.clamp(iz), image, g] * errors[o, ox, oy, oz, image, g]
     )
-    sums = total(chunks, axes, lambda number: accumulator[*axes, number])
+    sums = total("dw", chunks, axes, accumulator)
     db, bias = bias_gradient(conv, inputs)
     results = (ungrouped(conv, sums.merged), db)
     return WeightsStages(results, source, errors, accumulator, cells, sums, bias)
 
 
 def bias_gradient(conv: ConvBackwardWeights, inputs: Inputs) -> tuple[hl.Func, BiasStages]:
-    subtotal, merged, db = hl.funcs("bias_subtotal bias_merged db")
-    sizes = output_sizes(conv, inputs)
-    box = [min(s, b) if isinstance(s, int) else b for s, b in zip(sizes, BIAS_BOX, strict=True)]
-    chunks = Chunks(sizes, box, BIAS_SHARES)
-    cells = hl.RDom([*((0, side) for side in box), (0, chunks.run)], "bias_cell")
-    ox, oy, oz, image = chunks.locate(cells, chunks.dealt(cells, cells[4]))
-    subtotal[c, share] = 0.0
-    subtotal[c, share] += inputs["dy"][ox, oy, oz, c, image]
-    merge(merged, chunks, [c], subtotal)
-    db[c] = merged[c]
-    return db, BiasStages(subtotal, cells, merged)
+    accumulator, db = hl.funcs("db_accumulator db")
+    _, height, width = out_shape(conv.window)
+    box = (min(width, 256), min(height, max(256 // width, 1)), 1, 1)
+    chunks = Chunks(output_sizes(conv, inputs), box, (4, 4, 1, 4))
+    cells, (ox, oy, oz, image) = chunks.cells("db_cell")
+    accumulator[c, *CHUNK] = 0.0
+    accumulator[c, *CHUNK] += inputs["dy"][ox, oy, oz, c, image]
+    sums = total("db", chunks, [c], accumulator)
+    db[c] = sums.merged[c]
+    return db, BiasStages(accumulator, cells, sums)
 
 
 def output_sizes(conv: ConvBackwardWeights, inputs: Inputs) -> list[Size]:
@@ -95,8 +100,9 @@ def output_sizes(conv: ConvBackwardWeights, inputs: Inputs) -> list[Size]:
 
 
 def channel(within: hl.Var, per_group: int) -> hl.Expr:
-    """Return a channel of group `g`. A tile that overhangs the group repeats its last."""
-    return g * per_group + hl.min(hl.likely(within), per_group - 1)
+    """Return a channel of group `g`. A tile that overhangs the group repeats its last few."""
+    run = math.gcd(per_group, 16) if per_group % 4 == 0 else 1
+    return g * per_group + hl.min(hl.likely(within // run), per_group // run - 1) * run + within % run
 
 
 def ungrouped(conv: ConvBackwardWeights, grouped: hl.Func) -> hl.Func:

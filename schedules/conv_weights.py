@@ -11,10 +11,12 @@ parallel for each task: a span of input channels by one of output channels, and 
 add up the shares, if there are several
 """
 
+import math
+
 import halide as hl
 
 from hlprims.algorithms.base import c, g, n, x, y, z
-from hlprims.algorithms.chunks import Total, share
+from hlprims.algorithms.chunks import CHUNK, SHARE, Total
 from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, i, kx, ky, kz, o
 from hlprims.problems.conv import ConvBackwardWeights
 from hlprims.problems.tensor import CHANNEL_BLOCKS
@@ -25,6 +27,9 @@ from hlprims.schedules.targets import Target
 
 lane, vector, channel, wide_tile, narrow_tile = hl.vars("lane vector channel wide_tile narrow_tile")
 i_span, o_span = hl.vars("i_span o_span")
+
+ODD_ROW = 48
+"""Three cache lines. Rows that are a power of two apart would fall on a few of the cache's sets."""
 
 
 def direct(
@@ -38,7 +43,7 @@ def direct(
     # The wide side of the outer product is loaded as vectors, and the narrow one is broadcast.
     sides = [(i, stages.source, knobs.copy_input), (o, stages.errors, knobs.copy_errors)]
     (wide, panel, copy_wide), (narrow, strip, copy_narrow) = sides[:: knobs.direction]
-    running, turn = stages.total.running, stages.total.turns.x
+    running, turns = stages.total.running, axes_of(stages.total.turns)
     row = [kx] * knobs.whole_rows
 
     _distribute(stages.total, dw, knobs, conv, target)
@@ -47,22 +52,23 @@ def direct(
     update = running.update().split(wide, wide_tile, vector, knobs.vectors * target.lanes, ROUND_UP)
     update.split(narrow, narrow_tile, channel, knobs.channels, ROUND_UP)
     update.split(vector, vector, lane, target.lanes).vectorize(lane).never_partition_all()
-    update.reorder(lane, vector, channel, kx, ky, kz, narrow_tile, wide_tile, turn, g)
+    update.reorder(lane, vector, channel, kx, ky, kz, narrow_tile, wide_tile, *turns, g)
     loops.unroll(update, vector, channel, *row)
 
-    accumulator = stages.accumulator.compute_at(running, ky if row else kx)
+    accumulator = one_chunk(stages.accumulator).compute_at(running, ky if row else kx)
     accumulator.reorder_storage(wide, narrow)
     for stage in (accumulator, accumulator.update()):
         stage.split(wide, vector, lane, target.lanes).vectorize(lane).never_partition_all()
         loops.unroll(stage, vector, narrow, *row)
     # The inner side of the outer product is the one that stays in registers.
     tile = [vector, narrow, *row] if knobs.vectors <= knobs.channels else [narrow, *row, vector]
-    accumulator.update().reorder(lane, *tile, *(stages.cells[axis] for axis in range(4)))
+    accumulator.update().reorder(lane, *tile, *axes_of(stages.cells))
 
     if copy_wide:
         copy_channels(panel.compute_at(running, wide_tile), wide, conv, target)
     if copy_narrow:
-        copy_channels(strip.compute_at(running, turn), narrow, conv, target)
+        copy_channels(strip.compute_at(running, turns[0]), narrow, conv, target)
+        strip.align_storage(narrow, ODD_ROW)
     bias_gradient(stages.bias, db, conv, target)
 
 
@@ -76,14 +82,14 @@ def _distribute(
     out.split(i, i, lane, min(target.lanes, conv.group_inputs), GUARD).vectorize(lane)
     row = [i, kx, ky, kz] if conv.filter_layout == "channels_last" else [kx, ky, kz, i]
     loops.parallelize(out, [lane, *row, o], [i_span, o_span])
-    if knobs.shares == 1:
+    if knobs.shares * knobs.lots == 1:
         total.running.compute_at(out, loops.task)
         return
     subtotal = total.subtotal.compute_root().never_partition_all()
     subtotal.split(i, i_span, i, inputs, GUARD).split(o, o_span, o, outputs, GUARD)
     wide, narrow = (i, o)[:: knobs.direction]
     subtotal.reorder_storage(wide, narrow).split(wide, wide, lane, target.lanes, GUARD)
-    loops.parallelize(subtotal, [lane, wide, narrow, kx, ky, kz], [i_span, o_span, g, share])
+    loops.parallelize(subtotal, [lane, wide, narrow, kx, ky, kz], [i_span, o_span, g, *SHARE])
     total.running.compute_at(subtotal.vectorize(lane), loops.task)
 
     merged = total.merged.compute_at(out, loops.task).reorder_storage(wide, narrow)
@@ -96,8 +102,10 @@ def copy_channels(
 ) -> None:
     """Schedule a copy that has its channels innermost."""
     per_group = conv.group_inputs if channels is i else conv.group_outputs
-    lanes = min(target.lanes, CHANNEL_BLOCKS.get(conv.layout, target.lanes), per_group)
-    maps.split(channels, channels, lane, lanes, GUARD).vectorize(lane)
+    lanes = _lanes(per_group, conv, target)
+    if per_group % 4 == 0:
+        lanes = math.gcd(per_group, lanes)
+    maps.split(channels, channels, lane, lanes, ROUND_UP).vectorize(lane)
     if conv.layout != "channels_last":
         maps.reorder(lane, x, y, z, n, channels)
 
@@ -105,12 +113,29 @@ def copy_channels(
 def bias_gradient(
     stages: BiasStages, db: Output, conv: ConvBackwardWeights, target: Target
 ) -> None:
-    lanes = min(target.lanes, CHANNEL_BLOCKS.get(conv.layout, target.lanes), conv.out_channels)
-    merged, subtotal = stages.merged.compute_root(), stages.subtotal.compute_root()
-    update = subtotal.update()
-    for stage in (db.func, merged, merged.update(), subtotal, update):
+    lanes, total = _lanes(conv.out_channels, conv, target), stages.total
+    funcs = (total.merged.compute_root(), total.running, one_chunk(stages.accumulator))
+    for stage in (db.func, total.subtotal.compute_root(), *funcs, *(f.update() for f in funcs)):
         stage.split(c, c, lane, lanes, GUARD).vectorize(lane)
-    cells = [stages.cells[axis] for axis in range(5)]
+    loops.parallelize(total.subtotal, [lane, c], SHARE)
+    turns, cells = axes_of(total.turns), axes_of(stages.cells)
+    total.running.compute_at(total.subtotal, loops.task).update().reorder(lane, c, *turns)
+    stages.accumulator.compute_at(total.running, turns[0])
     # Follow the storage of dy.
-    update.reorder(lane, *([c, *cells] if conv.layout == "channels_last" else [*cells[:2], c]))
-    update.parallel(share)
+    order = [c, *cells] if conv.layout == "channels_last" else [*cells, c]
+    stages.accumulator.update().reorder(lane, *order)
+
+
+def one_chunk(accumulator: hl.Func) -> hl.Func:
+    """Tell Halide what it cannot infer where some shares sit out the last turn."""
+    for axis in CHUNK:
+        accumulator.bound_extent(axis, 1)
+    return accumulator
+
+
+def axes_of(domain: hl.RDom) -> list[hl.RVar]:
+    return [domain[axis] for axis in range(domain.dimensions())]
+
+
+def _lanes(channels: int, conv: ConvBackwardWeights, target: Target) -> int:
+    return min(target.lanes, CHANNEL_BLOCKS.get(conv.layout, target.lanes), channels)

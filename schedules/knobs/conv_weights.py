@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights
-from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.schedules.knobs.base import TASKS, Knobs, check_at_most, check_registers, even_part
 from hlprims.schedules.targets import Target
 
@@ -15,8 +15,11 @@ MAX_CHUNK = 1 << 16
 CHUNK_PIXELS = 224
 """Enough steps to hide the adding of a tile to the running sums, and few enough that the cache
 lines that they broadcast from stay in L1."""
-REUSE = 256
-"""The multiply-adds per number that make the cost of fetching it vanish."""
+REUSE = 64
+"""The multiply-adds per number that hide its fetch from beyond L2. A copy, which runs beside
+nothing, takes four times as many to vanish."""
+SHARE_PIXELS = 512
+"""The pixels that repay a share's clearing, storing and merging of its copy of the weights."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class ConvWeightsSchedule(Knobs):
     rows: int = 4
     images: int = 1
     shares: int = 1
-    """The most tasks that sum for the same weights. Each has its own copy of them."""
+    """The tasks that an image's chunks are dealt to. Each sums into its own copy of the weights."""
+    lots: int = 1
+    """Likewise, the most that the batch is dealt to."""
     copy_input: bool = True
     """Whether a task first copies its chunk of `x`, padded and with channels innermost."""
     copy_errors: bool = True
@@ -66,12 +71,14 @@ class ConvWeightsSchedule(Knobs):
 
     def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
         box = (self.columns, self.rows, 1, self.images)
-        return {"box": box, "shares": self.shares, "skip_columns": not self.whole_rows}
+        by_rows = problem.window[-2].out > self.rows
+        shares = (1, self.shares, 1, self.lots) if by_rows else (self.shares, 1, 1, self.lots)
+        return {"box": box, "shares": shares, "skip_columns": not self.whole_rows, "zeros": self.whole_rows or self.copy_input}
 
     def check(self, problem: ConvBackwardWeights, target: Target) -> None:
         tile = f"{self.vectors} vectors by {self.channels} channels"
         check_registers(tile + " by kw" * self.whole_rows, self.registers(problem), target)
-        check_at_most("shares", self.shares, MAX_SHARES)
+        check_at_most("shares x lots", self.shares * self.lots, MAX_SHARES)
         check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_CHUNK)
 
     @classmethod
@@ -111,28 +118,39 @@ class ConvWeightsSchedule(Knobs):
         rows = even_part(height, CHUNK_PIXELS // columns)
         images = max(CHUNK_PIXELS // (width * height), 1)
 
-        taps, tile = windows.taps(conv.window), self.tile(target)
-        side = max(REUSE // math.isqrt(taps), 1)
-        inputs, outputs = (
-            step * even_part(ceil_div(count, step), ceil_div(side, step))
-            for count, step in zip((conv.group_inputs, conv.group_outputs), tile, strict=True)
-        )
-        tasks = ceil_div(conv.group_inputs, inputs) * ceil_div(conv.group_outputs, outputs)
-        tasks *= conv.groups
-        shares = ceil_div(TASKS // 2, tasks) if tasks < TASKS // 4 else 1
+        chunked = replace(self, columns=columns, rows=rows, images=images)._with_spans(conv, target)
+        tasks = chunked._tasks(conv)
+        wanted = ceil_div(TASKS // 2, tasks) if tasks < TASKS // 4 else 1
+        chunks = max(ceil_div(width, columns), ceil_div(height, rows))
+        shares = min(wanted, chunks, ceil_div(width * height, SHARE_PIXELS))
+        return replace(chunked, shares=shares, lots=wanted // shares)
 
-        def must_copy(count: int, step: int) -> bool:
-            # Rows of a kilobyte or more fall on too few of the cache's sets.
-            return conv.layout != "channels_last" or count % step > 0 or count * conv.groups >= 256
+    def _with_spans(self, conv: ConvBackwardWeights, target: Target) -> Self:
+        """Halve a task's channels until its sums fit L2, and further if tasks are too few."""
+        taps, counts = windows.taps(conv.window), (conv.group_inputs, conv.group_outputs)
+        wide, narrow = counts[:: self.direction]
+        # Pixels that lie kilobytes apart fall on few of a cache's sets. Then a copy pays, if each
+        # number in it is used often enough.
+        apart, often = 32 * target.lanes // conv.window[-1].stride, 32 * target.lanes
+        copy_wide = wide % target.lanes > 0 or (wide >= apart and narrow * taps >= often)
+        copy_wide = copy_wide or conv.layout != "channels_last"
+        copy_narrow = conv.layout in CHANNEL_BLOCKS or (narrow >= 512 and wide * taps >= often)
+        copies = (copy_wide, copy_narrow)[:: self.direction]
+        knobs = replace(self, copy_input=copies[0] or self.whole_rows, copy_errors=copies[1])
 
-        return replace(
-            self,
-            inputs=inputs,
-            outputs=outputs,
-            columns=columns,
-            rows=rows,
-            images=images,
-            shares=shares,
-            copy_input=must_copy(conv.group_inputs, tile[0]) or conv.window[-1].padded,
-            copy_errors=must_copy(conv.group_outputs, tile[1]),
-        )
+        # Each side's numbers are used once for each tap and channel of the other side.
+        least = [ceil_div(REUSE * (4 if copy else 1), math.isqrt(taps)) for copy in copies[::-1]]
+        steps = [math.lcm(step, target.lanes) for step in self.tile(target)]
+        spans = list(map(round_up, counts, steps))
+        while True:
+            knobs = replace(knobs, inputs=spans[0], outputs=spans[1])
+            large = 4 * taps * math.prod(map(min, spans, counts)) > target.l2_bytes // 2
+            # Outputs go first, which keeps the rows of dw long.
+            sides = [s for s in (1, 0) if spans[s] >= 2 * steps[s] and spans[s] > 1.5 * least[s]]
+            if not sides or not (large or knobs._tasks(conv) < TASKS // 2):
+                return knobs
+            spans[sides[0]] = round_up(spans[sides[0]] // 2, steps[sides[0]])
+
+    def _tasks(self, conv: ConvBackwardWeights) -> int:
+        across = ceil_div(conv.group_inputs, self.inputs)
+        return conv.groups * across * ceil_div(conv.group_outputs, self.outputs)
