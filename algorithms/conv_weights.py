@@ -102,7 +102,9 @@ def output_sizes(conv: ConvBackwardWeights, inputs: Inputs) -> list[Size]:
 def channel(within: hl.Var, per_group: int) -> hl.Expr:
     """Return a channel of group `g`. A tile that overhangs the group repeats its last few."""
     run = math.gcd(per_group, 16) if per_group % 4 == 0 else 1
-    return g * per_group + hl.min(hl.likely(within // run), per_group // run - 1) * run + within % run
+    return (
+        g * per_group + hl.min(hl.likely(within // run), per_group // run - 1) * run + within % run
+    )
 
 
 def ungrouped(conv: ConvBackwardWeights, grouped: hl.Func) -> hl.Func:

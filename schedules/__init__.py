@@ -10,6 +10,7 @@ from hlprims.schedules.knobs.dots import DotSchedule
 from hlprims.schedules.knobs.gemm import GemmSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
 from hlprims.schedules.knobs.pool import PoolSchedule
+from hlprims.schedules.knobs.winograd import WinogradSchedule, WinogradWeightsSchedule
 
 __all__ = [
     "ConvSchedule",
@@ -18,4 +19,6 @@ __all__ = [
     "GemmSchedule",
     "PlanarSchedule",
     "PoolSchedule",
+    "WinogradSchedule",
+    "WinogradWeightsSchedule",
 ]

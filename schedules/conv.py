@@ -53,7 +53,7 @@ def direct(
         x_bands = loops.split_band(
             out.func, x, knobs.columns * knobs.pixels * problem.phases, width
         )
-        inner, c_tile = _store_from_buffer(out, step, conv, target)
+        inner, c_tile = store_from_buffer(out, step, conv, target)
         # Only a whole row ends at a known place. A part of one computes a few pixels twice.
         tail = hl.TailStrategy.ShiftInwards if x_bands else GUARD
         host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
@@ -113,7 +113,7 @@ def _buffer_sums(
     return sums.vectorize(lane).unroll(vector).unroll(pixel)
 
 
-def _store_from_buffer(
+def store_from_buffer(
     out: Output, step: int, conv: Conv, target: Target
 ) -> tuple[list[hl.Var], hl.Var]:
     """Return the loops that store `step` channels of a band, and the loop over such steps."""

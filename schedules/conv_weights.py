@@ -18,10 +18,10 @@ import halide as hl
 from hlprims.algorithms.base import c, g, n, x, y, z
 from hlprims.algorithms.chunks import CHUNK, SHARE, Total
 from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, i, kx, ky, kz, o
-from hlprims.problems.conv import ConvBackwardWeights
+from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry
 from hlprims.problems.tensor import CHANNEL_BLOCKS
 from hlprims.schedules import loops
-from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
+from hlprims.schedules.knobs.conv_weights import ChunkedTiles, ConvWeightsSchedule
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
@@ -43,45 +43,66 @@ def direct(
     # The wide side of the outer product is loaded as vectors, and the narrow one is broadcast.
     sides = [(i, stages.source, knobs.copy_input), (o, stages.errors, knobs.copy_errors)]
     (wide, panel, copy_wide), (narrow, strip, copy_narrow) = sides[:: knobs.direction]
-    running, turns = stages.total.running, axes_of(stages.total.turns)
-    row = [kx] * knobs.whole_rows
+    running, taps = stages.total.running, [kx, ky, kz]
 
-    _distribute(stages.total, dw, knobs, conv, target)
+    stored = [i, *taps] if conv.filter_layout == "channels_last" else [*taps, i]
+    distribute(stages.total, dw, stored, knobs, conv, target)
+    in_tile, between = taps[: knobs.whole_rows], taps[knobs.whole_rows :]
+    order = [*between, narrow_tile, wide_tile]
+    turn = accumulate(stages, order, in_tile, knobs, target)
+    if copy_wide:
+        _copy(panel.compute_at(running, wide_tile), wide, conv, target)
+    if copy_narrow:
+        _copy(strip.compute_at(running, turn).align_storage(narrow, ODD_ROW), narrow, conv, target)
+    bias_gradient(stages.bias, db, conv, target)
+
+
+def accumulate(
+    stages: WeightsStages,
+    order: list[hl.Var],
+    taps: list[hl.Var],
+    knobs: ChunkedTiles,
+    target: Target,
+) -> hl.RVar:
+    """Add each chunk to the running sums, in tiles that span `taps` and are visited in `order`.
+
+    Return the innermost loop over chunks.
+    """
+    wide, narrow = (i, o)[:: knobs.direction]
+    running, turns = stages.total.running, axes_of(stages.total.turns)
     running.reorder_storage(wide, narrow).reorder(wide, narrow)
     running.vectorize(wide, target.lanes, ROUND_UP)
     update = running.update().split(wide, wide_tile, vector, knobs.vectors * target.lanes, ROUND_UP)
     update.split(narrow, narrow_tile, channel, knobs.channels, ROUND_UP)
     update.split(vector, vector, lane, target.lanes).vectorize(lane).never_partition_all()
-    update.reorder(lane, vector, channel, kx, ky, kz, narrow_tile, wide_tile, *turns, g)
-    loops.unroll(update, vector, channel, *row)
+    update.reorder(lane, vector, channel, *taps, *order, *turns, g)
+    loops.unroll(update, vector, channel, *taps)
 
-    accumulator = one_chunk(stages.accumulator).compute_at(running, ky if row else kx)
+    accumulator = one_chunk(stages.accumulator).compute_at(running, order[0])
     accumulator.reorder_storage(wide, narrow)
     for stage in (accumulator, accumulator.update()):
         stage.split(wide, vector, lane, target.lanes).vectorize(lane).never_partition_all()
-        loops.unroll(stage, vector, narrow, *row)
+        loops.unroll(stage, vector, narrow, *taps)
     # The inner side of the outer product is the one that stays in registers.
-    tile = [vector, narrow, *row] if knobs.vectors <= knobs.channels else [narrow, *row, vector]
+    tile = [vector, narrow, *taps] if knobs.vectors <= knobs.channels else [narrow, *taps, vector]
     accumulator.update().reorder(lane, *tile, *axes_of(stages.cells))
-
-    if copy_wide:
-        copy_channels(panel.compute_at(running, wide_tile), wide, conv, target)
-    if copy_narrow:
-        copy_channels(strip.compute_at(running, turns[0]), narrow, conv, target)
-        strip.align_storage(narrow, ODD_ROW)
-    bias_gradient(stages.bias, db, conv, target)
+    return turns[0]
 
 
-def _distribute(
-    total: Total, dw: Output, knobs: ConvWeightsSchedule, conv: ConvBackwardWeights, target: Target
+def distribute(
+    total: Total,
+    dw: Output,
+    order: list[hl.Var],
+    knobs: ChunkedTiles,
+    conv: ConvBackwardWeights,
+    target: Target,
 ) -> None:
-    """Give each task its running sums, and store them."""
+    """Give each task its running sums, and store each filter of them in `order`."""
     inputs, outputs = knobs.spans(conv, target)
     out = dw.func.split(i, i_span, i, inputs, GUARD).never_partition_all()
     out.split(o, o_span, o, conv.group_outputs if conv.groups > 1 else outputs, GUARD)
     out.split(i, i, lane, min(target.lanes, conv.group_inputs), GUARD).vectorize(lane)
-    row = [i, kx, ky, kz] if conv.filter_layout == "channels_last" else [kx, ky, kz, i]
-    loops.parallelize(out, [lane, *row, o], [i_span, o_span])
+    loops.parallelize(out, [lane, *order, o], [i_span, o_span])
     if knobs.shares * knobs.lots == 1:
         total.running.compute_at(out, loops.task)
         return
@@ -97,14 +118,14 @@ def _distribute(
         stage.reorder(wide, narrow).vectorize(wide, target.lanes, GUARD)
 
 
-def copy_channels(
-    maps: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Target
-) -> None:
-    """Schedule a copy that has its channels innermost."""
-    per_group = conv.group_inputs if channels is i else conv.group_outputs
-    lanes = _lanes(per_group, conv, target)
-    if per_group % 4 == 0:
-        lanes = math.gcd(per_group, lanes)
+def copy_lanes(channels: int, conv: ConvGeometry, target: Target) -> int:
+    """Return the most channels that can be read as one vector, wherever a tile starts."""
+    lanes = _lanes(channels, conv, target)
+    return math.gcd(channels, lanes) if channels % 4 == 0 else lanes
+
+
+def _copy(maps: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Target) -> None:
+    lanes = copy_lanes(conv.group_inputs if channels is i else conv.group_outputs, conv, target)
     maps.split(channels, channels, lane, lanes, ROUND_UP).vectorize(lane)
     if conv.layout != "channels_last":
         maps.reorder(lane, x, y, z, n, channels)
@@ -137,5 +158,5 @@ def axes_of(domain: hl.RDom) -> list[hl.RVar]:
     return [domain[axis] for axis in range(domain.dimensions())]
 
 
-def _lanes(channels: int, conv: ConvBackwardWeights, target: Target) -> int:
+def _lanes(channels: int, conv: ConvGeometry, target: Target) -> int:
     return min(target.lanes, CHANNEL_BLOCKS.get(conv.layout, target.lanes), channels)

@@ -15,6 +15,7 @@ from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
 
 FILTER_LAYOUTS = ("plain", "channels_last")
+LARGE_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,10 @@ class ConvGeometry(Problem):
 
     def with_dynamic_sizes(self) -> Self:
         return replace(self, dynamic=self.dynamic + windows.size_labels(self.window))
+
+    def planned(self) -> Self:
+        # Winograd's larger weights repay themselves sooner over a batch.
+        return self.nominal().resized({"mb": LARGE_BATCH if self.batch >= LARGE_BATCH else 1})
 
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)

@@ -62,6 +62,10 @@ class Problem(ABC):
         problem = self.canonical()
         return problem.resized({label: problem._typical(label) for label in problem.dynamic})
 
+    def planned(self) -> Self:
+        """Return the canonical problem by which an algorithm and its knobs are chosen."""
+        return self.nominal()
+
     def with_dynamic_sizes(self) -> Self:
         """Return the problem with its map sizes left to run time, like its batch."""
         return self

@@ -1,11 +1,13 @@
 """Convolution and its two backward passes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from hlprims.problems import post as posts
+from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
 from hlprims.problems.tensor import LAYOUTS
@@ -13,6 +15,7 @@ from hlprims.references import conv as references
 from hlprims.registry.filters import pack_filters
 from hlprims.registry.job import Algorithm, Job
 from hlprims.registry.primitive import Option, Primitive
+from hlprims.registry.winograd import WINOGRAD, WINOGRAD_WEIGHTS
 from hlprims.schedules.knobs import planar
 from hlprims.schedules.knobs.conv import ConvSchedule
 from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
@@ -51,8 +54,16 @@ def _parse_weights(text: str, layout: str, filters: str) -> ConvBackwardWeights:
 
 
 def _tolerance(job: Job) -> float:
-    assert isinstance(job.problem, MapPass)
-    return 0 if posts.is_exact(job.problem.post) else 1e-5
+    problem = job.problem
+    chain = problem.post if isinstance(problem, MapPass) else ()
+    if job.algorithm.name != "winograd":
+        return 0 if posts.is_exact(chain) else 1e-5
+    if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
+        return 1e-5
+    # The bound is on the sums, which other post-ops may squeeze to about 1. A sample's largest is
+    # some five deviations of its terms, of 7 each.
+    assert isinstance(problem, MapPass)
+    return 1e-5 * 35 * math.sqrt(problem.forward.in_channels * windows.taps(problem.window))
 
 
 DIRECT = Algorithm("direct", "conv.direct", "conv.direct", ConvSchedule, pack_filters)
@@ -71,7 +82,7 @@ DIRECT_WEIGHTS = Algorithm(
 
 CONV = Primitive(
     "conv",
-    (PLANAR, DIRECT),
+    (WINOGRAD, PLANAR, DIRECT),
     functools.partial(_parse, Conv),
     MAP_OPTIONS,
     references.conv,
@@ -81,7 +92,7 @@ CONV = Primitive(
 
 CONV_BACKWARD_DATA = Primitive(
     "conv_backward_data",
-    (PLANAR, DIRECT),
+    (WINOGRAD, PLANAR, DIRECT),
     functools.partial(_parse, ConvBackwardData),
     MAP_OPTIONS | {"transposed": Option(False, "call the maps x and y, as conv_transpose does")},
     references.conv_backward_data,
@@ -91,8 +102,9 @@ CONV_BACKWARD_DATA = Primitive(
 
 CONV_BACKWARD_WEIGHTS = Primitive(
     "conv_backward_weights",
-    (DIRECT_WEIGHTS,),
+    (WINOGRAD_WEIGHTS, DIRECT_WEIGHTS),
     _parse_weights,
     {"layout": LAYOUT, "filters": Option("", "dw's layout: plain or channels_last (default: x's)")},
     references.conv_backward_weights,
+    tolerance=_tolerance,
 )

@@ -63,7 +63,7 @@ class Primitive:
         constants: Collection[str] = (),
     ) -> Job:
         """Settle the algorithm and the knobs."""
-        nominal = problem.nominal()
+        nominal = problem.planned()
         able = self._candidates(nominal, algorithm, schedule)
         # The source kernels make no such choices, so "source" goes to one that always suits.
         suited = (

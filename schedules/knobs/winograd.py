@@ -1,0 +1,253 @@
+"""The knobs of Winograd convolution, and the cost model that weighs it against direct."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import Conv, ConvBackwardWeights, ConvGeometry, MapPass
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
+from hlprims.problems.winograd import MAX_PATCH
+from hlprims.schedules.knobs.base import Knobs, check_at_most, check_registers, even_part
+from hlprims.schedules.knobs.conv_weights import ChunkedTiles
+from hlprims.schedules.targets import Target
+
+ACCURATE_PATCH = 6
+"""The longest side of a patch that keeps the error well within 1e-5 of the largest output."""
+MAX_BAND = 1024
+BAND_TILES = 56
+"""The uses of each weight that hide its fetch from memory."""
+
+# Costs are in the time of one vector multiply-add.
+TRANSFORM = 8
+"""To transform a vector for one point, on the way in or out."""
+FETCH = 0.6
+"""To bring a lane's worth of weights from beyond L2."""
+PACK = 4
+"""To gather and store a lane's worth of weights, beside nothing."""
+MARGIN = 1.15
+"""How far ahead the model must put Winograd, to be sure that it is not behind."""
+
+
+@dataclass(frozen=True)
+class WinogradSchedule(Knobs):
+    """The tile of outputs, a register tile of such tiles, and the band that shares the weights."""
+
+    height: int
+    width: int
+    """Outputs along oh and ow in a tile: the m of F(m, r)."""
+    tiles: int
+    """Tiles in a register tile."""
+    vectors: int
+    """Vectors of output channels in a register tile."""
+    depth: int = 128
+    """Input channels that are summed in registers."""
+    unroll: int = 2
+    """Input channels per turn of the inner loop."""
+    columns: int = 8
+    """The most tiles across a band."""
+    rows: int = 4
+    images: int = 1
+    shared: bool = False
+    """Whether all threads work on one band at a time, and so divide the weights between them."""
+
+    def channels(self, target: Target) -> int:
+        return self.vectors * target.lanes
+
+    def channel_step(self, conv: Conv, target: Target) -> int:
+        """The output channels that are finished together, which are whole blocks."""
+        return math.lcm(self.channels(target), CHANNEL_BLOCKS.get(conv.outputs[0].layout, 1))
+
+    def stores_tiles(self, conv: Conv, target: Target) -> bool:
+        """Whether a tile can go from its registers straight to the output, as whole vectors."""
+        layout = conv.outputs[0].layout
+        return (
+            CHANNEL_BLOCKS.get(layout, conv.out_channels) % target.lanes == 0 and layout != "plain"
+        )
+
+    def registers(self) -> int:
+        return self.tiles * self.vectors + min(self.tiles, self.vectors) + 1
+
+    def weight_layout(self, conv: Conv, target: Target) -> tuple[Digit, ...]:
+        """Lay (O, I, rows of points, columns of points) out in the order of the loops."""
+        tile = self.channels(target)
+        tiles = round_up(conv.out_channels, self.channel_step(conv, target)) // tile
+        return (Digit(0, tile, tiles), Digit(2), Digit(3), Digit(1), Digit(0, size=tile))
+
+    def variant(self, problem: MapPass) -> dict[str, Any]:
+        return {"tile": (self.height, self.width), "columns": self.columns, "depth": self.depth}
+
+    def check(self, problem: MapPass, target: Target) -> None:
+        _check_tile(self.height, self.width, problem)
+        check_registers(f"{self.tiles} tiles by {self.vectors} vectors", self.registers(), target)
+        check_at_most("unroll", self.unroll, 16)
+        check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_BAND)
+        if self.images > 1 and "ih" in problem.dynamic:
+            raise ValueError("images must be 1 where the height is a run-time value")
+        if self.images > 1 and self.rows * self.height < problem.forward.window[1].out:
+            raise ValueError("a band of several images must have all the rows of each")
+
+    @classmethod
+    def default(cls, problem: MapPass, target: Target) -> Self:
+        conv = problem.forward
+        bands = [b for tile in _tiles(conv) for b in cls(*tile, 1, 1)._bands(conv, target)]
+        spare = 3 * (not target.fma)
+        candidates = (
+            replace(band, tiles=tiles, vectors=vectors)
+            for band in bands
+            for vectors in range(1, 5)
+            for tiles in range(2, 17)
+            if tiles * vectors + min(tiles, vectors) + 1 + spare <= target.registers
+        )
+        return min(candidates, key=lambda knobs: knobs.cost(conv, target))
+
+    def _bands(self, conv: Conv, target: Target) -> Iterator[Self]:
+        """Yield a few shapes of band: small if the weights stay in L2, and else large."""
+        down, across = _grid(self.height, self.width, conv)
+        weight_bytes = 4 * _points(self.height, self.width, conv) * _pairs(conv)
+        most = BAND_TILES // 2 if weight_bytes <= target.l2_bytes * 3 // 4 else BAND_TILES
+        depth = even_part(ceil_div(conv.in_channels, 16), self.depth // 16) * 16
+        for size in (most, most * 3 // 4, most * 5 // 4):
+            columns = even_part(across, size)
+            rows = even_part(down, size // columns)
+            images = max(size // (down * across), 1) if "ih" not in conv.dynamic else 1
+            bands = ceil_div(down, rows) * ceil_div(across, columns) * ceil_div(conv.batch, images)
+            shared = bands < 8 and conv.out_channels >= 128
+            yield replace(
+                self, depth=depth, columns=columns, rows=rows, images=images, shared=shared
+            )
+
+    def cost(self, conv: Conv, target: Target) -> float:
+        """Estimate the time for a call with constant weights."""
+        down, across = _grid(self.height, self.width, conv)
+        points = _points(self.height, self.width, conv)
+        products, loads = self.tiles * self.vectors, self.tiles + self.vectors
+        step = (
+            max(products, loads, target.chains) + loads / 4 + self.tiles * 2 / 3 * (not target.fma)
+        )
+        fetch = _fetch_cost(points, conv, target)
+        steps = conv.in_channels * ceil_div(conv.out_channels, self.channels(target))
+
+        def band(tiles: int) -> float:
+            multiply = steps * ceil_div(tiles, self.tiles) * step
+            moved = sum(ceil_div(k, target.lanes) for k in (conv.in_channels, conv.out_channels))
+            return fetch + points * (multiply + tiles * moved * _transform_cost(conv, target))
+
+        cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
+        strips = ceil_div(across, self.columns)
+        return strips * sum(j * k * band(self.columns * r * m) for (r, j), (m, k) in cuts)
+
+
+@dataclass(frozen=True)
+class WinogradWeightsSchedule(ChunkedTiles):
+    """As for the direct gradient, with chunks counted in tiles of outputs."""
+
+    height: int = 4
+    width: int = 4
+
+    def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
+        down, _ = _grid(self.height, self.width, problem)
+        return {"tile": (self.height, self.width), **self.cuts(down)}
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        _check_tile(self.height, self.width, problem)
+        super().check(problem, target)
+        check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_BAND)
+
+    @classmethod
+    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        tile = min(cls.fitting(problem, target), key=lambda tile: tile.cycles(problem, target))
+        sized = (replace(tile, height=height, width=width) for height, width in _tiles(problem))
+        knobs = min(sized, key=lambda knobs: knobs.cost(problem, target))
+        grid = _grid(knobs.height, knobs.width, problem)
+        knobs = knobs.with_chunks(*grid, BAND_TILES + 8)
+        # Every task transforms its own patches and tiles, so its spans are long and about equal.
+        steps = knobs.steps(target)
+        inputs, outputs = (
+            step * even_part(ceil_div(count, step), ceil_div(128, step))
+            for count, step in zip((problem.in_channels, problem.out_channels), steps, strict=True)
+        )
+        return replace(knobs, inputs=inputs, outputs=outputs).with_shares(problem, *grid, 96)
+
+    def cost(self, conv: ConvBackwardWeights, target: Target) -> float:
+        tiles = conv.batch * math.prod(_grid(self.height, self.width, conv))
+        spans = (min(count, 128) for count in (conv.in_channels, conv.out_channels))
+        transforms = sum(_transform_cost(conv, target) / span for span in spans)
+        # Each point's sums are also cleared, added to and transformed back.
+        steps = tiles * (1.1 + transforms) + 2 * TRANSFORM
+        pairs = round_up(conv.in_channels, target.lanes) * conv.out_channels
+        return _points(self.height, self.width, conv) * steps * pairs / target.lanes
+
+
+def suits(problem: MapPass, target: Target, constants: Collection[str]) -> bool:
+    conv = problem.forward
+    knobs = WinogradSchedule.default(problem, target)
+    ours, direct = knobs.cost(conv, target), _direct_cost(conv, target)
+    if "w" not in constants:
+        ours += PACK * _pairs(conv) * _points(knobs.height, knobs.width, conv) / 2
+        direct += PACK * _pairs(conv) * windows.taps(conv.window) / 2
+    return ours * MARGIN < direct
+
+
+def suits_weights(conv: ConvBackwardWeights, target: Target, _: Collection[str]) -> bool:
+    cost = WinogradWeightsSchedule.default(conv, target).cost(conv, target)
+    return cost * MARGIN < _direct_cost(conv, target)
+
+
+def _direct_cost(conv: ConvGeometry, target: Target) -> float:
+    """Direct convolution runs at about the peak, and leaves out the taps on padding."""
+    taps = math.prod(
+        axis.out * axis.kernel - sum(math.comb(pad + 1, 2) for pad in _pads(axis))
+        for axis in conv.window
+    )
+    # It is charged for its loads as Winograd's best register tile is.
+    steps = 1.1 * conv.batch * taps * conv.in_channels * ceil_div(conv.out_channels, target.lanes)
+    return steps + _fetch_cost(windows.taps(conv.window), conv, target) / 2
+
+
+def _fetch_cost(points: int, conv: ConvGeometry, target: Target) -> float:
+    weights = points * _pairs(conv)
+    return FETCH * weights if 4 * weights > target.l2_bytes * 3 // 4 else 0
+
+
+def _pads(axis: windows.Axis) -> tuple[int, ...]:
+    return tuple(min(max(pad, 0), axis.kernel, axis.out) for pad in (axis.before, axis.after))
+
+
+def _transform_cost(conv: ConvGeometry, target: Target) -> float:
+    """Plain data is gathered and scattered a number at a time."""
+    return TRANSFORM + 1.5 * target.lanes * (conv.layout == "plain")
+
+
+def _tiles(conv: ConvGeometry) -> Iterator[tuple[int, ...]]:
+    """Yield the accurate tiles, as height and width. An axis with one tap has nothing to save."""
+    sides = (
+        range(2, ACCURATE_PATCH - axis.kernel + 2) if axis.kernel > 1 else (1,)
+        for axis in conv.window[1:]
+    )
+    return itertools.product(*sides)
+
+
+def _check_tile(height: int, width: int, conv: ConvGeometry) -> None:
+    for name, side, axis in zip(("height", "width"), (height, width), conv.window[1:], strict=True):
+        check_at_most(f"with {axis.kernel} taps, {name}", side, MAX_PATCH + 1 - axis.kernel)
+
+
+def _grid(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
+    """Return the tiles down and across the output."""
+    return ceil_div(conv.window[1].out, height), ceil_div(conv.window[2].out, width)
+
+
+def _points(height: int, width: int, conv: ConvGeometry) -> int:
+    return (height + conv.window[1].kernel - 1) * (width + conv.window[2].kernel - 1)
+
+
+def _pairs(conv: ConvGeometry) -> int:
+    return conv.in_channels * conv.out_channels
+
+
+def _cut(total: int, size: int) -> list[tuple[int, int]]:
+    """Return the sizes of the parts, each with how many there are."""
+    return [(size, total // size), (total % size, int(total % size > 0))]

@@ -1,0 +1,115 @@
+"""Winograd convolution: its matrices, its three passes, its accuracy and when it is chosen."""
+
+import numpy as np
+import pytest
+from support import X86, check, inner_loops, job_of, nans
+
+import hlprims as hp
+from hlprims.measure.trial import relative_error
+from hlprims.problems.winograd import MAX_PATCH, transforms
+from hlprims.registry import PRIMITIVES
+from hlprims.schedules import WinogradSchedule, WinogradWeightsSchedule
+
+PASSES = ("conv", "conv_backward_data", "conv_backward_weights")
+
+
+@pytest.mark.parametrize("taps", range(1, 6))
+def test_the_matrices_filter(taps):
+    rng = np.random.default_rng(taps)
+    for outputs in range(1, MAX_PATCH + 2 - taps):
+        x, w = rng.standard_normal(outputs + taps - 1), rng.standard_normal(taps)
+        t = transforms(outputs, taps)
+        np.testing.assert_allclose(t.tile.T @ (t.filter @ w * (t.patch @ x)), np.correlate(x, w))
+
+
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize(
+    ("text", "isa", "options"),
+    [
+        ("mb9ic32ih9oc48kh3ph1", "avx512", {}),  # images share a band, and the last is short
+        ("mb2ic150ih10iw43oc33kh3ph0", "avx2", {"layout": "blocked8"}),
+        ("mb2ic6ih3iw17oc10kh2kw5ph0pw6", "sse41", {"layout": "plain"}),
+        ("mb2ic16iw2oc20kw3pw1", "avx2", {"dynamic": True, "filters": "channels_last"}),
+    ],
+)
+def test_passes(name, text, isa, options):
+    assert 0 <= check(name, text, isa, algorithm="winograd", **options) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("layout", "post"), [("blocked16", ["add", "relu", "sum"]), ("channels_last", ["tanh"])]
+)
+def test_post_ops_and_strips(layout, post):
+    knobs = WinogradSchedule(2, 5, tiles=3, vectors=2, depth=8, columns=2, rows=3, shared=True)
+    check("conv", "mb2ic20ih15iw23oc48kh3ph1", schedule=knobs, layout=layout, bias=True, post=post)
+
+
+def test_every_cut_of_the_weight_gradient():
+    cuts = {"inputs": 16, "outputs": 7, "columns": 2, "rows": 2, "shares": 2, "lots": 2}
+    knobs = WinogradWeightsSchedule(1, 3, height=2, width=3, **cuts)
+    check("conv_backward_weights", "mb3ic21ih11oc17kh3ph1", schedule=knobs)
+
+
+@pytest.mark.parametrize("low", [-1, 0])
+def test_accuracy_with_1024_channels(low):
+    rng = np.random.default_rng(0)
+    x = hp.reorder(rng.uniform(low, 1, (1, 1024, 28, 28)).astype("f"), "channels_last")
+    w = rng.uniform(-1, 1, (64, 1024, 3, 3)).astype("f")
+    y = hp.conv(x, w, padding=1, algorithm="winograd")
+    conv = PRIMITIVES["conv"]
+    (exact,) = conv.reference(conv.problem("mb1ic1024ih28oc64kh3ph1"), {"x": x, "w": w})
+    assert 0 < relative_error(y, exact) < 1e-5
+
+
+def test_a_plan_shows_the_choice_and_serves_any_batch_and_threads(threads):
+    rng = np.random.default_rng(0)
+    x = hp.reorder(rng.standard_normal((5, 64, 14, 14), np.float32), "channels_last")
+    layer = hp.plan(hp.conv, x[:1], hp.constant(rng.standard_normal((64, 64, 3, 3), "f")))
+    assert "algorithm: winograd" in repr(layer)
+    hp.set_num_threads(1)
+    whole = layer(x)
+    hp.set_num_threads(3)
+    for image in range(len(x)):
+        np.testing.assert_array_equal(layer(x[image : image + 1]), whole[image : image + 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "constants", "chosen"),
+    [
+        ("mb1ic128ih28oc128kh3ph1", (), "winograd"),
+        ("mb1ic3ih224oc64kh3ph1", ("w",), "direct"),  # the transforms would outweigh the sums
+        ("mb1ic512ih2oc512kh3ph1", ("w",), "direct"),
+        ("mb1ic512ih7oc512kh3ph1", (), "direct"),  # and here, that of the weights
+        ("mb16ic512ih7oc512kh3ph1", (), "winograd"),
+    ],
+)
+def test_auto_counts_the_transforms(text, constants, chosen):
+    problem, job = job_of("conv", text, "avx2")
+    assert PRIMITIVES["conv"].job(problem, job.target, constants=constants).algorithm.name == chosen
+
+
+@pytest.mark.parametrize(
+    ("w", "options", "message"),
+    [
+        ((4, 4, 3, 3), {"stride": 2}, "needs a stride of 1"),
+        ((4, 4, 3, 3), {"dilation": 2}, "needs a dilation of 1"),
+        ((4, 2, 3, 3), {"groups": 2}, "needs one group"),
+        ((4, 4, 1, 1), {}, "needs a kernel of 2 to 5 taps"),
+        ((4, 4, 7, 7), {}, "needs a kernel of 2 to 5 taps"),
+        ((4, 4, 3, 3, 3), {}, "needs one or two spatial axes"),
+        ((4, 4, 3, 3), {"schedule": WinogradSchedule(7, 4, 2, 2)}, "height must be at most 6"),
+        ((4, 4, 3, 3), {"schedule": "source"}, "has no source kernel"),
+    ],
+)
+def test_refusals_say_why(w, options, message):
+    with pytest.raises(ValueError, match=message):
+        hp.conv(nans(1, 4, *[8] * (len(w) - 2)), nans(*w), algorithm="winograd", **options)
+
+
+@pytest.mark.parametrize("isa", X86)
+def test_products_stay_in_registers(isa):
+    loops = inner_loops("conv", "ic64ih28oc64kh3ph1", isa, algorithm="winograd")
+    products = [
+        loop for loop in loops if any("broadcast" in s or "shuf" in s for s in loop.instructions)
+    ]
+    assert products and min(loop.spills for loop in products) == 0
