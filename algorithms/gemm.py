@@ -77,11 +77,21 @@ def _strips(
     k = step * pair + half
     odd = not padded and pair > 1 and not (isinstance(depth, int) and depth % pair == 0)
     along = hl.unsafe_promise_clamped(hl.min(hl.likely(k), depth - 1), 0, depth - 1) if odd else k
+    last = (lines - 1) // width
+
+    def at(across: hl.Expr) -> hl.Expr:
+        return inputs[matrix.name][(*((across, along) if axis == -1 else (along, across)), *batch)]
+
     if padded or (isinstance(lines, int) and lines % width == 0):
-        across = hl.min(strip, (lines - 1) // width) * width + line
+        cell = at(hl.min(strip, last) * width + line)
+    elif isinstance(lines, int):
+        # Spelled out, the last strip has constant addresses, and most of it is whole vectors.
+        cell = at(hl.min(last * width + line, lines - 1))
+        if last:
+            whole = at(hl.min(strip, last - 1) * width + line)
+            cell = hl.select(strip < last, hl.likely(whole), cell)
     else:
-        across = hl.min(hl.likely(strip * width + line), lines - 1)
-    cell = inputs[matrix.name][(*((across, along) if axis == -1 else (along, across)), *batch)]
+        cell = at(hl.min(hl.likely(strip * width + line), lines - 1))
 
     strips = hl.Func(f"{matrix.name}_strips")
     strips[(half, line, step, strip, *batch)] = (

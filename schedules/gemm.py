@@ -1,9 +1,10 @@
 """The loop nest of the matrix product, for every target, type and storage.
 
+    copy the rows, if asked
     parallel for each panel, and the blocks that `order` puts outside K
         for each work item along K, in order
             for the blocks that `order` puts inside K
-                copy the item's strips of a and b, if asked
+                copy the item's columns, if asked
                 for each tile of the block
                     for each k: rows x columns multiply-adds, in registers
                     add the tile to the task's sums
@@ -24,12 +25,13 @@ from hlprims.algorithms.base import Size
 from hlprims.algorithms.gemm import GemmStages, half, line, step, strip
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.post import is_light
+from hlprims.problems.tensor import round_up
 from hlprims.schedules import loops
 from hlprims.schedules.knobs.gemm import GemmSchedule, Side
 from hlprims.schedules.loops import GUARD, ROUND_UP, Loop, Output, task
 from hlprims.schedules.targets import Target
 
-lane, vector, row, item, part, inner_task = hl.vars("lane vector row item part inner_task")
+lane, vector, row, item, part, run = hl.vars("lane vector row item part run")
 row_tile, column_tile = hl.vars("row_tile column_tile")
 k_item, k_panel, k_block, k_turn, k_step = map(
     hl.RVar, ("k_item", "k_panel", "k_block", "k_turn", "k_step")
@@ -73,7 +75,10 @@ def gemm(
     steps = stages.sizes["step"]
 
     if knobs.panels_k > 1:
-        unit = knobs.k_unit(problem) // problem.pair
+        unit = (
+            round_up(min(knobs.block_k, knobs.depth(problem)), knobs.k_unit(problem))
+            // problem.pair
+        )
         steps = _share((steps + unit - 1) // unit, knobs.panels_k) * unit
         sums = sums.update().split(k, k_panel, k, steps, GUARD).rfactor(k_panel, part)
         _add_panels(nest, store, stages.sums)
@@ -109,14 +114,13 @@ def gemm(
     for loop in (row_tile, column_tile):
         host.partition(loop, hl.Partition.Auto)
     _multiply(nest, tile.compute_at(level), steps)
-    for side in (nest.rows, nest.columns):
-        if side.copied:
-            each_block = (
-                hl.LoopLevel(store if whole else sums, blocks[side.letter][0])
-                if side.letter in inner
-                else None
-            )
-            _copy(nest, side, each_block or each_item)
+    if nest.rows.copied:
+        _copy_rows(nest)
+    if nest.columns.copied:
+        letter, owner = nest.columns.letter, store if whole else sums
+        _copy_columns(
+            nest, hl.LoopLevel(owner, blocks[letter][0]) if letter in inner else each_item
+        )
 
 
 def _cut(nest: _Nest, stage: hl.Func | hl.Stage, tail: hl.TailStrategy, letters: str) -> Blocks:
@@ -206,13 +210,13 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
     knobs, problem, terms = nest.knobs, nest.problem, nest.stages.terms
     update = _unroll_tile(nest, _registers(nest, tile).update())
     total = nest.stages.sizes["step"]
-    run = math.gcd(steps, total) if isinstance(total, int) else 1
+    turns = math.gcd(steps, total) if isinstance(total, int) else 1
     along: list[Loop] = [terms.y]
     if problem.block_k and not nest.rows.copied and problem.block_k % problem.pair == 0:
-        run = problem.block_k // problem.pair
-        update.split(terms.y, k_block, terms.y, run, GUARD)
+        turns = problem.block_k // problem.pair
+        update.split(terms.y, k_block, terms.y, turns, GUARD)
         along.append(k_block)
-    update.split(terms.y, terms.y, k_step, math.gcd(knobs.unroll, run)).unroll(k_step)
+    update.split(terms.y, terms.y, k_step, math.gcd(knobs.unroll, turns)).unroll(k_step)
     # The inner side of the outer product is the one that stays in registers.
     vectors = nest.columns.tile // nest.lanes
     outer_product = (vector, row) if vectors <= nest.rows.tile else (row, vector)
@@ -221,13 +225,30 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
         update.atomic().vectorize(terms.x)
 
 
-def _copy(nest: _Nest, side: Side, level: hl.LoopLevel) -> None:
-    """Copy strips in the order in which the source lies."""
-    strips = nest.stages.strips[side.operand].compute_at(level).bound(line, 0, side.tile)
-    strips.bound(half, 0, nest.problem.pair).unroll(half)
-    if side.dense:
-        strips.split(line, vector, lane, min(nest.lanes, side.tile), GUARD)
-        strips.vectorize(lane).unroll(vector).reorder(half, lane, vector, strip, step)
-    else:
-        strips.split(line, vector, lane, min(nest.lanes, side.tile), GUARD)
-        strips.vectorize(lane).reorder(half, lane, step, vector, strip)
+def _copy_of(nest: _Nest, side: Side) -> hl.Func:
+    copy = nest.stages.strips[side.operand].in_()
+    return copy.bound(line, 0, side.tile).bound(half, 0, nest.problem.pair).unroll(half)
+
+
+def _copy_columns(nest: _Nest, level: hl.LoopLevel) -> None:
+    """Copy a work item's strips, in the order in which their source lies."""
+    copy = _copy_of(nest, nest.columns).compute_at(level)
+    if nest.columns.dense:
+        copy.split(line, vector, lane, nest.lanes).vectorize(lane).unroll(vector)
+        copy.reorder(half, lane, vector, strip, step)
+        return
+    # Transpose squares in registers. LLVM finds good shuffles for up to 256 bits.
+    size = math.gcd(nest.lanes, 32 // nest.problem.y.numpy_dtype.itemsize)
+    copy.split(line, vector, lane, size).split(step, run, step, size, GUARD)
+    copy.reorder(half, lane, step, run, vector, strip).vectorize(lane).unroll(step)
+    if nest.problem.pair == 1:
+        square = nest.stages.strips[nest.columns.operand].compute_at(copy, run)
+        square.bound_storage(step, size).vectorize(step, size, GUARD).unroll(line)
+
+
+def _copy_rows(nest: _Nest) -> None:
+    """Copy them all beforehand, since every block of columns reads the same ones."""
+    band = hl.Var("band")
+    copy = _copy_of(nest, nest.rows).compute_root().vectorize(line)
+    copy.split(strip, band, strip, 32, GUARD).split(step, run, step, 8, GUARD)
+    loops.parallelize(copy, [half, line, step, strip, run], [band, *nest.stages.batch])

@@ -25,7 +25,7 @@ def suits(problem: Gemm, target: Target, constants: object) -> bool:
         # A tile would leave lanes empty.
         return columns.size <= lanes // 2 and problem.k >= 8 * columns.size
     # A tile would need the long side transposed, and only a few rows would share that cost.
-    return short.size <= min(problem.k // 8, 4 * lanes) or short.size == 1
+    return short.size <= min(problem.k // 8, 2 * lanes) or short.size == 1
 
 
 @dataclass(frozen=True)

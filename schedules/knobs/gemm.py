@@ -8,6 +8,7 @@ from hlprims.problems.checks import one_of
 from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.schedules.knobs.base import TASKS, Knobs, check_at_most, check_registers, even_part
+from hlprims.schedules.knobs.copy import CACHE_LINE
 from hlprims.schedules.targets import Target
 
 ORDERS = ("JIK", "IJK", "JKI", "IKJ", "KJI", "KIJ")
@@ -20,6 +21,9 @@ MAX_PANELS = 1 << 10
 MAX_PAIR_VECTORS = 3
 """Halide gathers the pairs of any further vector in a row, one number at a time."""
 SOURCE_BLOCK = 32
+PAGE = 4096
+WIDTH = 64
+"""Columns in a block. The other operand then arrives at about a byte a cycle, as memory can do."""
 TASK_STEPS = 8192
 """The vector multiply-adds that make a task worth handing out: about two microseconds."""
 
@@ -96,7 +100,8 @@ class GemmSchedule(Knobs):
     order: str = "JIK"
     """How a panel's work items nest, outermost first. I is along M, and J along N."""
     copy_a: bool = False
-    """Whether a work item first copies its part of a, in the order in which tiles read it."""
+    """Whether a is copied into the order in which tiles read it. The side that is loaded as vectors
+    is copied by each work item, and the other before them all."""
     copy_b: bool = False
     unroll: int = 2
     """Steps along K per turn of the inner loop, as far as they divide its length."""
@@ -199,13 +204,17 @@ class GemmSchedule(Knobs):
         ]
 
         def cycles(tile: Self) -> float:
-            vectors = tile.columns // tile.lanes(problem, target)
-            loads = tile.rows + vectors
-            each = max(tile.rows * vectors, target.chains - 1, loads) + loads / 4
-            # A last tile leaves out the rows that it lacks, and saves about half their time.
-            count = (ceil_div(height, tile.rows) + height / tile.rows) / 2
-            gathers = problem.block_k and width % tile.lanes(problem, target)
-            return each * count * ceil_div(width, tile.columns) * (2 if gathers else 1)
+            lanes = tile.lanes(problem, target)
+            vectors = tile.columns // lanes
+
+            def step(rows: int) -> float:
+                return max(rows * vectors, rows + vectors, target.chains - 1) + (rows + vectors) / 4
+
+            # A last tile leaves out the rows that it lacks, at the price of some branches.
+            count, left = divmod(height, tile.rows)
+            column = count * step(tile.rows) + (1.25 * step(left) if left else 0)
+            gathers = problem.block_k and width % lanes
+            return column * ceil_div(width, tile.columns) * (2 if gathers else 1)
 
         # Without FMA a product needs a register too, and unrolled LLVM keeps many in flight.
         fused = target.fma and problem.pair == 1
@@ -236,52 +245,50 @@ class GemmSchedule(Knobs):
     def _streams(self, problem: Gemm, target: Target) -> bool:
         """Whether so few rows share a wide operand that a copy of it would not pay."""
         rows, columns = self.sides(problem)
-        nbytes = columns.size * problem.k * problem.a.numpy_dtype.itemsize
-        ready = problem.constant_b or self._must_copy(problem)[1]
-        return (
-            not ready
-            and rows.size <= 32
-            and nbytes > target.l1_bytes
-            and columns.size > 2 * self.columns
-        )
+        if problem.constant_b or self._must_copy(problem)[1] or columns.size <= 2 * self.columns:
+            return False
+        size = problem.a.numpy_dtype.itemsize
+        # Read in place, a tile takes a short run from each of many rows. Longer runs cost less.
+        few = 128 if self.columns * size >= 4 * CACHE_LINE else 32
+        return rows.size <= few and columns.size * problem.k * size > target.l2_bytes // 8
 
     def _streamed(self, problem: Gemm, target: Target) -> Self:
         """Sweep along a few of its rows at a time, which the hardware sees coming."""
         rows, columns = self.sides(problem)
         size = problem.y.numpy_dtype.itemsize
-        depth = 16 if rows.size < 4 else 32
-        width = even_part(columns.size, 4096 // size)
-        tasks = self._tasks(problem, target) // 2 // ceil_div(columns.size, width)
+        # More rows have the arithmetic to wait less on memory, and more sums to keep near.
+        depth, run = (16, 4 * PAGE) if rows.size < 4 else (32, PAGE)
+        if rows.size > 32:
+            # Rows that are whole pages apart compete for a few sets of the cache.
+            depth, run = 128 if columns.size * size % PAGE else 64, PAGE // 4
+        width = even_part(columns.size, run // size)
+        tasks = ceil_div(self._tasks(problem, target) // 2, ceil_div(columns.size, width))
         panels = max(min(tasks, problem.k // (8 * depth)), 1)
-        knobs = replace(self, block_k=depth, panels_k=panels)
-        return knobs._with_sides(problem, block=(64, width))
+        knobs = replace(self, block_k=depth, panels_k=1 << panels.bit_length() - 1)
+        if rows.size == 1:
+            # Tiles this shallow overlap in time, and a narrow one wastes least at the edge.
+            knobs = replace(knobs, columns=min(self.columns, 2 * CACHE_LINE // size))
+        return knobs._with_sides(problem, block=(128, width))
 
     def _cached(self, problem: Gemm, target: Target) -> Self:
         """Keep a block of the vector operand in L2, and pass the other's rows by it."""
         rows, columns = self.sides(problem)
-        size, k = problem.a.numpy_dtype.itemsize, max(problem.k, 1)
-        room, lanes = target.l2_bytes // 2 // size, self.lanes(problem, target)
+        k, room = max(problem.k, 1), target.l2_bytes // 2 // problem.a.numpy_dtype.itemsize
         copy_rows, copy_columns = self._must_copy(problem)
         copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // 8
         near = columns.size <= self.columns or columns.size * k <= room // 2
-        copy_columns |= not (near and columns.is_multiple_of(lanes)) and rows.size > self.rows
+        whole_vectors = columns.is_multiple_of(self.lanes(problem, target))
+        copy_columns |= not (near and whole_vectors) and rows.size > self.rows
 
-        # The wider the block, the fewer times are the rows read, or copied.
-        width = min(
-            round_up(256 if copy_rows else 64, self.columns), round_up(columns.size, self.columns)
-        )
+        # The rows are read once for each block, which must be wide enough to hide that.
+        width = max(round(min(WIDTH, columns.size) / self.columns), 1) * self.columns
         depth = round_up(even_part(k, room // width), 4)
-        tasks = self._tasks(problem, target)
-        bands = ceil_div(tasks, ceil_div(columns.size, width))
+        bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
         if copy_columns and not self.packs_b(problem):
             # Each band makes its own copy.
-            bands = min(bands, max(rows.size // 512, 1 if columns.size > width else 2))
+            bands = min(bands, max(rows.size // 1024, 1 if columns.size > width else 2))
         height = min(ceil_div(rows.size, bands), 2048)
         knobs = replace(self, block_k=depth, order=f"{columns.letter}{rows.letter}K")
-        if copy_rows:
-            order, panels = f"{columns.letter}K{rows.letter}", ceil_div(rows.size, height)
-            knobs = replace(knobs, order=order)._with_sides(problem, panels=(panels, 1))
-            height = 8 * self.rows
         return knobs._with_sides(problem, block=(height, width), copied=(copy_rows, copy_columns))
 
     def _for_blocks(self, problem: Gemm, target: Target) -> Self:

@@ -1,5 +1,6 @@
 """Matrix products in oneDNN and NumPy's OpenBLAS, and blocked ones in LIBXSMM."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -68,10 +69,26 @@ def _openblas(trial: Trial, threads: int) -> list[Contender]:
     if not libraries.info():
         raise PeerUnavailableError("this NumPy is not built on OpenBLAS")
     libraries.limit(limits=threads)
+    for library in libraries.info():
+        _shorten_spinning(library["filepath"])
     a, b = (np_arrays.copied(trial.arrays[t.name], t) for t in (problem.a, problem.b))
     y = np_arrays.allocator(problem.y)()
     name = "{version} {architecture}".format(**libraries.info()[0])
     return [Contender(name, functools.partial(np.matmul, a, b, y), lambda: {"y": y})]
+
+
+@functools.cache
+def _shorten_spinning(path: str) -> None:
+    """Make OpenBLAS's idle threads sleep after 2^23 cycles, a few milliseconds.
+
+    That still keeps them awake between its own calls. By default they would spin on through the
+    next contender's turn. They read the setting when they start, so they are stopped here.
+    """
+    library = ctypes.CDLL(path)
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "23")
+    with contextlib.suppress(AttributeError):  # a build without a pool of its own
+        library.openblas_read_env()
+        library.blas_thread_shutdown_()
 
 
 @functools.cache
