@@ -108,7 +108,9 @@ class ChunkedTiles(Knobs):
             ceil_div(height, self.rows) if height > self.rows else ceil_div(width, self.columns)
         )
         shares = min(wanted, chunks, ceil_div(width * height, cells))
-        return replace(self, shares=shares, lots=wanted // shares)
+        return replace(
+            self, shares=shares, lots=min(wanted // shares, ceil_div(conv.batch, self.images))
+        )
 
 
 @dataclass(frozen=True)

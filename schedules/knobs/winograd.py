@@ -1,5 +1,6 @@
 """The knobs of Winograd convolution, and the cost model that weighs it against direct."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator
@@ -14,11 +15,13 @@ from hlprims.schedules.knobs.base import Knobs, check_at_most, check_registers, 
 from hlprims.schedules.knobs.conv_weights import ChunkedTiles
 from hlprims.schedules.targets import Target
 
-ACCURATE_PATCH = 6
-"""The longest side of a patch that keeps the error well within 1e-5 of the largest output."""
+ACCURATE_PATCH = 7
+"""The longest side of a patch that keeps the error within 1e-5 of the largest output."""
 MAX_BAND = 1024
 BAND_TILES = 56
 """The uses of each weight that hide its fetch from memory."""
+SPAN = 128
+"""The channels that use each transformed number enough to repay its transform."""
 
 # Costs are in the time of one vector multiply-add.
 TRANSFORM = 8
@@ -90,25 +93,30 @@ class WinogradSchedule(Knobs):
             raise ValueError("a band of several images must have all the rows of each")
 
     @classmethod
+    @functools.lru_cache(maxsize=64)
     def default(cls, problem: MapPass, target: Target) -> Self:
         conv = problem.forward
         bands = [b for tile in _tiles(conv) for b in cls(*tile, 1, 1)._bands(conv, target)]
-        spare = 3 * (not target.fma)
         candidates = (
             replace(band, tiles=tiles, vectors=vectors)
             for band in bands
             for vectors in range(1, 5)
-            for tiles in range(2, 17)
-            if tiles * vectors + min(tiles, vectors) + 1 + spare <= target.registers
+            for tiles in range(2, 9)
         )
-        return min(candidates, key=lambda knobs: knobs.cost(conv, target))
+        # Without FMA each product needs a register too, and LLVM keeps several in flight.
+        fitting = (
+            k for k in candidates if k.registers() + 5 * (not target.fma) <= target.registers
+        )
+        return min(fitting, key=lambda knobs: knobs.cost(conv, target))
 
     def _bands(self, conv: Conv, target: Target) -> Iterator[Self]:
         """Yield a few shapes of band: small if the weights stay in L2, and else large."""
         down, across = _grid(self.height, self.width, conv)
         weight_bytes = 4 * _points(self.height, self.width, conv) * _pairs(conv)
         most = BAND_TILES // 2 if weight_bytes <= target.l2_bytes * 3 // 4 else BAND_TILES
-        depth = even_part(ceil_div(conv.in_channels, 16), self.depth // 16) * 16
+        # The longest patches magnify the rounding of the sums most, so they keep theirs short.
+        depth = 64 if ACCURATE_PATCH in _patch(self.height, self.width, conv) else 128
+        depth = even_part(ceil_div(conv.in_channels, 16), depth // 16) * 16
         for size in (most, most * 3 // 4, most * 5 // 4):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
@@ -128,7 +136,9 @@ class WinogradSchedule(Knobs):
             max(products, loads, target.chains) + loads / 4 + self.tiles * 2 / 3 * (not target.fma)
         )
         fetch = _fetch_cost(points, conv, target)
-        steps = conv.in_channels * ceil_div(conv.out_channels, self.channels(target))
+        # Adding a block's sums to the rest costs about three steps.
+        steps = conv.in_channels + 3 * ceil_div(conv.in_channels, self.depth)
+        steps *= ceil_div(conv.out_channels, self.channels(target))
 
         def band(tiles: int) -> float:
             multiply = steps * ceil_div(tiles, self.tiles) * step
@@ -164,16 +174,21 @@ class WinogradWeightsSchedule(ChunkedTiles):
         grid = _grid(knobs.height, knobs.width, problem)
         knobs = knobs.with_chunks(*grid, BAND_TILES + 8)
         # Every task transforms its own patches and tiles, so its spans are long and about equal.
-        steps = knobs.steps(target)
-        inputs, outputs = (
-            step * even_part(ceil_div(count, step), ceil_div(128, step))
-            for count, step in zip((problem.in_channels, problem.out_channels), steps, strict=True)
-        )
-        return replace(knobs, inputs=inputs, outputs=outputs).with_shares(problem, *grid, 96)
+        counts = (problem.in_channels, problem.out_channels)
+        for span in (SPAN, SPAN // 2):
+            inputs, outputs = (
+                step * even_part(ceil_div(count, step), ceil_div(span, step))
+                for count, step in zip(counts, knobs.steps(target), strict=True)
+            )
+            knobs = replace(knobs, inputs=inputs, outputs=outputs)
+            knobs = knobs.with_shares(problem, *grid, cells=BAND_TILES)
+            if knobs.tasks(problem) * knobs.shares * knobs.lots >= 4:
+                break
+        return knobs
 
     def cost(self, conv: ConvBackwardWeights, target: Target) -> float:
         tiles = conv.batch * math.prod(_grid(self.height, self.width, conv))
-        spans = (min(count, 128) for count in (conv.in_channels, conv.out_channels))
+        spans = (min(count, SPAN) for count in (conv.in_channels, conv.out_channels))
         transforms = sum(_transform_cost(conv, target) / span for span in spans)
         # Each point's sums are also cleared, added to and transformed back.
         steps = tiles * (1.1 + transforms) + 2 * TRANSFORM
@@ -240,8 +255,12 @@ def _grid(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
     return ceil_div(conv.window[1].out, height), ceil_div(conv.window[2].out, width)
 
 
+def _patch(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
+    return height + conv.window[1].kernel - 1, width + conv.window[2].kernel - 1
+
+
 def _points(height: int, width: int, conv: ConvGeometry) -> int:
-    return (height + conv.window[1].kernel - 1) * (width + conv.window[2].kernel - 1)
+    return math.prod(_patch(height, width, conv))
 
 
 def _pairs(conv: ConvGeometry) -> int:
