@@ -6,6 +6,8 @@ Halide. The modules beside it hold the loop nests.
 
 from hlprims.schedules.knobs.conv import ConvSchedule
 from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
+from hlprims.schedules.knobs.depthwise import DepthwiseSchedule
+from hlprims.schedules.knobs.depthwise_planar import DepthwisePlanarSchedule
 from hlprims.schedules.knobs.dots import DotSchedule
 from hlprims.schedules.knobs.gemm import GemmSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
@@ -15,6 +17,8 @@ from hlprims.schedules.knobs.winograd import WinogradSchedule, WinogradWeightsSc
 __all__ = [
     "ConvSchedule",
     "ConvWeightsSchedule",
+    "DepthwisePlanarSchedule",
+    "DepthwiseSchedule",
     "DotSchedule",
     "GemmSchedule",
     "PlanarSchedule",

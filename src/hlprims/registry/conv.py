@@ -12,6 +12,7 @@ from hlprims.problems.checks import one_of
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
 from hlprims.problems.tensor import LAYOUTS
 from hlprims.references import conv as references
+from hlprims.registry import depthwise
 from hlprims.registry.filters import pack_filters
 from hlprims.registry.job import Algorithm, Job
 from hlprims.registry.primitive import Option, Primitive
@@ -82,7 +83,7 @@ DIRECT_WEIGHTS = Algorithm(
 
 CONV = Primitive(
     "conv",
-    (WINOGRAD, PLANAR, DIRECT),
+    (*depthwise.MAP_PASSES, WINOGRAD, PLANAR, DIRECT),
     functools.partial(_parse, Conv),
     MAP_OPTIONS,
     references.conv,
@@ -92,7 +93,7 @@ CONV = Primitive(
 
 CONV_BACKWARD_DATA = Primitive(
     "conv_backward_data",
-    (WINOGRAD, PLANAR, DIRECT),
+    (*depthwise.MAP_PASSES, WINOGRAD, PLANAR, DIRECT),
     functools.partial(_parse, ConvBackwardData),
     MAP_OPTIONS | {"transposed": Option(False, "call the maps x and y, as conv_transpose does")},
     references.conv_backward_data,
