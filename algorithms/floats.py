@@ -33,6 +33,11 @@ def quotient(dividend: hl.Expr, divisor: hl.Expr) -> hl.Expr:
     return hl.strict_float(hl.f32(dividend) / hl.f32(divisor))
 
 
+def either(condition: hl.Expr, a: hl.Expr, b: hl.Expr) -> hl.Expr:
+    """Select by bits, since LLVM takes the result of a select on floats to be finite."""
+    return _from_bits(hl.select(condition, _bits(a), _bits(b)))
+
+
 def largest(values: Sequence[hl.Expr]) -> hl.Expr:
     """Return the largest value, or NaN if there is one, for about two instructions each.
 
@@ -52,8 +57,9 @@ def first_largest(candidates: Sequence[tuple[hl.Expr, ...]]) -> tuple[hl.Expr, .
     """Return the first (value, index) that is NaN, or else the first of the largest."""
     (best, where), *others = candidates
     for value, index in others:
-        stays = hl.strict_float(value <= best) | hl.is_nan(best)
-        best, where = hl.select(stays, best, value), hl.select(stays, where, index)
+        # Halide's `<=` is "not greater", which a NaN passes.
+        stays = hl.strict_float((value < best) | (value == best)) | hl.is_nan(best)
+        best, where = either(stays, best, value), hl.select(stays, where, index)
     return best, where
 
 

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import halide as hl
 
@@ -18,7 +18,7 @@ from hlprims.algorithms import floats
 from hlprims.algorithms.base import Inputs, Stages, c, n, x, y, z
 from hlprims.algorithms.taps import Readers, Reads, Tap
 from hlprims.algorithms.window import slides
-from hlprims.problems.pool import AvgPool, MaxPool
+from hlprims.problems.pool import AvgPool, MaxPool, Pool
 from hlprims.problems.tensor import ceil_div
 from hlprims.problems.window import Axis
 
@@ -26,6 +26,7 @@ CELL = (x, y, z, c, n)
 AXES = CELL[:3]
 
 Value: TypeAlias = tuple[hl.Expr, ...]
+Taps = TypeVar("Taps", Reads, Readers)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ MAXIMUM = Reduction(
 
 def max_pool(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
     """Padding needs no value: a real tap is read in its place, and can only tie with itself."""
-    window = list(map(Reads, slides(pool.window, inputs)))
+    window = _window(Reads, pool, inputs)
     source = _func("source", floats.widened(inputs["x"][CELL], pool.dtype))
     folds = _separately(source, window, group, _search(pool, window) if pool.indices else MAXIMUM)
     best, *index = _values(folds[-1].func, CELL)
@@ -77,7 +78,7 @@ def max_pool(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
     for reads, axis in zip(window, AXES, strict=True):
         if _may_be_empty(reads.slide.axis, pool.static):
             empty |= reads.real_taps(axis) == 0
-    best = hl.select(empty, hl.f32(-math.inf), best)
+    best = floats.either(empty, -math.inf, best)
     results = [_func("result", floats.narrowed(best, pool.dtype))]
     if index:
         bits = 8 * pool.index_maps.numpy_dtype.itemsize
@@ -88,7 +89,7 @@ def max_pool(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
 
 def max_pool_backward(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
     """An index is only ever compared, so a wrong one cannot lead out of bounds."""
-    across, down, deep = window = list(map(Readers, slides(pool.window, inputs)))
+    across, down, deep = window = _window(Readers, pool, inputs)
     groups = hl.RDom([(0, ceil_div(across.count, group)), (0, down.count), (0, deep.count)], "tap")
     row, plane = down.tap(y, groups.y), deep.tap(z, groups.z)
     groups.where(row.real & plane.real)
@@ -108,7 +109,7 @@ def max_pool_backward(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
 
 
 def avg_pool(pool: AvgPool, inputs: Inputs, group: int) -> PoolStages:
-    window = list(map(Reads, slides(pool.window, inputs)))
+    window = _window(Reads, pool, inputs)
     source = _func("source", floats.widened(inputs["x"][CELL], pool.dtype))
     folds = _separately(source, window, group, SUM)
     mean = floats.quotient(folds[-1].func[CELL], _divisor(pool, window))
@@ -116,16 +117,19 @@ def avg_pool(pool: AvgPool, inputs: Inputs, group: int) -> PoolStages:
 
 
 def avg_pool_backward(pool: AvgPool, inputs: Inputs, group: int) -> PoolStages:
-    axes = slides(pool.window, inputs)
-    weight = floats.quotient(1, _divisor(pool, list(map(Reads, axes))))
+    weight = floats.quotient(1, _divisor(pool, _window(Reads, pool, inputs)))
     shares = _func("shares", floats.widened(inputs["dy"][CELL], pool.dtype) * weight)
-    folds = _separately(shares, list(map(Readers, axes)), group, SUM)
+    folds = _separately(shares, _window(Readers, pool, inputs), group, SUM)
     return PoolStages((_func("result", floats.rounded(folds[-1].func[CELL], pool.dtype)),), folds)
 
 
 def comparable(index: hl.Expr) -> hl.Expr:
     """Return an index in 32 bits. One that is too large stays out of range."""
     return hl.saturating_cast(hl.Int(32), index + 0)
+
+
+def _window(kind: type[Taps], pool: Pool, inputs: Inputs) -> list[Taps]:
+    return [kind(slide, pool.visits(slide.axis)) for slide in slides(pool.window, inputs)]
 
 
 def _search(pool: MaxPool, window: Sequence[Reads]) -> Reduction:

@@ -7,7 +7,6 @@ import halide as hl
 
 from hlprims.algorithms.base import Size
 from hlprims.algorithms.window import Slide
-from hlprims.problems.pool import windows_per_cell
 from hlprims.problems.tensor import ceil_div
 
 
@@ -24,13 +23,8 @@ class Reads:
     """Forward: the cells that a window reads."""
 
     slide: Slide
-
-    @property
-    def count(self) -> int:
-        """A bound on the real taps of any window."""
-        axis, size = self.slide.axis, self.slide.size
-        fitting = ceil_div(size, axis.dilation) if isinstance(size, int) else axis.kernel
-        return min(axis.kernel, fitting)
+    count: int
+    """How many taps to visit: all, unless most are sure to be padding."""
 
     def before(self, output: hl.Expr, position: Size) -> hl.Expr:
         """Return how many taps of a window lie before a position."""
@@ -63,12 +57,8 @@ class Readers:
     """Backward: the windows that read a cell."""
 
     slide: Slide
-
-    @property
-    def count(self) -> int:
-        axis, out = self.slide.axis, self.slide.out
-        few = isinstance(out, int) and axis.dilation == 1
-        return min(windows_per_cell(axis), out) if few else windows_per_cell(axis)
+    count: int
+    """How many windows to ask."""
 
     def tap(self, cell: hl.Expr, i: hl.Expr) -> Tap:
         """Return window `i` of `count`, and which of its taps the cell is."""
@@ -77,7 +67,7 @@ class Readers:
         if axis.dilation > 1:
             start = padded - i * axis.dilation
             output, number, real = start // axis.stride, i, start % axis.stride == 0
-        elif self.count < windows_per_cell(axis):
+        elif self.count < ceil_div(axis.kernel, axis.stride):
             output, number = i, padded - i * axis.stride
             real = (number >= 0) & (number < axis.kernel)
         else:

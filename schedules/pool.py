@@ -20,8 +20,10 @@ from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
 from hlprims.schedules.knobs.base import TASKS
 from hlprims.schedules.knobs.pool import PoolSchedule, ring_size
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.loops import GUARD, Output
 from hlprims.schedules.targets import Target
+
+SHIFT = hl.TailStrategy.ShiftInwards
 
 lane, vector, pixel, x_tile = hl.vars("lane vector pixel x_tile")
 c_tile, sheet, c_span = hl.vars("c_tile sheet c_span")
@@ -41,12 +43,14 @@ def pool(
         outputs[1].func.compute_with(host, c_tile)
         _in_registers(last.func.compute_at(site), knobs, lanes)
     site = _accumulate(last, site, knobs, lanes)
+    if last.accumulator and last.groups and knobs.unrolls_rows(pool):
+        last.accumulator.update().unroll(last.groups.y)
 
     ring = hl.LoopLevel(host, sheet)
     for fold, axis, loop in zip(earlier[::-1], pool.window, (z, y), strict=False):
         if size := knobs.rings and ring_size(pool, axis):
             func = fold.func.store_at(ring).compute_at(host, loop).fold_storage(loop, size)
-            _fill_ring(func, knobs, lanes)
+            _fill_ring(func, knobs, knobs.sheet(pool, target), lanes)
             ring, host, site = hl.LoopLevel(func, loop), func, hl.LoopLevel(func, c_tile)
         site = _accumulate(fold, site, knobs, lanes)
 
@@ -59,9 +63,8 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
     else:
         # The last span overlaps the one before, so that every vector is whole.
         step = knobs.vectors * (1 if knobs.along_rows else lanes)
-        inside = knobs.span if pool.layout == "channels_last" else 1
-        func.split(c, c_span, c, knobs.span * step, hl.TailStrategy.ShiftInwards)
-        func.split(c, sheet, c, inside * step).split(c, c_tile, vector, step)
+        func.split(c, c_span, c, knobs.span * step, SHIFT)
+        func.split(c, sheet, c, knobs.sheet(pool, target)).split(c, c_tile, vector, step)
         if not knobs.along_rows:
             func.split(vector, vector, lane, lanes)
     _split_row(func, knobs, lanes)
@@ -90,13 +93,14 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
     _vectorize(func).partition(x_tile, hl.Partition.Auto)
 
 
-def _fill_ring(func: hl.Func, knobs: PoolSchedule, lanes: int) -> None:
-    func.never_partition_all()
+def _fill_ring(func: hl.Func, knobs: PoolSchedule, channels: int, lanes: int) -> None:
+    # This is the whole axis. Shifting inwards shows Halide that no channel past it is read.
+    func.split(c, sheet, c, channels, SHIFT).never_partition_all()
     if not knobs.along_rows:
-        func.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes, ROUND_UP)
-    func.split(c, c_tile, vector, knobs.vectors, ROUND_UP)
+        func.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes)
+    func.split(c, c_tile, vector, knobs.vectors)
     _split_row(func, knobs, lanes)
-    _vectorize(func.reorder(*_tile(knobs), c_tile, x_tile, y, z))
+    _vectorize(func.reorder(*_tile(knobs), c_tile, x_tile, y, z, sheet))
     func.partition(x_tile, hl.Partition.Auto)
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hlprims.problems.pool import MaxPool, MaxPoolBackward, Pool, windows_per_cell
+from hlprims.problems.pool import MaxPool, MaxPoolBackward, Pool
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.window import Axis
 from hlprims.schedules.knobs.base import TASKS, Knobs, check_at_most, even_part, largest_divisor
@@ -12,8 +12,13 @@ from hlprims.schedules.targets import Target
 
 MAX_TILE = 32
 MAX_GROUP = 8
-MAX_READS = 2048
+LONGEST_FORMULA = 5
+"""The most taps along an axis that the rule writes out in full."""
+MAX_RING = 64
+MAX_READS = 1024
 """The limit on the taps that are written out for one tile, which bounds the time to compile."""
+RUN_BYTES = 256
+"""The least of each channels-last pixel that a task takes, so that prefetching still works."""
 TASK_VECTORS = 1024
 """The vectors to read and write that make a task worth handing out: about a microsecond."""
 
@@ -29,7 +34,7 @@ class PoolSchedule(Knobs):
     group: int = 3
     """Taps along an axis that are written out. A longer window loops over such groups."""
     span: int = 1
-    """Tiles of channels in a task."""
+    """Tiles of channels in a task, or blocks of blocked data."""
     columns: int = 64
     """Tiles along a row in a task."""
     rows: int = 8
@@ -47,6 +52,13 @@ class PoolSchedule(Knobs):
             return target.lanes
         return min(target.lanes, CHANNEL_BLOCKS.get(pool.layout, pool.channels))
 
+    def sheet(self, pool: Pool, target: Target) -> int:
+        """Return the channels that go through a task's box together."""
+        tile = self.vectors * (1 if self.along_rows else self.lanes(pool, target))
+        if pool.layout == "channels_last":
+            return self.span * tile
+        return CHANNEL_BLOCKS.get(pool.layout, tile)
+
     def box(self, pool: Pool, target: Target) -> tuple[int, int, int]:
         """Return the tiles along a row of the result, its rows and its planes."""
         depth, height, width = pool.outputs[0].shape[2:]
@@ -59,6 +71,10 @@ class PoolSchedule(Knobs):
     def spans(self, pool: Pool, target: Target) -> int:
         return ceil_div(self._tiles(pool, target), self.span)
 
+    def unrolls_rows(self, pool: Pool) -> bool:
+        """Whether the gather of a maximum's gradient is written out down the window too."""
+        return isinstance(pool, MaxPoolBackward) and pool.visits(pool.window[1]) <= self.group
+
     def variant(self, problem: Pool) -> dict[str, Any]:
         return {"group": self.group}
 
@@ -66,25 +82,42 @@ class PoolSchedule(Knobs):
         check_at_most("pixels x vectors", self.pixels * self.vectors, MAX_TILE)
         check_at_most("group", self.group, MAX_GROUP)
         check_at_most("the taps written out for a tile", self._reads(problem), MAX_READS)
+        check_at_most("vectors", self.vectors, self._across(problem, target))
         check_at_most("span", self.span, self._tiles(problem, target))
+        if problem.layout in CHANNEL_BLOCKS and self._across(problem, target) % self.vectors:
+            raise ValueError(f"vectors={self.vectors} must divide a block of {problem.layout}")
         if self.along_rows and problem.layout != "plain":
             raise ValueError(f"along_rows needs plain data, not {problem.layout}")
 
     @classmethod
     def default(cls, problem: Pool, target: Target) -> Self:
         row, width = problem.window[-1], problem.outputs[0].shape[-1]
-        phases = row.stride if problem.backward and row.stride <= 4 and width > row.stride else 1
-        rings = any(ring_size(problem, axis) and axis.stride == 1 for axis in problem.window[:2])
-        taps = [_taps(problem, axis) for axis in problem.window]
-        group = max(taps) if max(taps) <= 5 else 4
-        if problem.layout == "plain" and width >= 2 * target.lanes * phases:
-            tile = cls(phases, group=group, rings=rings, along_rows=True)
+        visits = list(map(problem.visits, problem.window))
+        # Backward, which windows hold a cell repeats with the stride. A tile that starts in step
+        # with it knows them when it is compiled.
+        period = row.stride if problem.backward and row.stride <= min(width, MAX_GROUP) else 1
+        # Keeping a row costs a store and a load, so it pays from its third use.
+        rings = any(ring_size(problem, a) and a.kernel > 2 * a.stride for a in problem.window[:2])
+        looped = max(visits) > LONGEST_FORMULA
+        tile = cls(period, group=4 if looped else max(visits), rings=rings)
+
+        if problem.layout == "plain" and width >= target.lanes * period:
+            tile = replace(tile, along_rows=True)
+        elif problem.layout == "channels_last" and row.stride > 1 and not rings:
+            # Memory is the limit, so finish whole cache lines in the order in which they lie.
+            vectors = largest_divisor(tile._across(problem, target), 4 // period)
+            tile = replace(tile, vectors=vectors)
         else:
-            pixels = min(width, round_up(4, phases))
-            tile = cls(pixels, group=group, rings=rings)
-            if max(taps) > group:
-                vectors = largest_divisor(tile._across(problem, target), 8 // pixels)
-                tile = replace(tile, vectors=vectors)
+            # Neighbours share their loads.
+            pixels = next((p for p in (4, 5, 3) if width % p == 0), 4)
+            tile = replace(tile, pixels=min(round_up(pixels, period), width))
+        if looped and not tile.along_rows:
+            # A loop over taps needs independent chains: from channels, or else within a group.
+            chains = target.chains // tile.pixels
+            vectors = largest_divisor(tile._across(problem, target), chains)
+            tile = replace(tile, vectors=vectors, group=min(max(chains // vectors, 2), MAX_GROUP))
+        while tile._reads(problem) > MAX_READS // 4 and tile.group > 1:
+            tile = replace(tile, group=tile.group - 1)
         return tile._with_tasks(problem, target)
 
     @classmethod
@@ -113,32 +146,49 @@ class PoolSchedule(Knobs):
         return self._across(pool, target) // self.vectors
 
     def _reads(self, pool: Pool) -> int:
-        groups = [min(_taps(pool, axis), self.group) for axis in pool.window]
+        groups = [min(pool.visits(axis), self.group) for axis in pool.window]
         return self.pixels * self.vectors * math.prod(groups)
 
     def _with_tasks(self, pool: Pool, target: Target) -> Self:
-        depth, height, width = pool.outputs[0].shape[2:]
-        lanes = self.lanes(pool, target)
-        tiles = self._tiles(pool, target)
-        columns = ceil_div(width, self.pixels * (lanes if self.along_rows else 1))
-        most = tiles if pool.layout == "channels_last" else 1
+        """Size a task so that its rings stay in cache, and then cut it for the threads."""
+        (columns, height, depth), tiles = self.box(pool, target), self._tiles(pool, target)
+        lanes, interleaved = self.lanes(pool, target), pool.layout == "channels_last"
+        deep, down = (ring_size(pool, axis) * self.rings for axis in pool.window[:2])
+        tile_bytes = 4 * self.pixels * self.vectors * lanes
+        span, rows = tiles if interleaved else 1, height
         if self.rings:
-            most = min(most, max(64 // lanes // self.vectors, 1))
-        span = even_part(tiles, most)
-        parts = ceil_div(TASKS, ceil_div(tiles, span))
-        planes = even_part(depth, max(depth // parts, 8 if self.rings else 1))
-        parts = ceil_div(parts, ceil_div(depth, planes))
-        rows = even_part(height, max(height // parts, 16 if self.rings else 1))
-        return replace(self, span=span, columns=columns, rows=rows, planes=planes)
+            span = even_part(tiles, RUN_BYTES * self.pixels // tile_bytes) if interleaved else 1
+            tile_bytes *= span * len(pool.outputs)
+            columns = even_part(columns, max(target.l1_bytes // (tile_bytes * max(down, 1)), 4))
+            if deep:
+                fitting = target.l2_bytes // 2 // (tile_bytes * columns * deep)
+                rows = even_part(height, max(fitting, 4 * down))
+        task = replace(self, span=span, columns=columns, rows=rows, planes=depth)
+
+        # A task that fills a ring starts with rows that its neighbour reduces too.
+        cuts = {"planes": 2 * deep, "rows": 4 * down, "columns": 8}
+        if interleaved:
+            cuts["span"] = ceil_div(RUN_BYTES, 4 * self.vectors * lanes)
+        else:
+            task, cuts = replace(task, span=tiles), {"span": 1} | cuts
+        moved = sum(math.prod(t.shape[1:]) for t in pool.inputs + pool.outputs) // lanes
+        wanted = min(TASKS, ceil_div(moved, TASK_VECTORS))
+        for knob, least in cuts.items():
+            size, parts = getattr(task, knob), max(wanted // task._tasks(pool, target), 1)
+            part: dict[str, Any] = {knob: even_part(size, max(ceil_div(size, parts), least))}
+            task = replace(task, **part)
+        return task
+
+    def _tasks(self, pool: Pool, target: Target) -> int:
+        bands = map(ceil_div, self.box(pool, target), (self.columns, self.rows, self.planes))
+        return self.spans(pool, target) * math.prod(bands)
 
 
 def ring_size(pool: Pool, axis: Axis) -> int:
     """Return how many rows or planes to keep for the next window: 0 if it shares none."""
-    shared = axis.kernel > axis.stride and axis.dilation == 1 and axis.out > 1
-    if not shared or isinstance(pool, MaxPoolBackward) or (pool.static and axis.kernel > axis.size):
+    visits = pool.visits(axis)
+    slides = axis.dilation == 1 and axis.out > 1 and visits >= ceil_div(axis.kernel, axis.stride)
+    shared = axis.kernel > axis.stride and (pool.backward or visits == axis.kernel)
+    if not (slides and shared) or visits > MAX_RING or isinstance(pool, MaxPoolBackward):
         return 0
-    return 1 << (_taps(pool, axis) - 1).bit_length()
-
-
-def _taps(pool: Pool, axis: Axis) -> int:
-    return min(windows_per_cell(axis), axis.out) if pool.backward else axis.kernel
+    return 1 << (visits - 1).bit_length()

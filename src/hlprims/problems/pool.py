@@ -9,7 +9,7 @@ from hlprims.problems import notation
 from hlprims.problems import window as windows
 from hlprims.problems.checks import MAX_EXTENT, one_of
 from hlprims.problems.problem import Problem
-from hlprims.problems.tensor import LAYOUTS, Tensor
+from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
 
 DTYPES = ("float32", "bfloat16")
@@ -81,6 +81,19 @@ class Pool(Problem):
         """Whether the map's size is known when compiling."""
         return "iw" not in self.dynamic
 
+    def visits(self, axis: Axis) -> int:
+        """Return how many cells along an axis a cell of the result must look at.
+
+        Forward, they are a window's taps. Backward, they are the windows that may hold the cell.
+        """
+        if not self.backward:
+            fitting = ceil_div(axis.size, axis.dilation)
+            mostly_padding = self.static and axis.kernel > 2 * fitting + 1
+            return fitting if mostly_padding else axis.kernel
+        if axis.dilation > 1:
+            return axis.kernel
+        return min(ceil_div(axis.kernel, axis.stride), axis.out if self.static else MAX_EXTENT)
+
     def canonical(self) -> Self:
         """Global pooling sees each map as one row. Its taps keep their numbers."""
         window = self.window
@@ -142,11 +155,6 @@ class AvgPoolBackward(AvgPool):
 def tap_type(window: Window) -> str:
     """Return the smallest type that numbers the taps and has a value to spare for "none"."""
     return next(f"uint{bits}" for bits in (8, 16, 32) if windows.taps(window) < 2**bits)
-
-
-def windows_per_cell(axis: Axis) -> int:
-    """Return how many windows a backward pass must ask whether they hold a given cell."""
-    return math.ceil(axis.kernel / axis.stride) if axis.dilation == 1 else axis.kernel
 
 
 def _rounded_up(axis: Axis) -> Axis:

@@ -61,7 +61,7 @@ def _onednn(trial: Trial, threads: int) -> list[Contender]:
                 continue
             # oneDNN's indices are its own affair, so it finds them in the same input as we did.
             inputs[onednn.WORKSPACE] = workspace = dnnl.memory_for(forward, onednn.WORKSPACE)
-            given = {onednn.SRC: trial.arrays["x"], onednn.WORKSPACE: workspace}
+            given: dict[int, Any] = {onednn.SRC: trial.arrays["x"], onednn.WORKSPACE: workspace}
             search = dnnl.contender("", forward, given, {onednn.DST: pool.out_maps("y")})
             search.run()
         describe = functools.partial(_descriptor, dnnl, pool, layout, pool.backward)

@@ -1,0 +1,56 @@
+"""ROI pooling in OpenVINO: the node alone, without the reorders around it."""
+
+import sys
+from typing import Any
+
+from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer
+from hlprims.measure.trial import Trial
+from hlprims.problems.roi import RoiPool
+
+
+def _import_openvino() -> Any:
+    """Leave out the model converter, which sends telemetry when it is imported."""
+    modules: dict[str, Any] = sys.modules
+    for name in ("openvino.tools.ovc", "openvino_telemetry"):
+        modules.setdefault(name, None)
+    return import_peer("openvino")
+
+
+def _openvino(trial: Trial, threads: int) -> list[Contender]:
+    roi = trial.problem
+    assert isinstance(roi, RoiPool)
+    if roi.dtype != "float32" or roi.indices or roi.edges != "exact":
+        raise PeerUnavailableError("the OpenVINO peer has float32, exact edges and no indices")
+    ov, ops = _import_openvino(), import_peer("openvino.opset13")
+    arrays = [trial.arrays[tensor.name] for tensor in roi.inputs]
+    parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
+    node = ops.roi_pooling(*parameters, list(roi.bins), roi.spatial_scale, roi.method)
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+        "PERF_COUNT": True,
+    }
+    model = ov.Core().compile_model(ov.Model([node], parameters), "CPU", settings)
+    request = model.create_infer_request()
+    for i, array in enumerate(arrays):
+        request.set_input_tensor(i, ov.Tensor(array))
+
+    def run() -> None:
+        request.infer(share_outputs=True)
+
+    def counter() -> Any:
+        return next(info for info in request.profiling_info if info.node_type == "ROIPooling")
+
+    run()
+    return [
+        Contender(
+            counter().exec_type,
+            run,
+            lambda: {"y": request.get_output_tensor().data},
+            lambda: counter().real_time.total_seconds(),
+        )
+    ]
+
+
+PEERS = {("roi_pool", "openvino"): _openvino}

@@ -1,0 +1,84 @@
+"""ROI pooling, a box at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.problems.roi import END_OF_LIST, RoiPool
+
+Arrays = Mapping[str, NDArray[Any]]
+LARGEST = float(np.finfo(np.float32).max)
+
+
+def roi_pool(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
+    x = np.ascontiguousarray(np.moveaxis(arrays["x"], 1, -1), np.float32)
+    y = np.zeros((roi.boxes, *roi.bins, roi.channels), np.float32)
+    indices = np.full(y.shape if roi.indices else 0, -1)
+    places = np.arange(math.prod(roi.size)).reshape(roi.size)
+    for box, image, spans in _boxes(arrays["rois"]):
+        if roi.method == "bilinear":
+            down, across = map(_weights, spans, roi.size, roi.bins)
+            y[box] = across @ np.tensordot(down, x[image], 1)
+            continue
+        rows, columns = (_bins(roi, *axis) for axis in zip(spans, roi.size, roi.bins, strict=True))
+        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
+            cells = x[image, row, column].reshape(-1, roi.channels)
+            if len(cells):
+                y[box, i, j] = cells.max(0)
+                if roi.indices:
+                    indices[box, i, j] = places[row, column].ravel()[cells.argmax(0)]
+    return tuple(np.moveaxis(result, -1, 1) for result in [y, indices][: len(roi.outputs)])
+
+
+def roi_pool_backward(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+    dx = np.zeros(roi.outputs[0].shape)
+    for box, image, spans in _boxes(arrays["rois"]):
+        dy = arrays["dy"][box].astype(np.float64)
+        if roi.method == "bilinear":
+            down, across = map(_weights, spans, roi.size, roi.bins)
+            dx[image] += down.T @ dy @ across
+        else:
+            indices = arrays["indices"][box]
+            real = (indices >= 0) & (indices < math.prod(roi.size))
+            cells = np.unravel_index(indices[real], roi.size)
+            np.add.at(dx[image], (np.nonzero(real)[0], *cells), dy[real])
+    return (dx,)
+
+
+def _boxes(rois: NDArray[Any]) -> Iterator[tuple[int, int, list[NDArray[Any]]]]:
+    """Yield each box's number, its image, and its (y1, y2) and (x1, x2)."""
+    for box, row in enumerate(rois.astype(np.float32)):
+        if row[0] == END_OF_LIST:
+            return
+        yield box, int(row[0]), [row[2::2], row[1::2]]
+
+
+@np.errstate(over="ignore")
+def _bins(roi: RoiPool, span: NDArray[Any], size: int, count: int) -> list[slice]:
+    scaled = (span * np.float32(roi.spatial_scale)).clip(-LARGEST, LARGEST).tolist()
+    first, last = (int(Fraction(v) + Fraction(1 if v > 0 else -1, 2)) for v in scaled)
+    length = max(last - first + 1, 1)
+    marks: list[Any] = [Fraction(p * length, count) for p in range(count + 1)]
+    if roi.edges == "float":
+        step = np.float32(min(length, LARGEST)) / np.float32(count)
+        marks = (np.arange(count + 1, dtype=np.float32) * step).clip(max=LARGEST).tolist()
+    edges = [(first + math.floor(a), first + math.ceil(b)) for a, b in itertools.pairwise(marks)]
+    return [slice(*(min(max(edge, 0), size) for edge in pair)) for pair in edges]
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _weights(span: NDArray[Any], size: int, count: int) -> NDArray[Any]:
+    """Return the matrix that interpolates `count` samples from `size` cells."""
+    (first, last), top = span, np.float32(size - 1)
+    if count == 1:
+        samples = np.array([(first + last) * top / 2])
+    else:
+        step = (last - first) * top / np.float32(count - 1)
+        samples = np.append(np.arange(count - 1, dtype=np.float32) * step + first * top, last * top)
+    tents = (1 - np.abs(samples[:, None].astype(np.float64) - np.arange(size))).clip(0)
+    return np.where(((samples >= 0) & (samples <= top))[:, None], tents, 0)
