@@ -44,13 +44,16 @@ class ResNet18:
 
     def __call__(self, x: Array) -> Array:
         x = self.conv("conv1", "bn1", x, stride=2)
-        padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-np.inf)
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
-        x = hp.reorder(windows[:, :, ::2, ::2].max(axis=(4, 5)), "channels_last")
+        x = self.plan("pool", lambda: hp.plan(hp.max_pool, x, 3, stride=2, padding=1))(x)
         for stage in range(1, 5):
             x = self.block(f"layer{stage}.0", x, stride=1 if stage == 1 else 2)
             x = self.block(f"layer{stage}.1", x, stride=1)
-        return x.mean(axis=(2, 3)) @ self.weights["fc.weight"].T + self.weights["fc.bias"]
+        features = self.plan("mean", lambda: hp.plan(hp.avg_pool, x, x.shape[2:]))(x)[:, :, 0, 0]
+        return self.plan("fc", lambda: self.classifier(features))(features)
+
+    def classifier(self, features: Array) -> hp.Plan:
+        w, bias = hp.constant(self.weights["fc.weight"].T), hp.constant(self.weights["fc.bias"])
+        return hp.plan(hp.gemm, features, w, post=[hp.post.add(bias)])
 
     def block(self, name: str, x: Array, stride: int) -> Array:
         y = self.conv(f"{name}.conv1", f"{name}.bn1", x, stride=stride)

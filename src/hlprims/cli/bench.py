@@ -4,17 +4,18 @@ import argparse
 import dataclasses
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hlprims.cli import problems
 from hlprims.cli.display import print_table, progress
-from hlprims.measure.bench import Timing, bench
-from hlprims.measure.peers import peers_of
+from hlprims.measure.bench import Timing, bench, bench_sequence
+from hlprims.measure.peers import Peer, peers_of
 from hlprims.measure.trial import Trial
 from hlprims.registry.primitive import Primitive
 from hlprims.runtime import cpu
 
 JSON_VERSION = 1
+MAX_SEQUENCE = 10_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,7 @@ def _add_flags(command: argparse.ArgumentParser, primitive: Primitive) -> None:
     add, peers = command.add_argument, list(peers_of(primitive.name))
     add("--peer", action="append", default=[], choices=peers, help="also time this library")
     add("--seconds", type=float, default=0.2, help="per problem and contender (default: 0.2)")
+    add("--sequence", action="store_true", help="time all the problems, with repeats, as one run")
     add("--json", action="store_true", help="print JSON in place of the table")
     command.set_defaults(run=run)
 
@@ -35,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     cases = problems.read_cases(arguments)
     problems.compile_cases(cases)
     peers = {name: peers_of(arguments.primitive)[name] for name in arguments.peer}
+    if arguments.sequence:
+        return _run_sequence(cases, peers, arguments)
     timings = [
         bench(Trial(case.recipe), peers, arguments.seconds)
         for case in progress(cases, len(cases), "Timing")
@@ -44,11 +48,35 @@ def run(arguments: argparse.Namespace) -> int:
             {"name": case.layer.name, "repeats": case.layer.repeats, **dataclasses.asdict(timing)}
             for case, timing in zip(cases, timings, strict=True)
         ]
-        report = {"version": JSON_VERSION, "primitive": arguments.primitive, "cpu": cpu.model()}
-        print(json.dumps(report | {"results": results}, indent=1))
+        _print_json(arguments.primitive, results=results)
     else:
         _print_report([case.layer.name for case in cases], timings, list(peers))
     return 0
+
+
+def _run_sequence(
+    cases: Sequence[problems.Case], peers: Mapping[str, Peer], arguments: argparse.Namespace
+) -> int:
+    if (count := sum(case.layer.repeats for case in cases)) > MAX_SEQUENCE:
+        raise ValueError(
+            f"--sequence takes at most {MAX_SEQUENCE} layers with repeats, not {count}"
+        )
+    layers = (
+        [Trial(case.recipe, seed=seed) for seed in range(case.layer.repeats)]
+        for case in progress(cases, len(cases), "Preparing")
+    )
+    seconds = bench_sequence(layers, peers, arguments.seconds)
+    if arguments.json:
+        _print_json(arguments.primitive, seconds=seconds)
+    else:
+        rows = [[k, f"{s * 1e3:.2f}", f"{s / seconds['hlprims']:.2f}x"] for k, s in seconds.items()]
+        print_table([f"{count} layers in sequence", ">ms", ">our speed-up"], rows)
+    return 0
+
+
+def _print_json(primitive: str, **figures: object) -> None:
+    report = {"version": JSON_VERSION, "primitive": primitive, "cpu": cpu.model()}
+    print(json.dumps(report | figures, indent=1))
 
 
 def _print_report(names: Sequence[str], timings: Sequence[Timing], peers: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Times a trial beside its peers, once all of them have given the right result."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hlprims.measure.peak import peak_flops
@@ -40,14 +40,7 @@ class Timing:
 
 def bench(trial: Trial, peers: Mapping[str, Peer], seconds: float) -> Timing:
     threads, problem, job = get_num_threads(), trial.problem, trial.job
-    dtype = problem.outputs[0].dtype
-    trial.check()
-    rivals = [(name, c) for name, peer in peers.items() for c in peer(trial, threads)]
-    for name, contender in rivals:
-        contender.run()
-        who = f"{name} ({contender.implementation})"
-        trial.compare(contender.results(), PEER_TOLERANCE.get(dtype, 1e-4), who)
-
+    dtype, rivals = problem.outputs[0].dtype, _checked_rivals(trial, peers)
     ours, *theirs = _time_all([Contender("", trial.run, dict), *(c for _, c in rivals)], seconds)
     fastest: dict[str, PeerTime] = {}
     for time, (name, contender) in sorted(zip(theirs, rivals, strict=True), key=lambda p: p[0]):
@@ -62,6 +55,47 @@ def bench(trial: Trial, peers: Mapping[str, Peer], seconds: float) -> Timing:
         gigabytes_per_second=sum(t.nbytes for t in problem.inputs + problem.outputs) / ours / 1e9,
         peers={name: fastest[name] for name in peers if name in fastest},
     )
+
+
+def bench_sequence(
+    layers: Iterable[Sequence[Trial]], peers: Mapping[str, Peer], seconds: float
+) -> dict[str, float]:
+    """Time all the layers as one run, so that each finds the caches as the others left them.
+
+    A layer is a trial for each of its repeats, with arrays of its own. A peer runs each layer in
+    the way that is fastest for it alone. Return the seconds by peer, and ours under "hlprims".
+    """
+    runs: dict[str, list[Callable[[], object]]] = {name: [] for name in ("hlprims", *peers)}
+    held = []  # a contender's memory lives as long as it does
+    for first, *repeats in layers:
+        runs["hlprims"] += [trial.run for trial in (first, *repeats)]
+        for name, peer in peers.items():
+            ways = [contender for _, contender in _checked_rivals(first, {name: peer})]
+            if not ways:
+                raise ValueError(f"{name} has no optimised code for {first.problem}")
+            times = _time_all(ways, 0)
+            best = times.index(min(times))
+            chosen = [ways[best], *(peer(trial, get_num_threads())[best] for trial in repeats)]
+            held += chosen
+            runs[name] += [contender.run for contender in chosen]
+        first.check()
+    wholes = [functools.partial(_run_all, calls) for calls in runs.values()]
+    return dict(zip(runs, best_times(wholes, seconds, get_num_threads() > 1), strict=True))
+
+
+def _run_all(calls: Sequence[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
+
+
+def _checked_rivals(trial: Trial, peers: Mapping[str, Peer]) -> list[tuple[str, Contender]]:
+    trial.check()
+    allowed = PEER_TOLERANCE.get(trial.problem.outputs[0].dtype, 1e-4)
+    rivals = [(name, c) for name, peer in peers.items() for c in peer(trial, get_num_threads())]
+    for name, contender in rivals:
+        contender.run()
+        trial.compare(contender.results(), allowed, f"{name} ({contender.implementation})")
+    return rivals
 
 
 def _time_all(contenders: list[Contender], seconds: float) -> list[float]:
