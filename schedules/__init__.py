@@ -12,6 +12,7 @@ from hlprims.schedules.knobs.dots import DotSchedule
 from hlprims.schedules.knobs.gemm import GemmSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
 from hlprims.schedules.knobs.pool import PoolSchedule
+from hlprims.schedules.knobs.roi import RoiSchedule
 from hlprims.schedules.knobs.winograd import WinogradSchedule, WinogradWeightsSchedule
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "GemmSchedule",
     "PlanarSchedule",
     "PoolSchedule",
+    "RoiSchedule",
     "WinogradSchedule",
     "WinogradWeightsSchedule",
 ]

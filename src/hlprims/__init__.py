@@ -10,6 +10,7 @@ from hlprims.primitives.conv_backward import conv_backward_data, conv_backward_w
 from hlprims.primitives.gemm import blocked_gemm, from_blocks, gemm, to_blocks
 from hlprims.primitives.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from hlprims.primitives.reorder import reorder
+from hlprims.primitives.roi import roi_pool, roi_pool_backward
 from hlprims.requests import plan
 from hlprims.runtime.threads import get_num_threads, set_num_threads
 
@@ -36,6 +37,8 @@ __all__ = [
     "plan",
     "post",
     "reorder",
+    "roi_pool",
+    "roi_pool_backward",
     "schedules",
     "set_num_threads",
     "to_blocks",

@@ -1,6 +1,6 @@
 """Every primitive and pass, registered once."""
 
-from hlprims.registry import conv, gemm, pool, reorder
+from hlprims.registry import conv, gemm, pool, reorder, roi
 from hlprims.registry.primitive import Primitive
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -15,6 +15,8 @@ PRIMITIVES: dict[str, Primitive] = {
         pool.AVG_POOL_BACKWARD,
         gemm.GEMM,
         gemm.BLOCKED_GEMM,
+        roi.ROI_POOL,
+        roi.ROI_POOL_BACKWARD,
         reorder.REORDER,
     )
 }
