@@ -25,7 +25,6 @@ from hlprims.algorithms.base import Size
 from hlprims.algorithms.gemm import GemmStages, half, line, step, strip
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.post import is_light
-from hlprims.problems.tensor import round_up
 from hlprims.schedules import loops
 from hlprims.schedules.knobs.gemm import GemmSchedule, Side
 from hlprims.schedules.loops import GUARD, ROUND_UP, Loop, Output, task
@@ -33,9 +32,11 @@ from hlprims.schedules.targets import Target
 
 lane, vector, row, item, part, run = hl.vars("lane vector row item part run")
 row_tile, column_tile = hl.vars("row_tile column_tile")
-k_item, k_panel, k_block, k_turn, k_step = map(
-    hl.RVar, ("k_item", "k_panel", "k_block", "k_turn", "k_step")
-)
+k_panel, k_item, k_block, k_step = map(hl.RVar, ("k_panel", "k_item", "k_block", "k_step"))
+
+TILE_LOOPS = (lane, vector, row, column_tile, row_tile)
+WORTH_THREADS = 1 << 16
+"""The numbers that take longer to add up than threads take to start."""
 
 Blocks: TypeAlias = dict[str, list[hl.Var]]
 """The loops over the blocks along "I" and "J", innermost first."""
@@ -56,6 +57,10 @@ class _Nest:
     def lanes(self) -> int:
         return self.knobs.lanes(self.problem, self.target)
 
+    @property
+    def k(self) -> hl.RVar:
+        return self.stages.terms.y
+
     def var(self, side: Side) -> hl.Var:
         return hl.Var(side.coordinate)
 
@@ -69,58 +74,45 @@ def gemm(
 ) -> None:
     (out,) = outputs
     nest = _Nest(stages, knobs, problem, target, *knobs.sides(problem))
-    store, sums, k = out.func, stages.sums, stages.terms.y
+    store, sums, steps = out.func, stages.sums, stages.sizes["step"]
     batch = [] if problem.block_k else list(stages.batch)
-    depth = knobs.depth(problem) // problem.pair
-    steps = stages.sizes["step"]
-
     if knobs.panels_k > 1:
-        unit = (
-            round_up(min(knobs.block_k, knobs.depth(problem)), knobs.k_unit(problem))
-            // problem.pair
-        )
-        steps = _share((steps + unit - 1) // unit, knobs.panels_k) * unit
-        sums = sums.update().split(k, k_panel, k, steps, GUARD).rfactor(k_panel, part)
-        _add_panels(nest, store, stages.sums)
-        store, batch = sums.in_().compute_root(), [*batch, part]
-        _keep_dense(nest, store)
+        # From here on, a panel along K is one more axis of the batch.
+        steps, sums = _split_k(nest, out.func)
+        store, batch = _keep_dense(nest, sums.in_().compute_root()), [*batch, part]
 
+    # The letters on either side of K, innermost first.
     outer, inner = (letters[::-1] for letters in knobs.order.split("K"))
-    whole = knobs.takes_all_of_k(problem)
-    if whole and not outer:
+    one_item = knobs.takes_all_of_k(problem)
+    if one_item and not outer:
         outer, inner = inner, ""
     blocks = _cut(nest, store, GUARD if store is out.func else ROUND_UP, "IJ")
-    panels = _group(nest, store, blocks)
-    within = [lane, vector, row, column_tile, row_tile, *_pick(blocks, inner)]
-    loops.parallelize(store, within, [*_pick(blocks, outer), *panels, *batch])
+    tasks = [*_pick(blocks, outer), *_group(nest, store, blocks), *batch]
+    loops.parallelize(store, [*TILE_LOOPS, *_pick(blocks, inner)], tasks)
 
-    if whole:
-        tile, host, each_item = sums, store, hl.LoopLevel(store, task)
-        level = hl.LoopLevel(store, column_tile)
-        if knobs.panels_k > 1 or (
-            nest.columns.is_multiple_of(nest.lanes) and is_light(problem.post)
-        ):
+    if one_item:
+        tile, owner, tiled, item_loop = sums, store, store, task
+        whole_vectors = nest.columns.is_multiple_of(nest.lanes)
+        if store is not out.func or (whole_vectors and is_light(problem.post)):
             loops.unroll(store, vector, row)
         else:
             # A loop over the tile needs it in memory, where the sum itself must not be.
-            _registers(nest, sums.in_().compute_at(level))
+            _registers(nest, sums.in_().compute_at(store, column_tile))
     else:
-        tile = sums.update().split(k, k_item, k, depth, GUARD).rfactor(k_item, item)
-        host, blocks = _add_items(nest, sums.compute_at(store, task), inner, bool(outer))
-        each_item, level = hl.LoopLevel(sums, k_item), hl.LoopLevel(sums, column_tile)
+        depth = knobs.depth(problem) // problem.pair
         steps = math.gcd(steps, depth) if isinstance(steps, int) else steps
+        tile = sums.update().split(nest.k, k_item, nest.k, depth, GUARD).rfactor(k_item, item)
+        blocks = _add_items(nest, sums.compute_at(store, task), inner, bool(outer))
+        owner, tiled, item_loop = sums, sums.update(), k_item
 
     # Tiles on the edges get code of their own, so that the others test nothing.
-    for loop in (row_tile, column_tile):
-        host.partition(loop, hl.Partition.Auto)
-    _multiply(nest, tile.compute_at(level), steps)
+    tiled.partition(row_tile, hl.Partition.Auto).partition(column_tile, hl.Partition.Auto)
+    _multiply(nest, tile.compute_at(owner, column_tile), steps)
     if nest.rows.copied:
         _copy_rows(nest)
     if nest.columns.copied:
-        letter, owner = nest.columns.letter, store if whole else sums
-        _copy_columns(
-            nest, hl.LoopLevel(owner, blocks[letter][0]) if letter in inner else each_item
-        )
+        letter = nest.columns.letter
+        _copy_columns(nest, owner, blocks[letter][0] if letter in inner else item_loop)
 
 
 def _cut(nest: _Nest, stage: hl.Func | hl.Stage, tail: hl.TailStrategy, letters: str) -> Blocks:
@@ -143,6 +135,7 @@ def _group(nest: _Nest, func: hl.Func, blocks: Blocks) -> list[hl.Var]:
     """Group the blocks into panels, and return the loops over those."""
     panels = []
     for side in (nest.columns, nest.rows):
+        # With K outermost, even a lone panel needs its loop: it is the task.
         if side.panels > 1 or nest.knobs.order.startswith("K"):
             last, stack = blocks[side.letter][-1], nest.stack_of(side)
             size = nest.stages.sizes[(nest.var(side) if stack is None else stack).name()]
@@ -165,7 +158,7 @@ def _keep_dense(nest: _Nest, func: hl.Func) -> hl.Func:
     return func.reorder_storage(nest.var(nest.columns), nest.var(nest.rows))
 
 
-def _add_items(nest: _Nest, sums: hl.Func, inner: str, has_tasks: bool) -> tuple[hl.Stage, Blocks]:
+def _add_items(nest: _Nest, sums: hl.Func, inner: str, has_tasks: bool) -> Blocks:
     """Schedule a task's sums, which gain a tile from each work item in turn."""
     for side in (nest.rows, nest.columns):
         sums.align_bounds(nest.var(side), side.tile)
@@ -173,22 +166,28 @@ def _add_items(nest: _Nest, sums: hl.Func, inner: str, has_tasks: bool) -> tuple
     sums.vectorize(nest.var(nest.columns), nest.lanes, ROUND_UP)
     update = sums.update()
     blocks = _cut(nest, update, ROUND_UP, inner)
-    update.reorder(lane, vector, row, column_tile, row_tile, *_pick(blocks, inner), k_item)
+    update.reorder(*TILE_LOOPS, *_pick(blocks, inner), k_item)
     loops.unroll(update, vector, row)
     if not has_tasks:
         # With K outermost, the blocks of one step along it run side by side.
         update.parallel(blocks[inner[-1]][-1])
-    return update, blocks
+    return blocks
 
 
-def _add_panels(nest: _Nest, out: hl.Func, sums: hl.Func) -> None:
+def _split_k(nest: _Nest, out: hl.Func) -> tuple[Size, hl.Func]:
+    """Make the output add up the panels along K. Return the steps in each, and their sums."""
+    knobs, problem, sums = nest.knobs, nest.problem, nest.stages.sums
+    block = knobs.k_block(problem) // problem.pair
+    steps = _share((nest.stages.sizes["step"] + block - 1) // block, knobs.panels_k) * block
+    panels = sums.update().split(nest.k, k_panel, nest.k, steps, GUARD).rfactor(k_panel, part)
+
     across, down = nest.var(nest.columns), nest.var(nest.rows)
     out.split(across, across, lane, nest.lanes, GUARD).vectorize(lane).reorder(lane, across, down)
-    if math.prod(nest.problem.y.shape) * nest.knobs.panels_k > 1 << 16:
+    if math.prod(problem.y.shape) * knobs.panels_k > WORTH_THREADS:
         out.parallel(down)
     _keep_dense(nest, sums).compute_at(out, across).bound_extent(across, nest.lanes)
-    for stage in (sums, sums.update()):
-        stage.vectorize(across)
+    sums.vectorize(across).update().vectorize(across)
+    return steps, panels
 
 
 def _registers(nest: _Nest, func: hl.Func) -> hl.Func:
@@ -213,6 +212,7 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
     turns = math.gcd(steps, total) if isinstance(total, int) else 1
     along: list[Loop] = [terms.y]
     if problem.block_k and not nest.rows.copied and problem.block_k % problem.pair == 0:
+        # Within a block of the storage, addresses only count up.
         turns = problem.block_k // problem.pair
         update.split(terms.y, k_block, terms.y, turns, GUARD)
         along.append(k_block)
@@ -230,9 +230,9 @@ def _copy_of(nest: _Nest, side: Side) -> hl.Func:
     return copy.bound(line, 0, side.tile).bound(half, 0, nest.problem.pair).unroll(half)
 
 
-def _copy_columns(nest: _Nest, level: hl.LoopLevel) -> None:
+def _copy_columns(nest: _Nest, owner: hl.Func, loop: Loop) -> None:
     """Copy a work item's strips, in the order in which their source lies."""
-    copy = _copy_of(nest, nest.columns).compute_at(level)
+    copy = _copy_of(nest, nest.columns).compute_at(owner, loop)
     if nest.columns.dense:
         copy.split(line, vector, lane, nest.lanes).vectorize(lane).unroll(vector)
         copy.reorder(half, lane, vector, strip, step)

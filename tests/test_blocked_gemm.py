@@ -28,6 +28,12 @@ def test_no_knob_needs_to_divide_the_counts(order, panels_k):
     check("blocked_gemm", "60x33:33x35", blocks="12x5x3", schedule=knobs, beta="1")
 
 
+def test_a_long_k_is_taken_in_runs():
+    trial = trial_of("blocked_gemm", "96x1120:1120x64")
+    assert trial.job.knobs.k_blocks < 1120 // 32
+    trial.check()
+
+
 def test_one_kernel_serves_all_counts():
     plan = trial_of("blocked_gemm", "64x64:64x64", blocks="16x4x8", dynamic=True).plan
     for m, k, n in [(16, 8, 4), (48, 200, 20)]:

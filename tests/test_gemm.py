@@ -5,6 +5,7 @@ import pytest
 from support import X86, check, inner_loops, integers, job_of, nans, trial_of
 
 import hlprims as hp
+from hlprims.cli import main
 from hlprims.schedules import DotSchedule, GemmSchedule
 
 ORDERS = ("JIK", "IJK", "JKI", "IKJ", "KJI", "KIJ")
@@ -30,7 +31,7 @@ def test_every_target(isa, text, options):
 @pytest.mark.parametrize(
     ("text", "options"),
     [
-        ("50x2100:2100x70", {"post": ["add", "gelu"]}),
+        ("530x2100:2100x70", {"post": ["add", "gelu"]}),
         ("300x600:600x90", {"transposed": "a"}),
         ("40x30:30x70", {"transposed": "y", "beta": "1", "constant_b": True}),
         ("7x200:200x45", {"transposed": "b", "bias": True, "post": ["tanh"]}),
@@ -38,6 +39,8 @@ def test_every_target(isa, text, options):
         ("90x75:75", {"transposed": "a"}),
         ("30x67:67", {"dtype": "int16"}),
         ("9x33:33x40", {"dtype": "int16", "constant_b": True}),
+        ("50x2100:2100x20", {"transposed": "b"}),
+        ("100x130:130x530", {"dtype": "float64"}),
         ("1x1:1x1", {}),
         ("70x45:45x37", {"schedule": "source"}),
     ],
@@ -224,6 +227,13 @@ def test_threads_do_not_change_a_bit(order, threads):
         results.append(hp.gemm(a, b, schedule=knobs).tobytes())
     assert len(set(results)) == 1
     np.testing.assert_allclose(hp.gemm(a, b, schedule=knobs), a @ b, atol=1e-4)
+
+
+def test_a_peer_is_checked_and_timed(capsys, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
+    pytest.importorskip("threadpoolctl")
+    assert main(["bench", "gemm", "1x1:1x1", "--peer", "openblas", "--seconds", "0"]) == 0
+    assert "against openblas" in capsys.readouterr().out
 
 
 A, B = integers(2, 3), integers(3, 4)

@@ -128,13 +128,15 @@ class GemmSchedule(Knobs):
         rows, columns = sides_of(problem)
         return cut(rows, self.rows), cut(columns, self.columns)
 
-    def k_unit(self, problem: Gemm) -> int:
+    def k_block(self, problem: Gemm) -> int:
         """K is cut only between the blocks of its storage, and between pairs."""
-        return math.lcm(problem.block_k or 1, problem.pair)
+        unit = math.lcm(problem.block_k or 1, problem.pair)
+        return round_up(min(self.block_k, MAX_BLOCK), unit)
 
     def depth(self, problem: Gemm) -> int:
         """The terms in a work item."""
-        return round_up(min(self.block_k * self.k_blocks, MAX_BLOCK), self.k_unit(problem))
+        block = self.k_block(problem)
+        return block * min(self.k_blocks, ceil_div(MAX_BLOCK, block))
 
     def takes_all_of_k(self, problem: Gemm) -> bool:
         """Whether a panel is only one work item deep."""
@@ -174,7 +176,7 @@ class GemmSchedule(Knobs):
         tile = cls._best_tile(problem, target, *(side.size for side in sides_of(problem)))
         knobs = replace(tile, block_k=max(problem.k, 1))
         if problem.block_k:
-            return knobs._for_blocks(problem, target)
+            return knobs._for_blocks(problem, target, problem.block_k)
         if knobs._streams(problem, target):
             return knobs._streamed(problem, target)
         return knobs._cached(problem, target)
@@ -192,14 +194,14 @@ class GemmSchedule(Knobs):
     @classmethod
     def _best_tile(cls, problem: Gemm, target: Target, height: int, width: int) -> Self:
         """Return the tile that covers this many rows and columns in the fewest cycles."""
-        full = full_lanes(problem, target)
+        full, branches = full_lanes(problem, target), 1 if sides_of(problem)[0].static else 1.25
         tiles = [
             cls(rows, vectors * lanes)
             for lanes in (full, full // 2, full // 4)
             if lanes * problem.y.numpy_dtype.itemsize >= 16
             for rows in range(1, min(height, 12) + 1)
             for vectors in range(
-                1, (MAX_PAIR_VECTORS if problem.pair > 1 else 4 if rows > 2 else 8) + 1
+                1, (MAX_PAIR_VECTORS if problem.pair > 1 else 4 if rows > 3 else 8) + 1
             )
         ]
 
@@ -210,11 +212,13 @@ class GemmSchedule(Knobs):
             def step(rows: int) -> float:
                 return max(rows * vectors, rows + vectors, target.chains - 1) + (rows + vectors) / 4
 
-            # A last tile leaves out the rows that it lacks, at the price of some branches.
+            # A last tile leaves out the rows that it lacks, by branching if their count may vary.
             count, left = divmod(height, tile.rows)
-            column = count * step(tile.rows) + (1.25 * step(left) if left else 0)
-            gathers = problem.block_k and width % lanes
-            return column * ceil_div(width, tile.columns) * (2 if gathers else 1)
+            column = count * step(tile.rows) + (branches * step(left) if left else 0)
+            if problem.block_k:
+                # Blocks are read in place: part of a vector is gathered, and part of a row skips.
+                column *= 2 if width % lanes else 1.03 if tile.columns < width else 1
+            return column * ceil_div(width, tile.columns)
 
         # Without FMA a product needs a register too, and unrolled LLVM keeps many in flight.
         fused = target.fma and problem.pair == 1
@@ -263,8 +267,8 @@ class GemmSchedule(Knobs):
             depth, run = 128 if columns.size * size % PAGE else 64, PAGE // 4
         width = even_part(columns.size, run // size)
         tasks = ceil_div(self._tasks(problem, target) // 2, ceil_div(columns.size, width))
-        panels = max(min(tasks, problem.k // (8 * depth)), 1)
-        knobs = replace(self, block_k=depth, panels_k=1 << panels.bit_length() - 1)
+        panels = _power_of_two(min(tasks, problem.k // (8 * depth)))
+        knobs = replace(self, block_k=depth, panels_k=panels)
         if rows.size == 1:
             # Tiles this shallow overlap in time, and a narrow one wastes least at the edge.
             knobs = replace(knobs, columns=min(self.columns, 2 * CACHE_LINE // size))
@@ -282,26 +286,43 @@ class GemmSchedule(Knobs):
 
         # The rows are read once for each block, which must be wide enough to hide that.
         width = max(round(min(WIDTH, columns.size) / self.columns), 1) * self.columns
-        depth = round_up(even_part(k, room // width), 4)
         bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
+        # Where the result is small and K is long, the tasks that are missing come from K.
+        deep = not problem.constant_b and k >= 4 * max(rows.size, columns.size)
+        panels = _power_of_two(min(bands, k // 512)) if deep else 1
+        bands //= panels
         if copy_columns and not self.packs_b(problem):
             # Each band makes its own copy.
-            bands = min(bands, max(rows.size // 1024, 1 if columns.size > width else 2))
+            alone = columns.size <= width and panels == 1
+            bands = min(bands, max(rows.size // 1024, 1 + alone))
         height = min(ceil_div(rows.size, bands), 2048)
-        knobs = replace(self, block_k=depth, order=f"{columns.letter}{rows.letter}K")
+        depth = round_up(even_part(ceil_div(k, panels), room // width), 4)
+        knobs = replace(
+            self, block_k=depth, panels_k=panels, order=f"{columns.letter}{rows.letter}K"
+        )
         return knobs._with_sides(problem, block=(height, width), copied=(copy_rows, copy_columns))
 
-    def _for_blocks(self, problem: Gemm, target: Target) -> Self:
-        """A work item is a block of the result, and all of K."""
+    def _for_blocks(self, problem: Gemm, target: Target, block_k: int) -> Self:
+        """A work item is a block of the result, and all of K if its operands then stay in L2."""
         rows, columns = self.sides(problem)
-        knobs = replace(
-            self, block_k=problem.block_k or 1, k_blocks=max(problem.k // (problem.block_k or 1), 1)
+        size, k = problem.a.numpy_dtype.itemsize, max(problem.k, 1)
+        knobs = replace(self, block_k=block_k, k_blocks=ceil_div(k, block_k))._with_sides(
+            problem, block=(rows.size, columns.size), copied=self._must_copy(problem)
         )
-        copied = self._must_copy(problem)
-        return knobs._with_sides(problem, block=(rows.size, columns.size), copied=copied)
+        if (rows.size + columns.size) * k * size <= target.l2_bytes // 4:
+            return knobs
+        # Otherwise a short run of b's blocks stays, while a's pass by it.
+        depth = max(target.l1_bytes // size // columns.size, 128)
+        panels = ceil_div(TASKS, max(problem.y.shape[0], 1))
+        return replace(knobs, order="JKI", k_blocks=ceil_div(depth, block_k), panels_m=panels)
 
     def _tasks(self, problem: Gemm, target: Target) -> int:
         """Return how many tasks one matrix of the stack should make."""
         steps = problem.flops // 2 // full_lanes(problem, target)
         matrices = math.prod(problem.y.shape[:-2]) or 1
         return ceil_div(max(min(TASKS, steps // TASK_STEPS), 1), matrices)
+
+
+def _power_of_two(most: int) -> int:
+    """Return a count of tasks that the usual numbers of threads share evenly."""
+    return 1 << max(most.bit_length() - 1, 0)
