@@ -53,6 +53,19 @@ def largest(values: Sequence[hl.Expr]) -> hl.Expr:
     return _from_bits(_bits(best) | hl.select(spoiled, ~hl.u32(0), hl.u32(0)))
 
 
+def rank(stored: hl.Expr) -> hl.Expr:
+    """Return an int16 that orders bfloat16 numbers, with NaNs of both signs above them all.
+
+    Negative numbers are turned round, and the subtraction wraps the NaNs below -inf to the top.
+    """
+    return _turned(hl.i16(stored)) - 0x7F
+
+
+def ranked(key: hl.Expr) -> hl.Expr:
+    """Undo `rank`."""
+    return hl.u16(_turned(key + 0x7F))
+
+
 def first_largest(candidates: Sequence[tuple[hl.Expr, ...]]) -> tuple[hl.Expr, ...]:
     """Return the first (value, index) that is NaN, or else the first of the largest."""
     (best, where), *others = candidates
@@ -61,6 +74,10 @@ def first_largest(candidates: Sequence[tuple[hl.Expr, ...]]) -> tuple[hl.Expr, .
         stays = hl.strict_float((value < best) | (value == best)) | hl.is_nan(best)
         best, where = either(stays, best, value), hl.select(stays, where, index)
     return best, where
+
+
+def _turned(bits: hl.Expr) -> hl.Expr:
+    return bits ^ ((bits >> 15) & 0x7FFF)
 
 
 def _bits(value: hl.Expr) -> hl.Expr:

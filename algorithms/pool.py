@@ -24,6 +24,8 @@ from hlprims.problems.window import Axis
 
 CELL = (x, y, z, c, n)
 AXES = CELL[:3]
+LOWEST_RANK = hl.i16(-(2**15))
+"""The rank of -inf."""
 
 Value: TypeAlias = tuple[hl.Expr, ...]
 Taps = TypeVar("Taps", Reads, Readers)
@@ -47,7 +49,7 @@ class PoolStages(Stages):
 
 @dataclass(frozen=True)
 class Reduction:
-    """How to reduce along an axis. A value is a float32, followed by its index if it has one."""
+    """How to reduce along an axis. A value is a number, followed by its index if it has one."""
 
     start: Callable[[int], Value]
     term: Callable[[Value, int, Tap], Value]
@@ -65,21 +67,33 @@ MAXIMUM = Reduction(
     lambda cell, axis, tap: cell,
     lambda values: (floats.largest([value for (value,) in values]),),
 )
+HIGHEST_RANK = Reduction(
+    lambda axis: (LOWEST_RANK,),
+    lambda cell, axis, tap: cell,
+    lambda values: (functools.reduce(hl.max, [value for (value,) in values]),),
+)
 
 
 def max_pool(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
     """Padding needs no value: a real tap is read in its place, and can only tie with itself."""
     window = _window(Reads, pool, inputs)
-    source = _func("source", floats.widened(inputs["x"][CELL], pool.dtype))
-    folds = _separately(source, window, group, _search(pool, window) if pool.indices else MAXIMUM)
+    if pool.by_rank:
+        source, reduction = floats.rank(inputs["x"][CELL]), HIGHEST_RANK
+    else:
+        source = floats.widened(inputs["x"][CELL], pool.dtype)
+        reduction = _search(pool, window) if pool.indices else MAXIMUM
+    folds = _separately(_func("source", source), window, group, reduction)
     best, *index = _values(folds[-1].func, CELL)
 
     empty = hl.Expr(False)
     for reads, axis in zip(window, AXES, strict=True):
         if _may_be_empty(reads.slide.axis, pool.static):
             empty |= reads.real_taps(axis) == 0
-    best = floats.either(empty, -math.inf, best)
-    results = [_func("result", floats.narrowed(best, pool.dtype))]
+    if pool.by_rank:
+        value = floats.ranked(hl.select(empty, LOWEST_RANK, best))
+    else:
+        value = floats.narrowed(floats.either(empty, -math.inf, best), pool.dtype)
+    results = [_func("result", value)]
     if index:
         bits = 8 * pool.index_maps.numpy_dtype.itemsize
         stored = hl.Int(bits) if pool.indices == "plane" else hl.UInt(bits)
@@ -227,4 +241,5 @@ def _func(name: str, value: Any) -> hl.Func:
 
 def _values(func: hl.Func, at: Sequence[hl.Expr]) -> Value:
     cell = func[tuple(at)]
-    return (hl.f32(cell),) if func.outputs() == 1 else (hl.f32(cell[0]), hl.i32(cell[1]))
+    parts = [cell] if func.outputs() == 1 else [cell[i] for i in range(func.outputs())]
+    return tuple(map(hl.cast, func.types(), parts))

@@ -48,9 +48,10 @@ class PoolSchedule(Knobs):
     `vectors` channels."""
 
     def lanes(self, pool: Pool, target: Target) -> int:
+        lanes = target.lanes * (2 if isinstance(pool, MaxPool) and pool.by_rank else 1)
         if self.along_rows:
-            return target.lanes
-        return min(target.lanes, CHANNEL_BLOCKS.get(pool.layout, pool.channels))
+            return lanes
+        return min(lanes, CHANNEL_BLOCKS.get(pool.layout, pool.channels))
 
     def sheet(self, pool: Pool, target: Target) -> int:
         """Return the channels that go through a task's box together."""
@@ -63,7 +64,7 @@ class PoolSchedule(Knobs):
         """Return the tiles along a row of the result, its rows and its planes."""
         depth, height, width = pool.outputs[0].shape[2:]
         return (
-            ceil_div(width, self.pixels * (target.lanes if self.along_rows else 1)),
+            ceil_div(width, self.pixels * (self.lanes(pool, target) if self.along_rows else 1)),
             height,
             depth,
         )
@@ -72,8 +73,12 @@ class PoolSchedule(Knobs):
         return ceil_div(self._tiles(pool, target), self.span)
 
     def unrolls_rows(self, pool: Pool) -> bool:
-        """Whether the gather of a maximum's gradient is written out down the window too."""
-        return isinstance(pool, MaxPoolBackward) and pool.visits(pool.window[1]) <= self.group
+        """Whether the gather of a maximum's gradient is written out down the window too.
+
+        Past three rows, the tap numbers that it compares with no longer fit in registers.
+        """
+        rows = pool.visits(pool.window[1])
+        return isinstance(pool, MaxPoolBackward) and rows <= min(self.group, 3)
 
     def variant(self, problem: Pool) -> dict[str, Any]:
         return {"group": self.group}
@@ -101,21 +106,25 @@ class PoolSchedule(Knobs):
         looped = max(visits) > LONGEST_FORMULA
         tile = cls(period, group=4 if looped else max(visits), rings=rings)
 
-        if problem.layout == "plain" and width >= target.lanes * period:
+        if problem.layout == "plain" and width >= period * replace(tile, along_rows=True).lanes(
+            problem, target
+        ):
             tile = replace(tile, along_rows=True)
         elif problem.layout == "channels_last" and row.stride > 1 and not rings:
-            # Memory is the limit, so finish whole cache lines in the order in which they lie.
-            vectors = largest_divisor(tile._across(problem, target), 4 // period)
+            # Memory is the limit, so go through it in the order in which it lies.
+            vectors = largest_divisor(tile._across(problem, target), 2 // period)
             tile = replace(tile, vectors=vectors)
         else:
             # Neighbours share their loads.
-            pixels = next((p for p in (4, 5, 3) if width % p == 0), 4)
+            pixels = next((p for p in (5, 4, 7, 3) if width % p == 0), 4)
             tile = replace(tile, pixels=min(round_up(pixels, period), width))
         if looped and not tile.along_rows:
             # A loop over taps needs independent chains: from channels, or else within a group.
             chains = target.chains // tile.pixels
             vectors = largest_divisor(tile._across(problem, target), chains)
-            tile = replace(tile, vectors=vectors, group=min(max(chains // vectors, 2), MAX_GROUP))
+            # A maximum looks for NaN in two values at once.
+            group = max(chains // vectors, 2 if isinstance(problem, MaxPool) else 1)
+            tile = replace(tile, vectors=vectors, group=min(group, MAX_GROUP))
         while tile._reads(problem) > MAX_READS // 4 and tile.group > 1:
             tile = replace(tile, group=tile.group - 1)
         return tile._with_tasks(problem, target)

@@ -118,6 +118,12 @@ class MaxPool(Pool):
         return super().__str__() + f" {self.indices} indices" * bool(self.indices)
 
     @property
+    def by_rank(self) -> bool:
+        """Whether 16-bit integers can stand for the values. They put 0 above -0, so a search for
+        the first of equals cannot use them."""
+        return self.dtype == "bfloat16" and not self.indices
+
+    @property
     def index_maps(self) -> Tensor:
         dtype = "int64" if self.indices == "plane" else tap_type(self.window)
         return replace(self.out_maps("indices"), dtype=dtype)
