@@ -1,10 +1,12 @@
 """Reads the innermost loops of a kernel's x86 assembly."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 _LABEL = re.compile(r"(\.LBB\w+):")
 _MULTIPLY = re.compile(r"v?(fn?m(add|sub)\d+|mul)p[sd]|v?pmaddwd|vpdpwssd")
+_FMA = re.compile(r"vfn?m(add|sub)\d+[ps][sd]|vpdpwssd")
 _VECTOR = re.compile(r"%([xyz])mm(\d+)")
 _BITS = {"x": 128, "y": 256, "z": 512}
 
@@ -24,6 +26,22 @@ class InnerLoop:
         return [line for line in self.instructions if _MULTIPLY.fullmatch(line.split()[0])]
 
     @property
+    def fmas(self) -> int:
+        """The fused multiply-adds, scalar ones included."""
+        return sum(bool(_FMA.fullmatch(line.split()[0])) for line in self.instructions)
+
+    @property
+    def loads(self) -> int:
+        """The instructions that read memory into vector arithmetic or a vector register."""
+        operands = (line.partition("#")[0] for line in self.instructions)
+        return sum(bool(re.search(r"\)[^,]*,.*%[xyz]mm", text)) for text in operands)
+
+    @property
+    def registers(self) -> int:
+        """The vector registers that it names."""
+        return len({number for line in self.instructions for _, number in _VECTOR.findall(line)})
+
+    @property
     def widths(self) -> set[int]:
         """The bits in the vectors that are multiplied."""
         return {_BITS[kind] for line in self.multiplies for kind, _ in _VECTOR.findall(line)}
@@ -38,15 +56,35 @@ class InnerLoop:
 
 def inner_loops(assembly: str) -> list[InnerLoop]:
     """Return the loops, those with the most multiplications first."""
-    loops: list[InnerLoop] = []
-    label = None
+    loops = [block for block, repeats, _ in _blocks(assembly) if repeats]
+    return sorted(loops, key=lambda loop: -len(loop.multiplies))
+
+
+def hottest(assembly: str) -> InnerLoop:
+    """Guess which stretch without a branch takes the time: a deep one, dense with arithmetic."""
+
+    def heat(found: tuple[InnerLoop, bool, int]) -> float:
+        block, repeats, depth = found
+        products = max(len(block.multiplies), block.fmas)
+        work = products + sum(bool(_VECTOR.search(line)) for line in block.instructions) / 8
+        return work**2 / len(block.instructions) * (1 + depth) * (4 if repeats else 1)
+
+    return max(_blocks(assembly), key=heat, default=(InnerLoop(()), False, 0))[0]
+
+
+def _blocks(assembly: str) -> Iterator[tuple[InnerLoop, bool, int]]:
+    """Yield each basic block, whether it jumps back to its own start, and its depth in loops."""
+    label, depth = "", 0
     body: list[str] = []
     for line in assembly.splitlines():
         if start := _LABEL.match(line):
-            label, body = start[1], []
-        elif label and re.match(r"\t[a-z]", line):
+            if body:
+                yield InnerLoop(tuple(body)), False, depth
+            label, depth, body = start[1], 0, []
+        if noted := re.search(r"Depth=(\d+)", line):
+            depth = max(depth, int(noted[1]))
+        elif re.match(r"\t[a-z]", line):
             body.append(" ".join(line.split()))
-            if line.startswith("\tj"):
-                loops += [InnerLoop(tuple(body))] * (line.split()[1] == label)
-                label = None
-    return sorted(loops, key=lambda loop: -len(loop.multiplies))
+            if line.startswith(("\tj", "\tret")):
+                yield InnerLoop(tuple(body)), line.split()[1:2] == [label], depth
+                label, body = "", []

@@ -1,14 +1,16 @@
-"""The most arithmetic that one core can do."""
+"""The most arithmetic that one core can do, and the most data that the threads can move."""
 
 import functools
 
 import numpy as np
 
-from hlprims import kernels
+from hlprims import arrays, kernels
 from hlprims.measure.timing import best_times
 from hlprims.plans import Plan, Recipe
 from hlprims.problems.peak import Peak
 from hlprims.registry.job import Algorithm, Job
+from hlprims.registry.reorder import between
+from hlprims.runtime.threads import get_num_threads
 from hlprims.schedules.knobs.base import Fixed
 
 _CHAINS = Algorithm("peak", "peak.peak", "peak.peak", Fixed)
@@ -24,3 +26,19 @@ def peak_flops(isa: str, dtype: str = "float32") -> float:
     x = np.full(problem.width, 0.5, dtype)
     (seconds,) = best_times([functools.partial(plan, x, out=x.copy())], 0.2, settle=False)
     return problem.flops / seconds
+
+
+def bandwidth(isa: str, footprint: int) -> float:
+    """Return the bytes read and written a second by a copy that touches about so many bytes."""
+    rounded = 1 << min(max(footprint.bit_length() - 1, 15), 28)
+    return _bandwidth(isa, rounded, get_num_threads())
+
+
+@functools.cache
+def _bandwidth(isa: str, footprint: int, _threads: int) -> float:
+    copy = between((footprint >> 15, 1, 4096), "plain", "plain", "float32")
+    plan = Plan(Recipe("reorder", copy, isa=isa), {})
+    x, y = (arrays.allocator(copy.outputs[0])() for _ in range(2))
+    arrays.storage_of(x).fill(1)
+    (seconds,) = best_times([functools.partial(plan, x, out=y)], 0.05, settle=False)
+    return footprint / seconds

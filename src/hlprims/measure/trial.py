@@ -1,8 +1,9 @@
 """A problem made ready to run on sample data, and checked against its reference."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,14 +31,25 @@ class Trial:
         self.primitive, self.problem = PRIMITIVES[recipe.primitive], recipe.problem
         self.job = job or job_for(recipe)
         self.arrays = self.primitive.sample(self.problem, np.random.default_rng(seed))
-        weights = {k: v for k, v in self.arrays.items() if k in self.primitive.weights}
-        self.plan = Plan(recipe, weights, self.job)
+        self._recipe = recipe
+        self._weights = {k: v for k, v in self.arrays.items() if k in self.primitive.weights}
         self.inputs = [
             np_arrays.copied(self.arrays[tensor.name], tensor)
             for tensor in self.problem.inputs
-            if tensor.name not in (*weights, PREVIOUS_OUT)
+            if tensor.name not in (*self._weights, PREVIOUS_OUT)
         ]
         self.outputs = [np_arrays.allocator(tensor)() for tensor in self.problem.outputs]
+        self._load()
+
+    def with_job(self, job: Job) -> Self:
+        """Return a trial of another kernel on the same memory, so that neither is better placed."""
+        other = copy.copy(self)
+        other.job, other.expected = job, self.expected
+        other._load()
+        return other
+
+    def _load(self) -> None:
+        self.plan = Plan(self._recipe, self._weights, self.job)
         out = tuple(self.outputs) if len(self.outputs) > 1 else self.outputs[0]
         self.run: Callable[[], object] = functools.partial(self.plan, *self.inputs, out=out)
 
@@ -45,12 +57,15 @@ class Trial:
     def expected(self) -> tuple[NDArray[Any], ...]:
         return self.primitive.reference(self.problem, self.arrays)
 
-    def check(self) -> float:
-        """Run on poisoned outputs. Return the error as a share of the largest expected value."""
+    def poison(self) -> None:
         for output in self.outputs:
             np_arrays.storage_of(output).fill(77 if output.dtype.kind in "iu" else np.nan)
         if PREVIOUS_OUT in self.arrays:
             np_arrays.assign(self.outputs[0], self.arrays[PREVIOUS_OUT])
+
+    def check(self) -> float:
+        """Run on poisoned outputs. Return the error as a share of the largest expected value."""
+        self.poison()
         self.run()
         allowed = self.primitive.tolerance(self.job) if self.primitive.tolerance else 0
         results = dict(zip((t.name for t in self.problem.outputs), self.outputs, strict=True))

@@ -8,6 +8,7 @@ from typing import Any
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.knobs.base import Knobs
+from hlprims.schedules.knobs.custom import CustomNest
 from hlprims.schedules.targets import Target
 
 
@@ -39,9 +40,18 @@ class Job:
     """In canonical form."""
     knobs: Knobs
     target: Target
+    custom: CustomNest | None = None
+    """A user's loop nest, in place of the algorithm's."""
+    origin: str = field(default="given", repr=False, compare=False)
+    """Where the knobs came from, for people to read."""
+    tuned: bool = field(default=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.algorithm.definition} {self.problem} for {self.target.name}"
+
+    @property
+    def schedule(self) -> str:
+        return f"{self.custom.name} with {self.knobs}" if self.custom else str(self.knobs)
 
     @functools.cached_property
     def packings(self) -> dict[str, "Job"]:

@@ -1,0 +1,75 @@
+"""Search for the fastest schedules, and log them for later calls and builds."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from hlprims import explore
+from hlprims.cli import problems
+from hlprims.cli.display import printable
+from hlprims.explore.subjects import settled
+from hlprims.explore.trying import duration
+from hlprims.registry import tuning_log
+from hlprims.registry.primitive import Primitive
+from hlprims.runtime import cpu
+from hlprims.runtime.threads import get_num_threads
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    problems.add_primitives(parser, _add_flags)
+
+
+def _add_flags(command: argparse.ArgumentParser, _: Primitive) -> None:
+    add = command.add_argument
+    add("--budget", type=float, default=60, metavar="SECONDS", help="per problem (default: 60)")
+    add("--time-limit", type=float, default=20, metavar="SECONDS", help="per candidate (20)")
+    add("--only", action="append", default=[], metavar="KNOB", help="change no other knobs")
+    add("--log", type=Path, metavar="FILE", help="default: the one that calls and builds read")
+    command.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    budget = duration("--budget", arguments.budget)
+    settings = {
+        "only": arguments.only,
+        "time_limit": duration("--time-limit", arguments.time_limit),
+    }
+    log = (arguments.log or tuning_log.location()).expanduser().absolute()
+    cases = problems.read_cases(arguments)
+    tuning_log.check_writable(log)
+
+    def finals(case: problems.Case) -> int:
+        recipe = case.recipe
+        return len(
+            tuning_log.winners(log, recipe.primitive, recipe.problem, settled(recipe).target)
+        )
+
+    # An interrupted batch goes on where it stopped.
+    cases.sort(key=finals)
+    print(f"{cpu.model()}, {cpu.choose_isa(arguments.isa)}, {get_num_threads()} thread(s)")
+    try:
+        for case in cases:
+            with _bar() as progress:
+                tuned = explore.tune(case.recipe, budget, log=log, progress=progress, **settings)
+            print(f"{printable(case.layer.name)}: {tuned}", flush=True)
+    except KeyboardInterrupt:
+        print(f"hlprims: all trials so far are in {log}; run again to resume", file=sys.stderr)
+        raise
+    unread = log != tuning_log.location()
+    print(f"logged in {log}" + "; set HLPRIMS_TUNING_LOG to it for calls to use it" * unread)
+    return 0
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[float], None]]:
+    """It moves only between candidates, so that it disturbs no timing."""
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as bar:
+        task = bar.add_task("Tuning", total=1)
+        yield lambda share: bar.update(task, completed=share, refresh=True)

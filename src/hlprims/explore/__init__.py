@@ -1,0 +1,28 @@
+"""Change a schedule, and see whether it is right, how fast it is and why."""
+
+from hlprims.explore.autoschedulers import autoscheduler
+from hlprims.explore.plots import bars, heatmap, roofline
+from hlprims.explore.results import Code, Result, Results
+from hlprims.explore.subjects import knobs_of, problem
+from hlprims.explore.trying import attempt, compare, sweep
+from hlprims.explore.tuning import Tuned, read_log, tune
+from hlprims.measure.trial import WrongResultError
+
+__all__ = [
+    "Code",
+    "Result",
+    "Results",
+    "Tuned",
+    "WrongResultError",
+    "attempt",
+    "autoscheduler",
+    "bars",
+    "compare",
+    "heatmap",
+    "knobs_of",
+    "problem",
+    "read_log",
+    "roofline",
+    "sweep",
+    "tune",
+]

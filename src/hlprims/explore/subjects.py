@@ -1,0 +1,49 @@
+"""What is explored: a problem given as text, or that of a plan."""
+
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from hlprims.plans import Plan
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.job import Job
+from hlprims.registry.recipe import Recipe, host_target
+from hlprims.runtime import cpu
+from hlprims.schedules.knobs.base import Knobs
+from hlprims.schedules.knobs.custom import CustomSchedule, Schedule
+
+Subject: TypeAlias = Recipe | Plan
+
+
+def problem(op: str, text: str, **options: Any) -> Recipe:
+    """Pose a problem of any primitive or pass. The options are those of a bundle's kernel."""
+    return Recipe.described(op, {"problem": text, **options})
+
+
+def knobs_of(subject: Subject, schedule: Schedule = None, *, isa: str | None = None) -> Knobs:
+    """Return the knobs that a schedule comes to, as a start for `dataclasses.replace`."""
+    return settled(recipe_of(subject, schedule, isa)).knobs
+
+
+def recipe_of(subject: Subject, schedule: Schedule = None, isa: str | None = None) -> Recipe:
+    recipe = getattr(subject, "_recipe", subject)
+    if not isinstance(recipe, Recipe):
+        raise TypeError(
+            f"expected what explore.problem or hp.plan made of a primitive, not {subject!r}"
+        )
+    if recipe.problem.empty:
+        raise ValueError(f"{recipe.problem} has nothing to compute")
+    schedule = recipe.schedule if schedule is None else schedule
+    if callable(schedule) and not isinstance(schedule, type):
+        schedule = CustomSchedule(schedule)
+    return replace(recipe, schedule=schedule, isa=cpu.choose_isa(isa or recipe.isa))
+
+
+def settled(recipe: Recipe, may_spill: bool = False) -> Job:
+    """Return the job, with weights as constants. The schedule "default" ignores the tuning log."""
+    primitive, target = PRIMITIVES[recipe.primitive], host_target(cpu.choose_isa(recipe.isa))
+    usual = recipe.schedule == "default"
+    settle = primitive.untuned if usual else primitive.job
+    schedule = None if usual else recipe.schedule
+    roomy = replace(target, registers=2 * target.registers) if may_spill else target
+    job = settle(recipe.problem, roomy, recipe.algorithm, schedule, primitive.weights)
+    return replace(job, target=target)
