@@ -1,0 +1,231 @@
+"""The search and its log. No test here depends on which candidate was the fastest."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import integers, needs, python
+from test_every_primitive import every_primitive, text_for
+
+import hlprims as hp
+from hlprims import explore, requests
+from hlprims.bundles import spec
+from hlprims.cli import main
+from hlprims.explore import tuning
+from hlprims.explore.search import Search
+from hlprims.explore.subjects import recipe_of
+from hlprims.runtime import cpu
+from hlprims.schedules import ConvSchedule, CustomSchedule
+
+STORED = Path(__file__).parent / "data" / "format1" / "tuning.jsonl"
+BEST_CONV = json.loads(STORED.read_text().splitlines()[2])
+LAYER = explore.problem("conv", "mb1ic16ih8oc32kh3ph1")
+POOL = "mb1ic16ih8kh2sh2"
+X, W = integers(1, 8, 8, 16).transpose(0, 3, 1, 2), integers(32, 16, 3, 3, seed=1)
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch, threads):
+    threads(1)
+    monkeypatch.setenv("HLPRIMS_TUNING_LOG", str(tmp_path / "tuning.jsonl"))
+    yield tmp_path / "tuning.jsonl"
+    requests.forget_plans()
+
+
+@pytest.fixture
+def stored(log, monkeypatch):
+    """The stored log, on a machine like the one that it names."""
+    needs("sse41")
+    monkeypatch.setattr(cpu, "model", lambda: "Test CPU")
+    monkeypatch.setenv("HLPRIMS_MAX_ISA", "sse41")
+    log.write_bytes(STORED.read_bytes())
+    return log
+
+
+def add(log, **changes):
+    with log.open("a") as file:
+        print(json.dumps(BEST_CONV | changes), file=file)
+
+
+def test_a_log_of_format_1_serves_plans_calls_and_builds(stored, tmp_path):
+    lines = [json.loads(line) for line in STORED.read_text().splitlines()]
+    assert [{"format": 1} | entry for entry in explore.read_log(STORED)] == lines
+
+    plan = hp.plan(hp.conv, X, hp.constant(W), padding=1)
+    assert "pixels=3, vectors=2" in str(plan) and "from the tuning log (1.50x" in str(plan)
+    np.testing.assert_array_equal(plan(X), hp.conv(X, W, padding=1, schedule="source"))
+    # These entries name only some of the knobs, as all do once a knob has been added.
+    assert "order='IJK'" in str(hp.plan(hp.gemm, integers(8, 8), integers(8, 8)))
+    assert "pixels=3" in str(hp.plan(hp.max_pool, X, 2))
+
+    (tmp_path / "net.toml").write_text(
+        'name = "net"\n[[kernel]]\nname = "a"\nop = "conv"\nproblem = "mb1ic16ih8oc32kh3ph1"'
+    )
+    jobs = spec.read(tmp_path / "net.toml").kernels[0].jobs
+    assert jobs["sse41"].knobs.rows == 5 and not jobs["avx2"].tuned
+
+
+def test_reading_a_log_needs_no_halide(stored):
+    python("""
+        import sys
+        from hlprims import explore
+        from hlprims.runtime import cpu
+        cpu.model = lambda: "Test CPU"
+        hp.set_num_threads(1)
+        assert explore.problem("conv", "mb1ic16ih8oc32kh3ph1").job().tuned
+        assert "halide" not in sys.modules and "matplotlib" not in sys.modules
+    """)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"cpu": "Other"}, {"threads": 2}, {"target": "avx2"}, {"dynamic": "ih"}, {"kind": "trial"}],
+)
+def test_an_entry_for_anything_else_is_not_used(stored, other):
+    stored.write_text("")
+    add(stored, **other)
+    assert not LAYER.job().tuned
+    add(stored)
+    assert LAYER.job().tuned
+
+
+def test_an_entry_does_not_overrule_the_caller(stored):
+    knobs = {"height": 2, "width": 2, "tiles": 2, "vectors": 2}
+    problem = "mb1ic256oc256_ih4oh4kh3ph1 channels_last"
+    add(stored, problem=problem, algorithm="winograd", schedule="WinogradSchedule", knobs=knobs)
+    deep = "mb1ic256ih4oc256kh3ph1"
+    assert explore.problem("conv", deep).job(["w"]).tuned
+    assert not explore.problem("conv", deep, algorithm="direct").job(["w"]).tuned
+    assert not explore.problem("conv", deep, schedule="source").job(["w"]).tuned
+    # It would transform its weights at every call.
+    assert explore.problem("conv", deep).job().algorithm.name == "direct"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"knobs": {"pixels": 9, "vectors": 9}}, "vector registers"),
+        ({"knobs": {"pixels": 2, "gone": 1}}, "has no knob 'gone'"),
+        ({"knobs": {"pixels": "__import__('os').abort()"}}, "pixels must be an int"),
+        ({"schedule": "os.abort"}, "schedule must be one of"),
+        ({"format": 2}, "line 6 .* upgrade"),
+        ({"seconds": -1}, "line 6 .* no time"),
+        ({"threads": [1]}, "line 6 .* threads"),
+    ],
+)
+def test_a_bad_entry_gives_way_to_the_one_before(stored, changes, message):
+    add(stored, **changes)
+    with pytest.warns(UserWarning, match=message):
+        assert LAYER.job().knobs.rows == 5
+
+
+def test_a_log_as_an_editor_saves_it(stored):
+    lines = STORED.read_text().splitlines()
+    stored.write_text("\ufeff" + "\r\n\r\n".join(lines[2:] + lines[:2]))
+    assert LAYER.job().tuned and len(explore.read_log()) == 5
+    stored.write_text(STORED.read_text(), "utf-16")
+    with pytest.warns(UserWarning, match="UTF-8"):
+        assert not LAYER.job().tuned
+
+
+def test_another_file_is_never_appended_to(tmp_path, capsys):
+    (notes := tmp_path / "notes.txt").write_text("mb1ic16ih8kh2\n")
+    assert main(["tune", "max_pool", POOL, "--log", str(notes)]) == 2
+    assert "not a tuning log" in capsys.readouterr().err and notes.read_text() == "mb1ic16ih8kh2\n"
+    assert main(["tune", "max_pool", POOL, "--budget", "0"]) == 2
+
+
+def test_ctrl_c_loses_nothing_and_a_second_run_resumes(log):
+    command = [sys.executable, "-m", "hlprims", "tune", "max_pool", POOL, "--threads", "1"]
+    with subprocess.Popen([*command, "--budget", "120"], stderr=subprocess.PIPE, text=True) as run:
+        while run.poll() is None and not (log.exists() and log.read_text().count("\n") >= 2):
+            time.sleep(0.02)
+        run.send_signal(signal.SIGINT)
+        assert "run again to resume" in run.communicate()[1] and run.returncode == 130
+    first = explore.read_log()
+    assert len(first) >= 2 and "default rule" in str(hp.plan(hp.max_pool, X, 2))
+    log.write_text(before := log.read_text() + '{"format": 1, "kind": "tri')
+
+    with pytest.warns(UserWarning, match="torn"):
+        tuned = explore.tune(explore.problem("max_pool", POOL), 0.1)
+        *trials, best = explore.read_log()
+        assert "from the tuning log" in str(hp.plan(hp.max_pool, X, 2))
+    assert log.read_text().startswith(before) and tuned.resumed == len(first)
+    assert len({str(trial["knobs"]) for trial in trials}) == len(first) + tuned.tried
+    assert best["kind"] == "best" and best["knobs"] == asdict(tuned.schedule)
+    assert tuned.speedup >= 1
+
+
+def fragile(stages, knobs):
+    if knobs.pixels == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if knobs.pixels == 1:
+        time.sleep(600)
+
+
+def test_a_crash_or_a_hang_costs_one_candidate(log):
+    layer, mine = explore.problem("conv", "mb1ic2iw8oc2kw3"), ConvSchedule(2, 1)
+    schedule = CustomSchedule(fragile, mine)
+    tuned = explore.tune(layer, 0.1, schedule=schedule, only=["pixels"], parallel=3, time_limit=1)
+    assert (tuned.tried, tuned.failed) == (3, 2)
+    assert tuned.schedule.function is fragile and not log.exists()
+
+
+def test_a_dask_cluster(log):
+    distributed = pytest.importorskip("distributed")
+    settings = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1"}
+    with (
+        distributed.LocalCluster(dashboard_address=None, **settings) as cluster,
+        distributed.Client(cluster) as client,
+        distributed.get_task_stream(client) as stream,
+    ):
+        layer = explore.problem("max_pool", POOL)
+        tuned = explore.tune(layer, 0.1, executor=client.get_executor(), parallel=2)
+    assert len(stream.data) == tuned.tried > tuned.failed == 0
+    assert [entry["kind"] for entry in explore.read_log()] == ["trial"] * tuned.tried + ["best"]
+
+
+def test_noise_cannot_win_a_final():
+    lucky_once = [[10, 5, 9.9], [10, 10.1, 9.9], [10, 5, 9.9]]
+    assert tuning.judge(lucky_once) == (0, 1)
+    assert tuning.judge([[10, 9, 8], [20, 18, 16], [10, 9, 9]]) == (2, 1.25)
+
+
+def search_of(recipe):
+    recipe = recipe_of(recipe)
+    return Search(tuning._seeds(recipe, ()), recipe.problem, ())
+
+
+def test_the_search_finds_the_bottom_of_a_bowl_in_another_algorithm():
+    def cost(knobs):
+        if not isinstance(knobs, ConvSchedule):
+            return 1
+        distance = abs(math.log2(knobs.rows / 16)) + abs(math.log2(knobs.unroll / 8))
+        return 0.7 + 0.08 * distance + 0.1 * (not knobs.channels_outer)
+
+    search = search_of(explore.problem("conv", "mb1ic64ih56oc64kh3ph1"))
+    assert search.propose(1)[0].algorithm.name == "winograd"
+    for _ in range(100):
+        (job,) = search.propose(1)
+        search.costs[job] = cost(job.knobs)
+    assert min(search.costs.values()) == 0.7
+
+
+@every_primitive
+def test_every_primitive_has_checked_candidates_that_survive_the_log(name, log):
+    recipe = recipe_of(explore.problem(name, text_for(name)))
+    search = search_of(recipe)
+    record = tuning._Record(recipe, search.propose(1)[0], log)
+    for _ in range(3):
+        for job in search.propose(4):
+            assert job not in search.costs
+            search.costs[job] = 1 / record.add("trial", job, [1.0, 2.0]).speedup
+    assert len(search.costs) > 4 and record.earlier() == search.costs
