@@ -210,7 +210,9 @@ class GemmSchedule(Knobs):
             vectors = tile.columns // lanes
 
             def step(rows: int) -> float:
-                return max(rows * vectors, rows + vectors, target.chains - 1) + (rows + vectors) / 4
+                # Before AVX, a broadcast is a shuffle, which takes the place of arithmetic.
+                busy = rows * vectors + (0 if target.fma else rows / 2)
+                return max(busy, rows + vectors, target.chains - 1) + (rows + vectors) / 4
 
             # A last tile leaves out the rows that it lacks, by branching if their count may vary.
             count, left = divmod(height, tile.rows)
