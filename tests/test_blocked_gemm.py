@@ -28,9 +28,10 @@ def test_no_knob_needs_to_divide_the_counts(order, panels_k):
     check("blocked_gemm", "60x33:33x35", blocks="12x5x3", schedule=knobs, beta="1")
 
 
-def test_a_long_k_is_taken_in_runs():
-    trial = trial_of("blocked_gemm", "96x1120:1120x64")
-    assert trial.job.knobs.k_blocks < 1120 // 32
+@pytest.mark.parametrize(("m", "order"), [(96, "JKI"), (544, "KIJ")])
+def test_a_long_k_is_taken_in_runs(m, order):
+    trial = trial_of("blocked_gemm", f"{m}x1120:1120x96", "avx2")
+    assert trial.job.knobs.order == order
     trial.check()
 
 

@@ -195,14 +195,14 @@ class GemmSchedule(Knobs):
     def _best_tile(cls, problem: Gemm, target: Target, height: int, width: int) -> Self:
         """Return the tile that covers this many rows and columns in the fewest cycles."""
         full, branches = full_lanes(problem, target), 1 if sides_of(problem)[0].static else 1.25
+        most_vectors = MAX_PAIR_VECTORS if problem.pair > 1 else 8
         tiles = [
             cls(rows, vectors * lanes)
             for lanes in (full, full // 2, full // 4)
             if lanes * problem.y.numpy_dtype.itemsize >= 16
             for rows in range(1, min(height, 12) + 1)
-            for vectors in range(
-                1, (MAX_PAIR_VECTORS if problem.pair > 1 else 4 if rows > 3 else 8) + 1
-            )
+            for vectors in range(1, most_vectors + 1)
+            if rows <= 3 or vectors <= 4
         ]
 
         def cycles(tile: Self) -> float:
@@ -282,6 +282,7 @@ class GemmSchedule(Knobs):
         k, room = max(problem.k, 1), target.l2_bytes // 2 // problem.a.numpy_dtype.itemsize
         copy_rows, copy_columns = self._must_copy(problem)
         copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // 8
+        # An operand that is narrow or small is as good in place, unless a row ends within a vector.
         near = columns.size <= self.columns or columns.size * k <= room // 2
         whole_vectors = columns.is_multiple_of(self.lanes(problem, target))
         copy_columns |= not (near and whole_vectors) and rows.size > self.rows
@@ -313,10 +314,20 @@ class GemmSchedule(Knobs):
         )
         if (rows.size + columns.size) * k * size <= target.l2_bytes // 4:
             return knobs
-        # Otherwise a short run of b's blocks stays, while a's pass by it.
-        depth = max(target.l1_bytes // size // columns.size, 128)
-        panels = ceil_div(TASKS, max(problem.y.shape[0], 1))
-        return replace(knobs, order="JKI", k_blocks=ceil_div(depth, block_k), panels_m=panels)
+        # Otherwise a run of b's blocks stays in cache, while a's pass by it.
+        order, depth, group = "JKI", max(target.l1_bytes // size // columns.size, 128), 1
+        if problem.a.nbytes > 8 * target.l2_bytes:
+            # From that far away, each of a's blocks must serve several of b's.
+            order, depth = "KIJ", PAGE // 2 // size
+            group = max(target.l2_bytes // 4 // (rows.size * depth * size), 1)
+        panels_n = ceil_div(max(problem.y.shape[0], 1), group)
+        return replace(
+            knobs,
+            order=order,
+            k_blocks=ceil_div(depth, block_k),
+            panels_m=ceil_div(TASKS, panels_n),
+            panels_n=panels_n if order == "KIJ" else 1,
+        )
 
     def _tasks(self, problem: Gemm, target: Target) -> int:
         """Return how many tasks one matrix of the stack should make."""
