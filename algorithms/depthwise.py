@@ -52,10 +52,12 @@ def depthwise(problem: MapPass, inputs: Inputs, zeros: bool) -> DepthwiseStages:
 
     taps = hl.RDom([*((0, a.kernel) for a in problem.window[::-1]), (0, conv.group_inputs)], "tap")
     kx, ky, kz, m = taps.x, taps.y, taps.z, taps.w
-    ix, iy, iz = positions(taps, window, (x, y, z), (kx, ky, kz))
+    positions, conditions = locate(window, (x, y, z), (kx, ky, kz))
+    for condition in conditions:
+        taps.where(hl.likely(condition))
     accumulator[x, phase, y, z, c, n] = inputs["bias"][c] if problem.bias else 0.0
     accumulator[x, phase, y, z, c, n] += (
-        inputs["w"][kx, ky, kz, 0, c * conv.group_inputs + m] * source[ix, iy, iz, c, m, n]
+        inputs["w"][kx, ky, kz, 0, c * conv.group_inputs + m] * source[*positions, c, m, n]
     )
     sums[x, phase, y, z, c, n] = accumulator[x, phase, y, z, c, n]
 
@@ -75,20 +77,16 @@ def padded_axes(window: Sequence[Gather], zeros: bool) -> list[PaddedAxis]:
     ]
 
 
-def positions(
-    domain: hl.RDom,
-    window: Sequence[PaddedAxis],
-    outputs: Sequence[hl.Expr],
-    taps: Sequence[hl.Expr],
-) -> list[hl.Expr]:
-    """Return where an output's tap reads, and confine the domain to the taps that count."""
-    result = []
+def locate(
+    window: Sequence[PaddedAxis], outputs: Sequence[hl.Expr], taps: Sequence[hl.Expr]
+) -> tuple[list[hl.Expr], list[hl.Expr]]:
+    """Return where an output's tap reads, and the conditions for it to count."""
+    positions, conditions = [], []
     for (axis, zeros), output, tap in zip(window, outputs, taps, strict=True):
-        for condition in axis.reads(output, tap, bounded=not zeros):
-            domain.where(hl.likely(condition))
         position = axis.position(output, tap)
-        result.append(position if zeros else axis.clamp(position))
-    return result
+        positions.append(position if zeros else axis.clamp(position))
+        conditions += axis.reads(output, tap, bounded=not zeros)
+    return positions, conditions
 
 
 def cell(maps: hl.Func, window: Sequence[PaddedAxis], channel: hl.Expr) -> hl.Expr:

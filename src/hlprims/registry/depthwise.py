@@ -7,6 +7,10 @@ from hlprims.registry.reorder import packing
 from hlprims.schedules.knobs import depthwise, depthwise_planar
 from hlprims.schedules.knobs.depthwise import DepthwiseSchedule
 from hlprims.schedules.knobs.depthwise_planar import DepthwisePlanarSchedule
+from hlprims.schedules.knobs.depthwise_weights import (
+    DepthwisePlanarWeightsSchedule,
+    DepthwiseWeightsSchedule,
+)
 
 
 def _pack(job: Job) -> dict[str, Job]:
@@ -39,3 +43,21 @@ MAP_PASSES = (
     ),
 )
 """Forward, and backward to the data."""
+
+WEIGHTS = (
+    Algorithm(
+        "direct",
+        "depthwise_weights.depthwise",
+        "depthwise_weights.planar",
+        DepthwisePlanarWeightsSchedule,
+        objection=depthwise_planar.objection,
+        suits=depthwise_planar.suits,
+    ),
+    Algorithm(
+        "direct",
+        "depthwise_weights.depthwise",
+        "depthwise_weights.depthwise",
+        DepthwiseWeightsSchedule,
+        objection=depthwise.objection,
+    ),
+)

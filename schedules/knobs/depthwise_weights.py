@@ -1,0 +1,184 @@
+"""The knobs of the gradients for a depthwise convolution's weights and bias."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import ConvBackwardWeights
+from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.schedules.knobs.base import (
+    TASKS,
+    Knobs,
+    check_at_most,
+    check_registers,
+    even_part,
+    largest_divisor,
+)
+from hlprims.schedules.knobs.depthwise import LINE, MAX_UNROLLED_KERNEL, ChannelTile, is_compact
+from hlprims.schedules.knobs.depthwise_planar import row_lanes
+from hlprims.schedules.targets import Target
+
+MAX_PIXELS = 15
+MAX_COLUMNS = 1024
+MAX_SHARES = 64
+
+
+@dataclass(frozen=True)
+class TapTiles(Knobs):
+    """A tile of taps in registers, and the chunks of pixels that it is summed over."""
+
+    tap_rows: int
+    """Rows of the kernel in a tile."""
+    tap_columns: int
+    """Columns of the kernel in a tile. One that has them all has the bias too."""
+    pixels: int
+    """Outputs per turn of the inner loop, which share their loads."""
+    rows: int = 8
+    """Rows of output in a chunk."""
+    columns: int = 64
+    """Columns of output in a chunk."""
+    span: int = 1
+    """Tiles of channels in a task."""
+    shares: int = 1
+    """The most tasks that share the rows of an image."""
+    lots: int = 1
+    """The most tasks that share the batch."""
+
+    def taps(self, conv: ConvBackwardWeights) -> tuple[int, int]:
+        """The columns and rows of a tile, with the column that holds the bias."""
+        _, height, width = windows.kernel_shape(conv.window)
+        columns = self.tap_columns if self.tap_columns < width else width + 1
+        return columns, min(self.tap_rows, height)
+
+    def sums(self, conv: ConvBackwardWeights) -> int:
+        columns, rows = self.taps(conv)
+        return min(columns, conv.window[-1].kernel) * rows + 1
+
+    def box(self) -> tuple[int, int, int, int]:
+        return self.columns, self.rows, 1, 1
+
+    def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
+        # A map of one row is shared along it.
+        flat = problem.window[-2].out == 1
+        shares = (self.shares, 1) if flat else (1, self.shares)
+        return {"box": self.box(), "shares": (*shares, 1, self.lots)}
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        check_at_most("pixels", self.pixels, MAX_PIXELS)
+        check_at_most("shares times lots", self.shares * self.lots, MAX_SHARES)
+
+    @classmethod
+    def _fitting(cls, conv: ConvBackwardWeights, registers: int) -> tuple[int, int]:
+        """Return the rows and columns of a tile that leaves four registers for its operands."""
+        _, height, width = windows.kernel_shape(conv.window)
+        if width > MAX_UNROLLED_KERNEL:
+            return 1, 8
+        return largest_divisor(height, (registers - 5) // width), width
+
+    def _with_shares(self, conv: ConvBackwardWeights, spans: int) -> Self:
+        """Share out the pixels only as far as the channels make too few tasks."""
+        _, height, row = conv.window
+        wanted = ceil_div(TASKS // 2, spans)
+        chunks = (
+            ceil_div(row.out, self.columns) if height.out == 1 else ceil_div(height.out, self.rows)
+        )
+        shares = largest_divisor(chunks, wanted) if chunks <= TASKS else wanted
+        return replace(self, shares=shares, lots=ceil_div(wanted, shares))
+
+
+@dataclass(frozen=True)
+class DepthwiseWeightsSchedule(TapTiles):
+    """The vectors lie across the channels, and `pixels` along a row."""
+
+    vectors: int = 1
+    """Vectors of channels in a tile."""
+    copy_input: bool = False
+    """Whether each chunk of `x` is first copied, padded and with dy's channels innermost."""
+
+    def tile(self, conv: ConvBackwardWeights, target: Target) -> ChannelTile:
+        return ChannelTile.of(conv.inputs[1], target, self.vectors)
+
+    def spanned(self, tile: ChannelTile) -> int:
+        """Return `span`, or fewer tiles if there are not so many whole ones."""
+        return min(self.span, tile.stored // tile.channels)
+
+    def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
+        return super().variant(problem) | {"zeros": self.copy_input}
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        super().check(problem, target)
+        sums = self.sums(problem)
+        check_registers(f"{sums} sums by {self.vectors} vectors", sums * self.vectors + 1, target)
+
+    @classmethod
+    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        tile = cls(*cls._fitting(problem, target.registers), pixels=1)
+        # Each pixel holds an error and a cell. The first turn must cover the padding.
+        row, spare = problem.window[-1], target.registers - tile.sums(problem) - 1
+        most = min(max(spare // 2, ceil_div(row.before, row.stride)), 7)
+        pixels = row.out if row.out <= 7 else even_part(row.out, most)
+        return replace(tile, pixels=pixels)._with_tasks(problem, target)
+
+    @classmethod
+    def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        _, columns = cls._fitting(problem, target.registers)
+        tile = cls(1, columns, even_part(problem.window[-1].out, MAX_PIXELS))
+        tile = tile._with_tasks(problem, target)
+        # Threads go to the blocks of channels first, and then to the batch.
+        halves = target.source.channel_block // target.lanes
+        blocks = ceil_div(tile.tile(problem, target).count, halves)
+        return replace(tile, span=halves, shares=1, lots=ceil_div(TASKS, blocks))
+
+    def _with_tasks(self, conv: ConvBackwardWeights, target: Target) -> Self:
+        tile, (_, height, row) = self.tile(conv, target), conv.window
+        gathers = conv.layout == "plain" or conv.group_outputs > 1
+        unrolled = self.tap_columns >= row.kernel
+        copy = (gathers or (row.padded and not unrolled)) and is_compact(conv.window)
+        columns = row.out if row.out <= MAX_COLUMNS else round_up(MAX_COLUMNS // 4, self.pixels)
+
+        # A task takes whole blocks or, channels-last, runs that are long enough to be prefetched.
+        run = {"blocked8": 8, "blocked16": 16, "channels_last": 16 * LINE}.get(conv.layout, 1)
+        span = largest_divisor(tile.count, min(run, tile.stored) // tile.channels)
+        # Every tile of taps, and of channels in a run, finds the chunk still in the cache.
+        row_bytes = 4 * span * tile.channels * columns * (1 + row.stride * height.stride)
+        rows = even_part(height.out, target.l2_bytes // 2 // row_bytes)
+        knobs = replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
+        return knobs._with_shares(conv, tile.count // span)
+
+
+@dataclass(frozen=True)
+class DepthwisePlanarWeightsSchedule(TapTiles):
+    """For plain data: the vectors lie along a row, `pixels` go down, and a tile has one channel."""
+
+    lanes: int = 4
+    """Outputs along a row in a vector."""
+
+    def box(self) -> tuple[int, int, int, int]:
+        return round_up(self.columns, self.lanes), self.rows, 1, 1
+
+    def overhangs(self, conv: ConvBackwardWeights) -> bool:
+        """Whether the last chunk of a row may run past its end."""
+        return "ow" in conv.dynamic or conv.window[-1].out % self.box()[0] > 0
+
+    def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
+        return super().variant(problem) | {"zeros": True, "overhang": self.overhangs(problem)}
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        super().check(problem, target)
+        check_at_most("lanes", self.lanes, target.lanes)
+        check_registers(f"{self.sums(problem)} sums", self.sums(problem) + 1, target)
+
+    @classmethod
+    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        depth, height, row = problem.window
+        tile = cls(*cls._fitting(problem, target.registers), 1, lanes=row_lanes(problem, target))
+        columns = round_up(even_part(row.out, MAX_COLUMNS), tile.lanes)
+        # The copies of a span's chunks lie in half of L1, unless one window is more than that.
+        cells = target.l1_bytes // 2 // 4
+        pitch = (row.reach(columns) + tile.lanes) * height.stride * depth.extent + columns
+        rows = even_part(height.out, max(cells // pitch, height.extent))
+        spare = target.registers - tile.sums(problem) - 2
+        pixels = largest_divisor(rows, min(spare, 7))
+        span = even_part(problem.out_channels, cells // (pitch * rows))
+        tile = replace(tile, pixels=pixels, rows=rows, columns=columns, span=span)
+        return tile._with_shares(problem, ceil_div(problem.out_channels, span))
