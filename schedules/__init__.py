@@ -8,6 +8,10 @@ from hlprims.schedules.knobs.conv import ConvSchedule
 from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
 from hlprims.schedules.knobs.depthwise import DepthwiseSchedule
 from hlprims.schedules.knobs.depthwise_planar import DepthwisePlanarSchedule
+from hlprims.schedules.knobs.depthwise_weights import (
+    DepthwisePlanarWeightsSchedule,
+    DepthwiseWeightsSchedule,
+)
 from hlprims.schedules.knobs.dots import DotSchedule
 from hlprims.schedules.knobs.gemm import GemmSchedule
 from hlprims.schedules.knobs.planar import PlanarSchedule
@@ -19,7 +23,9 @@ __all__ = [
     "ConvSchedule",
     "ConvWeightsSchedule",
     "DepthwisePlanarSchedule",
+    "DepthwisePlanarWeightsSchedule",
     "DepthwiseSchedule",
+    "DepthwiseWeightsSchedule",
     "DotSchedule",
     "GemmSchedule",
     "PlanarSchedule",

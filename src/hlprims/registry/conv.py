@@ -103,7 +103,7 @@ CONV_BACKWARD_DATA = Primitive(
 
 CONV_BACKWARD_WEIGHTS = Primitive(
     "conv_backward_weights",
-    (WINOGRAD_WEIGHTS, DIRECT_WEIGHTS),
+    (*depthwise.WEIGHTS, WINOGRAD_WEIGHTS, DIRECT_WEIGHTS),
     _parse_weights,
     {"layout": LAYOUT, "filters": Option("", "dw's layout: plain or channels_last (default: x's)")},
     references.conv_backward_weights,
