@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators schedules src tests setup.py
 
-.PHONY: demo test lint wheel classify bench clean
+.PHONY: notebooks check-notebooks demo test lint wheel classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,13 @@ lint: .venv/with-dev
 
 wheel: .venv/with-dev
 	$(BIN)/python .ci/check_wheel.py
+
+notebooks: .venv/with-explore
+	$(BIN)/jupyter lab notebooks
+
+# `make check-notebooks SAVE=--save` also stores their outputs.
+check-notebooks: .venv/with-dev
+	$(BIN)/python .ci/run_notebooks.py $(SAVE)
 
 classify: .venv/with-examples
 	$(BIN)/python examples/classify.py $(IMAGE)

@@ -69,8 +69,13 @@ def connect(
 
 def schedule(pipeline: Pipeline) -> Pipeline:
     job = pipeline.job
-    nest = _find("schedules", job.algorithm.nest)
-    nest(pipeline.stages, pipeline.outputs, job.knobs, job.problem, job.target)
+    outputs = pipeline.outputs
+    given = {"outputs": outputs, "knobs": job.knobs, "problem": job.problem, "target": job.target}
+    if job.custom:
+        inputs = list(zip(job.inputs, pipeline.parameters, strict=True))
+        job.custom(pipeline.stages, out=outputs[0], inputs=inputs, **given)
+    else:
+        _find("schedules", job.algorithm.nest)(pipeline.stages, *given.values())
     return pipeline
 
 

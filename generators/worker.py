@@ -16,6 +16,6 @@ def serve() -> None:
         job, name = pickle.load(sys.stdin.buffer)
         try:
             pickle.dump(pipeline.emit(job, name), replies)
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # a user's schedule may raise anything
             pickle.dump(error, replies)
         replies.flush()

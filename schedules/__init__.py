@@ -6,6 +6,7 @@ Halide. The modules beside it hold the loop nests.
 
 from hlprims.schedules.knobs.conv import ConvSchedule
 from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
+from hlprims.schedules.knobs.custom import CustomSchedule
 from hlprims.schedules.knobs.depthwise import DepthwiseSchedule
 from hlprims.schedules.knobs.depthwise_planar import DepthwisePlanarSchedule
 from hlprims.schedules.knobs.depthwise_weights import (
@@ -22,6 +23,7 @@ from hlprims.schedules.knobs.winograd import WinogradSchedule, WinogradWeightsSc
 __all__ = [
     "ConvSchedule",
     "ConvWeightsSchedule",
+    "CustomSchedule",
     "DepthwisePlanarSchedule",
     "DepthwisePlanarWeightsSchedule",
     "DepthwiseSchedule",

@@ -12,6 +12,7 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return
     os.environ.pop("HLPRIMS_MAX_ISA", None)
+    os.environ.pop("HLPRIMS_TUNING_LOG", None)  # which leaves the log in that empty folder too
     folder = os.environ["HLPRIMS_CACHE_DIR"] = tempfile.mkdtemp(prefix="hlprims-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 

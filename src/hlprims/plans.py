@@ -15,7 +15,6 @@ from hlprims.registry.job import Job
 from hlprims.registry.recipe import Recipe
 from hlprims.runtime import _native
 from hlprims.runtime.recent import Recent
-from hlprims.schedules.knobs.base import Knobs
 
 __all__ = ["Plan", "Recipe"]
 
@@ -61,17 +60,13 @@ class Plan:
 
     def __repr__(self) -> str:
         recipe, job = self._recipe, self._job
-        origins = {None: "the default rule", "source": "the source kernel"}
-        origin = (
-            "given" if isinstance(recipe.schedule, Knobs) else f"from {origins[recipe.schedule]}"
-        )
         return (
             f"{recipe.primitive} {recipe.problem}\n"
             f"  arguments: {', '.join(tensor.name for tensor in self._last.inputs)}\n"
             f"  any size:  {', '.join(size.label for size in sizes.free_sizes(recipe.problem))}\n"
             f"  algorithm: {job.algorithm.name}\n"
             f"  target:    {job.target.name}\n"
-            f"  schedule:  {job.knobs}, {origin}"
+            f"  schedule:  {job.schedule}, {job.origin}"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -20,10 +20,10 @@ from hlprims.registry.job import Job
 from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.runtime.recent import Recent
-from hlprims.schedules.knobs.base import Knobs
+from hlprims.schedules.knobs.custom import CustomSchedule
+from hlprims.schedules.knobs.custom import Schedule as Schedule
 
 Arguments = ParamSpec("Arguments")
-Schedule = Knobs | str | None
 
 MAX_KERNELS_PER_LAYER = 4
 """What a plain function compiles for one layer over all sizes, weight packing included."""
@@ -98,10 +98,15 @@ def plan(
     return Plan(replace(recipe, problem=sizes.with_dynamic(recipe.problem, dynamic)), constants)
 
 
+def forget_plans() -> None:
+    """Make plain calls choose their schedules again, as they should after tuning."""
+    _plans.clear()
+
+
 def _plan_for_call(recipe: Recipe) -> Plan:
     """Specialise a layer for its first few sizes, and then use one kernel for all others."""
     job = recipe.job()
-    if isinstance(recipe.schedule, Knobs):  # it was chosen for this size
+    if job.tuned or not isinstance(recipe.schedule, str | None):  # it was chosen for this size
         return Plan(recipe, {}, job)
     try:
         general = replace(recipe, problem=recipe.problem.with_dynamic_sizes())
@@ -129,7 +134,10 @@ def _recipe(request: Request) -> Recipe:
     out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked) else {}
     problem = request.describe(arrays | out, *request.options)
     check_examples(problem, arrays)
-    return Recipe(request.primitive, problem, request.algorithm, request.isa, request.schedule)
+    schedule = request.schedule
+    if callable(schedule) and not isinstance(schedule, type):
+        schedule = CustomSchedule(schedule)  # which pickles
+    return Recipe(request.primitive, problem, request.algorithm, request.isa, schedule)
 
 
 def check_examples(problem: Problem, arrays: Mapping[str, Array]) -> None:

@@ -17,7 +17,7 @@ from hlprims.generators import workers
 from hlprims.plans import Plan
 from hlprims.registry import PRIMITIVES
 from hlprims.runtime import _native
-from hlprims.schedules.knobs.base import Knobs
+from hlprims.schedules.knobs.custom import for_any_target
 from hlprims.schedules.targets import TARGETS
 
 
@@ -96,8 +96,7 @@ def steps(spec: Spec, folder: Path) -> Iterator[None]:
 
 def _kernel(name: str, plan: Plan, targets: Sequence[str]) -> Kernel:
     recipe, constants = plan._recipe, tuple(plan._constants)
-    # Knobs count one target's registers and lanes, so the others go by the default rule.
-    elsewhere = replace(recipe, schedule=None) if isinstance(recipe.schedule, Knobs) else recipe
+    elsewhere = replace(recipe, schedule=for_any_target(recipe.schedule))
     weights = constants or PRIMITIVES[recipe.primitive].weights
     jobs = {
         isa: (recipe if isa == plan._job.target.name else elsewhere).job(constants, TARGETS[isa])

@@ -154,7 +154,7 @@ def _kernel_table(kernel: Kernel) -> dict[str, Any]:
         "name": kernel.name,
         "op": kernel.recipe.primitive,
         "problem": str(problem),
-        "schedules": {t: f"{job.algorithm.name}, {job.knobs}" for t, job in kernel.jobs.items()},
+        "schedules": {t: f"{job.algorithm.name}, {job.schedule}" for t, job in kernel.jobs.items()},
         "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in sizes.free_sizes(problem)],
         "inputs": tensors[: len(problem.inputs)],
         "outputs": tensors[len(problem.inputs) :],

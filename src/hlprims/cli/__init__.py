@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hlprims.cli import bench, build, cache, info, verify
+from hlprims.cli import bench, build, cache, explain, info, tune, verify
 from hlprims.measure.peers import PeerUnavailableError
 from hlprims.measure.trial import WrongResultError
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Return 0, or 1 for a wrong result, or 2 after one line about what could not be done."""
     parser = _Parser(prog="hlprims", description="CPU deep-learning primitives in Halide.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (info, verify, bench, build, cache):
+    for module in (info, verify, bench, explain, tune, build, cache):
         name = module.__name__.rpartition(".")[2]
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     try:

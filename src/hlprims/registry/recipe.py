@@ -13,7 +13,7 @@ from hlprims.registry import PRIMITIVES
 from hlprims.registry.job import Job
 from hlprims.registry.primitive import Option
 from hlprims.runtime import cpu
-from hlprims.schedules.knobs.base import Knobs
+from hlprims.schedules.knobs.custom import Schedule
 from hlprims.schedules.targets import TARGETS, Target
 
 COMMON_OPTIONS = {
@@ -33,7 +33,7 @@ class Recipe:
     problem: Problem
     algorithm: str = "auto"
     isa: str | None = None
-    schedule: Knobs | str | None = None
+    schedule: Schedule = None
 
     @classmethod
     def described(cls, name: str, options: Mapping[str, Any]) -> Self:
