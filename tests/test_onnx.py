@@ -1,0 +1,100 @@
+"""ONNX's own node tests, through the public functions."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+import hlprims as hp
+
+IN_OTHER_TYPES = {"test_maxpool_2d_uint8"}
+
+
+def window(rank, auto_pad=b"NOTSET", pads=None, strides=None, dilations=None, kernel_shape=None):
+    pads = pads or [0] * 2 * rank
+    named = {b"SAME_UPPER": "same", b"SAME_LOWER": "same_lower", b"VALID": "valid"}
+    padding = named.get(auto_pad) or list(zip(pads[:rank], pads[rank:], strict=True))
+    return {"stride": strides or 1, "dilation": dilations or 1, "padding": padding}
+
+
+def conv(x, w, bias=None, group=1, **attributes):
+    return hp.conv(x, w, bias, groups=group, **window(x.ndim - 2, **attributes))
+
+
+def conv_transpose(x, w, bias=None, group=1, output_padding=0, output_shape=None, **attributes):
+    options = window(x.ndim - 2, **attributes)
+    if isinstance(options["padding"], str) or output_shape:
+        # Both state the size of the result, which is how the backward pass is asked for it.
+        assert bias is None
+        size = output_shape or np.multiply(x.shape[2:], options["stride"]).tolist()
+        shape = (len(x), w.shape[1] * group, *size)
+        return hp.conv_backward_data(x, w, shape, groups=group, **options)
+    return hp.conv_transpose(x, w, bias, groups=group, output_padding=output_padding, **options)
+
+
+def max_pool(x, kernel_shape, ceil_mode=0, storage_order=0, indices=False, **attributes):
+    options = window(x.ndim - 2, **attributes) | {"ceil_mode": bool(ceil_mode)}
+    if not indices:
+        return hp.max_pool(x, kernel_shape, **options)
+    y, places = hp.max_pool(x, kernel_shape, return_indices=True, **options)
+    # ONNX counts through the whole tensor, and may count a plane by columns.
+    size, order = x.shape[2:], "CF"[storage_order]
+    places = np.ravel_multi_index(np.unravel_index(places, size), size, order=order)
+    planes = np.arange(np.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(size))
+    return y, places + planes * np.prod(size)
+
+
+def avg_pool(x, kernel_shape, ceil_mode=0, count_include_pad=0, **attributes):
+    options = window(x.ndim - 2, **attributes) | {"ceil_mode": bool(ceil_mode)}
+    divisor = "window" if count_include_pad else "exclude_padding"
+    return hp.avg_pool(x, kernel_shape, divisor=divisor, **options)
+
+
+def gemm(a, b, c=None, alpha=1.0, beta=1.0, transA=0, transB=0):
+    a, b = a.mT if transA else a, b.mT if transB else b
+    return hp.gemm(a, b, c, alpha=alpha, beta=0 if c is None else beta)
+
+
+OPERATORS = {
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "MaxPool": max_pool,
+    "AveragePool": avg_pool,
+    "GlobalMaxPool": lambda x: hp.max_pool(x, x.shape[2:]),
+    "GlobalAveragePool": lambda x: hp.avg_pool(x, x.shape[2:]),
+    "Gemm": gemm,
+    "MatMul": hp.gemm,
+}
+
+
+@functools.cache
+def node_tests():
+    with warnings.catch_warnings(action="ignore"):  # other operators' cases overflow on purpose
+        cases = load_model_tests(kind="node")
+    return [case for case in cases if case.model and len(case.model.graph.node) == 1]
+
+
+def run(case):
+    (node,) = case.model.graph.node
+    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    attributes |= {"indices": True} if len(node.output) > 1 else {}
+    for inputs, outputs in case.data_sets:
+        results = OPERATORS[node.op_type](*inputs, **attributes)
+        for result, expected in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
+            assert result.shape == np.shape(expected), case.name
+            np.testing.assert_allclose(result, expected, case.rtol, 1e-6, err_msg=case.name)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_node_tests(operator):
+    cases = [case for case in node_tests() if case.model.graph.node[0].op_type == operator]
+    assert cases
+    for case in cases:
+        if case.name in IN_OTHER_TYPES:
+            with pytest.raises(TypeError, match="must be float32"):
+                run(case)
+        else:
+            run(case)
