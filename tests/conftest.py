@@ -8,9 +8,17 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 # An example costs a compile. The quick profile repeats a few; `make soak` asks for the other.
-_ALWAYS = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+_ALWAYS = {
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(hypothesis.HealthCheck),
+}
 hypothesis.settings.register_profile(
-    "quick", max_examples=int(os.environ.get("N",4)), derandomize=True, phases=[hypothesis.Phase.generate], **_ALWAYS
+    "quick",
+    max_examples=int(os.environ.get("N", 4)),
+    derandomize=True,
+    phases=[hypothesis.Phase.generate],
+    **_ALWAYS,
 )
 hypothesis.settings.register_profile("soak", max_examples=200, print_blob=True, **_ALWAYS)
 hypothesis.settings.load_profile("quick")

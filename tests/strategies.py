@@ -33,7 +33,9 @@ def window(draw, unit=False):
 def convolution(draw):
     kind = draw(pick(["dense", "winograd", "grouped", "depthwise"]))
     groups = {"grouped": draw(st.integers(2, 3)), "depthwise": draw(channels)}.get(kind, 1)
-    each = (1, draw(pick([1, 1, 2, 3]))) if kind == "depthwise" else (draw(channels), draw(channels))
+    each = (
+        (1, draw(pick([1, 1, 2, 3]))) if kind == "depthwise" else (draw(channels), draw(channels))
+    )
     text = f"g{groups}mb{draw(st.integers(1, 9))}ic{groups * each[0]}oc{groups * each[1]}"
     return text + draw(window(kind == "winograd")), "winograd" if kind == "winograd" else "direct"
 

@@ -83,7 +83,9 @@ def run(case):
     attributes |= {"indices": True} if len(node.output) > 1 else {}
     for inputs, outputs in case.data_sets:
         results = OPERATORS[node.op_type](*inputs, **attributes)
-        for result, expected in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
+        for result, expected in zip(
+            results if len(outputs) > 1 else [results], outputs, strict=True
+        ):
             assert result.shape == np.shape(expected), case.name
             np.testing.assert_allclose(result, expected, case.rtol, 1e-6, err_msg=case.name)
 

@@ -48,7 +48,9 @@ class Fenced:
 
 
 def passed(trial):
-    return [t for t in trial.problem.inputs if t.name not in (*trial.primitive.weights, PREVIOUS_OUT)]
+    return [
+        t for t in trial.problem.inputs if t.name not in (*trial.primitive.weights, PREVIOUS_OUT)
+    ]
 
 
 def check_on(trial, inputs, outputs):

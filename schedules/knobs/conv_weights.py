@@ -164,10 +164,11 @@ class ConvWeightsSchedule(ChunkedTiles):
         wide, narrow = counts[:: self.direction]
         # Pixels that lie kilobytes apart fall on few of a cache's sets. Then a copy pays, if each
         # number in it is used often enough.
-        apart, often = 32 * target.lanes // conv.window[-1].stride, 32 * target.lanes
-        copy_wide = wide % target.lanes > 0 or (wide >= apart and narrow * taps >= often)
-        copy_wide = copy_wide or conv.layout != "channels_last"
-        copy_narrow = conv.layout in CHANNEL_BLOCKS or (narrow >= 512 and wide * taps >= often)
+        # Wider vectors take whole lines, and give each load longer to arrive.
+        apart, often = (1024 if target.lanes >= 16 else 256), 32 * target.lanes
+        aliased = wide * conv.window[-1].stride >= apart and narrow * taps >= often
+        copy_wide = aliased or wide % target.lanes > 0 or conv.layout != "channels_last"
+        copy_narrow = conv.layout in CHANNEL_BLOCKS or (narrow >= 1024 and wide * taps >= often)
         copies = (copy_wide, copy_narrow)[:: self.direction]
         knobs = replace(self, copy_input=copies[0] or self.whole_rows, copy_errors=copies[1])
 
@@ -175,11 +176,13 @@ class ConvWeightsSchedule(ChunkedTiles):
         least = [ceil_div(REUSE * (4 if copy else 1), min(taps, 8)) for copy in copies[::-1]]
         steps = self.steps(target)
         spans = list(map(round_up, counts, steps))
+        # A batch comes from memory, so it is better dealt out than read by several tasks.
+        lots = ceil_div(conv.batch, self.images)
         while True:
             knobs = replace(knobs, inputs=spans[0], outputs=spans[1])
             large = 4 * taps * math.prod(map(min, spans, counts)) > target.l2_bytes // 2
             # Outputs go first, which keeps the rows of dw long.
             sides = [s for s in (1, 0) if spans[s] >= 2 * steps[s] and spans[s] > 1.5 * least[s]]
-            if not sides or not (large or knobs.tasks(conv) < TASKS // 2):
+            if not sides or not (large or knobs.tasks(conv) * lots < TASKS // 2):
                 return knobs
             spans[sides[0]] = round_up(spans[sides[0]] // 2, steps[sides[0]])

@@ -1,0 +1,95 @@
+"""Turns the results into the performance page's tables and the README's chart."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from suites import COLUMNS, TABLES, Suite
+
+Results = Mapping[str, Any]
+
+ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse41": "SSE4.1"}
+LOSS = 0.85
+"""A layer below this is named on the page."""
+
+
+def key(suite: Suite, isa: str, threads: int) -> str:
+    return f"{suite.name} {isa} {threads}"
+
+
+def write_page(results: Results, page: Path) -> None:
+    """Replace what lies between each `<!-- name -->` and the next `<!-- end -->`."""
+    parts = {name: _speed_table(suites, results) for name, suites in TABLES.items()}
+    parts["cpu"] = f"Measured on: {results['cpu']}."
+    parts["losses"] = _table(["Suite", "Run", "Layer", "Ratio"], _losses(results))
+    parts["overhead"] = _table(["", "Time"], results.get("overhead", {}).items())
+    errors = results.get("accuracy", {}).items()
+    parts["accuracy"] = _table(
+        ["Case", "Direct", "Winograd"], ([k, *(f"{e:.1e}" for e in v.values())] for k, v in errors)
+    )
+    text = re.sub(
+        r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
+        lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}",
+        page.read_text(),
+        flags=re.DOTALL,
+    )
+    page.write_text(text)
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    column = next((c for c in COLUMNS if key(TABLES["dense"][0], *c) in results), COLUMNS[0])
+    bars = {
+        suite.charted: results[key(suite, *column)]["mean"]
+        for suites in TABLES.values()
+        for suite in suites
+        if suite.charted and key(suite, *column) in results
+    }
+    figure = Figure(figsize=(7.5, 1 + 0.3 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(bars), list(bars.values()), color="#3b75af"), fmt=" %.2fx")
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.set_xlabel(f"Speed over the peer in brackets (float32, {_heading(*column)})")
+    axes.margins(x=0.12)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hlprims"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _speed_table(suites: Sequence[Suite], results: Results) -> str:
+    columns = [c for c in COLUMNS if any(key(suite, *c) in results for suite in suites)]
+
+    def cell(suite: Suite, column: tuple[str, int]) -> str:
+        found = results.get(key(suite, *column), {})
+        form = "{:.2f}" if "--peer" in suite.words else "{:.0%}"
+        numbers = [form.format(found[name]) for name in ("mean", "least") if name in found]
+        return " (".join(numbers) + ")" * (len(numbers) - 1)
+
+    rows = (
+        [s.title, *(cell(s, c) for c in columns), f"`{' '.join(s.arguments.split())}`"]
+        for s in suites
+    )
+    return _table(["", *(_heading(*column) for column in columns), "`hlprims bench`"], rows)
+
+
+def _losses(results: Results) -> Iterable[list[str]]:
+    """Yield the worst layer of each suite that has one below `LOSS`."""
+    for table, suites in TABLES.items():
+        for suite in (suite for suite in suites if "--peer" in suite.words):
+            runs = [(results.get(key(suite, *column), {}), column) for column in suite.columns]
+            found, column = min(runs, key=lambda run: run[0].get("least", 1))
+            if found.get("least", 1) < LOSS:
+                name = f"{table.capitalize()}: {suite.title.lower()}"
+                yield [name, _heading(*column), f"`{found['worst']}`", f"{found['least']:.2f}"]
+
+
+def _heading(isa: str, threads: int) -> str:
+    return f"{ISA_NAMES[isa]}, {threads} thread{'s' * (threads > 1)}"
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,84 @@
+"""Run the benchmarks, and rewrite the tables of docs/performance.md and the README's chart.
+
+Each result is kept in benchmarks/results.json as it arrives, so a run can be cut short.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import report
+from suites import TABLES, Suite
+
+from hlprims.runtime import cpu
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks/results.json"
+SCRIPTS = {
+    "overhead": ["benchmarks/overhead.py"],
+    "accuracy": ["benchmarks/accuracy.py", "--json"],
+}
+
+
+def output_of(arguments: list[str]) -> Any:
+    # A forced core type would keep OpenBLAS from its best kernels.
+    env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    return json.loads(subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=env))
+
+
+def measure(suite: Suite, isa: str, threads: int) -> dict[str, Any]:
+    """Return the mean, and the worst layer. A layer counts against its fastest peer."""
+    name, *rest = suite.words
+    flags = ["--json", "--isa", isa, "--threads", str(threads), "--seconds", "0.05"]
+    found = output_of(["-m", "hlprims", "bench", name, *flags, *rest])
+    if "seconds" in found:
+        ours = found["seconds"].pop("hlprims")
+        return {"mean": round(min(found["seconds"].values()) / ours, 2)}
+    figures = {
+        layer["name"]: min(peer["speedup"] for peer in layer["peers"].values())
+        if "--peer" in rest
+        else layer["share_of_peak"]
+        for layer in found["results"]
+        if layer["peers"] or "--peer" not in rest
+    }
+    worst = min(figures, key=figures.__getitem__)
+    mean = statistics.geometric_mean(figures.values())
+    return {"mean": round(mean, 2), "least": round(figures[worst], 2), "worst": worst}
+
+
+def measurements(prefixes: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    for suite in (suite for suites in TABLES.values() for suite in suites):
+        for isa, threads in suite.columns:
+            key = report.key(suite, isa, threads)
+            if key.startswith(prefixes) and isa in cpu.usable_isas():
+                yield key, measure(suite, isa, threads)
+    for name, arguments in SCRIPTS.items():
+        if name.startswith(prefixes):
+            yield name, output_of(arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="run only the suites whose names start so")
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    if results.get("cpu") != cpu.model():
+        results = {"cpu": cpu.model()}  # one page never mixes two machines
+    for key, figures in measurements(tuple(parser.parse_args().only or [""])):
+        print(key, figures, flush=True)
+        results[key] = figures
+        lines = (
+            f" {json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in results.items()
+        )
+        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    report.write_page(results, ROOT / "docs/performance.md")
+    report.draw_chart(results, ROOT / "docs/speed.svg")
+
+
+if __name__ == "__main__":
+    main()

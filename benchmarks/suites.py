@@ -1,0 +1,152 @@
+"""What `make bench` measures: one row of the performance page for each suite."""
+
+import re
+from dataclasses import dataclass
+
+COLUMNS = (("avx512", 1), ("avx512", 2), ("avx2", 1), ("sse41", 1))
+WIDEST = COLUMNS[:2]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    arguments: str
+    """For `hlprims bench`, with `@name` for `--batch benchmarks/shapes/name.txt`."""
+    columns: tuple[tuple[str, int], ...] = COLUMNS
+    charted: str = ""
+    """Its label in the README's chart, if it is there."""
+
+    @property
+    def words(self) -> list[str]:
+        return re.sub(r"@(\w+)", r"--batch benchmarks/shapes/\1.txt", self.arguments).split()
+
+
+FUSED = "--bias --post relu"
+DIRECT = f"conv @resnet50 @vgg16 {FUSED} --algorithm direct"
+ONEDNN = "--peer onednn"
+BACKWARD = {"data": "conv_backward_data", "weights": "conv_backward_weights"}
+PASSES = {"forward": f"conv {FUSED}", **{f"backward {k}": op for k, op in BACKWARD.items()}}
+POOLS = {
+    "max": "max_pool",
+    "max backward": "max_pool_backward",
+    "average": "avg_pool",
+    "average backward": "avg_pool_backward",
+}
+
+
+def _slug(text: str) -> str:
+    return text.replace(" ", "-")
+
+
+DENSE = [
+    Suite("conv", "Forward", f"{DIRECT} {ONEDNN}", charted="Direct convolution (oneDNN)"),
+    Suite("conv-16", "Forward, batch 16", f"{DIRECT} --mb 16 {ONEDNN}", WIDEST),
+    Suite("conv-plain", "Forward, plain data", f"{DIRECT} --layout plain --peer torch", WIDEST),
+    *(
+        Suite(
+            f"conv-{side}{suffix}",
+            f"Backward {side}, batch {batch}",
+            f"{op} @resnet50 --algorithm direct --mb {batch} {ONEDNN}",
+            columns,
+        )
+        for side, op in BACKWARD.items()
+        for batch, suffix, columns in [(1, "", COLUMNS), (16, "-16", WIDEST)]
+    ),
+]
+
+WINOGRAD = [
+    *(
+        Suite(
+            f"winograd-{_slug(name)}",
+            name.capitalize(),
+            f"{op} @3x3 {ONEDNN}",
+            charted="3x3 convolution (oneDNN)" * (name == "forward"),
+        )
+        for name, op in PASSES.items()
+    ),
+    *(
+        Suite(
+            f"sequence-{file}",
+            f"All of {network}'s convolutions in sequence",
+            f"conv @{file} {FUSED} --sequence --seconds 2 {ONEDNN}",
+            COLUMNS[:3],
+        )
+        for file, network in [("vgg16", "VGG-16"), ("resnet50", "ResNet-50")]
+    ),
+]
+
+DEPTHWISE = [
+    Suite(
+        f"depthwise-{_slug(name)}{suffix}",
+        f"{name.capitalize()}{variant}",
+        f"{op} @depthwise {flags}",
+        columns,
+        "Depthwise convolution (oneDNN)" * (name == "forward" and not suffix),
+    )
+    for name, op in PASSES.items()
+    for suffix, variant, flags, columns in [
+        ("", "", f"--layout blocked16 {ONEDNN}", COLUMNS),
+        ("-16", ", batch 16", f"--layout blocked16 --mb 16 {ONEDNN}", WIDEST),
+        ("-last", ", both channels-last", "--peer onednn-channels-last", WIDEST),
+        ("-plain", ", plain data", "--layout plain --peer torch", WIDEST),
+    ]
+]
+
+POOLING = [
+    *(
+        Suite(
+            f"pool-{_slug(name)}{suffix}",
+            f"{name.capitalize()}{variant}",
+            f"{op} @pool {flags} {ONEDNN}",
+            columns,
+            "Max pooling (oneDNN)" * (name == "max" and not suffix),
+        )
+        for suffix, variant, flags, columns in [
+            ("", "", "", COLUMNS),
+            ("-bfloat16", ", bfloat16", "--dtype bfloat16", WIDEST),
+        ]
+        for name, op in POOLS.items()
+    ),
+    *(
+        Suite(
+            f"roi-{method}",
+            f"ROI {method}",
+            f"roi_pool @roi --method {method} --peer openvino",
+            WIDEST,
+            "ROI max pooling (OpenVINO)" * (method == "max"),
+        )
+        for method in ("max", "bilinear")
+    ),
+]
+
+GEMM = [
+    Suite(
+        "gemm",
+        "float32",
+        f"gemm @gemm {ONEDNN} --peer openblas",
+        WIDEST,
+        "GEMM (oneDNN, OpenBLAS)",
+    ),
+    Suite("gemm-float64", "float64", "gemm @gemm --dtype float64 --peer openblas", WIDEST),
+    Suite(
+        "gemm-blocked",
+        "Blocked",
+        "blocked_gemm 256x256:256x256 1024x1024:1024x1024 2048x2048:2048x2048 --peer libxsmm",
+        WIDEST,
+    ),
+    Suite(
+        "gemm-peak",
+        "Share of the FMA peak",
+        "gemm 1024x1024:1024x1024 2048x2048:2048x2048 4096x4096:4096x4096",
+        (COLUMNS[0], *COLUMNS[2:]),
+    ),
+]
+
+TABLES = {
+    "dense": DENSE,
+    "winograd": WINOGRAD,
+    "depthwise": DEPTHWISE,
+    "pooling": POOLING,
+    "gemm": GEMM,
+}
