@@ -6,7 +6,7 @@ from dataclasses import replace
 import halide as hl
 import numpy as np
 import pytest
-from support import BEST
+from support import BEST, nans
 
 import hlprims as hp
 from hlprims import arrays
@@ -22,6 +22,7 @@ from hlprims.registry.recipe import Recipe
 TEXTS = (
     "mb2ic8oc16ih9iw11kh3sh2ph1",
     "mb2ic20ih9iw11kh3sh2ph1",
+    "mb2ic20ih9iw11oh3ow2rois5",
     "13x9:9x21",
     "2x5x4x3",
 )
@@ -85,6 +86,16 @@ def test_in_a_bundle(bundle):
     for name in PRIMITIVES:
         for trial in trials(dynamic_recipe(name)):
             check_with(trial, bundle[name], trial.arrays)
+
+
+def test_a_bundle_checks_values_too(bundle):
+    with pytest.raises(ValueError, match=r"rois\[0\] names image 1, but the batch has 1"):
+        bundle.roi_pool(np.ones((1, 20, 4, 4), np.float32), [[1, 0, 0, 2, 2]])
+
+
+def test_a_bundle_sums_no_terms(bundle):
+    out = bundle.gemm(np.ones((3, 0), np.float32), np.ones((0, 2), np.float32), out=nans(3, 2))
+    assert out.tolist() == [[0, 0]] * 3
 
 
 @every_primitive

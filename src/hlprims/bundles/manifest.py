@@ -10,11 +10,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from hlprims.bundles.spec import Kernel, Spec
 from hlprims.problems import sizes
 from hlprims.problems.problem import Problem
+from hlprims.problems.roi import RoiPool
 from hlprims.problems.sizes import Length, Size, Stair
 from hlprims.problems.tensor import Digit, Tensor
 
@@ -85,6 +86,18 @@ class StoredProblem(Problem):
 
 
 @dataclass(frozen=True)
+class _StoredWithBoxes(StoredProblem):
+    checks_values: ClassVar[bool] = True
+
+    def check_values(self, arrays: Mapping[str, Any]) -> None:
+        RoiPool(1, (1, 1), (1, 1), 0, batch=self.values["mb"]).check_values(arrays)
+
+
+_VALUE_CHECKS = {"": StoredProblem, "rois": _StoredWithBoxes}
+"""By the name of the input whose values must be checked before a call."""
+
+
+@dataclass(frozen=True)
 class StoredKernel:
     name: str
     problem: StoredProblem
@@ -150,12 +163,15 @@ def _digest(table: Mapping[str, Any]) -> str:
 def _kernel_table(kernel: Kernel) -> dict[str, Any]:
     problem = kernel.recipe.problem
     tensors = list(map(_tensor_table, problem.inputs + problem.outputs, sizes.own_lengths(problem)))
+    checked = [tensor.name for tensor in problem.inputs if tensor.name in _VALUE_CHECKS]
+    assert len(checked) == problem.checks_values, "a manifest must name the check of values"
     return {
         "name": kernel.name,
         "op": kernel.recipe.primitive,
         "problem": str(problem),
         "schedules": {t: f"{job.algorithm.name}, {job.schedule}" for t, job in kernel.jobs.items()},
         "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in sizes.free_sizes(problem)],
+        "checked": "".join(checked),
         "inputs": tensors[: len(problem.inputs)],
         "outputs": tensors[len(problem.inputs) :],
     }
@@ -184,7 +200,7 @@ def _digit_list(digit: Digit) -> list[int | None]:
 
 def _kernel(table: Mapping[str, Any]) -> StoredKernel:
     free = tuple(Size(**{key: size[key] for key in _SIZE_KEYS}) for size in table["sizes"])
-    problem = StoredProblem(
+    problem = _VALUE_CHECKS[table.get("checked", "")](
         f"{table['op']} {table['problem']}",
         free,
         tuple(map(_tensor, table["inputs"])),
