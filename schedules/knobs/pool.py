@@ -63,11 +63,8 @@ class PoolSchedule(Knobs):
     def box(self, pool: Pool, target: Target) -> tuple[int, int, int]:
         """Return the tiles along a row of the result, its rows and its planes."""
         depth, height, width = pool.outputs[0].shape[2:]
-        return (
-            ceil_div(width, self.pixels * (self.lanes(pool, target) if self.along_rows else 1)),
-            height,
-            depth,
-        )
+        tile = self.pixels * (self.lanes(pool, target) if self.along_rows else 1)
+        return ceil_div(width, tile), height, depth
 
     def spans(self, pool: Pool, target: Target) -> int:
         return ceil_div(self._tiles(pool, target), self.span)
@@ -75,10 +72,10 @@ class PoolSchedule(Knobs):
     def unrolls_rows(self, pool: Pool) -> bool:
         """Whether the gather of a maximum's gradient is written out down the window too.
 
-        Past three rows, the tap numbers that it compares with no longer fit in registers.
+        With more rows, the tap numbers that it compares with no longer fit in registers.
         """
-        rows = pool.visits(pool.window[1])
-        return isinstance(pool, MaxPoolBackward) and rows <= min(self.group, 3)
+        planes, rows, _ = map(pool.visits, pool.window)
+        return isinstance(pool, MaxPoolBackward) and rows <= self.group and planes * rows <= 4
 
     def variant(self, problem: Pool) -> dict[str, Any]:
         return {"group": self.group}
@@ -106,17 +103,16 @@ class PoolSchedule(Knobs):
         looped = max(visits) > LONGEST_FORMULA
         tile = cls(period, group=4 if looped else max(visits), rings=rings)
 
-        if problem.layout == "plain" and width >= period * replace(tile, along_rows=True).lanes(
-            problem, target
-        ):
-            tile = replace(tile, along_rows=True)
+        wide = replace(tile, along_rows=True)
+        if problem.layout == "plain" and width >= period * wide.lanes(problem, target):
+            tile = wide
         elif problem.layout == "channels_last" and row.stride > 1 and not rings:
             # Memory is the limit, so go through it in the order in which it lies.
             vectors = largest_divisor(tile._across(problem, target), 2 // period)
             tile = replace(tile, vectors=vectors)
         else:
             # Neighbours share their loads.
-            pixels = next((p for p in (5, 4, 7, 3) if width % p == 0), 4)
+            pixels = next((p for p in (5, 4, 3) if width % p == 0), 4)
             tile = replace(tile, pixels=min(round_up(pixels, period), width))
         if looped and not tile.along_rows:
             # A loop over taps needs independent chains: from channels, or else within a group.
