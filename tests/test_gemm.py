@@ -41,6 +41,7 @@ def test_every_target(isa, text, options):
         ("9x33:33x40", {"dtype": "int16", "constant_b": True}),
         ("50x2100:2100x20", {"transposed": "b"}),
         ("100x130:130x530", {"dtype": "float64"}),
+        ("700x9:9x600", {"isa": "avx2"}),
         ("1x1:1x1", {}),
         ("70x45:45x37", {"schedule": "source"}),
     ],

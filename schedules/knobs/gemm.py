@@ -288,7 +288,11 @@ class GemmSchedule(Knobs):
         copy_columns |= not (near and whole_vectors) and rows.size > self.rows
 
         # The rows are read once for each block, which must be wide enough to hide that.
-        width = max(round(min(WIDTH, columns.size) / self.columns), 1) * self.columns
+        width, band = WIDTH, 1024
+        if k <= 128 and problem.y.nbytes > 4 * target.l2_bytes:
+            # With sums this short it is the stores that wait, so write a page at a time.
+            width, band = min(PAGE // problem.y.numpy_dtype.itemsize, room // k), 256
+        width = max(round(min(width, columns.size) / self.columns), 1) * self.columns
         bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
         # Where the result is small and K is long, the tasks that are missing come from K.
         deep = not problem.constant_b and k >= 4 * max(rows.size, columns.size)
@@ -297,7 +301,7 @@ class GemmSchedule(Knobs):
         if copy_columns and not self.packs_b(problem):
             # Each band makes its own copy.
             alone = columns.size <= width and panels == 1
-            bands = min(bands, max(rows.size // 1024, 1 + alone))
+            bands = min(bands, max(rows.size // band, 1 + alone))
         height = min(ceil_div(rows.size, bands), 2048)
         depth = round_up(even_part(ceil_div(k, panels), room // width), 4)
         knobs = replace(
