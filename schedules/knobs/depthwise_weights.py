@@ -113,8 +113,15 @@ class DepthwiseWeightsSchedule(TapTiles):
     @classmethod
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         tile = cls(*cls._fitting(problem, target.registers), pixels=1)
+        row = problem.window[-1]
+        if problem.layout == "channels_last" and problem.out_channels % (16 * LINE) == 0:
+            # Pixels this far apart share a few sets of L1, where the rows of a window cannot stay.
+            # So take one row at a time, and more of each pixel.
+            tile = replace(tile, tap_rows=1)
+            fitting = (target.registers - 4) // tile.sums(problem)
+            tile = replace(tile, vectors=largest_divisor(4, fitting))
         # Each pixel holds an error and a cell. The first turn must cover the padding.
-        row, spare = problem.window[-1], target.registers - tile.sums(problem) - 1
+        spare = target.registers - tile.sums(problem) * tile.vectors - 1
         most = min(max(spare // 2, ceil_div(row.before, row.stride)), 7)
         pixels = row.out if row.out <= 7 else even_part(row.out, most)
         return replace(tile, pixels=pixels)._with_tasks(problem, target)
