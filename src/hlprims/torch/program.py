@@ -1,0 +1,243 @@
+"""A captured graph as a list of steps: plans on arrays, and PyTorch's operations on tensors.
+
+A result that only other layers read lies in a workspace, whose buffers are reused within a call
+and from one call to the next. One that PyTorch sees has new memory, since a view of it may leave.
+"""
+
+import collections
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+import hlprims as hp
+from hlprims.torch import tensors
+from hlprims.torch.capture import Capture, aten, name_of, traced_order
+from hlprims.torch.layers import Layer, find_layers
+from hlprims.torch.tensors import Order
+
+Array = NDArray[Any]
+Values = dict[Hashable, Any]
+"""A node's tensor under the node, and its array under the node and a layout."""
+
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_SEE_STRIDES = ("as_strided", "as_strided_scatter", "sym_stride", "view_as_complex", "view")
+"""Of "view", only the change of type is left once the others have become reshapes."""
+
+
+class Workspace:
+    """The buffers of one call at a time. They grow to fit the largest batch."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[int, Array] = {}
+        self.views: dict[Hashable, Array] = {}
+
+    def view(self, kernel: "_Kernel", leading: tuple[int, ...]) -> Array:
+        assert kernel.buffer is not None
+        size = math.prod(leading + kernel.trailing)
+        if kernel.buffer not in self.buffers or self.buffers[kernel.buffer].size < size:
+            self.buffers[kernel.buffer] = _allocate(size)
+            self.views.clear()
+        elif len(self.views) > 10_000:
+            self.views.clear()
+        view = kernel.shaped(self.buffers[kernel.buffer][:size], leading)
+        self.views[kernel, leading] = view
+        return view
+
+
+@dataclass(eq=False)
+class Step:
+    run: Callable[[Values, Workspace], Any]
+    result: Hashable
+    reads: Sequence[Hashable]
+    nodes: Sequence[Node] = ()
+    note: str = ""
+    last_reads: list[Hashable] = field(default_factory=list)
+
+    @property
+    def mapped(self) -> bool:
+        return isinstance(self.run, _Kernel)
+
+
+class _Kernel:
+    """Runs a layer's plan."""
+
+    def __init__(self, layer: Layer, plan: hp.Plan) -> None:
+        self.plan, self.reads, self.order = plan, layer.reads, layer.order
+        self.lead = len(layer.shape) - 1 if layer.is_linear else 1
+        self.trailing = layer.shape[self.lead :]
+        self.buffer: int | None = None
+
+    def __call__(self, values: Values, workspace: Workspace) -> Array:
+        arrays = [*map(values.__getitem__, self.reads)]
+        leading = arrays[0].shape[: self.lead]
+        if self.buffer is None:
+            out = self.shaped(_allocate(math.prod(leading + self.trailing)), leading)
+        elif (out := workspace.views.get((self, leading))) is None:  # type: ignore[assignment]
+            out = workspace.view(self, leading)
+        if self.lead == 1:
+            self.plan(*arrays, out=out)
+        else:
+            *rows, out_rows = (array.reshape(-1, array.shape[-1]) for array in (*arrays, out))
+            self.plan(*rows, out=out_rows)
+        return out
+
+    def shaped(self, memory: Array, leading: tuple[int, ...]) -> Array:
+        shape = leading + self.trailing
+        stored = memory.reshape([shape[axis] for axis in self.order])
+        return stored.transpose(tensors.inverse(self.order))
+
+
+class Program:
+    """Runs a capture. `plans` holds those of earlier programs, and gains the new ones."""
+
+    def __init__(self, capture: Capture, plans: MutableMapping[Hashable, hp.Plan]) -> None:
+        self.capture = capture
+        layers, reasons = find_layers(capture)
+        kernels = dict(zip(layers, map(_Kernel, layers, _planned(layers, plans)), strict=True))
+        self.steps = _live(_steps(capture, kernels, reasons))
+        _assign_buffers(self.steps)
+        needed = {read for step in self.steps for read in step.reads}
+        self._attributes = {
+            node: capture.attribute(node)
+            for node in capture.nodes
+            if node.op == "get_attr" and node in needed
+        }
+        self._idle: list[Workspace] = []
+
+    def __call__(self, inputs: Sequence[Tensor], seconds: list[float] | None = None) -> Any:
+        """Return the flat results. Each step's time is appended to `seconds`, if it is given."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace()
+        values: Values = self._attributes | dict(zip(self.capture.inputs, inputs, strict=True))
+        for step in self.steps:
+            start = 0 if seconds is None else time.perf_counter()
+            values[step.result] = step.run(values, workspace)
+            for key in step.last_reads:
+                del values[key]
+            if seconds is not None:
+                seconds.append(time.perf_counter() - start)
+        self._idle.append(workspace)
+        return values[self.steps[-1].result]
+
+
+def _planned(layers: Sequence[Layer], plans: MutableMapping[Hashable, hp.Plan]) -> list[hp.Plan]:
+    keys = [layer.identity() for layer in layers]
+    found = {key: plan for key in keys if (plan := plans.get(key))}
+    missing = {key: layer for key, layer in zip(keys, layers, strict=True) if key not in found}
+    console = Console(stderr=True)
+    made = track(
+        hp.plan_all(layer.call() for layer in missing.values()),
+        "Compiling layers",
+        len(missing),
+        console=console,
+        transient=True,
+        disable=not (missing and (console.is_terminal or console.is_jupyter)),
+    )
+    found.update(zip(missing, made, strict=True))
+    plans.update(found)
+    return [found[key] for key in keys]
+
+
+def _steps(
+    capture: Capture, kernels: dict[Layer, _Kernel], reasons: dict[Node, str]
+) -> Iterable[Step]:
+    """Yield the steps, and conversions both ways whether or not anything reads them."""
+    ends = {layer.nodes[-1]: layer for layer in kernels}
+    within = {node for layer in kernels for node in layer.nodes}
+    strides_matter = any(
+        name_of(node) in _SEE_STRIDES and node.target not in _VIEWS for node in capture.nodes
+    )
+    arrays: set[Hashable] = set()
+    for node in capture.nodes:
+        if layer := ends.get(node):
+            for read in layer.reads:
+                if read not in arrays:
+                    arrays.add(read)
+                    yield Step(functools.partial(_to_array, *read), read, read[:1])
+            result = (node, layer.order)
+            arrays.add(result)
+            yield Step(kernels[layer], result, layer.reads, layer.nodes)
+            order = traced_order(node) if strides_matter else None
+            yield Step(functools.partial(_to_tensor, result, order), node, [result])
+        elif node.op == "output":
+            orders = [traced_order(result) for result in node.args[0]]
+            yield Step(functools.partial(_results, node, orders), node, node.all_input_nodes)
+        elif node.op == "call_function" and node not in within:
+            # A layout of ours may rule out a view. Nothing is overwritten, so a copy will do.
+            function = aten.reshape.default if node.target in _VIEWS else node.target
+            if name_of(node) == "_assert_tensor_metadata":
+                continue
+            run = functools.partial(_operation, function, node)
+            yield Step(run, node, node.all_input_nodes, [node], reasons.get(node, ""))
+
+
+def _live(steps: Iterable[Step]) -> list[Step]:
+    """Keep the steps that matter, and note where each value is read for the last time."""
+    kept: list[Step] = []
+    needed: set[Hashable] = set()
+    for step in reversed(list(steps)):
+        if not kept or step.result in needed or any(node.is_impure() for node in step.nodes):
+            step.last_reads = [key for key in dict.fromkeys(step.reads) if key not in needed]
+            needed.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _assign_buffers(steps: Sequence[Step]) -> None:
+    """Give each result the buffer that was freed last, which is the likeliest to be in cache."""
+    leaving = {read for step in steps if not step.mapped for read in step.reads}
+    held: dict[Hashable, int] = {}
+    free: list[int] = []
+    count = 0
+    for step in steps:
+        if not isinstance(kernel := step.run, _Kernel):
+            continue
+        dying = [key for key in step.last_reads if key in held]
+        if step.result not in leaving:
+            # A residual that nothing else needs is summed in place.
+            reads = collections.Counter(step.reads)
+            if residuals := [key for key in dying if key != step.reads[0] and reads[key] == 1]:
+                dying.remove(residuals[0])
+                free.append(held.pop(residuals[0]))
+            elif not free:
+                free.append(count)
+                count += 1
+            kernel.buffer = held[step.result] = free.pop()
+        free += map(held.pop, dying)
+
+
+def _operation(function: Callable[..., Any], node: Node, values: Values, _: Workspace) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return function(*args, **kwargs)
+
+
+def _to_array(node: Node, order: Order, values: Values, _: Workspace) -> Array:
+    return tensors.array_of(tensors.arranged(values[node], order))
+
+
+def _to_tensor(key: Hashable, order: Order | None, values: Values, _: Workspace) -> Tensor:
+    tensor = torch.from_numpy(values[key])
+    return tensor if order is None else tensors.arranged(tensor, order)
+
+
+def _results(node: Node, orders: Sequence[Order | None], values: Values, _: Workspace) -> Any:
+    """Lay the results out as the model does, since the caller may take a view of them."""
+    results = zip(map_arg(node.args[0], values.__getitem__), orders, strict=True)
+    return [value if order is None else tensors.arranged(value, order) for value, order in results]
+
+
+def _allocate(size: int) -> Array:
+    """PyTorch's allocator starts its memory on a cache line, and NumPy's does not."""
+    return tensors.array_of(torch.empty(size, dtype=torch.float32, device="cpu"))
