@@ -3,13 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators schedules src tests setup.py
 
-.PHONY: notebooks check-notebooks demo test lint wheel classify bench clean
+.PHONY: demo test soak api notebooks check-notebooks lint wheel classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-dev
 	$(BIN)/pytest -n auto
+
+# Hours of new random problems and inputs.
+soak: .venv/with-dev
+	$(BIN)/pytest -n auto --hypothesis-profile soak tests/test_properties.py tests/test_parsers.py
+
+# Pins whatever has become public. It refuses if anything has gone.
+api: .venv/with-dev
+	$(BIN)/python tests/test_api.py
 
 lint: .venv/with-dev
 	$(BIN)/ruff check $(SOURCE)
@@ -31,8 +39,9 @@ classify: .venv/with-examples
 	$(BIN)/python examples/classify.py $(IMAGE)
 
 # `make bench ONLY=conv` runs the suites whose names start so.
-bench: .venv/with-bench .peers/onednn
-	LD_LIBRARY_PATH="$(CURDIR)/.peers/onednn/lib" $(BIN)/python benchmarks/run.py $(ONLY)
+bench: .venv/with-bench .peers/onednn .peers/libxsmm
+	LD_LIBRARY_PATH="$(CURDIR)/.peers/onednn/lib:$(CURDIR)/.peers/libxsmm/lib" \
+		$(BIN)/python benchmarks/run.py $(ONLY)
 
 clean:
 	rm -rf .venv .peers build dist src/*.egg-info src/hlprims/runtime/*.so
@@ -46,6 +55,7 @@ $(BIN)/python:
 
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PACKAGE_onednn := onednn=3.13=omp*
+PACKAGE_libxsmm := libxsmm=1.17
 
 .peers/%:
 	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install $*; `hlprims bench` runs without it))

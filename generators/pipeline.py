@@ -1,10 +1,9 @@
 """The one generator: it joins any job's layouts, algorithm and loop nest."""
 
 import importlib
-import tempfile
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import halide as hl
@@ -86,10 +85,11 @@ def scheduled(job: Job) -> Pipeline:
 def emit(job: Job, name: str, kind: str = "object") -> bytes:
     """Compile the job as the function `name`. `kind` is "object", "assembly" or "stmt"."""
     try:
-        with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
-            path = Path(folder, name)
-            scheduled(job).module(name).compile({getattr(hl.OutputFileType, kind): str(path)})
-            return path.read_bytes()
+        # LLVM ends the process if a disk fills up under it, so it writes to memory.
+        with open(os.memfd_create(name), "rb") as file:
+            path = f"/proc/self/fd/{file.fileno()}"
+            scheduled(job).module(name).compile({getattr(hl.OutputFileType, kind): path})
+            return file.read()
     except hl.HalideError as error:
         raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
 

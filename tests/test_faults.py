@@ -36,15 +36,11 @@ os.{call} = fail
     assert not list((tmp_path / "kernels").iterdir())
 
 
-def test_no_room_to_compile_is_an_error(tmp_path):
-    limit = """
-import resource, signal
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-"""
-    done = python(limit + CALL, check=False, HLPRIMS_CACHE_DIR=tmp_path)
-    assert done.returncode == 1
-    assert "TMPDIR" in done.stderr.splitlines()[-1]
+def test_no_room_for_temporary_files_is_an_error(tmp_path):
+    gone = f"import tempfile\ntempfile.tempdir = {str(tmp_path / 'gone')!r}\n"
+    done = python(gone + CALL, check=False, HLPRIMS_CACHE_DIR=tmp_path)
+    assert "in link" in done.stderr, "Halide itself must need no disk"
+    assert done.stderr.splitlines()[-1].startswith("FileNotFoundError")
 
 
 def test_scratch_that_cannot_be_had_is_a_memory_error():

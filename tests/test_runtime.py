@@ -57,8 +57,8 @@ def test_entries_that_others_could_have_written_are_not_run(tmp_path):
 
 
 def test_processes_racing_for_one_entry(tmp_path):
-    with ThreadPoolExecutor(4) as pool:
-        assert any(list(pool.map(compiles, [tmp_path] * 4)))
+    with ThreadPoolExecutor(8) as pool:
+        assert any(list(pool.map(compiles, [tmp_path] * 8)))
     assert len(list((tmp_path / "kernels").iterdir())) == 1
 
 
