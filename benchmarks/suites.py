@@ -132,7 +132,8 @@ GEMM = [
     Suite(
         "gemm-blocked",
         "Blocked",
-        "blocked_gemm 256x256:256x256 1024x1024:1024x1024 2048x2048:2048x2048 --peer libxsmm",
+        "blocked_gemm 256x256:256x256 1024x1024:1024x1024 2048x2048:2048x2048 --beta 1 "
+        "--peer libxsmm",
         WIDEST,
     ),
     Suite(

@@ -70,4 +70,7 @@ def test_pooling(seed):
     dy = draw(rng, *y.shape)
     options["divisor"] = "include_padding" if seed < 3 else "exclude_padding"
     same(hp.avg_pool(ours(x, rng), kernel, **options), y)
-    same(hp.avg_pool_backward(ours(dy, rng), x.shape, kernel, **options), *torch.autograd.grad(y, x, dy))
+    same(
+        hp.avg_pool_backward(ours(dy, rng), x.shape, kernel, **options),
+        *torch.autograd.grad(y, x, dy),
+    )

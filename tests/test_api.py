@@ -54,7 +54,9 @@ def pinned():
 
 def missing(wanted, found):
     lost = [name for name in wanted if name not in found]
-    return lost + [f"{k} {i}" for k in wanted.keys() & found for i in wanted[k] if i not in found[k]]
+    return lost + [
+        f"{k} {i}" for k in wanted.keys() & found for i in wanted[k] if i not in found[k]
+    ]
 
 
 def test_nothing_that_was_released_is_gone():

@@ -17,7 +17,11 @@ def test_examples_run(page, tmp_path):
     if "import torch" in code:
         pytest.importorskip("torch")
     if code:
-        python(f"import os; os.chdir({str(tmp_path)!r})\n{code}", timeout=600, HLPRIMS_TUNING_LOG=tmp_path / "log")
+        python(
+            f"import os; os.chdir({str(tmp_path)!r})\n{code}",
+            timeout=600,
+            HLPRIMS_TUNING_LOG=tmp_path / "log",
+        )
 
 
 @every_page

@@ -61,11 +61,13 @@ class WinogradSchedule(Knobs):
 
     def channel_step(self, conv: Conv, target: Target) -> int:
         """The output channels that are finished together, which are whole blocks."""
-        return math.lcm(self.channels(target), CHANNEL_BLOCKS.get(conv.outputs[0].layout, 1))
+        return math.lcm(
+            self.channels(target), CHANNEL_BLOCKS.get(conv.out_layout or conv.layout, 1)
+        )
 
     def stores_tiles(self, conv: Conv, target: Target) -> bool:
         """Whether a tile can go from its registers straight to the output, as whole vectors."""
-        layout = conv.outputs[0].layout
+        layout = conv.out_layout or conv.layout
         return (
             CHANNEL_BLOCKS.get(layout, conv.out_channels) % target.lanes == 0 and layout != "plain"
         )
@@ -236,13 +238,13 @@ def _transform_cost(conv: ConvGeometry, target: Target) -> float:
     return TRANSFORM + 1.5 * target.lanes * (conv.layout == "plain")
 
 
-def _tiles(conv: ConvGeometry) -> Iterator[tuple[int, ...]]:
+def _tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
     """Yield the accurate tiles, as height and width. An axis with one tap has nothing to save."""
-    sides = (
+    heights, widths = (
         range(2, ACCURATE_PATCH - axis.kernel + 2) if axis.kernel > 1 else (1,)
         for axis in conv.window[1:]
     )
-    return itertools.product(*sides)
+    return itertools.product(heights, widths)
 
 
 def _check_tile(height: int, width: int, conv: ConvGeometry) -> None:

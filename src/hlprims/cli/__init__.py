@@ -16,15 +16,19 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see `{self.prog} --help`)")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Return 0, or 1 for a wrong result, or 2 after one line about what could not be done."""
-    parser = _Parser(prog="hlprims", description="CPU deep-learning primitives in Halide.")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="hlprims", description="CPU deep-learning primitives in Halide.")
+    commands = top.add_subparsers(metavar="COMMAND", required=True)
     for module in (info, verify, bench, explain, tune, build, cache):
         name = module.__name__.rpartition(".")[2]
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0, or 1 for a wrong result, or 2 after one line about what could not be done."""
     try:
-        arguments = parser.parse_args(argv)
+        arguments = parser().parse_args(argv)
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return 130

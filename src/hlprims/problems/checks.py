@@ -23,7 +23,10 @@ def whole(name: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
