@@ -4,12 +4,17 @@ BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators schedules src tests setup.py
 
 .PHONY: demo test soak api notebooks check-notebooks lint wheel classify bench clean
+.PHONY: notebooks check-notebooks demo test test-torch lint wheel classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m "not torch"
+
+# This downloads PyTorch, and the weights of two networks.
+test-torch: .venv/with-test-torch
+	$(BIN)/pytest -n auto --dist loadfile -m torch tests/test_torch_*.py
 
 # Hours of new random problems and inputs.
 soak: .venv/with-dev

@@ -1,3 +1,4 @@
+import functools
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,18 @@ def expected(x, residual):
 def layer(w=W, residual=R):
     post = [hp.post.add(residual), hp.post.relu()]
     return hp.plan(hp.conv, X, hp.constant(w), hp.constant(B), post=post)
+
+
+def test_plan_all_checks_every_call_first_and_keeps_their_order():
+    x = integers(2, 8, 4, 4)
+    calls = [functools.partial(hp.max_pool, x, size) for size in (2, 4, 2)]
+    assert [plan(x)[0, 0, 0, 0] for plan in hp.plan_all(calls)] == [
+        x[0, 0, :size, :size].max() for size in (2, 4, 2)
+    ]
+    with pytest.raises(ValueError, match="window covers 9"):
+        hp.plan_all([*calls, functools.partial(hp.max_pool, x, 9)])
+    with pytest.raises(TypeError, match="partial"):
+        hp.plan_all([hp.max_pool])
 
 
 def test_a_plan_takes_what_was_not_constant():

@@ -11,7 +11,7 @@ from hlprims.primitives.gemm import blocked_gemm, from_blocks, gemm, to_blocks
 from hlprims.primitives.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from hlprims.primitives.reorder import reorder
 from hlprims.primitives.roi import roi_pool, roi_pool_backward
-from hlprims.requests import plan
+from hlprims.requests import plan, plan_all
 from hlprims.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -35,6 +35,7 @@ __all__ = [
     "max_pool",
     "max_pool_backward",
     "plan",
+    "plan_all",
     "post",
     "reorder",
     "roi_pool",

@@ -6,12 +6,13 @@ and `plan` takes it instead.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
+from hlprims import kernels
 from hlprims.arrays import Array, Blocked, Constant, as_array, dtype_of
 from hlprims.plans import Plan
 from hlprims.problems import sizes
@@ -90,12 +91,37 @@ def plan(
     """
     if isinstance(function, Precompiled):
         return function._plan(args, dynamic, **kwargs)
+    return Plan(*_ingredients(function, args, kwargs, dynamic))
+
+
+def plan_all(
+    calls: Iterable["functools.partial[Any]"], /, *, dynamic: bool | Sequence[str] = False
+) -> Iterator[Plan]:
+    """Yield what `plan` would return for each `functools.partial(hp.conv, x, ...)`, in order.
+
+    Every call is checked now. The kernels compile on all cores while the plans are taken.
+    """
+    wanted = []
+    for call in calls:
+        if not isinstance(call, functools.partial):
+            raise TypeError(
+                "plan_all takes calls such as functools.partial(hp.conv, x, w), "
+                f"not {type(call).__name__}"
+            )
+        wanted.append(_ingredients(call.func, call.args, call.keywords, dynamic))
+    jobs = kernels.compile_all([recipe.job(tuple(constants)) for recipe, constants in wanted])
+    return (Plan(*parts, job) for parts, job in zip(wanted, jobs, strict=True))
+
+
+def _ingredients(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: bool | Sequence[str]
+) -> tuple[Recipe, dict[str, Array]]:
     if not hasattr(function, "gather"):
         raise TypeError(f"plan takes a primitive such as hp.conv first, not {function!r}")
     request = function.gather(*args, **kwargs)
     constants = {name: a.array for name, a in request.arrays.items() if isinstance(a, Constant)}
     recipe = _recipe(request)
-    return Plan(replace(recipe, problem=sizes.with_dynamic(recipe.problem, dynamic)), constants)
+    return replace(recipe, problem=sizes.with_dynamic(recipe.problem, dynamic)), constants
 
 
 def forget_plans() -> None:

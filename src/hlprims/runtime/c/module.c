@@ -268,6 +268,14 @@ static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
     Py_RETURN_NONE;
 }
 
+static PyObject *lend_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long start, member;
+    int size;
+    if (!PyArg_ParseTuple(arguments, "kki", &start, &member, &size)) return NULL;
+    hlp_lend_team((hlp_team){(void *)start, (void *)member, size});
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef call_methods[] = {
     {"run", (PyCFunction)(void (*)(void))call_run, METH_FASTCALL, NULL},
     {0},
@@ -287,6 +295,7 @@ static PyMethodDef functions[] = {
     {"address", address, METH_O, NULL},
     {"best_isa", best_isa, METH_NOARGS, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
+    {"lend_team", lend_team, METH_VARARGS, NULL},
     {"load", load, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"usable_cores", usable_cores, METH_VARARGS, NULL},

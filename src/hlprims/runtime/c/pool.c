@@ -4,6 +4,9 @@
  * own share, so that a repeated call finds its data in the same core's cache, and then takes from
  * the others. The caller waits only for workers that joined, so one that is asleep costs nothing.
  * A caller that finds the pool busy runs its loop alone.
+ *
+ * A caller that also uses OpenMP can lend its team, which then takes the workers' place. Otherwise
+ * the team would spin, for milliseconds after each of its loops, on the cores that they need.
  */
 #define _GNU_SOURCE
 #include "runtime.h"
@@ -24,7 +27,7 @@ enum { SPIN_NANOSECONDS = 200000, SPINS_PER_CHECK = 64 };
 static struct {
     pthread_mutex_t owner; /* held for the length of a loop or a resize */
     atomic_int threads;    /* 0 until it is set or first needed */
-    int workers;
+    int workers, forked;
     pthread_t worker[HLP_MAX_THREADS];
 
     OWN_LINE atomic_uint epoch; /* odd while a loop is open */
@@ -42,6 +45,8 @@ static struct {
         long end;
     } share[HLP_MAX_THREADS];
 } pool;
+
+static _Thread_local hlp_team lent;
 
 #ifdef __x86_64__
 static void relax(void) { __builtin_ia32_pause(); }
@@ -143,6 +148,28 @@ void hlp_set_threads(int count) {
     pthread_mutex_unlock(&pool.owner);
 }
 
+void hlp_lend_team(hlp_team team) {
+    if (!pool.forked) lent = team; /* an OpenMP team hangs in the child of a fork */
+}
+
+static void serve_in_team(void *team) {
+    int self = ((const hlp_team *)team)->member();
+    if (self >= pool.shares) return;
+    unsigned own_mode = get_float_mode();
+    set_float_mode(pool.float_mode);
+    work(self);
+    set_float_mode(own_mode);
+}
+
+static void work_with_workers(void) {
+    advance_and_wake(1);
+    work(0);
+    pool.epoch++;
+    /* Yield now and then, in case the worker that we wait for wants this core. */
+    for (unsigned spins = 1; pool.joined; spins++)
+        spins % (16 * SPINS_PER_CHECK) ? relax() : (void)sched_yield();
+}
+
 static int run_alone(void *call, hlp_task task, int first, int count, uint8_t *closure) {
     int error = 0;
     for (int i = 0; i < count && !error; i++) error = task(call, first + i, closure);
@@ -151,16 +178,20 @@ static int run_alone(void *call, hlp_task task, int first, int count, uint8_t *c
 
 int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure) {
     int threads = hlp_get_threads();
+    if (lent.size && lent.size < threads) threads = lent.size;
     if (count < 2 || threads < 2 || pthread_mutex_trylock(&pool.owner) != 0)
         return run_alone(call, task, first, count, closure);
-    if (pool.workers >= threads) stop_workers();
-    if (pool.workers < threads - 1) start_workers(threads - 1);
+    if (!lent.size) {
+        if (pool.workers >= threads) stop_workers();
+        if (pool.workers < threads - 1) start_workers(threads - 1);
+        threads = pool.workers + 1;
+    }
 
     pool.task = task;
     pool.call = call;
     pool.closure = closure;
     pool.float_mode = get_float_mode();
-    pool.shares = count <= pool.workers ? count : pool.workers + 1;
+    pool.shares = count < threads ? count : threads;
     pool.error = 0;
     for (long s = 0; s < pool.shares; s++) {
         atomic_store_explicit(&pool.share[s].next, first + count * s / pool.shares,
@@ -168,12 +199,8 @@ int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *
         pool.share[s].end = first + count * (s + 1) / pool.shares;
     }
 
-    advance_and_wake(1);
-    work(0);
-    pool.epoch++;
-    /* Yield now and then, in case the worker that we wait for wants this core. */
-    for (unsigned spins = 1; pool.joined; spins++)
-        spins % (16 * SPINS_PER_CHECK) ? relax() : (void)sched_yield();
+    /* Always the whole team: asked for fewer, OpenMP would end threads and start them again. */
+    lent.size ? lent.start(serve_in_team, &lent, lent.size, 0) : work_with_workers();
 
     int error = pool.error;
     pthread_mutex_unlock(&pool.owner);
@@ -183,7 +210,8 @@ int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *
 /* Only the thread that forked lives on in the child, whatever the others were doing. */
 static void forget_workers(void) {
     pthread_mutex_init(&pool.owner, NULL);
-    pool.workers = 0;
+    pool.workers = lent.size = 0;
+    pool.forked = 1;
     pool.epoch = pool.stopping = pool.sleepers = pool.joined = 0;
 }
 

@@ -56,6 +56,16 @@ enum { HLP_MAX_THREADS = 1024 };
 int hlp_get_threads(void);
 void hlp_set_threads(int count);
 
+/* OpenMP's GOMP_parallel and omp_get_thread_num, and how many threads to ask it for. */
+typedef struct {
+    void (*start)(void (*work)(void *), void *data, unsigned size, unsigned flags);
+    int (*member)(void);
+    int size;
+} hlp_team;
+
+/* Run the calling thread's loops on this team from now on, or on the pool if its size is 0. */
+void hlp_lend_team(hlp_team team);
+
 typedef int (*hlp_task)(void *call, int index, uint8_t *closure);
 int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure);
 
