@@ -3,8 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators schedules src tests setup.py
 
-.PHONY: demo test soak api notebooks check-notebooks lint wheel classify bench clean
-.PHONY: notebooks check-notebooks demo test test-torch lint wheel classify bench clean
+.PHONY: demo test test-torch soak api lint wheel notebooks check-notebooks classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
@@ -14,14 +13,14 @@ test: .venv/with-dev
 
 # This downloads PyTorch, and the weights of two networks.
 test-torch: .venv/with-test-torch
-	$(BIN)/pytest -n auto --dist loadfile -m torch tests/test_torch_*.py
+	$(BIN)/pytest -n auto --dist loadfile -m torch
 
 # Hours of new random problems and inputs.
 soak: .venv/with-dev
 	$(BIN)/pytest -n auto --hypothesis-profile soak tests/test_properties.py tests/test_parsers.py
 
 # Pins whatever has become public. It refuses if anything has gone.
-api: .venv/with-dev
+api: .venv/with-test-torch
 	$(BIN)/python tests/test_api.py
 
 lint: .venv/with-dev

@@ -12,6 +12,12 @@ from suites import COLUMNS, TABLES, Suite
 Results = Mapping[str, Any]
 
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse41": "SSE4.1"}
+NETWORKS = {
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "vgg16": "VGG-16",
+    "mobilenet_v2": "MobileNetV2",
+}
 LOSS = 0.85
 """A layer below this is named on the page."""
 
@@ -25,7 +31,10 @@ def write_page(results: Results, page: Path) -> None:
     parts = {name: _speed_table(suites, results) for name, suites in TABLES.items()}
     parts["cpu"] = f"Measured on: {results['cpu']}."
     parts["losses"] = _table(["Suite", "Run", "Layer", "Ratio"], _losses(results))
-    parts["overhead"] = _table(["", "Time"], results.get("overhead", {}).items())
+    costs = {**results.get("overhead", {}), **results.get("bundles", {})}
+    parts["overhead"] = _table(["", "Cost"], costs.items())
+    parts["sizes"] = _table(["", "Speed of the kernel for any size"], _changing_sizes(results))
+    parts["networks"] = _table(["", "Threads", "Ratio", "Milliseconds"], _networks(results))
     errors = results.get("accuracy", {}).items()
     parts["accuracy"] = _table(
         ["Case", "Direct", "Winograd"], ([k, *(f"{e:.1e}" for e in v.values())] for k, v in errors)
@@ -47,11 +56,14 @@ def draw_chart(results: Results, path: Path) -> None:
         for suite in suites
         if suite.charted and key(suite, *column) in results
     }
+    for record in results.get("networks 1", []):
+        if record["case"] in NETWORKS:
+            bars[f"{NETWORKS[record['case']]} (OpenVINO, ONNX Runtime)"] = record["ratio"]
     figure = Figure(figsize=(7.5, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(bars), list(bars.values()), color="#3b75af"), fmt=" %.2fx")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_xlabel(f"Speed over the peer in brackets (float32, {_heading(*column)})")
+    axes.set_xlabel(f"Speed over the faster peer in brackets (float32, {_heading(*column)})")
     axes.margins(x=0.12)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -73,6 +85,22 @@ def _speed_table(suites: Sequence[Suite], results: Results) -> str:
         for s in suites
     )
     return _table(["", *(_heading(*column) for column in columns), "`hlprims bench`"], rows)
+
+
+def _networks(results: Results) -> Iterable[list[str]]:
+    records = [(record, n) for n in "12" for record in results.get(f"networks {n}", [])]
+    cases = [record["case"] for record, _ in records]
+    for record, threads in sorted(records, key=lambda pair: cases.index(pair[0]["case"])):
+        times = ", ".join(f"{name} {ms:.1f}" for name, ms in record["ms"].items())
+        ratio = f"{record['ratio']:.2f}" if "ratio" in record else ""
+        yield [NETWORKS.get(record["case"], record["case"].capitalize()), threads, ratio, times]
+
+
+def _changing_sizes(results: Results) -> Iterable[list[str]]:
+    for name, shares in results.items():
+        if name.startswith("sizes "):
+            figures = f"{shares['geometric mean']:.2f} ({min(shares.values()):.2f})"
+            yield [f"`{name.split()[1]}`", figures]
 
 
 def _losses(results: Results) -> Iterable[list[str]]:

@@ -22,7 +22,13 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results.json"
 SCRIPTS = {
     "overhead": ["benchmarks/overhead.py"],
+    "bundles": ["benchmarks/bundles.py"],
     "accuracy": ["benchmarks/accuracy.py", "--json"],
+    **{
+        f"sizes {op}": ["benchmarks/changing_sizes.py", op, f"benchmarks/shapes/{shapes}.txt"]
+        for op, shapes in [("conv", "resnet50"), ("max_pool", "pool")]
+    },
+    **{f"networks {n}": ["benchmarks/networks.py", "--json", "--threads", n] for n in "12"},
 }
 
 

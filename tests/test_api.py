@@ -6,11 +6,14 @@ import importlib
 import inspect
 from pathlib import Path
 
+import pytest
+
 from hlprims import cli
 
 PINNED = Path(__file__).parent / "data/api.txt"
 MODULES = ["hlprims", "hlprims.post", "hlprims.schedules", "hlprims.explore"]
-MADE_BY_US = {"Plan", "Result", "Results", "Code", "Tuned", "WrongResultError"}
+TORCH_MODULES = ["hlprims.torch", "hlprims.torch.functional"]
+MADE_BY_US = {"Plan", "Optimized", "Result", "Results", "Code", "Tuned", "WrongResultError"}
 """Classes whose constructors are not public."""
 
 
@@ -42,31 +45,31 @@ def flags_of(parser, command="hlprims"):
                 yield from flags_of(child, f"{command}/{name}")
 
 
-def surface():
-    names = [pair for module in MODULES for pair in surface_of(module)]
-    pairs = [*names, *flags_of(cli.parser())]
+def surface(of_torch):
+    pairs = [pair for m in (TORCH_MODULES if of_torch else MODULES) for pair in surface_of(m)]
+    pairs += [] if of_torch else flags_of(cli.parser())
     return {name: [i.replace(" ", "") for i in items if i != "--help"] for name, items in pairs}
 
 
-def pinned():
-    return {name: items for name, *items in map(str.split, PINNED.read_text().splitlines())}
+def pinned(of_torch):
+    lines = map(str.split, PINNED.read_text().splitlines())
+    return {name: items for name, *items in lines if name.startswith("hlprims.torch") == of_torch}
 
 
 def missing(wanted, found):
-    lost = [name for name in wanted if name not in found]
-    return lost + [
-        f"{k} {i}" for k in wanted.keys() & found for i in wanted[k] if i not in found[k]
-    ]
+    changed = [f"{k} {i}" for k in wanted.keys() & found for i in wanted[k] if i not in found[k]]
+    return [name for name in wanted if name not in found] + changed
 
 
-def test_nothing_that_was_released_is_gone():
-    assert missing(pinned(), surface()) == []
-
-
-def test_nothing_became_public_by_accident():
-    assert missing(surface(), pinned()) == []
+@pytest.mark.parametrize("of_torch", [False, pytest.param(True, marks=pytest.mark.torch)])
+def test_the_surface_is_the_pinned_one(of_torch):
+    if of_torch:
+        pytest.importorskip("torch")
+    assert missing(pinned(of_torch), surface(of_torch)) == [], "these were released"
+    assert missing(surface(of_torch), pinned(of_torch)) == [], "if these are meant, `make api`"
 
 
 if __name__ == "__main__":
-    test_nothing_that_was_released_is_gone()
-    PINNED.write_text("".join(" ".join([k, *items]) + "\n" for k, items in surface().items()))
+    now = surface(False) | surface(True)
+    assert not (gone := missing(pinned(False) | pinned(True), now)), gone
+    PINNED.write_text("".join(" ".join([name, *items]) + "\n" for name, items in now.items()))

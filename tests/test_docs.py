@@ -8,23 +8,26 @@ from support import python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@every_page
+def code_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+def marked(page):
+    marks = [pytest.mark.torch] * ("import torch" in code_in(page))
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if code_in(page)])
 def test_examples_run(page, tmp_path):
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-    if "import torch" in code:
+    if "import torch" in code_in(page):
         pytest.importorskip("torch")
-    if code:
-        python(
-            f"import os; os.chdir({str(tmp_path)!r})\n{code}",
-            timeout=600,
-            HLPRIMS_TUNING_LOG=tmp_path / "log",
-        )
+    code = f"import os; os.chdir({str(tmp_path)!r})\n{code_in(page)}"
+    python(code, timeout=600, HLPRIMS_TUNING_LOG=tmp_path / "log")
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -5,7 +5,8 @@ import pytest
 
 import hlprims as hp
 
-torch = pytest.importorskip("torch")
+torch = pytest.importorskip("torch", reason="PyTorch is not installed; see `make test-torch`")
+pytestmark = pytest.mark.torch
 functional = torch.nn.functional
 
 
