@@ -166,6 +166,12 @@ def _search(pool: MaxPool, window: Sequence[Reads]) -> Reduction:
 def _separately(
     source: hl.Func, window: Sequence[Reads | Readers], group: int, reduction: Reduction
 ) -> tuple[Fold, ...]:
+    if any(taps.count > group for taps in window[1:]):
+        # Under nested loops over taps, Halide loses track of which rows and planes are read.
+        rows, planes = (t.slide.size if isinstance(t, Reads) else t.slide.out for t in window[1:])
+        source = _func(
+            "bounded", source[x, hl.clamp(y, 0, rows - 1), hl.clamp(z, 0, planes - 1), c, n]
+        )
     folds = []
     for axis, (name, taps) in enumerate(zip(("across", "down", "deep"), window, strict=True)):
         groups = hl.RDom([(0, ceil_div(taps.count, group))], f"{name}_tap")

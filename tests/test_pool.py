@@ -225,6 +225,10 @@ def test_global_pooling_keeps_the_layout_there_and_back():
     assert_array_equal(dx, np.broadcast_to(y / 16, x.shape))
 
 
+def test_loops_over_taps_nest_three_deep():
+    check("max_pool", "mb1ic1id32kd5sd3dd1", layout="plain", ceil_mode=True)
+
+
 def test_a_vast_window_costs_only_its_real_taps():
     x = integers(1, 1, 3, 3)
     y = hp.max_pool(x, 40_001, stride=1, padding=20_000)
