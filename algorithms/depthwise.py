@@ -37,14 +37,19 @@ class PaddedAxis(NamedTuple):
     """Whether a tap on padding reads a zero, or else is left out."""
 
 
-def depthwise(problem: MapPass, inputs: Inputs, zeros: bool) -> DepthwiseStages:
+def depthwise(
+    problem: MapPass, inputs: Inputs, zeros: bool, overhang: bool = False
+) -> DepthwiseStages:
     """Sum over each window, leaving out the taps on padding.
 
     With `zeros` they count, and each plane has zeros all around, so that a tile may overhang it.
+    With `overhang`, that goes for the ends of rows alone.
     """
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     conv = problem.forward
     window = padded_axes(gathers(problem, inputs), zeros)
+    if overhang:
+        window[0] = PaddedAxis(replace(window[0].gather, padded=True), True)
     channel = hl.min(hl.likely(c), conv.out_channels - 1) if _overreads(problem) else c
     channel = channel // conv.group_outputs * conv.group_inputs + member
     maps = inputs[problem.inputs[0].name]

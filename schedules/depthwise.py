@@ -73,8 +73,9 @@ def _accumulate(
     update = accumulator.update()
     for stage in (accumulator, update):
         stage.split(c, vector, lane, tile.lanes)
+    tail = ROUND_UP if "ow" in problem.dynamic else GUARD
     for stage in (sums, accumulator, update):
-        stage.split(x, x, pixel, knobs.pixels, GUARD).never_partition_all()
+        stage.split(x, x, pixel, knobs.pixels, tail).never_partition_all()
         loops.unroll(stage.vectorize(lane), vector, phase, pixel)
     for func in (sums, accumulator):
         func.reorder_storage(c, phase, x, y, z, n).reorder(lane, vector, phase, pixel, x)

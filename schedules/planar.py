@@ -38,7 +38,12 @@ def planar(
     tiles = loops.static_extent(outputs[0].tensor, 4, conv.dynamic, width)
     bands = loops.split_band(func, x_tile, knobs.columns, tiles)
     spans = loops.split_band(func, c_tile, knobs.span, ceil_div(conv.out_channels, knobs.channels))
-    loops.parallelize(func, [lane, vector, channel, x_tile, c_tile], [*bands, y, z, *spans, n])
+    # Fused with a loop of run-time length, one of one turn would seem to Halide to vary in a task.
+    lengths = {axis: loops.static_extent(outputs[0].tensor, axis, conv.dynamic) for axis in (3, 2)}
+    single = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] == 1]
+    long = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] != 1]
+    inner = [lane, vector, channel, x_tile, c_tile, *single]
+    loops.parallelize(func, inner, [*bands, *long, *spans, n])
     loops.unroll(func.vectorize(lane), vector, channel)
 
     accumulator = stages.accumulator.compute_at(func, x_tile)

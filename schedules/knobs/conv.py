@@ -170,6 +170,9 @@ class ConvSchedule(Knobs):
         row = conv.window[-1]
         whole, tail = divmod(_width(conv), self.pixels)
         cycles = whole * tile(self.pixels) + (tile(tail) if tail else 0)
+        if "ow" in conv.dynamic:
+            # The last tile may have any length, and its guards make it cost as much as a whole one.
+            cycles = (_width(conv) / self.pixels + 1) * tile(self.pixels)
         if self.skip_columns:
             for end in (self.pixels, tail or self.pixels):
                 cycles -= (tile(end) - tile(end - 1)) * row.before / row.kernel

@@ -104,7 +104,8 @@ class DepthwiseSchedule(Knobs):
         return (Digit(0, step=block * members), *taps, Digit(0, step=members, size=block))
 
     def variant(self, problem: MapPass) -> dict[str, Any]:
-        return {"zeros": self.copy_input}
+        # Where a row ends only at run time, a test at each tap would cost more than a zero does.
+        return {"zeros": self.copy_input, "overhang": "ow" in problem.dynamic}
 
     def check(self, problem: MapPass, target: Target) -> None:
         pixels = self.pixels * problem.phases
@@ -122,7 +123,9 @@ class DepthwiseSchedule(Knobs):
         width, budget = problem.forward.window[-1].out, target.registers - (not target.fma)
 
         # A tile has as many of them as leave it wider than the kernel, and so sharing its loads.
-        for vectors in (v for v in (4, 2, 1) if v <= run and one.count % v == 0):
+        # At the ends of a row of run-time length, it has registers for only one beside its masks.
+        choices = (1,) if "ow" in problem.dynamic else (4, 2, 1)
+        for vectors in (v for v in choices if v <= run and one.count % v == 0):
             tiles = (cls(pixels, vectors, unroll_columns=unrolls) for pixels in range(8, 1, -1))
             most = next((tile.pixels for tile in tiles if tile.registers(problem) <= budget), 0)
             if most * problem.phases > max(row.kernel, 3):

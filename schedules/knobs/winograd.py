@@ -122,6 +122,10 @@ class WinogradSchedule(Knobs):
         for size in (most, most * 3 // 4, most * 5 // 4):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
+            if "ow" in conv.dynamic:
+                # The last band across is computed whole, so keep it as narrow as the weights allow.
+                columns = 8 if most == BAND_TILES else 2
+                rows = size // columns
             images = max(size // (down * across), 1) if "ih" not in conv.dynamic else 1
             bands = ceil_div(down, rows) * ceil_div(across, columns) * ceil_div(conv.batch, images)
             shared = bands < 8 and conv.out_channels >= 128
