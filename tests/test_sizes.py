@@ -30,6 +30,7 @@ def channels_last(*shape):
         (X86[1], "ic8oc24ih9kh5sh2ph1dh1", {"layout": "channels_last", "bias": True}),
         (X86[2], "ic16oc32ih4kh3ph1", {"layout": "blocked16", "post": ["sum"]}),
         (X86[1], "ic3oc5ih4kh3ph2", {"layout": "plain"}),
+        (X86[1], "g20ic20oc20ih4kh3ph1", {"layout": "channels_last", "post": ["add"]}),
         (X86[2], "g2ic8oc6ih4kh1sh2", {"layout": "channels_last"}),
     ],
 )
@@ -94,7 +95,8 @@ def test_two_hundred_sizes_cost_at_most_four_compiles(tmp_path):
     for i in range(200):
         x = np.ones((1 + i % 2, 1 + i // 8, 2 + 5 * (i % 8), 8), "f").transpose(0, 3, 1, 2)
         y = hp.conv(x, w, padding=1)
-        assert y.sum() == len(x) * 24 * 8 * (3 * x.shape[2] - 2) * (3 * x.shape[3] - 2)
+        down, across = (np.convolve(np.ones(n), [1, 1, 1])[1:-1] for n in x.shape[2:])
+        assert np.allclose(y, 8 * np.outer(down, across), rtol=0, atol=1e-3)
     """
     python(code, HLPRIMS_CACHE_DIR=tmp_path)
     assert 2 < len(list(tmp_path.glob("kernels/*.so"))) <= 4
