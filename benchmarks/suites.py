@@ -41,7 +41,7 @@ def _slug(text: str) -> str:
 
 DENSE = [
     Suite("conv", "Forward", f"{DIRECT} {ONEDNN}", charted="Direct convolution (oneDNN)"),
-    Suite("conv-16", "Forward, batch 16", f"{DIRECT} --mb 16 {ONEDNN}", WIDEST),
+    Suite("conv-16", "Forward, batch 16", f"{DIRECT} --mb 16 {ONEDNN}", WIDEST[:1]),
     Suite("conv-plain", "Forward, plain data", f"{DIRECT} --layout plain --peer torch", WIDEST),
     *(
         Suite(

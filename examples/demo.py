@@ -8,9 +8,9 @@ from hlprims import kernels
 from hlprims.cli.display import print_table, progress
 from hlprims.measure.bench import bench
 from hlprims.measure.trial import Trial
-from hlprims.plans import Recipe
 from hlprims.problems.notation import Layer, read_batch
 from hlprims.registry import PRIMITIVES
+from hlprims.registry.recipe import Recipe, host_target
 from hlprims.runtime import cpu
 
 SHAPES = Path(__file__).parent.parent / "benchmarks/shapes/resnet18.txt"
@@ -22,7 +22,7 @@ def main() -> None:
     layers = [Layer.parse(line) for _, line in read_batch(SHAPES)]
     problems = [conv.problem(layer.text, bias=True, post=["relu"]) for layer in layers]
     jobs = {
-        isa: [conv.job(p, kernels.host_target(isa), constants=conv.weights) for p in problems]
+        isa: [conv.job(p, host_target(isa), constants=conv.weights) for p in problems]
         for isa in dict.fromkeys((*TARGETS, cpu.choose_isa(None)))
     }
 

@@ -16,11 +16,11 @@ import halide as hl
 from hlprims.algorithms.base import c, n, x, y, z
 from hlprims.algorithms.pool import Fold, PoolStages
 from hlprims.problems.pool import Pool
-from hlprims.problems.tensor import ceil_div
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div
 from hlprims.schedules import loops
 from hlprims.schedules.knobs.base import TASKS
 from hlprims.schedules.knobs.pool import PoolSchedule, ring_size
-from hlprims.schedules.loops import GUARD, Output
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
 SHIFT = hl.TailStrategy.ShiftInwards
@@ -50,7 +50,7 @@ def pool(
     for fold, axis, loop in zip(earlier[::-1], pool.window, (z, y), strict=False):
         if size := knobs.rings and ring_size(pool, axis):
             func = fold.func.store_at(ring).compute_at(host, loop).fold_storage(loop, size)
-            _fill_ring(func, knobs, knobs.sheet(pool, target), lanes)
+            _fill_ring(func, knobs, pool, target)
             ring, host, site = hl.LoopLevel(func, loop), func, hl.LoopLevel(func, c_tile)
         site = _accumulate(fold, site, knobs, lanes)
 
@@ -93,9 +93,11 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
     _vectorize(func).partition(x_tile, hl.Partition.Auto)
 
 
-def _fill_ring(func: hl.Func, knobs: PoolSchedule, channels: int, lanes: int) -> None:
-    # This is the whole axis. Shifting inwards shows Halide that no channel past it is read.
-    func.split(c, sheet, c, channels, SHIFT).never_partition_all()
+def _fill_ring(func: hl.Func, knobs: PoolSchedule, pool: Pool, target: Target) -> None:
+    # This is the whole axis. Shifting inwards shows Halide that no channel past it is read. A last
+    # block may have fewer channels than it has room for, and must be filled from its start.
+    lanes, tail = knobs.lanes(pool, target), ROUND_UP if pool.layout in CHANNEL_BLOCKS else SHIFT
+    func.split(c, sheet, c, knobs.sheet(pool, target), tail).never_partition_all()
     if not knobs.along_rows:
         func.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes)
     func.split(c, c_tile, vector, knobs.vectors)

@@ -11,8 +11,8 @@ import pytest
 
 from hlprims.generators import assembly, pipeline
 from hlprims.measure.trial import Trial
-from hlprims.plans import Recipe
 from hlprims.registry import PRIMITIVES
+from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 

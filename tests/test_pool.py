@@ -11,7 +11,7 @@ from support import LAYOUTS, X86, check, integers, job_of, nans, needs, row, tri
 
 import hlprims as hp
 from hlprims.measure.trial import Trial
-from hlprims.plans import Recipe
+from hlprims.registry.recipe import Recipe
 from hlprims.schedules import PoolSchedule
 
 INF = np.inf
@@ -280,3 +280,9 @@ DY = np.zeros((1, 4, 3, 3), np.float32)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_ring_of_fewer_channels_than_a_block():
+    knobs = PoolSchedule(4, 1, group=4, span=1, columns=1, rows=2, rings=True)
+    options = {"layout": "blocked16", "indices": "window", "ceil_mode": True, "schedule": knobs}
+    check("max_pool", "mb2ic3ih2oh2kh4ph0iw10ow4kw2sw3pw1", "avx2", **options)

@@ -16,10 +16,10 @@ from strategies import other_knobs, problems
 import hlprims as hp
 from hlprims import arrays
 from hlprims.measure.trial import Trial, job_for
-from hlprims.plans import Recipe
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
 from hlprims.registry import PRIMITIVES
+from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 
 CANARY = 0xA5

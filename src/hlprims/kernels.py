@@ -9,12 +9,9 @@ from pathlib import Path
 
 from hlprims.generators import workers
 from hlprims.registry.job import Job
-from hlprims.registry.recipe import host_target
 from hlprims.runtime import _native, cache, linker
 from hlprims.runtime.recent import Recent
 from hlprims.schedules.targets import TARGETS, Target
-
-__all__ = ["compile_all", "host_target", "load"]
 
 _loaded: Recent[_native.Kernel] = Recent(512)
 

@@ -16,8 +16,6 @@ from hlprims.registry.recipe import Recipe
 from hlprims.runtime import _native
 from hlprims.runtime.recent import Recent
 
-__all__ = ["Plan", "Recipe"]
-
 
 @dataclass(frozen=True)
 class _Bound:

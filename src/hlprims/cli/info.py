@@ -3,8 +3,8 @@
 import argparse
 import importlib.metadata
 
-from hlprims import kernels
 from hlprims.registry import PRIMITIVES
+from hlprims.registry.recipe import host_target
 from hlprims.runtime import cache, cpu, linker
 from hlprims.runtime.threads import get_num_threads
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = kernels.host_target(cpu.choose_isa(None))
+    target = host_target(cpu.choose_isa(None))
     try:
         found = linker.find_linker()
     except RuntimeError as error:

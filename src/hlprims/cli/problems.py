@@ -9,11 +9,11 @@ from pathlib import Path
 from hlprims import kernels
 from hlprims.cli.display import progress
 from hlprims.measure.trial import job_for
-from hlprims.plans import Recipe
 from hlprims.problems.checks import whole
 from hlprims.problems.notation import Layer, read_batch
 from hlprims.registry import PRIMITIVES
 from hlprims.registry.primitive import Primitive
+from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.runtime.threads import set_num_threads
 

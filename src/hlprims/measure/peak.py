@@ -4,11 +4,12 @@ import functools
 
 import numpy as np
 
-from hlprims import arrays, kernels
+from hlprims import arrays
 from hlprims.measure.timing import best_times
-from hlprims.plans import Plan, Recipe
+from hlprims.plans import Plan
 from hlprims.problems.peak import Peak
 from hlprims.registry.job import Algorithm, Job
+from hlprims.registry.recipe import Recipe, host_target
 from hlprims.registry.reorder import between
 from hlprims.runtime.threads import get_num_threads
 from hlprims.schedules.knobs.base import Fixed
@@ -19,7 +20,7 @@ _CHAINS = Algorithm("peak", "peak.peak", "peak.peak", Fixed)
 @functools.cache
 def peak_flops(isa: str, dtype: str = "float32") -> float:
     """Return the floating-point operations a second, measured now."""
-    target = kernels.host_target(isa)
+    target = host_target(isa)
     vector = target.lanes * 4 // np.dtype(dtype).itemsize
     problem = Peak((target.registers - 2) * vector, 20_000, dtype)
     plan = Plan(Recipe("peak", problem), {}, Job(_CHAINS, problem, Fixed(), target))

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims import arrays as np_arrays
-from hlprims.plans import Plan, Recipe
+from hlprims.plans import Plan
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.registry import PRIMITIVES
 from hlprims.registry.job import Job
+from hlprims.registry.recipe import Recipe
 
 
 class WrongResultError(Exception):

@@ -208,15 +208,6 @@ class ConvBackwardData(MapPass):
         conv = Conv(self.out_channels, self.in_channels, window, self.groups, self.layout)
         return replace(conv, out_layout=self.out_layout, batch=self.batch, dynamic=dynamic)
 
-    def resized(self, sizes: Mapping[str, int]) -> Self:
-        # Several sizes of result fit one size of source. Keep what the windows leave over.
-        implied = {
-            f"i{name}": axis.size + (sizes[f"o{name}"] - axis.out) * axis.stride
-            for axis, name in zip(self.window, windows.names(self.window), strict=True)
-            if f"o{name}" in sizes
-        }
-        return super().resized({**implied, **sizes})
-
 
 @dataclass(frozen=True)
 class ConvBackwardWeights(ConvGeometry):

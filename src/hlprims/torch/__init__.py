@@ -3,9 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "hlprims.torch needs PyTorch: pip install 'hlprims[torch]'", name="torch"
-    )
+    raise ModuleNotFoundError("hlprims.torch needs PyTorch: pip install torch", name="torch")
 
 from hlprims.torch import functional
 from hlprims.torch.inference import Optimized, optimize
