@@ -60,7 +60,8 @@ def depthwise(
     _accumulate(stages, tile, knobs, problem)
     if knobs.copy_input:
         source = stages.source.compute_at(func, c_tile).reorder_storage(c, x, y, z)
-        source.split(c, c, lane, tile.lanes, SHIFT).reorder(lane, c, x, y, z).vectorize(lane)
+        tail = SHIFT if tile.ragged else ROUND_UP
+        source.split(c, c, lane, tile.lanes, tail).reorder(lane, c, x, y, z).vectorize(lane)
 
 
 def _accumulate(

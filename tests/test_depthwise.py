@@ -72,6 +72,20 @@ def test_heavy_post_ops_and_a_change_of_layout(layout, to):
     assert check(FORWARD, "g11ic11ih5oc11kh3ph1", layout=layout, to=to, post=["swish"]) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("text", "layout", "schedule"),
+    [
+        ("g2ic2iw8oc32kw4pw2", "blocked8", None),
+        ("g34ic34iw8oc68kw13pw6", "blocked8", "source"),
+        ("g20ic20iw8oc20kw13pw6", "channels_last", None),
+    ],
+)
+def test_a_copy_stays_within_the_channels(text, layout, schedule):
+    trial = trial_of(DATA, text, "avx2", layout=layout, schedule=schedule)
+    assert trial.job.knobs.copy_input
+    assert trial.check() == 0
+
+
 def test_source_schedules_keep_the_source_kernels_blocking():
     text = "g64ic64ih56oc64kh3ph1"
     tiles = [job_of(FORWARD, text, isa, "source")[1].knobs for isa in X86]
