@@ -39,6 +39,13 @@ class Gather:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
         return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
 
+    def guarded(self, position: hl.Expr) -> hl.Expr:
+        """The same under the conditions of `reads`. With one tap, Halide would drop the clamp as
+        needless there, and then find the position out of bounds."""
+        if self.padded and self.slide.axis.kernel == 1:
+            return hl.unsafe_promise_clamped(self.clamp(position), 0, self.size - 1)
+        return self.clamp(position)
+
 
 @dataclass(frozen=True)
 class Reversed(Gather):

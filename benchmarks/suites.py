@@ -12,7 +12,8 @@ class Suite:
     name: str
     title: str
     arguments: str
-    """For `hlprims bench`, with `@name` for `--batch benchmarks/shapes/name.txt`."""
+    """For `hlprims bench`, with `@name` for `--batch benchmarks/shapes/name.txt`, and
+    `BLOCKED` for the target's own blocked layout."""
     columns: tuple[tuple[str, int], ...] = COLUMNS
     charted: str = ""
     """Its label in the README's chart, if it is there."""
@@ -80,18 +81,26 @@ DEPTHWISE = [
     Suite(
         f"depthwise-{_slug(name)}{suffix}",
         f"{name.capitalize()}{variant}",
-        f"{op} @depthwise {flags}",
+        f"{op} @depthwise{'3x3' * ('weights' in op)} {flags}",
         columns,
         "Depthwise convolution (oneDNN)" * (name == "forward" and not suffix),
     )
     for name, op in PASSES.items()
     for suffix, variant, flags, columns in [
-        ("", "", f"--layout blocked16 {ONEDNN}", COLUMNS),
-        ("-16", ", batch 16", f"--layout blocked16 --mb 16 {ONEDNN}", WIDEST),
+        ("", "", f"--layout BLOCKED {ONEDNN}", COLUMNS),
+        ("-16", ", batch 16", f"--layout BLOCKED --mb 16 {ONEDNN}", WIDEST),
         ("-last", ", both channels-last", "--peer onednn-channels-last", WIDEST),
         ("-plain", ", plain data", "--layout plain --peer torch", WIDEST),
     ]
 ]
+DEPTHWISE.append(
+    Suite(
+        "depthwise-every-kernel",
+        "Backward weights, with 5x5 and 7x7",
+        f"conv_backward_weights @depthwise --layout BLOCKED {ONEDNN}",
+        WIDEST,
+    )
+)
 
 POOLING = [
     *(

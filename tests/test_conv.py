@@ -184,3 +184,8 @@ X, W = integers(1, 4, 6, 6), integers(8, 4, 3, 3)
 def test_bad_arguments(arguments, options, error, message):
     with pytest.raises(error, match=message):
         hp.conv(*arguments, **options)
+
+
+@pytest.mark.parametrize("text", ["ic24oc24ih2kh1ph2", "ic8oc16id2kd1pd1iw30kw1pw1"])
+def test_one_tap_on_a_padded_axis(text):
+    check("conv", text)
