@@ -6,6 +6,7 @@ and from one call to the next. One that PyTorch sees has new memory, since a vie
 
 import collections
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
@@ -29,6 +30,8 @@ Array = NDArray[Any]
 Values = dict[Hashable, Any]
 """A node's tensor under the node, and its array under the node and a layout."""
 
+MAX_VIEWS = 10_000
+
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _SEE_STRIDES = ("as_strided", "as_strided_scatter", "sym_stride", "view_as_complex", "view")
 """Of "view", only the change of type is left once the others have become reshapes."""
@@ -39,18 +42,25 @@ class Workspace:
 
     def __init__(self) -> None:
         self.buffers: dict[int, Array] = {}
-        self.views: dict[Hashable, Array] = {}
+        self.known: dict[Hashable, Any] = {}
+        """Views of the buffers, and calls on those views."""
 
     def view(self, kernel: "_Kernel", leading: tuple[int, ...]) -> Array:
+        view: Array | None = self.known.get((kernel, leading))
+        if view is not None:
+            return view
         assert kernel.buffer is not None
-        size = math.prod(leading + kernel.trailing)
+        shape = leading + kernel.trailing
+        size = math.prod(shape)
         if kernel.buffer not in self.buffers or self.buffers[kernel.buffer].size < size:
-            self.buffers[kernel.buffer] = _allocate(size)
-            self.views.clear()
-        elif len(self.views) > 10_000:
-            self.views.clear()
-        view = kernel.shaped(self.buffers[kernel.buffer][:size], leading)
-        self.views[kernel, leading] = view
+            # PyTorch starts its memory on a cache line, and NumPy does not.
+            memory = torch.empty(size, dtype=torch.float32, device="cpu")
+            self.buffers[kernel.buffer] = tensors.array_of(memory)
+            self.known.clear()
+        elif len(self.known) > MAX_VIEWS:
+            self.known.clear()
+        stored = self.buffers[kernel.buffer][:size].reshape([shape[axis] for axis in kernel.order])
+        view = self.known[kernel, leading] = stored.transpose(tensors.inverse(kernel.order))
         return view
 
 
@@ -80,21 +90,44 @@ class _Kernel:
     def __call__(self, values: Values, workspace: Workspace) -> Array:
         arrays = [*map(values.__getitem__, self.reads)]
         leading = arrays[0].shape[: self.lead]
-        if self.buffer is None:
-            out = self.shaped(_allocate(math.prod(leading + self.trailing)), leading)
-        elif (out := workspace.views.get((self, leading))) is None:  # type: ignore[assignment]
-            out = workspace.view(self, leading)
+        out = None if self.buffer is None else workspace.view(self, leading)
         if self.lead == 1:
-            self.plan(*arrays, out=out)
+            result: Array = self.plan(*arrays, out=out)
         else:
-            *rows, out_rows = (array.reshape(-1, array.shape[-1]) for array in (*arrays, out))
-            self.plan(*rows, out=out_rows)
-        return out
+            rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
+            result = self.plan(*rows, out=out if out is None else out.reshape(-1, *self.trailing))
+            result = result.reshape(leading + self.trailing) if out is None else out
+        return result
 
-    def shaped(self, memory: Array, leading: tuple[int, ...]) -> Array:
-        shape = leading + self.trailing
-        stored = memory.reshape([shape[axis] for axis in self.order])
-        return stored.transpose(tensors.inverse(self.order))
+
+class _Stretch:
+    """Runs consecutive kernels that read and write only the workspace.
+
+    Their arrays are the same from call to call, so they are looked up once. That matters, since
+    the interpreter runs from a cold cache after every kernel.
+    """
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        made = {step.result for step in steps}
+        self.reads = [*dict.fromkeys(r for step in steps for r in step.reads if r not in made)]
+
+    def __call__(self, values: Values, workspace: Workspace) -> Array:
+        key = (self, *[id(values[read]) for read in self.reads])
+        if known := workspace.known.get(key):
+            calls, results = known
+            for plan, arrays, out in calls:
+                plan(*arrays, out=out)
+        else:
+            calls, results = [], {}
+            for step in self.steps:
+                assert isinstance(step.run, _Kernel)
+                out = values[step.result] = results[step.result] = step.run(values, workspace)
+                calls.append((step.run.plan, [values[read] for read in step.reads], out))
+            workspace.known[key] = calls, results
+        values.update(results)
+        last: Array = out
+        return last
 
 
 class Program:
@@ -106,6 +139,7 @@ class Program:
         kernels = dict(zip(layers, map(_Kernel, layers, _planned(layers, plans)), strict=True))
         self.steps = _live(_steps(capture, kernels, reasons))
         _assign_buffers(self.steps)
+        self._joined = list(_joined(self.steps))
         needed = {read for step in self.steps for read in step.reads}
         self._attributes = {
             node: capture.attribute(node)
@@ -121,7 +155,7 @@ class Program:
         except IndexError:
             workspace = Workspace()
         values: Values = self._attributes | dict(zip(self.capture.inputs, inputs, strict=True))
-        for step in self.steps:
+        for step in self._joined if seconds is None else self.steps:
             start = 0 if seconds is None else time.perf_counter()
             values[step.result] = step.run(values, workspace)
             for key in step.last_reads:
@@ -218,6 +252,18 @@ def _assign_buffers(steps: Sequence[Step]) -> None:
         free += map(held.pop, dying)
 
 
+def _joined(steps: Sequence[Step]) -> Iterable[Step]:
+    """Yield the steps, with each stretch as one."""
+    kernels = {step.result: step.run for step in steps if isinstance(step.run, _Kernel)}
+    inside = {key for key, k in kernels.items() if k.buffer is not None and k.lead == 1}
+    for closed, group in itertools.groupby(steps, lambda s: inside >= {s.result, *s.reads}):
+        if closed:
+            stretch = _Stretch(list(group))
+            yield Step(stretch, stretch.steps[-1].result, stretch.reads)
+        else:
+            yield from group
+
+
 def _operation(function: Callable[..., Any], node: Node, values: Values, _: Workspace) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     return function(*args, **kwargs)
@@ -236,8 +282,3 @@ def _results(node: Node, orders: Sequence[Order | None], values: Values, _: Work
     """Lay the results out as the model does, since the caller may take a view of them."""
     results = zip(map_arg(node.args[0], values.__getitem__), orders, strict=True)
     return [value if order is None else tensors.arranged(value, order) for value, order in results]
-
-
-def _allocate(size: int) -> Array:
-    """PyTorch's allocator starts its memory on a cache line, and NumPy's does not."""
-    return tensors.array_of(torch.empty(size, dtype=torch.float32, device="cpu"))

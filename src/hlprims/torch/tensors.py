@@ -34,6 +34,8 @@ def inverse(order: Order) -> Order:
 
 def arranged(tensor: Tensor, order: Order) -> Tensor:
     """Return the tensor if it is dense in this layout, and else a copy that is."""
+    if order == plain(len(order)):
+        return tensor.contiguous()
     stored = tensor.permute(order)
     return tensor if stored.is_contiguous() else stored.contiguous().permute(inverse(order))
 
@@ -47,5 +49,5 @@ def array_of(tensor: Tensor) -> NDArray[Any]:
     if tensor.dtype == torch.bfloat16:
         array = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     else:
-        array = tensor.numpy(force=True)
+        array = tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
     return array
