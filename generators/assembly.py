@@ -67,7 +67,9 @@ def hottest(assembly: str) -> InnerLoop:
         block, repeats, depth = found
         products = max(len(block.multiplies), block.fmas)
         work = products + sum(bool(_VECTOR.search(line)) for line in block.instructions) / 8
-        return work**2 / len(block.instructions) * (1 + depth) * (4 if repeats else 1)
+        # Past a register tile's worth, length says nothing: Winograd's transforms are the longest.
+        density = work / len(block.instructions)
+        return min(work, 64) * density**3 * (1 + depth) * (4 if repeats else 1)
 
     return max(_blocks(assembly), key=heat, default=(InnerLoop(()), False, 0))[0]
 

@@ -1,7 +1,7 @@
 """Plots of results. Each draws on `ax` or on a new figure, and returns the axes."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,10 +77,13 @@ def bars(
     return ax
 
 
-def roofline(results: Iterable[Result], by: str = "label", ax: Any = None) -> Any:
+def roofline(
+    results: Iterable[Result] | Mapping[str, Result], by: str = "label", ax: Any = None
+) -> Any:
     """Place results under the FMA peak, and under the speed of copies of three sizes."""
-    listed = _listed(results)
+    listed = _listed(results.values() if isinstance(results, Mapping) else results)
     one_of("by", by, listed[0].record())
+    labels = list(results) if isinstance(results, Mapping) else [r.record()[by] for r in listed]
     if any(result.threads != get_num_threads() for result in listed):
         raise ValueError("the roofs are measured now, so set the threads to those of the results")
     ax = ax or _axes(9, max(4.5, 1.5 + 0.22 * len(listed)))
@@ -93,7 +96,7 @@ def roofline(results: Iterable[Result], by: str = "label", ax: Any = None) -> An
         ax.plot(span, roof, style, color="grey", label=f"copy of {name}: {speed:.0f} GB/s")
     ax.axhline(top.peak_gflops, color="black", label=f"FMA peak: {top.peak_gflops:.0f} GFLOP/s")
     for i, result in enumerate(listed):
-        marker, label = "os^Dv<>"[i % 7], _plain(result.record()[by])
+        marker, label = "os^Dv<>"[i % 7], _plain(labels[i])
         ax.plot(result.intensity, result.gflops, marker, label=label, mfc="none", mew=1.6)
     ax.set(xscale="log", yscale="log", xlim=(span[0], span[-1]))
     ax.set(xlabel="intensity (operations per byte)", ylabel="speed (10⁹ operations per second)")
