@@ -192,5 +192,8 @@ def test_explain(capsys, tmp_path):
     mine = ["--function", f"{tmp_path}/mine.py:plain", "--show", "loop_nest"]
     assert main(["explain", "conv", "mb1ic2iw8oc2kw3", *mine]) == 0
     assert "unrolled c" in capsys.readouterr().out
+    (tmp_path / "mine.py").write_text("def plain(stages:")
+    assert main(["explain", "conv", "mb1ic2iw8oc2kw3", *mine]) == 2
+    assert "raised SyntaxError" in capsys.readouterr().err
     assert main(["explain", "gemm", "8x8:8x8", "--knob", "rows=many"]) == 2
     assert "rows must be an int" in capsys.readouterr().err

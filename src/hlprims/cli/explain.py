@@ -29,6 +29,15 @@ def _add_flags(command: argparse.ArgumentParser, _: Primitive) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    try:
+        return _explain(arguments)
+    except (ArithmeticError, AttributeError, ImportError, LookupError, NameError, SyntaxError) as e:
+        if not arguments.function:
+            raise
+        raise ValueError(f"{arguments.function} raised {type(e).__name__}: {e}") from None
+
+
+def _explain(arguments: argparse.Namespace) -> int:
     cases = problems.read_cases(arguments)
     custom = _function(arguments.function) if arguments.function else None
     for i, case in enumerate(cases):
