@@ -45,8 +45,7 @@ def direct(
 
     across = replace(across, padded=across.padded or overhang)
     maps = inputs[problem.inputs[0].name]
-    column = across.guarded(x) if skip_columns else across.clamp(x)
-    cell = maps[column * across.step, y * down.step, z * deep.step, c, n]
+    cell = maps[across.clamp(x) * across.step, y * down.step, z * deep.step, c, n]
     zeros = across.padded and not skip_columns
     source[x, y, z, c, n] = hl.select(across.inside(x), hl.likely(cell), 0.0) if zeros else cell
 
@@ -55,7 +54,7 @@ def direct(
     accumulator[x, phase, y, z, c, g, n] = 0.0
     accumulator[x, phase, y, z, c, g, n] += (
         inputs["w"][kx, ky, kz, *channels, g]
-        * source[ix, down.guarded(iy), deep.guarded(iz), g * conv.group_inputs + ic, n]
+        * source[ix, down.clamp(iy), deep.clamp(iz), g * conv.group_inputs + ic, n]
     )
     sums[x, phase, y, z, c, g, n] = accumulator[x, phase, y, z, c, g, n]
 

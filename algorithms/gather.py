@@ -30,7 +30,14 @@ class Gather:
 
     def reads(self, output: hl.Expr, tap: hl.Expr, bounded: bool = True) -> list[hl.Expr]:
         """Return the conditions for a tap to count. Unless `bounded`, padding counts."""
-        return [self.inside(self.position(output, tap))] if bounded and self.padded else []
+        if not (bounded and self.padded):
+            return []
+        position = self.position(output, tap)
+        if self.slide.axis.kernel == 1:
+            # Halide would learn the output's range from a plain comparison, drop the clamp on the
+            # position as needless, and then find it out of bounds.
+            return [hl.u32(position) < hl.u32(self.size)]
+        return [self.inside(position)]
 
     def inside(self, position: hl.Expr) -> hl.Expr:
         return (position >= 0) & (position < self.size)
@@ -38,13 +45,6 @@ class Gather:
     def clamp(self, position: hl.Expr) -> hl.Expr:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
         return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
-
-    def guarded(self, position: hl.Expr) -> hl.Expr:
-        """The same under the conditions of `reads`. With one tap, Halide would drop the clamp as
-        needless there, and then find the position out of bounds."""
-        if self.padded and self.slide.axis.kernel == 1:
-            return hl.unsafe_promise_clamped(self.clamp(position), 0, self.size - 1)
-        return self.clamp(position)
 
 
 @dataclass(frozen=True)
