@@ -15,7 +15,7 @@ _ALWAYS = {
 }
 hypothesis.settings.register_profile(
     "quick",
-    max_examples=int(os.environ.get("N", 4)),
+    max_examples=4,
     derandomize=True,
     phases=[hypothesis.Phase.generate],
     **_ALWAYS,

@@ -4,11 +4,14 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
+import halide as hl
 import pytest
 
-from hlprims import cli
+from hlprims import algorithms, cli
+from hlprims.algorithms import base
 
 PINNED = Path(__file__).parent / "data/api.txt"
 MODULES = ["hlprims", "hlprims.post", "hlprims.schedules", "hlprims.explore"]
@@ -45,9 +48,20 @@ def flags_of(parser, command="hlprims"):
                 yield from flags_of(child, f"{command}/{name}")
 
 
+def stages():
+    """Yield what a user's own schedule function names."""
+    variables = [name for name, value in vars(base).items() if isinstance(value, hl.Var)]
+    yield base.__name__, variables
+    for found in pkgutil.iter_modules(algorithms.__path__):
+        module = importlib.import_module(f"hlprims.algorithms.{found.name}")
+        for name, kind in inspect.getmembers(module, inspect.isclass):
+            if issubclass(kind, base.Stages) and kind.__module__ == module.__name__:
+                yield f"{module.__name__}.{name}", [f".{f.name}" for f in dataclasses.fields(kind)]
+
+
 def surface(of_torch):
     pairs = [pair for m in (TORCH_MODULES if of_torch else MODULES) for pair in surface_of(m)]
-    pairs += [] if of_torch else flags_of(cli.parser())
+    pairs += [] if of_torch else [*flags_of(cli.parser()), *stages()]
     return {name: [i.replace(" ", "") for i in items if i != "--help"] for name, items in pairs}
 
 

@@ -95,3 +95,8 @@ def test_mistakes_get_one_line_and_status_2(arguments, message, capsys):
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_bench_in_sequence_counts_repeats(capsys):
+    assert main(["bench", "conv", f'{SMALL}n"a*3"', SMALL, "--sequence", "--seconds", "0"]) == 0
+    assert "4 layers in sequence" in capsys.readouterr().out
