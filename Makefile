@@ -1,7 +1,7 @@
 # Every target sets up what it needs, in .venv and .peers.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := .ci algorithms benchmarks examples generators schedules src tests setup.py
+SOURCE := .ci algorithms benchmarks examples generators notebooks schedules src tests setup.py
 
 .PHONY: demo test test-torch soak api lint wheel notebooks check-notebooks classify bench clean
 
