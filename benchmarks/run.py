@@ -35,6 +35,7 @@ SCRIPTS = {
 def output_of(arguments: list[str]) -> Any:
     # A forced core type would keep OpenBLAS from its best kernels.
     env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    env["HLPRIMS_TUNING_LOG"] = os.devnull  # the page is about the default rules
     return json.loads(subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=env))
 
 

@@ -96,7 +96,8 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
 def _fill_ring(func: hl.Func, knobs: PoolSchedule, pool: Pool, target: Target) -> None:
     # This is the whole axis. Shifting inwards shows Halide that no channel past it is read. A last
     # block may have fewer channels than it has room for, and must be filled from its start.
-    lanes, tail = knobs.lanes(pool, target), ROUND_UP if pool.layout in CHANNEL_BLOCKS else SHIFT
+    lanes, short = knobs.lanes(pool, target), pool.channels % CHANNEL_BLOCKS.get(pool.layout, 1)
+    tail = ROUND_UP if short else SHIFT
     func.split(c, sheet, c, knobs.sheet(pool, target), tail).never_partition_all()
     if not knobs.along_rows:
         func.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes)

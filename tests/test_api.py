@@ -25,7 +25,8 @@ def parameters(function):
     for place, p in enumerate(inspect.signature(function).parameters.values()):
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         position = f"{place}:" if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) else ""
-        yield f"{position}{stars}{p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
+        default = "=..." if inspect.isfunction(p.default) else f"={p.default!r}"
+        yield f"{position}{stars}{p.name}{'' if p.default is p.empty else default}"
 
 
 def surface_of(module):

@@ -168,6 +168,9 @@ class PoolSchedule(Knobs):
             if deep:
                 fitting = target.l2_bytes // 2 // (tile_bytes * columns * deep)
                 rows = even_part(height, max(fitting, 4 * down))
+        elif pool.backward and pool.window[1].kernel > pool.window[1].stride:
+            # The next row reads the same gradients, so writing this one must not evict them.
+            columns = even_part(columns, max(target.l1_bytes // 2 // (tile_bytes * span), 8))
         task = replace(self, span=span, columns=columns, rows=rows, planes=depth)
 
         # A task that fills a ring starts with rows that its neighbour reduces too.

@@ -100,7 +100,7 @@ class WinogradSchedule(Knobs):
         conv = problem.forward
         bands = [b for tile in _tiles(conv) for b in cls(*tile, 1, 1)._bands(conv, target)]
         candidates = (
-            replace(band, tiles=tiles, vectors=vectors)
+            replace(band, tiles=tiles, vectors=vectors, unroll=2 if target.fma else 1)
             for band in bands
             for vectors in range(1, 5)
             for tiles in range(2, 9)

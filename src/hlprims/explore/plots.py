@@ -126,7 +126,7 @@ def _axes(width: float, height: float) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError:
-        raise ImportError('plots need matplotlib: pip install "hlprims[explore]"') from None
+        raise ImportError("plots need matplotlib: pip install matplotlib") from None
     return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
 
 
