@@ -18,6 +18,11 @@ NETWORKS = {
     "vgg16": "VGG-16",
     "mobilenet_v2": "MobileNetV2",
 }
+OTHER_CASES = {
+    "alternating": "Mapped and unmapped layers in turn",
+    "training": "ResNet-18's training step, batch 16",
+    "compile": "`optimize` on ResNet-50, empty cache",
+}
 LOSS = 0.85
 """A layer below this is named on the page."""
 
@@ -61,10 +66,10 @@ def draw_chart(results: Results, path: Path) -> None:
             bars[f"{NETWORKS[record['case']]} (OpenVINO, ONNX Runtime)"] = record["ratio"]
     figure = Figure(figsize=(7.5, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(bars), list(bars.values()), color="#3b75af"), fmt=" %.2fx")
+    drawn = axes.barh(list(bars), list(bars.values()), color="#3b75af")
+    axes.bar_label(drawn, fmt="%.2fx", label_type="center", color="white")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_xlabel(f"Speed over the faster peer in brackets (float32, {_heading(*column)})")
-    axes.margins(x=0.12)
+    axes.set_xlabel(f"Speed over the faster peer in brackets\nfloat32, {_heading(*column)}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hlprims"}):
@@ -93,7 +98,7 @@ def _networks(results: Results) -> Iterable[list[str]]:
     for record, threads in sorted(records, key=lambda pair: cases.index(pair[0]["case"])):
         times = ", ".join(f"{name} {ms:.1f}" for name, ms in record["ms"].items())
         ratio = f"{record['ratio']:.2f}" if "ratio" in record else ""
-        yield [NETWORKS.get(record["case"], record["case"].capitalize()), threads, ratio, times]
+        yield [(NETWORKS | OTHER_CASES)[record["case"]], threads, ratio, times]
 
 
 def _changing_sizes(results: Results) -> Iterable[list[str]]:
@@ -110,7 +115,7 @@ def _losses(results: Results) -> Iterable[list[str]]:
             runs = [(results.get(key(suite, *column), {}), column) for column in suite.columns]
             found, column = min(runs, key=lambda run: run[0].get("least", 1))
             if found.get("least", 1) < LOSS:
-                name = f"{table.capitalize()}: {suite.title.lower()}"
+                name = f"{table}: {suite.title.lower()}"
                 yield [name, _heading(*column), f"`{found['worst']}`", f"{found['least']:.2f}"]
 
 
