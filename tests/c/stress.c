@@ -52,5 +52,6 @@ int main(void) {
     for (intptr_t i = 0; i < CALLERS; i++)
         assert(pthread_create(&callers[i], NULL, caller, (void *)i) == 0);
     for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
+    caller(NULL); /* leave workers that hold scratch, for the exit to clean up */
     return 0;
 }

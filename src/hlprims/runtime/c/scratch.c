@@ -30,7 +30,8 @@ __attribute__((constructor)) static void start(void) {
     can_keep = pthread_key_create(&kept, free_all) == 0;
 }
 
-__attribute__((destructor)) static void stop(void) {
+/* Run after the pool's, whose workers need the key to free their blocks as they end. */
+__attribute__((destructor(101))) static void stop(void) {
     if (!can_keep) return;
     can_keep = 0;
     free_all(pthread_getspecific(kept));
