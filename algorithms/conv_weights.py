@@ -1,6 +1,5 @@
 """The gradients of convolution for its weights and its bias."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,6 +42,7 @@ def direct(
     inputs: Inputs,
     box: Sequence[int],
     shares: Sequence[int],
+    runs: Sequence[int],
     skip_columns: bool,
     zeros: bool,
 ) -> WeightsStages:
@@ -62,9 +62,9 @@ def direct(
     (sx, across), (sy, down), (sz, deep) = (s.thinned() for s in (across, down, deep))
     zeros = zeros and across.padded
     column = across.clamp(x) if zeros else x
-    cell = inputs["x"][column * sx, y * sy, z * sz, channel(i, conv.group_inputs), n]
+    cell = inputs["x"][column * sx, y * sy, z * sz, channel(i, conv.group_inputs, runs[0]), n]
     source[i, x, y, z, n, g] = hl.select(across.inside(x), cell, 0.0) if zeros else cell
-    errors[o, x, y, z, n, g] = inputs["dy"][x, y, z, channel(o, conv.group_outputs), n]
+    errors[o, x, y, z, n, g] = inputs["dy"][x, y, z, channel(o, conv.group_outputs, runs[1]), n]
 
     ix, iy, iz = across.position(ox, kx), down.position(oy, ky), deep.position(oz, kz)
     if across.padded and not zeros:
@@ -99,12 +99,10 @@ def output_sizes(conv: ConvBackwardWeights, inputs: Inputs) -> list[Size]:
     return [*sizes[::-1], inputs.size("mb", conv.batch)]
 
 
-def channel(within: hl.Var, per_group: int) -> hl.Expr:
-    """Return a channel of group `g`. A tile that overhangs the group repeats its last few."""
-    run = math.gcd(per_group, 16) if per_group % 4 == 0 else 1
-    return (
-        g * per_group + hl.min(hl.likely(within // run), per_group // run - 1) * run + within % run
-    )
+def channel(within: hl.Var, per_group: int, run: int) -> hl.Expr:
+    """Return a channel of group `g`. A tile that overhangs the group repeats its last `run`."""
+    first = hl.min(hl.likely(within // run), per_group // run - 1) * run
+    return g * per_group + first + within % run
 
 
 def ungrouped(conv: ConvBackwardWeights, grouped: hl.Func) -> hl.Func:

@@ -143,6 +143,7 @@ def weights(
     tile: tuple[int, int],
     box: Sequence[int],
     shares: Sequence[int],
+    runs: Sequence[int],
 ) -> WinogradWeightsStages:
     """The gradient for the weights, summed a `box` of tiles at a time."""
     accumulator = hl.Func("accumulator")
@@ -150,8 +151,8 @@ def weights(
     along_x = transforms(width, across.axis.kernel)
     along_y = transforms(height, down.axis.kernel)
 
-    cell = _padded(inputs["x"], (across.size, down.size), channel(i, conv.in_channels), n)
-    error = _padded(inputs["dy"], (across.out, down.out), channel(o, conv.out_channels), n)
+    cell = _padded(inputs["x"], (across.size, down.size), channel(i, conv.in_channels, runs[0]), n)
+    error = _padded(inputs["dy"], (across.out, down.out), channel(o, conv.out_channels, runs[1]), n)
     left, top = x * width, y * height
     patch = _transform(
         *("patch", along_x.patch, along_y.patch, (i, x, y, n, g)),

@@ -11,8 +11,6 @@ parallel for each task: a span of input channels by one of output channels, and 
 add up the shares, if there are several
 """
 
-import math
-
 import halide as hl
 
 from hlprims.algorithms.base import c, g, n, x, y, z
@@ -21,7 +19,7 @@ from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, i, kx, ky
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry
 from hlprims.problems.tensor import CHANNEL_BLOCKS
 from hlprims.schedules import loops
-from hlprims.schedules.knobs.conv_weights import ChunkedTiles, ConvWeightsSchedule
+from hlprims.schedules.knobs.conv_weights import ChunkedTiles, ConvWeightsSchedule, channel_run
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
@@ -120,8 +118,8 @@ def distribute(
 
 def copy_lanes(channels: int, conv: ConvGeometry, target: Target) -> int:
     """Return the most channels that can be read as one vector, wherever a tile starts."""
-    lanes = _lanes(channels, conv, target)
-    return math.gcd(channels, lanes) if channels % 4 == 0 else lanes
+    lanes, run = _lanes(channels, conv, target), channel_run(channels)
+    return min(lanes, run) if run > 1 else lanes
 
 
 def _copy(maps: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Target) -> None:

@@ -68,11 +68,12 @@ class ChunkedTiles(Knobs):
     def registers(self, conv: ConvBackwardWeights) -> int:
         return self.vectors * self.channels + min(self.vectors, self.channels) + 1
 
-    def cuts(self, height: int) -> dict[str, Any]:
+    def cuts(self, conv: ConvBackwardWeights, height: int) -> dict[str, Any]:
         """Return the algorithm's arguments that cut up a sum over maps of this height."""
         across, down = (1, self.shares) if height > self.rows else (self.shares, 1)
         box = (self.columns, self.rows, 1, self.images)
-        return {"box": box, "shares": (across, down, 1, self.lots)}
+        runs = (channel_run(conv.group_inputs), channel_run(conv.group_outputs))
+        return {"box": box, "shares": (across, down, 1, self.lots), "runs": runs}
 
     def check(self, problem: ConvBackwardWeights, target: Target) -> None:
         tile = f"{self.vectors} vectors by {self.channels} channels"
@@ -136,7 +137,7 @@ class ConvWeightsSchedule(ChunkedTiles):
 
     def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
         padding = {"skip_columns": not self.whole_rows, "zeros": self.whole_rows or self.copy_input}
-        return self.cuts(problem.window[-2].out) | padding
+        return self.cuts(problem, problem.window[-2].out) | padding
 
     @classmethod
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
@@ -186,3 +187,8 @@ class ConvWeightsSchedule(ChunkedTiles):
             if not sides or not (large or knobs.tasks(conv) * lots < TASKS // 2):
                 return knobs
             spans[sides[0]] = round_up(spans[sides[0]] // 2, steps[sides[0]])
+
+
+def channel_run(channels: int) -> int:
+    """Return the channels that stay together past the end of a group, so that they load as one."""
+    return math.gcd(channels, 16) if channels % 4 == 0 else 1

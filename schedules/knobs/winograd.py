@@ -165,7 +165,7 @@ class WinogradWeightsSchedule(ChunkedTiles):
 
     def variant(self, problem: ConvBackwardWeights) -> dict[str, Any]:
         down, _ = _grid(self.height, self.width, problem)
-        return {"tile": (self.height, self.width), **self.cuts(down)}
+        return {"tile": (self.height, self.width), **self.cuts(problem, down)}
 
     def check(self, problem: ConvBackwardWeights, target: Target) -> None:
         _check_tile(self.height, self.width, problem)
