@@ -15,9 +15,11 @@ test: .venv/with-dev
 test-torch: .venv/with-test-torch
 	$(BIN)/pytest -n auto --dist loadfile -m torch
 
-# Hours of new random problems and inputs.
+# Thousands of random problems, and of damaged files. `make soak SEEDS=500:1000` draws others.
+SEEDS ?= 0:500
 soak: .venv/with-dev
-	$(BIN)/pytest -n auto --hypothesis-profile soak tests/test_properties.py tests/test_parsers.py
+	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
+		tests/test_properties.py tests/test_parsers.py
 
 # Pins whatever has become public. It refuses if anything has gone.
 api: .venv/with-test-torch

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hlprims.problems.notation import read_batch
+from hlprims.cli.batch_files import Reader
 
 KERNEL = """
 [[kernel]]
@@ -20,8 +20,10 @@ post = ["relu"]
 
 
 def main() -> None:
-    layers = read_batch(Path(__file__).parent / "shapes/resnet50.txt")
-    kernels = [KERNEL.format(number=number, problem=text) for number, text in layers]
+    layers = Reader("conv").read(Path(__file__).parent / "shapes/resnet50.txt")
+    kernels = [
+        KERNEL.format(number=number, problem=line.text) for number, line in enumerate(layers)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         spec = Path(folder, "kernels.toml")
         spec.write_text('name = "resnet50"\n' + "".join(kernels))

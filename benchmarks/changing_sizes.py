@@ -11,9 +11,10 @@ from pathlib import Path
 
 import hlprims as hp
 from hlprims import kernels
+from hlprims.cli.batch_files import Reader
 from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial, job_for
-from hlprims.problems.notation import Layer, read_batch
+from hlprims.problems.notation import Layer
 from hlprims.registry.recipe import Recipe
 
 LEAST_MAP = 28
@@ -23,12 +24,12 @@ def main(primitive: str, shapes: str, *settings: str) -> None:
     options = dict(setting.split("=", 1) for setting in settings)
     isa = options.pop("isa", None)
     pairs = {}
-    for _, line in read_batch(Path(shapes)):
-        fixed = replace(Recipe.described(primitive, options | {"problem": line}), isa=isa)
+    for line in Reader(primitive).read(Path(shapes)):
+        fixed = replace(Recipe.described(primitive, options | {"problem": line.text}), isa=isa)
         maps = [t for t in fixed.problem.inputs + fixed.problem.outputs if "ow" in t.labels]
         if all(tensor.shape[-1] >= LEAST_MAP for tensor in maps):
             general = replace(fixed, problem=fixed.problem.with_dynamic_sizes())
-            pairs[Layer.parse(line).name] = fixed, general
+            pairs[Layer.parse(line.text).name] = fixed, general
     list(kernels.compile_all(job_for(recipe) for pair in pairs.values() for recipe in pair))
 
     hp.set_num_threads(1)

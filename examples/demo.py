@@ -5,10 +5,11 @@ from pathlib import Path
 
 import hlprims as hp
 from hlprims import kernels
+from hlprims.cli.batch_files import Reader
 from hlprims.cli.display import print_table, progress
 from hlprims.measure.bench import bench
 from hlprims.measure.trial import Trial
-from hlprims.problems.notation import Layer, read_batch
+from hlprims.problems.notation import Layer
 from hlprims.registry import PRIMITIVES
 from hlprims.registry.recipe import Recipe, host_target
 from hlprims.runtime import cpu
@@ -19,7 +20,7 @@ TARGETS = ("sse41", "avx2", "avx512")
 
 def main() -> None:
     conv = PRIMITIVES["conv"]
-    layers = [Layer.parse(line) for _, line in read_batch(SHAPES)]
+    layers = [Layer.parse(line.text) for line in Reader("conv").read(SHAPES)]
     problems = [conv.problem(layer.text, bias=True, post=["relu"]) for layer in layers]
     jobs = {
         isa: [conv.job(p, host_target(isa), constants=conv.weights) for p in problems]

@@ -12,6 +12,7 @@ from hlprims.algorithms.base import Inputs, Stages
 from hlprims.generators import storage
 from hlprims.problems.tensor import Tensor
 from hlprims.registry.job import Job
+from hlprims.runtime import linker
 from hlprims.schedules.loops import Output
 
 # The runtime is ours, errors go to the caller's record, and a batch may pass 2^31 elements.
@@ -89,9 +90,12 @@ def emit(job: Job, name: str, kind: str = "object") -> bytes:
         with open(os.memfd_create(name), "rb") as file:
             path = f"/proc/self/fd/{file.fileno()}"
             scheduled(job).module(name).compile({getattr(hl.OutputFileType, kind): path})
-            return file.read()
+            code = file.read()
     except hl.HalideError as error:
         raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
+    if kind == "object":
+        linker.check_symbols(code)
+    return code
 
 
 def _overread_axes(tensor: Tensor, job: Job) -> list[int]:

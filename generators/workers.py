@@ -9,36 +9,53 @@ import pickle
 import queue
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from hlprims.registry.job import Job
+from hlprims.runtime import _native
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; import hlprims.generators.worker as w; w.serve()"
 
 
-def emit_all(work: Sequence[tuple[Job, str]], processes: int) -> Iterator[tuple[int, bytes]]:
-    """Compile each job as the function named beside it. Yield indices and objects as they come."""
-    idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+class Workers(ThreadPoolExecutor):
+    """A thread for each core. Work that is submitted calls `emit`, which finds it a process."""
 
-    def emit(index: int) -> tuple[int, bytes]:
-        worker = idle.get()
+    def __init__(self) -> None:
+        super().__init__(_native.usable_cores())
+        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._starting, self._is_open = threading.Lock(), True
+
+    def __exit__(self, *_: object) -> None:
+        with self._starting:
+            self._is_open = False
+        for process in self._processes:
+            process.kill()
+        self.shutdown(cancel_futures=True)
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                process.communicate()
+
+    def emit(self, job: Job, name: str) -> bytes:
+        """Return the object code of the job, as the function `name`."""
         try:
-            return index, _ask(worker, *work[index])
+            process = self._idle.get_nowait()
+        except queue.Empty:
+            process = self._start()
+        try:
+            return _ask(process, job, name)
         finally:
-            idle.put(worker)
+            self._idle.put(process)
 
-    with contextlib.ExitStack() as stack:
-        threads = ThreadPoolExecutor(processes)
-        stack.callback(threads.shutdown, cancel_futures=True)
-        for _ in range(min(processes, len(work))):
-            command = [sys.executable, "-c", _START, *map(str, sys.path)]
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            stack.enter_context(worker)
-            stack.callback(worker.kill)
-            idle.put(worker)
-        for done in as_completed([threads.submit(emit, i) for i in range(len(work))]):
-            yield done.result()
+    def _start(self) -> "subprocess.Popen[bytes]":
+        command, pipe = [sys.executable, "-c", _START, *map(str, sys.path)], subprocess.PIPE
+        with self._starting:
+            if not self._is_open:
+                raise RuntimeError("compiling was interrupted")
+            self._processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe))
+            _native.unbind(self._processes[-1].pid)
+            return self._processes[-1]
 
 
 def _ask(worker: "subprocess.Popen[bytes]", job: Job, name: str) -> bytes:

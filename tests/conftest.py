@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-# An example costs a compile. The quick profile repeats a few; `make soak` asks for the other.
+# The quick profile repeats the same examples; `make soak` asks for the other.
 _ALWAYS = {
     "deadline": None,
     "database": None,

@@ -56,13 +56,49 @@ def test_any_writable_array_can_be_out(name):
     assert_array_equal(out, Y)
 
 
+@pytest.mark.parametrize("name", ["buffer", "dlpack"])
+def test_another_librarys_memory_can_be_out(name):
+    out = nans(*Y.shape)
+    hp.conv(X, W, out=DISGUISES[name](out))
+    assert_array_equal(out, Y)
+
+
+def test_an_out_that_only_gives_copies_is_refused():
+    class OnDisk:
+        def __array__(self, dtype=None, copy=None):
+            return nans(*Y.shape)
+
+    with pytest.raises(TypeError, match="this OnDisk gives only a copy"):
+        hp.conv(X, W, out=OnDisk())
+
+
+def test_masked_elements_are_refused():
+    with pytest.raises(TypeError, match="x has masked elements"):
+        hp.conv(np.ma.masked_less(X, 0), W)
+
+
+@pytest.mark.torch
+def test_tensors_that_numpy_cannot_import():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([[[1.0, 2, 4, 3]]])
+    out = torch.full((1, 1, 2), torch.nan, dtype=torch.bfloat16)
+    hp.max_pool(x.bfloat16(), 2, out=out)
+    assert out.tolist() == [[[2, 4]]]
+
+    negated = torch.complex(x, x).conj().imag
+    assert hp.max_pool(negated, 2).tolist() == [[[-1, -3]]]
+    with pytest.raises(TypeError, match="gives only a copy"):
+        hp.max_pool(x, 1, out=negated)
+
+
 @pytest.mark.parametrize(
     ("out", "error", "message"),
     [
         (nans(2, 8, 3, 5), ValueError, "out has shape"),
         (np.zeros(Y.shape), TypeError, "out is float64"),
         (read_only(nans(*Y.shape)), ValueError, "read-only"),
-        (Y.tolist(), TypeError, "out must be an array"),
+        (Y.tolist(), TypeError, "out must be memory"),
+        (np.lib.stride_tricks.as_strided(nans(1), Y.shape, [0] * 4), ValueError, "share their"),
         (X.ravel()[8 : 8 + Y.size].reshape(Y.shape), ValueError, "out overlaps x"),
     ],
 )

@@ -83,12 +83,24 @@ def test_the_example(programs, name):
 
 
 @pytest.mark.parametrize(
-    ("model", "target"), [("Nehalem", "sse41"), ("Haswell", "avx2"), ("Haswell,-xsave", "sse41")]
+    ("model", "target"),
+    [
+        ("Nehalem", "sse41"),
+        ("Haswell", "avx2"),
+        *((f"Haswell,-{feature}", "sse41") for feature in ("xsave", "movbe", "abm", "popcnt")),
+    ],
 )
 def test_the_example_on_older_cpus(programs, model, target):
     assert (
         run(tool("qemu-x86_64"), "-cpu", model, programs / "edges") == f"target {target}\n{RIGHT}"
     )
+
+
+def test_a_bundle_named_math_does_not_hide_the_systems_header(plans, tmp_path):
+    bundle = hp.build({"turn": plans["turn"]}, tmp_path / "math", targets=[BEST])
+    source = tmp_path / "main.c"
+    source.write_text("#include <math.h>\nint main(void) { return !math_turn || isnan(1.0); }")
+    run("cc", "-Werror", "-Wno-address", "-fsyntax-only", f"-I{bundle}/include", source)
 
 
 def test_a_cpu_without_sse41_gets_an_error_code(programs):

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from support import python
 
+import hlprims as hp
 from hlprims.cli import main
-from hlprims.problems.notation import Layer, read_batch
+from hlprims.cli.batch_files import Reader
+from hlprims.problems.notation import Layer, with_strides_spelled_out
 from hlprims.problems.window import Axis
 from hlprims.registry import PRIMITIVES
 
@@ -24,6 +27,9 @@ SMALL = "mb1ic8ih4oc8kh1"
         ("iw9ow2kw3pw0", [Axis(9, 3, 1, 1, 0, -5)]),
         ("iw8ow4kw1sw2", [Axis(8, 1, 2)]),
         ("_ih7oh7kh7ph3_iw7ow7kw1", [Axis(7, 7, 1, 1, 3, 3), Axis(7)]),
+        ("ih9kh3sh2dh1ph1_iw7kw1", [Axis(9, 3, 2, 2, 1, 1), Axis(7)]),
+        ("id4kd2sd2_ih5kh1", [Axis(4, 2, 2), Axis(5), Axis(5)]),
+        ("iw9kw3pw0pw1", [Axis(9, 3, 1, 1, 1, 1)]),
     ],
 )
 def test_problem_strings(text, window):
@@ -35,13 +41,66 @@ def test_problem_strings(text, window):
 def test_names_and_repeats():
     assert Layer.parse('IC1n"res2/A #1*3"') == Layer("ic1", "res2/A #1", 3)
     assert Layer.parse("ic1_nfirst") == Layer("ic1", "first")
+    for text in ('ic1n"a*3"', 'ic1n"a"*3', "ic1na*3"):
+        assert Layer.parse(text) == Layer("ic1", "a", 3)
+    assert Layer.parse("ic1*3") == Layer("ic1", "ic1", 3)
+
+
+def test_the_keys_of_old_tuning_logs_keep_their_meaning():
+    old = "mb1ic4oc4_ih9oh4kh3sh2ph0_iw7ow3kw3pw0 plain"
+    new = str(PRIMITIVES["conv"].problem("mb1ic4oc4ih9kh3sh2_iw7kw3sw2", layout="plain"))
+    assert with_strides_spelled_out(old) == with_strides_spelled_out(new) == new
+    unstrided = str(PRIMITIVES["conv"].problem("mb1ic4oc4ih9kh3sh2_iw7kw3"))
+    assert with_strides_spelled_out(unstrided) == unstrided
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_batch_files_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "layers.txt"
     path.write_bytes('ic1 # café\r\n\r\n  # all\r\n\tic2n"a#b"\r\n'.encode(encoding))
-    assert list(read_batch(path)) == [(1, "ic1"), (4, 'ic2n"a#b"')]
+    found = [(line.place[-6:], line.text) for line in Reader("conv").read(path)]
+    assert found == [("line 1", "ic1"), ("line 4", 'ic2n"a#b"')]
+
+
+def test_batch_files_with_options_and_other_files(tmp_path):
+    (tmp_path / "inner").write_text("ic3 --batch=outer")
+    (tmp_path / "outer").write_text("--mb=1,4 --dir=FWD_B ic1\n--reset ic2 \\\n --batch=inner")
+    reader = Reader("conv")
+    *lines, loop = reader.read(tmp_path / "outer")
+    assert [line[1:3] for line in lines] == [("ic1", 1), ("ic1", 4), ("ic2", 0), ("ic3", 0)]
+    assert "includes itself" in loop.error and list(reader.ignored) == ["--dir"]
+
+
+def test_a_verbose_log(tmp_path, capsys):
+    start = "onednn_verbose,v1,primitive,exec,cpu"
+    (tmp_path / "log").write_text(
+        "Epoch 1\nonednn_verbose,v1,info,oneDNN v3.13\n"
+        f"{start},reorder,jit:uni,undef,src:f32::blocked:abcd::f0,,,1x8x4x4,0.01\n"
+        f"{start},convolution,jit:avx2,forward_inference,src:f32::blocked:acdb::f0,,"
+        "alg:convolution_direct,mb1_ic8oc8_ih4oh4kh1sh1dh0ph0_iw4ow4kw1sw1dw0pw0,1.2e-02\n"
+    )
+    assert main(["verify", "conv", "--batch", str(tmp_path / "log")]) == 0
+    assert "1 right, 0 wrong" in capsys.readouterr().out
+
+
+def test_a_bad_line_is_reported_and_the_rest_run(tmp_path, capsys):
+    (tmp_path / "layers").write_text(f"{SMALL}\nic8oc8ih4\n{SMALL}\n")
+    assert main(["verify", "conv", "--batch", str(tmp_path / "layers")]) == 2
+    out, err = capsys.readouterr()
+    assert "2 right" in out and "line 2" in err and "kh is missing" in err
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"hlprims {hp.__version__}\n"
+
+
+def test_an_ascii_locale(tmp_path):
+    (tmp_path / "layers").write_text(f'{SMALL}n"caf\u00e9"', "utf-8")
+    words = ["bench", "conv", "--batch", str(tmp_path / "layers"), "--seconds", "0"]
+    code = f"from hlprims.cli import main; raise SystemExit(main({words}))"
+    assert "caf?" in python(code, LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0).stdout
 
 
 def test_info(capsys):
@@ -81,7 +140,8 @@ def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):
         ("verify conv", "there are no problems"),
         ("verify conv ic8ih4kh1", "oc is missing"),
         ("verify conv ic8oc8ih4", "kh is missing"),
-        ("verify conv ic8ic8", "ic is given twice"),
+        (f"verify conv {SMALL}*0", "the repeat count must be at least 1"),
+        (f"verify conv {SMALL}*2x", "a * must be followed by a repeat count"),
         ("verify conv ic8oc8ih4kh1zz1", "unknown key 'zz'"),
         ("verify conv ic8oc8ih99999999999kh1", "ih must be at most"),
         ("verify conv ic8oc8ih60000kh1", "is too large"),

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hlprims.bundles import manifest, spec
-from hlprims.problems.notation import Layer, read_batch
+from hlprims.cli.batch_files import Reader
+from hlprims.problems.notation import Layer
 from hlprims.registry import PRIMITIVES, tuning_log
 from hlprims.registry.recipe import Recipe
 from hlprims.schedules.targets import TARGETS
@@ -71,12 +72,12 @@ def test_problem_strings(text):
 
 
 @many
-@given(content=file_like("# layers\n" + "\n".join(PROBLEMS)))
+@given(content=file_like("# layers\n--reset --mb=1,2 --batch=batch\n" + "\n".join(PROBLEMS)))
 def test_batch_files(tmp_path, content):
     (tmp_path / "batch").write_bytes(content)
     with result_or_clear_error():
-        for _, line in read_batch(tmp_path / "batch"):
-            Layer.parse(line)
+        for line in Reader("conv").read(tmp_path / "batch"):
+            Layer.parse(line.text)
 
 
 @many

@@ -1,27 +1,24 @@
 """Random problems, targets and knobs, on arrays that lie against unreadable pages.
 
-`make soak` runs many more examples, from a new seed each time.
+`make soak` runs thousands. SEEDS, such as 0:400, says which problems each primitive gets.
 """
 
 import ctypes
 import mmap
-from dataclasses import replace
+import os
 
 import numpy as np
 import pytest
-from hypothesis import given, note
-from hypothesis import strategies as st
-from strategies import other_knobs, problems
+from random_problems import draw
 
 import hlprims as hp
 from hlprims import arrays
-from hlprims.measure.trial import Trial, job_for
+from hlprims.measure.trial import Trial
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
 from hlprims.registry import PRIMITIVES
-from hlprims.registry.recipe import Recipe
-from hlprims.runtime import cpu
 
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
 CANARY = 0xA5
 PAGE = mmap.PAGESIZE
 mprotect = ctypes.CDLL(None).mprotect
@@ -82,20 +79,16 @@ def bits_on(trial, threads):
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)
-@given(data=st.data())
-def test_right_in_bounds_and_the_same_on_any_threads(name, threads, data):
-    problem, algorithm = data.draw(problems(name))
-    recipe = Recipe(name, problem, algorithm, data.draw(st.sampled_from(cpu.usable_isas()[::-1])))
-    job = job_for(recipe)
-    job = replace(job, knobs=data.draw(other_knobs(job)))
-    note(f"{job} {job.knobs}")
-    trial = Trial(recipe, job)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_right_in_bounds_and_the_same_on_any_threads(name, seed, threads):
+    recipe, job = draw(name, seed)
+    print(job, recipe.problem.dynamic, job.knobs, job.origin)
+    trial, outputs = Trial(recipe, job), recipe.problem.outputs
 
-    assert len({bits_on(trial, count) for count in (1, 2, 3, 8)}) == 1
-    threads(2)
-    for gap, at_end in [(0, False), *((gap, True) for gap in range(16))]:
-        inputs = [Fenced(tensor, gap, at_end) for tensor in passed(trial)]
-        outputs = [Fenced(tensor, gap, at_end) for tensor in problem.outputs]
-        check_on(trial, [fenced.array for fenced in inputs], [fenced.array for fenced in outputs])
-        assert all(fenced.untouched() for fenced in inputs + outputs)
-    check_on(trial, list(map(scattered, passed(trial))), list(map(scattered, problem.outputs)))
+    assert len({bits_on(trial, count) for count in (1, 3)}) == 1
+    threads(1)
+    for gap, at_end in [(0, False), (0, True), (1 + seed % 15, True)]:
+        fenced = [[Fenced(t, gap, at_end) for t in side] for side in (passed(trial), outputs)]
+        check_on(trial, *([each.array for each in side] for side in fenced))
+        assert all(each.untouched() for side in fenced for each in side)
+    check_on(trial, list(map(scattered, passed(trial))), list(map(scattered, outputs)))

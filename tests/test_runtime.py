@@ -1,17 +1,20 @@
 """The cache, dispatch, errors and the thread pool."""
 
 import os
+import re
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
+import halide as hl
 import numpy as np
 import pytest
 from support import BEST, integers, job_of, python, trial_of
 
 import hlprims as hp
 from hlprims import binding, kernels
-from hlprims.runtime import _native, cache, cpu
+from hlprims.runtime import _native, cache, cpu, linker
 
 CALL = """
 import sys
@@ -65,6 +68,74 @@ def test_processes_racing_for_one_entry(tmp_path):
 def test_an_unusable_cache_is_a_warning(tmp_path):
     (tmp_path / "file").touch()
     assert "not being cached" in python(CALL, HLPRIMS_CACHE_DIR=tmp_path / "file").stderr
+
+
+def test_a_user_without_a_home(tmp_path):
+    homeless = """
+import os, pwd
+for name in ("HOME", "HLPRIMS_CACHE_DIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+    os.environ.pop(name, None)
+pwd.getpwuid = {}.__getitem__
+"""
+    assert python(homeless + CALL, TMPDIR=tmp_path).stderr == ""
+    assert len(list(tmp_path.glob("hlprims-*/kernels/*.so"))) == 1
+
+
+def test_a_cache_on_a_noexec_mount_is_loaded_from_memory(tmp_path):
+    mount = "import os, types\nos.statvfs = lambda _: types.SimpleNamespace(f_flag=os.ST_NOEXEC)"
+    mapped = "print('/memfd:' in open('/proc/self/maps').read())"
+    runs = [python(mount + CALL + mapped, HLPRIMS_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert [run.stdout.split() for run in runs] == [["True", "True"], ["False", "True"]]
+
+
+def test_ctrl_c_while_halide_is_imported_does_no_lasting_harm(tmp_path):
+    code = """
+import signal, sys
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name.startswith("halide."):
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Interrupter())
+try:
+    hp.reorder(np.ones((1, 2, 3), "f"), "channels_last")
+except KeyboardInterrupt:
+    print("halide" in sys.modules)
+"""
+    assert python(code + CALL, HLPRIMS_CACHE_DIR=tmp_path).stdout.split() == ["True", "True"]
+
+
+def test_threads_that_want_one_kernel_compile_it_once(monkeypatch):
+    linked, link, x = [], linker.link, integers(1, 5, 83)
+    monkeypatch.setattr(linker, "link", lambda code: linked.append(code) or link(code))
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(hp.reorder, [x] * 16, ["channels_last"] * 16))
+    assert len(linked) == 1 and all((y == x).all() for y in results)
+
+
+def test_a_post_op_may_print_and_require(capfd):
+    def checked(v):
+        return hl.require(v < 5, hl.print_when(v == 3, v, "is three"), v)
+
+    x, post = np.arange(4, dtype=np.float32)[None], [hp.post.custom(checked)]
+    assert hp.gemm(np.ones((1, 1), "f"), x, post=post).tolist() == x.tolist()
+    assert "3.000000 is three" in capfd.readouterr().err
+    with pytest.raises(RuntimeError, match=r"5\.0+"):
+        hp.gemm(np.ones((1, 1), "f"), x + 2, post=post)
+
+
+def test_a_directive_that_the_runtime_lacks_is_refused_by_name():
+    def asynchronous(stages, out):
+        stages.sums.compute_at(out.func, out.func.args()[1]).async_()
+
+    with pytest.raises(ValueError, match="uses async_"):
+        hp.gemm(integers(3, 4), integers(4, 5), schedule=asynchronous)
+
+
+def test_the_extension_returns_no_immortal_object_without_a_reference():
+    """These macros take none since Python 3.12, and one wheel serves 3.11 too."""
+    for source in Path(_native.__file__).with_name("c").glob("*.c"):
+        assert not re.search(r"Py_RETURN_\w+", source.read_text()), source
 
 
 def test_a_missing_linker(tmp_path):
@@ -192,6 +263,8 @@ def test_affinity_sets_the_default():
         ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
         ("0::/", {"cpu.max": "150000 100000"}, 2),
         ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "1000"}, 1),
+        ("3:cpuacct,cpu:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "1000"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "10", "cpu/cpu.cfs_period_us": "10"}, 1),
         ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 1024),
     ],
 )
@@ -202,6 +275,15 @@ def test_cgroup_quotas(tmp_path, membership, files, limit):
         (tmp_path / name).write_text(text)
     cores = _native.usable_cores(str(tmp_path / "self"), str(tmp_path))
     assert cores == min(limit, len(os.sched_getaffinity(0)))
+
+
+@pytest.mark.torch
+def test_openmp_binding_leaves_us_all_the_cores():
+    code = "import torch; torch.ones(10**6).sum(); print(hp.get_num_threads())"
+    counts = {
+        python(code, OMP_PROC_BIND=bind, OMP_NUM_THREADS=2).stdout for bind in ("true", "false")
+    }
+    assert len(counts) == 1
 
 
 def test_bad_thread_counts():

@@ -117,6 +117,7 @@ def test_an_entry_does_not_overrule_the_caller(stored):
         ({"knobs": {"pixels": "__import__('os').abort()"}}, "pixels must be an int"),
         ({"schedule": "os.abort"}, "schedule must be one of"),
         ({"format": 2}, "line 6 .* upgrade"),
+        ({"kind": "winner"}, "line 6 .* its kind is 'winner'"),
         ({"seconds": -1}, "line 6 .* no time"),
         ({"threads": [1]}, "line 6 .* threads"),
     ],

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims import foreign
 from hlprims.problems.checks import MAX_EXTENT, whole
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ceil_div
 from hlprims.runtime import _native
@@ -108,17 +109,34 @@ def as_array(name: str, value: Any) -> Array:
 
 def as_writable(name: str, value: Any) -> Array:
     array = as_array(name, value)
-    if isinstance(value, list | tuple | Constant) or np.isscalar(value):
-        raise TypeError(f"{name} must be an array to write to, not {type(value).__name__}")
-    if not storage_of(array).flags.writeable:
+    data = storage_of(array)
+    # Whatever is not memory, such as a data set in a file, gives a new copy each time it is viewed.
+    is_copy = array is not value and data.size and not same_cells(array, as_array(name, value))
+    if is_copy or isinstance(value, list | tuple | Constant):
+        raise TypeError(
+            f"{name} must be memory to write to, and this {type(value).__name__} gives only a copy"
+        )
+    if not data.flags.writeable:
         raise ValueError(f"{name} is read-only")
+    if _overlaps_itself(data):
+        raise ValueError(f"{name} has elements that share their memory, as in a broadcast")
     return array
 
 
+def _overlaps_itself(data: NDArray[Any]) -> bool:
+    """Two elements first differ along some axis, and can be shifted to lie at its start."""
+    if data.flags.forc:
+        return False
+    parts = (data[(0,) * axis] for axis in range(data.ndim))
+    return any(overlap(part[:1], part[1:]) for part in parts)
+
+
 def _as_ndarray(name: str, value: Any) -> NDArray[Any]:
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise TypeError(f"{name} has masked elements; give them a value with .filled()")
     try:
-        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array = np.from_dlpack(value) if foreign else np.asarray(value)
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = foreign.from_dlpack(value) if is_foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name} cannot be viewed as an array on the CPU: {error}") from None
     if array.dtype.kind in "OSU":

@@ -4,43 +4,61 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from hlprims.generators import workers
+from hlprims.generators.importing import import_halide
+from hlprims.generators.workers import Workers
 from hlprims.registry.job import Job
 from hlprims.runtime import _native, cache, linker
 from hlprims.runtime.recent import Recent
 from hlprims.schedules.targets import TARGETS, Target
 
 _loaded: Recent[_native.Kernel] = Recent(512)
+_compiling: dict[str, threading.RLock] = {}
+"""A lock for each kernel that is being compiled, so that other threads wait for it."""
+os.register_at_fork(after_in_child=_compiling.clear)
 
 
 def load(job: Job) -> _native.Kernel:
-    job = job.nominal()
-    key = _key(job)
-    return _loaded.get(key) or _loaded.put(key, cache.load(key) or _compile(job, key))
+    return _load(job.nominal(), _emit_here)
 
 
 def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
     """Compile on all cores whatever the jobs need and the cache lacks. Yield each job once."""
     waiting = [(job, _parts(job)) for job in jobs]
     parts = {key: part for _, needed in waiting for key, part in needed.items()}
-    missing = [key for key in parts if not (_loaded.get(key) or cache.holds(key))]
-    if missing:
-        linker.find_linker()
-    work = [(parts[key], cache.ENTRY_POINT) for key in missing]
-    objects = workers.emit_all(work, _native.usable_cores())
-    unfinished = set(missing)
-    for job, needed in waiting:
-        while not unfinished.isdisjoint(needed):
-            index, object_code = next(objects)
-            key = missing[index]
+    with Workers() as workers:
+
+        def build(part: Job) -> object:
             # Another architecture's code can be compiled here, but neither linked nor loaded.
-            if _is_native(parts[key].target):
-                _loaded.put(key, _store(parts[key], key, object_code))
-            unfinished.remove(key)
-        yield job
+            if _is_native(part.target):
+                return _load(part, workers.emit)
+            return workers.emit(part, cache.ENTRY_POINT)
+
+        builds = {
+            key: workers.submit(build, part)
+            for key, part in parts.items()
+            if not (_loaded.get(key) or cache.holds(key))
+        }
+        for job, needed in waiting:
+            for key in needed.keys() & builds.keys():
+                builds[key].result()
+            yield job
+
+
+def _load(job: Job, emit: Callable[[Job, str], bytes]) -> _native.Kernel:
+    key = _key(job)
+    if kernel := _loaded.get(key):
+        return kernel
+    with _compiling.setdefault(key, threading.RLock()):
+        if not (kernel := _loaded.get(key) or cache.load(key)):
+            linker.find_linker()
+            kernel = cache.store(key, linker.link(emit(job, cache.ENTRY_POINT)), str(job))
+        _loaded.put(key, kernel)
+        _compiling.pop(key, None)
+        return kernel
 
 
 def _parts(job: Job) -> dict[str, Job]:
@@ -51,15 +69,11 @@ def _is_native(target: Target) -> bool:
     return target.features.startswith(TARGETS["generic"].features)
 
 
-def _compile(job: Job, key: str) -> _native.Kernel:
-    linker.find_linker()
+def _emit_here(job: Job, name: str) -> bytes:
+    import_halide()
     from hlprims.generators import pipeline  # the only way from a call to Halide
 
-    return _store(job, key, pipeline.emit(job, cache.ENTRY_POINT))
-
-
-def _store(job: Job, key: str, object_code: bytes) -> _native.Kernel:
-    return cache.store(key, linker.link(object_code), str(job))
+    return pipeline.emit(job, name)
 
 
 def _key(job: Job) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hlprims.chains import Step as _Step
+from hlprims.generators.importing import import_halide as _import_halide
 from hlprims.problems.post import PostOp as _PostOp
 from hlprims.problems.post import with_numbers as _with_numbers
 
@@ -170,6 +171,7 @@ def prelu(slopes: Any) -> _Step:
 
 def custom(fn: Callable[[Any], Any]) -> _Step:
     """fn(v), for a function of one Halide expression. It is called once, now."""
+    _import_halide()
     from hlprims.generators.custom import trace
 
     return _Step(trace(fn))

@@ -13,10 +13,9 @@ from hlprims.bundles import interface, manifest, tables, toolchain
 from hlprims.bundles import spec as specs
 from hlprims.bundles.loading import BundledPlan
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.generators import workers
+from hlprims.generators.workers import Workers
 from hlprims.plans import Plan
 from hlprims.registry import PRIMITIVES
-from hlprims.runtime import _native
 from hlprims.schedules.knobs.custom import for_any_target
 from hlprims.schedules.targets import TARGETS
 
@@ -68,9 +67,11 @@ def steps(spec: Spec, folder: Path) -> Iterator[None]:
 
     with tempfile.TemporaryDirectory(prefix="hlprims-") as scratch:
         objects = [f"{symbol}.o" for symbol in symbols.values()]
-        for index, code in workers.emit_all(list(symbols.items()), _native.usable_cores()):
-            Path(scratch, objects[index]).write_bytes(code)
-            yield
+        with Workers() as workers:
+            codes = workers.map(workers.emit, symbols, symbols.values())
+            for path, code in zip(objects, codes, strict=True):
+                Path(scratch, path).write_bytes(code)
+                yield
         exports = [function.name for function in common + own]
         shared, static = toolchain.link(spec.name, source, objects, exports, loader, Path(scratch))
 

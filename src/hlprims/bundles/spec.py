@@ -27,7 +27,7 @@ _KEYWORDS = frozenset(
     inline int long register restrict return short signed sizeof static struct switch typedef union
     unsigned void volatile while""".split()  # noqa: SIM905
 )
-_TAKEN = ("c", "m", "dl", "pthread", "stddef", "stdint", "halide", "hlp")
+_TAKEN = ("c", "m", "dl", "pthread", "gcc", "gcc_s", "stddef", "stdint", "halide", "hlp")
 """A bundle of such a name would hide a library, a header or a symbol that it needs."""
 
 

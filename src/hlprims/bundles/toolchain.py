@@ -47,7 +47,7 @@ def link(
     flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", f"-I{_RUNTIME}", f"-I{TEMPLATES}"]
     flags += [f"-D{old}={new}" for old, new in renamed.items()]
     run(*cc, *flags, "-c", "-Dhalide_do_par_for=hlp_own_pool", _RUNTIME / "pool.c")
-    parts = [_RUNTIME / part for part in ("cpu.c", "errors.c", "scratch.c")]
+    parts = [_RUNTIME / part for part in ("cpu.c", "errors.c", "print.c", "scratch.c")]
     sources = [folder / "tables.c", TEMPLATES / "dispatch.c", *parts]
     run(*cc, *flags, "-r", "-nostdlib", "-o", "whole.o", *sources, "pool.o", "@objects")
 

@@ -1,12 +1,15 @@
 """The `hlprims` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from hlprims import __version__
 from hlprims.cli import bench, build, cache, explain, info, tune, verify
+from hlprims.cli.display import complain
 from hlprims.measure.peers import PeerUnavailableError
 from hlprims.measure.trial import WrongResultError
 
@@ -18,6 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="hlprims", description="CPU deep-learning primitives in Halide.")
+    top.add_argument("--version", action="version", version=f"hlprims {__version__}")
+    top.set_defaults(skipped=0)
     commands = top.add_subparsers(metavar="COMMAND", required=True)
     for module in (info, verify, bench, explain, tune, build, cache):
         name = module.__name__.rpartition(".")[2]
@@ -26,10 +31,12 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Return 0, or 1 for a wrong result, or 2 after one line about what could not be done."""
+    """Return 0, or 1 for a wrong result, or 2 after a line about each thing that was not done."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A user's names may be beyond the locale.
     try:
         arguments = parser().parse_args(argv)
-        return int(arguments.run(arguments))
+        return int(arguments.run(arguments)) or 2 * bool(arguments.skipped)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -49,5 +56,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(error: Exception, status: int) -> int:
-    print("hlprims:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
+    complain(str(error) or type(error).__name__)
     return status

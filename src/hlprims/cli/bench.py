@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         ]
         _print_json(arguments.primitive, results=results)
     else:
-        _print_report([case.layer.name for case in cases], timings, list(peers))
+        _print_report([str(case.layer) for case in cases], timings, list(peers))
     return 0
 
 
@@ -81,9 +81,9 @@ def _print_json(primitive: str, **figures: object) -> None:
 
 def _print_report(names: Sequence[str], timings: Sequence[Timing], peers: Sequence[str]) -> None:
     computes = any(timing.gflops for timing in timings)
-    headers = ["name", "algorithm", ">µs", *([">GFLOP/s", ">of peak"] if computes else [">GB/s"])]
+    headers = ["name", "algorithm", ">us", *([">GFLOP/s", ">of peak"] if computes else [">GB/s"])]
     for peer in peers:
-        headers += [f">{peer} µs", ">speed-up", "its implementation"]
+        headers += [f">{peer} us", ">speed-up", "its implementation"]
     rows = []
     for name, timing in zip(names, timings, strict=True):
         row = [name, timing.algorithm, f"{timing.seconds * 1e6:.1f}"]

@@ -25,6 +25,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
+def complain(message: str) -> None:
+    print("hlprims:", printable(" ".join(message.split())), file=sys.stderr)
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A header that starts with ">" is for a column of numbers."""
     columns = [

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hlprims import kernels
-from hlprims.cli.display import progress
+from hlprims.cli import batch_files
+from hlprims.cli.display import complain, progress
 from hlprims.measure.trial import job_for
 from hlprims.problems.checks import whole
-from hlprims.problems.notation import Layer, read_batch
+from hlprims.problems.notation import Layer
 from hlprims.registry import PRIMITIVES
 from hlprims.registry.primitive import Primitive
 from hlprims.registry.recipe import Recipe
@@ -39,7 +40,7 @@ def add_primitives(
             default=[],
             type=Path,
             metavar="FILE",
-            help="problems, one a line",
+            help="a file of problems: a batch file of benchdnn's, or oneDNN's verbose log",
         )
         add("--mb", type=int, help="a batch size to use in place of each problem's")
         for name, option in primitive.options.items():
@@ -60,21 +61,34 @@ def add_primitives(
 
 
 def read_cases(arguments: argparse.Namespace) -> list[Case]:
-    """Check every problem, so that a mistake in the last is not found after an hour's timing."""
+    """Check every problem before any runs. A bad one is reported, and the others go on without it.
+
+    `arguments.skipped` then counts the bad ones, for the command's exit status.
+    """
     if arguments.threads is not None:
         set_num_threads(arguments.threads)
+    if arguments.mb is not None:
+        whole("--mb", arguments.mb, 1)
     cpu.choose_isa(arguments.isa)
-    lines = [("", text) for text in arguments.problems]
-    for path in arguments.batch:
-        lines += [(f"{path}, line {number}: ", text) for number, text in read_batch(path)]
+    reader = batch_files.Reader(arguments.primitive)
+    lines = [batch_files.Line("", text) for text in arguments.problems]
+    lines += [line for path in arguments.batch for line in reader.read(path)]
     if not lines:
         raise ValueError("there are no problems; give some, or a file of them with --batch")
-    cases = []
-    for place, line in lines:
+    if reader.ignored:
+        complain(f"the command's own flags stand in for the file's {', '.join(reader.ignored)}")
+
+    cases, errors = [], []
+    for line in lines:
         try:
             cases.append(_case(line, arguments))
         except ValueError as error:
-            raise ValueError(f"{place}{error}") from None
+            errors.append(f"{line.place}: {error}" if line.place else str(error))
+    for message in errors if cases else errors[:-1]:
+        complain(message)
+    if not cases:
+        raise ValueError(errors[-1])
+    arguments.skipped = len(errors)
     return cases
 
 
@@ -84,14 +98,16 @@ def compile_cases(cases: list[Case]) -> None:
         pass
 
 
-def _case(line: str, arguments: argparse.Namespace) -> Case:
-    primitive, layer = PRIMITIVES[arguments.primitive], Layer.parse(line)
+def _case(line: batch_files.Line, arguments: argparse.Namespace) -> Case:
+    if line.error:
+        raise ValueError(line.error)
+    primitive, layer = PRIMITIVES[arguments.primitive], Layer.parse(line.text)
     options = {name: getattr(arguments, name) for name in primitive.options}
     problem = primitive.problem(layer.text, **options)
-    if arguments.mb is not None:
-        batches = [label for label in problem.dynamic if re.fullmatch(r"(\w+_)?mb", label)]
-        problem = problem.resized(dict.fromkeys(batches, whole("--mb", arguments.mb, 1)))
+    if batch := arguments.mb or line.batch:
+        labels = [label for label in problem.dynamic if re.fullmatch(r"(\w+_)?mb", label)]
+        problem = problem.resized(dict.fromkeys(labels, batch))
     schedule = None if arguments.schedule == "default" else arguments.schedule
-    return Case(
-        layer, Recipe(primitive.name, problem, arguments.algorithm, arguments.isa, schedule)
-    )
+    recipe = Recipe(primitive.name, problem, arguments.algorithm, arguments.isa, schedule)
+    job_for(recipe)  # The algorithm that was asked for may be unable to do this problem.
+    return Case(layer, recipe)

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         for case in cases:
             with _bar() as progress:
                 tuned = explore.tune(case.recipe, budget, log=log, progress=progress, **settings)
-            print(f"{printable(case.layer.name)}: {tuned}", flush=True)
+            print(f"{printable(str(case.layer))}: {tuned}", flush=True)
     except KeyboardInterrupt:
         print(f"hlprims: all trials so far are in {log}; run again to resume", file=sys.stderr)
         raise

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
             verdict, failed = f"WRONG: {wrong}", failed + 1
         job = trial.job
         rows.append(
-            [case.layer.name, str(trial.problem), job.algorithm.name, job.target.name, verdict]
+            [str(case.layer), str(trial.problem), job.algorithm.name, job.target.name, verdict]
         )
     print_table(["name", "problem", "algorithm", "target", "result"], rows)
     print(f"{len(cases) - failed} right, {failed} wrong")

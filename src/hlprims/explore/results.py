@@ -119,7 +119,7 @@ class Result:
             "algorithm": f"{job.algorithm.name}, for {self.isa} on {self.threads} thread(s)",
             "schedule": f"{job.schedule}, {job.origin}",
             "result": f"right within {self.error:.1e}" if self.error else "exact",
-            "time": f"{self.seconds * 1e6:.1f} µs: {self.gflops:.1f} {unit}, "
+            "time": f"{self.seconds * 1e6:.1f} us: {self.gflops:.1f} {unit}, "
             f"{self.gflops / self.intensity:.1f} GB/s",
             "roofline": f"{self.gflops / self.roof_gflops:.0%} of the {limit} roof at "
             f"{self.intensity:.3g} operations a byte (peak {self.peak_gflops:.0f} GFLOP/s, "
@@ -174,7 +174,7 @@ _COLUMNS = {
     "schedule": "{label}",
     "problem": "{op} {problem}",
     "target": "{isa}",
-    "µs": "{microseconds:.1f}",
+    "us": "{microseconds:.1f}",
     "GFLOP/s": "{gflops:.1f}",
     "of roof": "{percent_of_roof:.0f}%",
     "FMAs": "{fmas}",

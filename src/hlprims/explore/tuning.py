@@ -66,7 +66,7 @@ class Tuned:
 
     def __repr__(self) -> str:
         return (
-            f"{self.default_seconds * 1e6:.1f} -> {self.seconds * 1e6:.1f} µs ({self.speedup:.2f}x)"
+            f"{self.default_seconds * 1e6:.1f} -> {self.seconds * 1e6:.1f} us ({self.speedup:.2f}x)"
             f" with {self.algorithm}, after {self.tried} candidates ({self.failed} failed, and "
             f"{self.resumed} more from the log); changes: {self.changes}"
         )
@@ -155,7 +155,7 @@ class _Record:
 
     def earlier(self) -> dict[Job, float]:
         costs = {}
-        entries = tuning_log.read(self._path, self.key.problem.encode()) if self._path else ()
+        entries = tuning_log.read(self._path) if self._path else ()
         for entry in entries:
             if entry.key == self.key and entry.among == self._recipe.algorithm:
                 # One that no longer passes its check is no candidate.

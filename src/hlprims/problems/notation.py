@@ -1,20 +1,18 @@
 """Problems as text, in the notation of oneDNN's benchdnn and verbose log."""
 
-import codecs
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from hlprims.problems.checks import whole
 from hlprims.problems.window import AXIS_NAMES, Axis, Window, names
 
-MAX_TEXT = 1000
-MAX_FILE_BYTES = 16 << 20
+MAX_TEXT = 4000
 WINDOW_KEYS = tuple(kind + axis for kind in "ioksdp" for axis in AXIS_NAMES)
+VERBOSE = re.compile(r"\b(?:onednn|dnnl|mkldnn)_verbose,", re.IGNORECASE)
+"""What starts a line of oneDNN's verbose log."""
 
 _ENTRY = re.compile(r"([a-z]+)(-?[0-9]+)_*")
-_NAME = re.compile(r"_*n(?:\"(.*)\"|(.+))$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,31 +25,40 @@ class Layer:
 
     @classmethod
     def parse(cls, line: str) -> "Layer":
+        """Read a problem, or the one in a line of the verbose log."""
         line = line.strip()
         if len(line) > MAX_TEXT:
             raise ValueError(f"a problem is at most {MAX_TEXT} characters long, not {len(line)}")
+        if VERBOSE.search(line):
+            line = _logged_problem(line)
+        line, repeats = _counted(line)
         # No key holds an n, so the first one starts the name. A shell may have eaten its quotes.
-        found = _NAME.search(line)
-        if not found:
-            return cls(line.lower(), line)
-        text, name = line[: found.start()].lower(), found[1] or found[2] or ""
-        counted = re.fullmatch(r"(.*)\*([0-9]+)", name)
-        return cls(text, counted[1], int(counted[2])) if counted else cls(text, name or text)
+        text, *named = re.split("[nN]", line, maxsplit=1)
+        name = "".join(named)
+        if name.count('"') % 2:
+            raise ValueError(f"the name {name!r} lacks a quote")
+        text = text.rstrip("_")
+        return cls(text.lower(), name.replace('"', "") or text, repeats)
+
+    def __str__(self) -> str:
+        return f"{self.name}*{self.repeats}" if self.repeats > 1 else self.name
 
 
-def read_batch(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each problem in a file with its line number. `#` starts a comment."""
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB limit")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only names and comments can hold other than ASCII, so a wrong guess cannot change a problem.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    for number, line in enumerate(text.splitlines(), 1):
-        code = re.match(r'(?:[^#"]|"[^"]*"|")*', line)
-        if code and code[0].strip():
-            yield number, code[0].strip()
+def _counted(line: str) -> tuple[str, int]:
+    """Take the repeat count off a problem. It may stand inside the name's quotes or after them."""
+    before, star, after = line.partition("*")
+    if not star:
+        return line, 1
+    count = re.fullmatch(r'\s*([0-9]+)\s*("?)', after)
+    if not count:
+        raise ValueError(f"a * must be followed by a repeat count and no more, not by {after!r}")
+    return before.rstrip() + count[2], whole("the repeat count", int(count[1]), 1)
+
+
+def _logged_problem(line: str) -> str:
+    """The problem is the last field before the time. Old logs give a product's result too."""
+    *_, problem = re.sub(r",[0-9.e+-]*$", "", line).split(",")
+    return ":".join(problem.split(":")[:2])
 
 
 def parse_entries(text: str, keys: Collection[str], required: Collection[str]) -> dict[str, int]:
@@ -65,8 +72,6 @@ def parse_entries(text: str, keys: Collection[str], required: Collection[str]) -
         key = entry[1]
         if key not in keys:
             raise ValueError(f"unknown key {key!r}; the keys are {', '.join(keys)}")
-        if key in entries:
-            raise ValueError(f"{key} is given twice")
         may_be_zero = key == "mb" or (key in WINDOW_KEYS and key[0] in "dp")
         entries[key] = whole(key, int(entry[2]), 0 if may_be_zero else 1)
         position = entry.end()
@@ -76,13 +81,16 @@ def parse_entries(text: str, keys: Collection[str], required: Collection[str]) -
 
 
 def parse_window(entries: dict[str, int]) -> Window:
-    """Read the axes. An entry that is left out repeats that of the axis before."""
+    """Read the axes. One that has no entry of its own repeats the axis before it."""
     axes: list[Axis] = []
     last: dict[str, int] = {}
     for name in AXIS_NAMES:
         given = {kind: entries[kind + name] for kind in "ioksdp" if kind + name in entries}
-        # The output size and the pad each follow from the other, if the axis differs at all.
-        if given.items() - last.items():
+        if "i" in given and "k" in given:
+            last = {}
+        elif given.items() - last.items():
+            # oneDNN refuses an axis without its size or kernel, and we complete it from the one
+            # before. Its output size and its pad each follow from the other.
             last.pop("p" if "o" in given else "o", None)
         if last := last | given:
             axes.append(_parse_axis(name, last))
@@ -114,9 +122,21 @@ def format_window(window: Window) -> str:
     for axis, name in zip(window, names(window), strict=True):
         parts.append(
             f"i{name}{axis.size}o{name}{axis.out}k{name}{axis.kernel}"
-            + f"s{name}{axis.stride}" * (axis.stride != stride)
-            + f"d{name}{axis.dilation - 1}" * (axis.dilation != dilation)
+            + f"s{name}{axis.stride}" * (max(axis.stride, stride) > 1)
+            + f"d{name}{axis.dilation - 1}" * (max(axis.dilation, dilation) > 1)
             + f"p{name}{axis.before}"
         )
         stride, dilation = axis.stride, axis.dilation
     return parts[0] if len(set(window)) == 1 else "_".join(parts)
+
+
+def with_strides_spelled_out(text: str) -> str:
+    """Restate what `format_window` wrote in 0.1.0, which left out a repeated stride or dilation."""
+    carried = {"s": "", "d": ""}
+
+    def restated(axis: re.Match[str]) -> str:
+        for kind, plain in (("s", "1"), ("d", "0")):
+            carried[kind] = axis[kind] or ("" if carried[kind] == plain else carried[kind])
+        return axis[1] + "".join(f"{k}{axis[2]}{value}" for k, value in carried.items() if value)
+
+    return re.sub(r"(k([dhw])\d+)(?:s\2(?P<s>\d+))?(?:d\2(?P<d>\d+))?", restated, text)

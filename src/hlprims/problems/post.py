@@ -29,6 +29,8 @@ PARAMETERS: dict[str, dict[str, float | None]] = {
     "sum": {"scale": 1},
 }
 """The numbers that each post-op takes, with their defaults."""
+_ALIASES = {"silu": "swish", "logistic": "sigmoid"}
+"""PyTorch's and oneDNN's names, in text."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def parse(texts: Sequence[str], result: Tensor) -> Chain:
     chain = []
     for position, text in enumerate(texts):
         call = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text.lower())
-        name = one_of("a post-op", call[1] if call else text, PARAMETERS)
+        name = one_of("a post-op", _ALIASES.get(call[1], call[1]) if call else text, PARAMETERS)
         words = call[2].split(",") if call and call[2] and call[2].strip() else []
         if name in (*BINARY, "prelu") and not words:
             shape = result.shape[1:2] if name == "prelu" else result.shape

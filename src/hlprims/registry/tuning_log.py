@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, Self
 
 import platformdirs
 
+from hlprims.problems import notation
 from hlprims.problems.problem import Problem
-from hlprims.runtime import cpu
+from hlprims.runtime import cache, cpu
 from hlprims.runtime.threads import get_num_threads
 from hlprims.schedules.knobs.base import Knobs
 from hlprims.schedules.targets import Target
@@ -83,9 +84,9 @@ class Entry:
 
 def location() -> Path:
     """Tuning takes too long to be kept in a cache, unless the user has named the cache's folder."""
-    given = os.environ.get("HLPRIMS_TUNING_LOG")
-    folder = os.environ.get("HLPRIMS_CACHE_DIR") or platformdirs.user_data_dir("hlprims")
-    return Path(given or Path(folder, "tuning.jsonl")).expanduser().absolute()
+    if given := os.environ.get("HLPRIMS_TUNING_LOG"):
+        return Path(given).expanduser().absolute()
+    return cache.root(platformdirs.user_data_dir) / "tuning.jsonl"
 
 
 def winners(path: Path, op: str, problem: Problem, target: Target) -> list[Entry]:
@@ -98,8 +99,8 @@ def winners(path: Path, op: str, problem: Problem, target: Target) -> list[Entry
     return index.get(Key.of(op, problem, target), [])[::-1] if index else []
 
 
-def read(path: Path, holding: bytes = b"") -> Iterator[Entry]:
-    """Yield the entries, and warn of lines that are none. Lines without `holding` go unparsed."""
+def read(path: Path, trials: bool = True) -> Iterator[Entry]:
+    """Yield the entries, and warn of lines that are none. Trials can be left unparsed."""
     if not path.is_file():
         return
     if path.stat().st_size > MAX_BYTES:
@@ -109,7 +110,8 @@ def read(path: Path, holding: bytes = b"") -> Iterator[Entry]:
         if b"\0" in file.peek(4)[:4]:
             raise ValueError(f"{path} is not a tuning log, which must be saved as UTF-8")
         for number, line in enumerate(file, 1):
-            if line.isspace() or (holding not in line and line.rstrip().endswith(b"}")):
+            is_trial = b'"kind": "trial"' in line and line.rstrip().endswith(b"}")
+            if line.isspace() or (is_trial and not trials):
                 continue
             try:
                 yield _parse(line)
@@ -144,7 +146,7 @@ def append(path: Path, entry: Entry) -> None:
 def _index(path: Path, _version: tuple[int, ...]) -> dict[Key, list[Entry]]:
     index: dict[Key, list[Entry]] = {}
     try:
-        for entry in read(path, holding=b'"best"'):
+        for entry in read(path, trials=False):
             if entry.kind == "best":
                 index.setdefault(entry.key, []).append(entry)
     except (OSError, ValueError) as error:
@@ -174,7 +176,10 @@ def _parse(line: bytes) -> Entry:
 
     if (version := take("format", int)) > FORMAT:
         raise ValueError(f"its format is {version}, and this hlprims reads {FORMAT}; upgrade it")
+    if take("kind", str) not in ("trial", "best"):
+        raise ValueError(f"its kind is {table['kind']!r}, and not 'trial' or 'best'")
     key = Key(*(take(name, kind) for name, kind in Key.__annotations__.items()))
+    key = key._replace(problem=notation.with_strides_spelled_out(key.problem))
     names = (take("algorithm", str), take("schedule", str), take("knobs", dict))
     times = (time("seconds"), time("default_seconds"))
     return Entry(take("kind", str), key, *names, *times, take("among", str), take("error", str))

@@ -12,6 +12,7 @@ import stat
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,9 +35,18 @@ class Entry:
     description: str
 
 
+def root(usual: Callable[[str], str]) -> Path:
+    """Return the folder that the user has named, or else the usual one of platformdirs."""
+    if given := os.environ.get("HLPRIMS_CACHE_DIR"):
+        return Path(given).expanduser().absolute()
+    try:
+        return Path(usual("hlprims")).expanduser()
+    except RuntimeError:  # A container's user often has no home.
+        return Path(tempfile.gettempdir(), f"hlprims-{os.geteuid()}")
+
+
 def folder() -> Path:
-    root = os.environ.get("HLPRIMS_CACHE_DIR") or platformdirs.user_cache_dir("hlprims")
-    return Path(root).expanduser().absolute() / "kernels"
+    return root(platformdirs.user_cache_dir) / "kernels"
 
 
 def holds(key: str) -> bool:
@@ -72,9 +82,7 @@ def store(key: str, library: bytes, description: str) -> _native.Kernel:
             "set HLPRIMS_CACHE_DIR to a folder of your own",
             stacklevel=1,
         )
-        with tempfile.TemporaryDirectory(prefix="hlprims-") as spare:
-            Path(spare, f"{key}.so").write_bytes(library)
-            return _open(Path(spare, f"{key}.so"))
+        return _open_in_memory(key, library)
     _evict()
     return kernel
 
@@ -97,7 +105,19 @@ def clear() -> int:
 
 
 def _open(path: Path) -> _native.Kernel:
+    if os.statvfs(path).f_flag & os.ST_NOEXEC:
+        return _open_in_memory(path.stem, path.read_bytes())
     return _native.load(path, f"{ENTRY_POINT}_argv")
+
+
+def _open_in_memory(key: str, library: bytes) -> _native.Kernel:
+    with open(os.memfd_create(key), "wb") as file, tempfile.TemporaryDirectory() as spare:
+        file.write(library)
+        file.flush()
+        # The loader knows a library by its path, and a descriptor's number is soon used again.
+        link = Path(spare, f"{key}.so")
+        link.symlink_to(f"/proc/self/fd/{file.fileno()}")
+        return _native.load(link, f"{ENTRY_POINT}_argv")
 
 
 def _private_folder() -> Path:
@@ -106,7 +126,7 @@ def _private_folder() -> Path:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.mkdir(mode=0o700, exist_ok=True)
     status = path.stat()
-    if status.st_uid != os.geteuid():
+    if status.st_uid != os.geteuid() or path.parent.stat().st_uid not in (0, os.geteuid()):
         raise PermissionError("it belongs to another user")
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         path.chmod(0o700)

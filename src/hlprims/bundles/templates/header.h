@@ -44,3 +44,11 @@ int @name@_set_num_threads(int count);
 #endif
 
 #endif
+
+/* A bundle named like one of the system's headers, such as math.h, must not hide it. */
+#if defined(__has_include_next) && __INCLUDE_LEVEL__
+#pragma GCC system_header
+#if __has_include_next(<@name@.h>)
+#include_next <@name@.h>
+#endif
+#endif

@@ -2,9 +2,12 @@
 #define _GNU_SOURCE
 #include "runtime.h"
 
+#include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -16,8 +19,13 @@ static int has(unsigned bits, unsigned wanted) { return (bits & wanted) == wante
 int hlp_best_isa(void) {
     enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
     unsigned a, b, c, d, saved;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_SSE4_1)) return HLP_GENERIC;
-    if (!has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return HLP_SSE41;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1))
+        return HLP_GENERIC;
+
+    /* For AVX2, LLVM may use whatever a Haswell has. */
+    if (!has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_SSE4_2 | bit_POPCNT | bit_MOVBE))
+        return HLP_SSE41;
+    if (!__get_cpuid(0x80000001, &a, &b, &c, &d) || !has(c, bit_LZCNT)) return HLP_SSE41;
 
     /* The CPU may have registers that the OS does not save. */
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
@@ -51,24 +59,84 @@ static long quota_of(const char *folder) {
     return found && quota > 0 && period > 0 ? (quota + period - 1) / period : LONG_MAX;
 }
 
+/* The least quota of a cgroup and its ancestors, in the hierarchy that is mounted as `mount`. */
+static long quota_along(const char *root, const char *mount, const char *path) {
+    char folder[PATH_MAX];
+    long least = LONG_MAX;
+    for (int length = strlen(path); length >= 0; length--) {
+        if (path[length] && path[length] != '/') continue;
+        snprintf(folder, sizeof folder, "%s/%s%.*s", root, mount, length, path);
+        long quota = quota_of(folder);
+        if (quota < least) least = quota;
+    }
+    return least;
+}
+
+/* A bundle must link without -ldl, which an older C library needs for these. */
+#pragma weak dlopen
+#pragma weak dlsym
+#pragma weak dlclose
+
+/* If an OpenMP library has bound this thread to one of its places, add all its other places. */
+static void add_places(const char *path, cpu_set_t *allowed) {
+    void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) return;
+    int (*places)(void) = dlsym(library, "omp_get_num_places");
+    int (*size_of)(int) = dlsym(library, "omp_get_place_num_procs");
+    void (*cpus_of)(int, int *) = dlsym(library, "omp_get_place_proc_ids");
+    cpu_set_t all = *allowed, one;
+    int bound = 0, cpus[CPU_SETSIZE];
+    for (int place = places && size_of && cpus_of ? places() : 0; place--;) {
+        if (size_of(place) > CPU_SETSIZE) continue;
+        cpus_of(place, cpus);
+        CPU_ZERO(&one);
+        for (int i = size_of(place); i--;) CPU_SET(cpus[i], &one);
+        bound |= CPU_EQUAL(&one, allowed);
+        CPU_OR(&all, &all, &one);
+    }
+    if (bound) *allowed = all;
+    dlclose(library);
+}
+
+static int note_openmp(struct dl_phdr_info *object, size_t size, void *path) {
+    const char *name = basename(object->dlpi_name);
+    (void)size;
+    if (!strstr(name, "libgomp") && !strstr(name, "libomp") && !strstr(name, "libiomp")) return 0;
+    return snprintf(path, PATH_MAX, "%s", object->dlpi_name);
+}
+
+/* This thread's affinity, as it was before OpenMP narrowed it to a single place. */
+static int allowed_cpus(cpu_set_t *allowed) {
+    if (sched_getaffinity(0, sizeof *allowed, allowed) != 0) return 0;
+    char path[PATH_MAX];
+    int binds = getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") ||
+                getenv("KMP_AFFINITY");
+    if (binds && dlopen && dl_iterate_phdr(note_openmp, path)) add_places(path, allowed);
+    return 1;
+}
+
+void hlp_unbind(int thread) {
+    cpu_set_t allowed;
+    if (allowed_cpus(&allowed)) sched_setaffinity(thread, sizeof allowed, &allowed);
+}
+
 int hlp_usable_cores(const char *membership, const char *cgroup_root) {
     cpu_set_t allowed;
-    long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                     ? CPU_COUNT(&allowed)
-                     : sysconf(_SC_NPROCESSORS_ONLN);
+    long cores = allowed_cpus(&allowed) ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
 
-    /* Lines read "id:controllers:path", and a quota on any ancestor binds too. */
+    /* Lines read "id:controllers:path". Version 2 lists no controllers. Version 1 may mount the
+     * CPU's under any of these names, whatever order the line gives them in. */
+    static const char *const mounts[] = {"cpu", "cpu,cpuacct", "cpuacct,cpu"};
     FILE *file = fopen(membership, "re");
-    char line[1024], folder[PATH_MAX];
+    char line[PATH_MAX], listed[256];
     while (file && fgets(line, sizeof line, file)) {
         char *rest = line;
         strsep(&rest, ":");
         char *controllers = strsep(&rest, ":"), *path = strsep(&rest, "\n");
         if (!path) continue;
-        for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
-            *end = '\0';
-            snprintf(folder, sizeof folder, "%s/%s%s", cgroup_root, controllers, path);
-            long quota = quota_of(folder);
+        snprintf(listed, sizeof listed, ",%s,", controllers);
+        for (int i = 0; i <= (strstr(listed, ",cpu,") ? 3 : 0); i++) {
+            long quota = quota_along(cgroup_root, i ? mounts[i - 1] : controllers, path);
             if (quota < cores) cores = quota;
         }
     }

@@ -2,6 +2,8 @@
  *
  * Anything unexpected is declined, not explained: Python converts the arrays or finds the words.
  * _native.pyi documents the interface.
+ *
+ * Use none of the Py_RETURN macros: since Python 3.12 they take no reference, which 3.11 needs.
  */
 #define _GNU_SOURCE
 #define Py_LIMITED_API 0x030b0000
@@ -16,6 +18,8 @@ enum { MAX_SLOTS = 48, MAX_STEPS = 8 };
 enum { INPUT, IN_PLACE_INPUT, OUTPUT };
 
 static PyObject *dtype_name, *data_name, *shape_name;
+
+PyObject *hlp_describe_dlpack(PyObject *module, PyObject *capsule);
 
 typedef int (*pipeline)(void **arguments);
 
@@ -220,7 +224,7 @@ static int run_steps(const Call *self, const Py_buffer *views, hlp_call *call) {
 }
 
 static PyObject *call_run(Call *self, PyObject *const *arrays, Py_ssize_t count) {
-    if (count != self->arrays) Py_RETURN_FALSE;
+    if (count != self->arrays) return PyBool_FromLong(0);
     Py_buffer views[MAX_SLOTS];
     int held = 0, error = 0;
     while (held < count && acquire(arrays[held], &self->expected[held], &views[held])) held++;
@@ -255,6 +259,13 @@ static PyObject *usable_cores(PyObject *Py_UNUSED(module), PyObject *arguments) 
     return PyLong_FromLong(hlp_usable_cores(membership, root));
 }
 
+static PyObject *unbind(PyObject *Py_UNUSED(module), PyObject *argument) {
+    long process = PyLong_AsLong(argument);
+    if (process == -1 && PyErr_Occurred()) return NULL;
+    hlp_unbind((int)process);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *get_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyLong_FromLong(hlp_get_threads());
 }
@@ -265,7 +276,7 @@ static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
     PyThreadState *thread = PyEval_SaveThread();
     hlp_set_threads((int)count);
     PyEval_RestoreThread(thread);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *lend_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -273,7 +284,7 @@ static PyObject *lend_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int size;
     if (!PyArg_ParseTuple(arguments, "kki", &start, &member, &size)) return NULL;
     hlp_lend_team((hlp_team){(void *)start, (void *)member, size});
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef call_methods[] = {
@@ -294,10 +305,12 @@ static PyType_Spec call_spec = {"hlprims.runtime._native.Call", sizeof(Call), 0,
 static PyMethodDef functions[] = {
     {"address", address, METH_O, NULL},
     {"best_isa", best_isa, METH_NOARGS, NULL},
+    {"describe_dlpack", hlp_describe_dlpack, METH_O, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"lend_team", lend_team, METH_VARARGS, NULL},
     {"load", load, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
+    {"unbind", unbind, METH_O, NULL},
     {"usable_cores", usable_cores, METH_VARARGS, NULL},
     {0},
 };

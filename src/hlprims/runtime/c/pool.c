@@ -96,6 +96,7 @@ static void advance_and_wake(unsigned steps) {
 }
 
 static void *serve(void *self) {
+    hlp_unbind(0);
     for (;;) {
         unsigned seen = pool.epoch;
         if (pool.stopping) return NULL;

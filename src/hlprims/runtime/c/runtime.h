@@ -52,6 +52,9 @@ int hlp_best_isa(void);
 /* The cores that affinity and the cgroups listed in the file `membership` leave us. */
 int hlp_usable_cores(const char *membership, const char *cgroup_root);
 
+/* Let a thread or process (0 is the caller) use all the cores that OpenMP's binding kept from it. */
+void hlp_unbind(int thread);
+
 enum { HLP_MAX_THREADS = 1024 };
 int hlp_get_threads(void);
 void hlp_set_threads(int count);

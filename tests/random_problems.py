@@ -1,0 +1,144 @@
+"""Seeded random problems of every primitive, with their targets and knobs."""
+
+import dataclasses
+import math
+import random
+
+from support import LAYOUTS
+
+from hlprims.measure.trial import job_for
+from hlprims.problems import sizes
+from hlprims.registry import PRIMITIVES
+from hlprims.registry.recipe import Recipe
+from hlprims.runtime import cpu
+
+MAX_FLOPS = 2e8
+MAX_BYTES = 4 << 20
+"""These keep the NumPy reference quicker than the compiler."""
+
+OPTIONS = {
+    "layout": LAYOUTS,
+    "to": LAYOUTS,
+    "filters": ["plain", "channels_last"],
+    "post": [["relu"], ["add", "relu"], ["sum"], ["clip(-9,9)", "abs"], ["prelu"], ["round"]],
+    "dtype": ["float32", "float32", "bfloat16", "float64", "int16"],
+    "divisor": ["include_padding", "exclude_padding", "window"],
+    "indices": ["window", "plane"],
+    "method": ["max", "bilinear"],
+    "edges": ["exact", "float"],
+    "transposed": ["a", "b", "ab", "y", "aby"],
+    "alpha": ["2", "-1"],
+    "beta": ["1", "3"],
+    "blocks": ["8", "16", "4x12x6"],
+}
+
+
+def channels(rng):
+    """Mostly a few, since those meet the ends of tiles, and sometimes a real layer's."""
+    usual = [24, 31, 32, 33, 40, 48, 64, 65, 96, 128, 200, 256, 512, 1024]
+    return rng.choice([rng.randint(1, 20), rng.randint(1, 20), rng.choice(usual)])
+
+
+def axis(rng, rank, unit):
+    """Return the size, kernel, stride, gap and pads. `unit` is an axis that Winograd can take."""
+    kernel = rng.randint(1, 5 if unit or rank == 3 else rng.choice([3, 5, 5, 12]))
+    stride = 1 if unit else rng.choice([1, 1, 1, 2, 2, 3, 4, kernel])
+    gap = 0 if unit else rng.choice([0, 0, 0, 0, 1, 3])
+    extent = (kernel - 1) * (gap + 1) + 1
+    before = rng.choice([0, extent // 2, rng.randint(0, extent)])
+    after = rng.choice([before, before, rng.randint(0, extent)])
+    size = rng.randint(1, rng.choice([4, (300, 40, 10)[rank - 1], (40, 20, 6)[rank - 1]]))
+    return max(size, extent - before - after), kernel, stride, gap, before, after
+
+
+def window(rng, unit=False):
+    rank = rng.choice([1, 2, 2] if unit else [1, 2, 2, 3])
+    square = rng.random() < 0.4 and axis(rng, rank, unit)
+    text = ""
+    for name in "dhw"[-rank:]:
+        size, kernel, stride, gap, before, after = square or axis(rng, rank, unit)
+        out = (before + size + after - (kernel - 1) * (gap + 1) - 1) // stride + 1
+        entries = zip("ioksdp", (size, out, kernel, stride, gap, before), strict=True)
+        text += "".join(f"{key}{name}{value}" for key, value in entries)
+    return text
+
+
+def convolution(rng):
+    kind = rng.choice(["dense", "dense", "winograd", "grouped", "depthwise"])
+    groups = {"grouped": rng.randint(2, 5), "depthwise": channels(rng)}.get(kind, 1)
+    each = (1, rng.choice([1, 1, 2, 3])) if kind == "depthwise" else (channels(rng), channels(rng))
+    text = f"g{groups}mb{rng.choice([1, 1, 2, 3, 9])}ic{groups * each[0]}oc{groups * each[1]}"
+    algorithm = "winograd" if kind == "winograd" else rng.choice(["direct", "auto"])
+    return text + window(rng, kind == "winograd"), algorithm
+
+
+def text_and_algorithm(rng, name):
+    def some(count, most):
+        return [rng.randint(1, most) for _ in range(count)]
+
+    maps = f"mb{rng.randint(1, 3)}ic{channels(rng)}"
+    if name.startswith("conv"):
+        return convolution(rng)
+    if name.startswith("roi"):
+        return maps + "ih{}iw{}oh{}ow{}rois{}".format(*some(2, 20), *some(3, 8)), "auto"
+    if "pool" in name:
+        return maps + window(rng), "auto"
+    if "gemm" in name:
+        m, k, n = (rng.randint(1, rng.choice([3, 20, 100, 1200])) for _ in range(3))
+        stack = rng.choice(["", "", "2x", "3x1x"]) if name == "gemm" else ""
+        return f"{stack}{m}x{k}:{rng.choice(['', stack])}{k}x{n}", "auto"
+    return "x".join(map(str, [*some(1, 3), channels(rng), *some(rng.randint(1, 3), 20)])), "auto"
+
+
+def problem_and_algorithm(rng, name):
+    """Options that the primitive refuses are left out."""
+    primitive, (text, algorithm) = PRIMITIVES[name], text_and_algorithm(rng, name)
+    options = {}
+    for key, option in primitive.options.items():
+        values = [False, True] if isinstance(option.default, bool) else OPTIONS.get(key)
+        if values and rng.random() < (0.3 if key in ("to", "post") else 0.75):
+            wider = options | {key: rng.choice(values)}
+            try:
+                primitive.problem(text, **wider)
+            except (TypeError, ValueError):
+                continue
+            options = wider
+    problem = primitive.problem(text, **options)
+    return sizes.with_dynamic(problem, rng.random() < 0.3), algorithm
+
+
+def is_small(problem):
+    taps = math.prod(axis.kernel for axis in getattr(problem, "window", ()))
+    largest = max(tensor.nbytes for tensor in problem.inputs + problem.outputs)
+    return problem.flops <= MAX_FLOPS and largest <= MAX_BYTES and largest * taps <= 32 * MAX_BYTES
+
+
+def other_knobs(rng, job):
+    """Change some of the job's knobs, to anything that passes their own check."""
+    knobs = job.knobs
+    for field in dataclasses.fields(knobs):
+        if field.type in (int, bool) and rng.random() < 0.3:
+            value = rng.choice([False, True] if field.type is bool else [1, 2, 3, 4, 5, 7, 16])
+            try:
+                changed = dataclasses.replace(knobs, **{field.name: value})
+                changed.check(job.problem.nominal(), job.target)
+            except ValueError:
+                continue
+            knobs = changed
+    return knobs
+
+
+def draw(name, seed):
+    """Return a recipe and its job. One in five has other knobs than the rule's."""
+    rng = random.Random(f"{name} {seed}")
+    while True:
+        problem, algorithm = problem_and_algorithm(rng, name)
+        is_pointwise = all(axis.kernel == 1 for axis in getattr(problem, "window", ()))
+        if is_small(problem) and not (algorithm == "winograd" and is_pointwise):
+            break
+    isas = cpu.usable_isas()
+    recipe = Recipe(name, problem, algorithm, rng.choice([*isas, *isas[1:], isas[-1]]))
+    job = job_for(recipe)
+    if rng.random() < 0.2:
+        job = dataclasses.replace(job, knobs=other_knobs(rng, job), origin="at random")
+    return recipe, job
