@@ -11,85 +11,13 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed; see `make
 
 import torch.nn.functional as F  # noqa: E402
 from torch import nn  # noqa: E402
+from torch_models import Net, agree, checked, images, maps, places, pointwise, residual  # noqa: E402
 
 import hlprims as hp  # noqa: E402
 from hlprims.torch import convert, inference, optimize  # noqa: E402
 from hlprims.torch.backend import backend  # noqa: E402
 
 pytestmark = pytest.mark.torch
-
-
-class Net(nn.Module):
-    """Runs `forward(self, ...)` over the named parts, whose batch norms get real statistics."""
-
-    def __init__(self, forward, **parts):
-        super().__init__()
-        self.run = forward
-        for name, part in parts.items():
-            setattr(self, name, part)
-        for norm in self.modules():
-            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
-                for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
-                    nn.init.uniform_(tensor, 0.5, 1.5)
-        self.eval()
-
-    def forward(self, *args, **kwargs):
-        return self.run(self, *args, **kwargs)
-
-
-def residual_forward(self, x):
-    x = self.pool(F.relu(self.stem(x)))
-    y = self.norm(self.second(self.first(x).relu_()))
-    y += x
-    y = self.mean(F.relu(y, inplace=True))
-    return self.head(self.drop(y.view(y.size(0), -1)))
-
-
-def residual():
-    return Net(
-        residual_forward,
-        stem=nn.Conv2d(3, 16, 3, padding=1),
-        pool=nn.MaxPool2d(3, 2, ceil_mode=True),
-        first=nn.Conv2d(16, 16, 1),
-        second=nn.Conv2d(16, 16, 1, bias=False),
-        norm=nn.BatchNorm2d(16),
-        mean=nn.AdaptiveAvgPool2d(2),
-        drop=nn.Dropout(),
-        head=nn.Linear(64, 5),
-    )
-
-
-def pointwise(forward, **parts):
-    """Most tests share this one kernel."""
-    return Net(forward, conv=nn.Conv2d(16, 16, 1), **parts)
-
-
-def images(batch=2):
-    return torch.randn(batch, 3, 12, 12)
-
-
-def maps(batch=2):
-    return torch.randn(batch, 16, 6, 6)
-
-
-def agree(fast, model, *args, **kwargs):
-    with torch.no_grad():
-        found, expected = fast(*args, **kwargs), model(*args, **kwargs)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-    return found
-
-
-def checked(model, *args):
-    fast = optimize(model, args)
-    agree(fast, model, *args)
-    return fast
-
-
-def places(fast):
-    """Return the report's operations, each with where it runs."""
-    header, *rows, _ = fast.report().splitlines()
-    first, second, third = (header.index(word) for word in ("operations", "result", "runs on"))
-    return [(row[first:second].strip(), row[third:]) for row in rows]
 
 
 @pytest.fixture(autouse=True)
@@ -131,23 +59,20 @@ def test_the_model_is_unchanged_and_later_changes_do_not_arrive():
     agree(fast, before, images())
 
 
-@pytest.mark.parametrize("first", [1, 2])
-def test_any_batch_runs_without_a_new_capture(first, frozen):
+def test_any_batch_of_two_or_more_runs_without_a_new_capture(frozen):
     model = residual()
-    fast = optimize(model, (images(first),))
+    fast = optimize(model, (images(),))
     frozen()
-    for batch in (1, 5, 2, 17, 1):
+    for batch in (5, 2, 17):
         agree(fast, model, images(batch))
-    for x in (images().to(memory_format=torch.channels_last), torch.randn(2, 3, 24, 12)[:, :, ::2]):
-        assert torch.equal(fast(x), fast(x.contiguous()))
 
 
-def test_a_channels_last_model_keeps_its_layout_at_any_batch(frozen):
+def test_other_batches_and_strides_use_the_same_kernels(monkeypatch):
     model = pointwise(lambda m, x: m.norm(m.conv(x)), norm=nn.BatchNorm2d(16))
-    fast = optimize(model, (maps(1).to(memory_format=torch.channels_last),))
-    frozen()
-    y = agree(fast, model, maps(3).to(memory_format=torch.channels_last))
-    assert y.is_contiguous(memory_format=torch.channels_last)
+    fast = optimize(model, (maps(1),))
+    monkeypatch.setattr(hp, "plan_all", lambda calls: iter(list(calls)))  # no second packing
+    for x in (maps(3), maps(3).to(memory_format=torch.channels_last), maps(4)[::2], maps(1)):
+        assert agree(fast, model, x).stride() == model(x).stride()
 
 
 @pytest.mark.parametrize("first", [1, 4])
@@ -192,8 +117,8 @@ def test_buffers_are_reused_but_not_while_they_are_needed():
         return m.conv(m.conv(y) + kept)
 
     fast = checked(pointwise(forward), maps())
-    ((_, program),) = fast._programs
-    assert len(program._idle[0].buffers) == 3
+    (variant,) = fast._variants
+    assert len(variant.program._idle[0].buffers) == 3
 
 
 def test_operations_in_place_keep_their_meaning():

@@ -1,46 +1,76 @@
 """The back end that `torch.compile(model, backend="hlprims")` finds by its entry point.
 
 Dynamo passes the weights as arguments, and reuses one graph for all modules of a class. So each
-set of weights gets its own optimised module, which is made again when one of them changes.
+set of weights gets its own optimised module, which packs them again when one of them changes.
 """
 
 import copy
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from hlprims.torch import algorithms, tensors
+from hlprims.torch.capture import CaptureError
 from hlprims.torch.inference import TO_TRAIN, Optimized, without_gradient
 
 
-def backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def backend(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` chooses among Inductor's settings, and has no effect here."""
+    algorithm, frozen = _settings(**options or {})
     _refuse_training(graph)
     inputs = graph.graph.find_nodes(op="placeholder")
     fixed = [i for i, value in enumerate(examples) if _is_weight(value)]
     sizes = _sizes(inputs, fixed)
+    numbers = [i for i, node in enumerate(inputs) if _is_wrapped_number(node)]
     free = [i for i in range(len(inputs)) if i not in fixed and i not in sizes]
-    modules: dict[tuple[int, ...], tuple[Optimized, list[Any]]] = {}
+    modules: dict[tuple[int, ...], tuple[Optimized | None, list[int]]] = {}
 
     def run(*arguments: Any) -> Any:
+        if torch.is_autocast_enabled("cpu") or not tensors.are_memory(*arguments):
+            return graph(*arguments)
         weights = [arguments[i] for i in fixed]
-        key, versions = tuple(map(id, weights)), _versions(weights)
-        module, known = modules.get(key, (None, None))
-        if module is None:
+        key, addresses = tuple(map(id, weights)), [weight.data_ptr() for weight in weights]
+        if key not in modules:
             for weight in weights:
                 weakref.finalize(weight, modules.pop, key, None)
-        if module is None or known != versions:
-            module = Optimized(_Bound(graph, dict(zip(fixed, weights, strict=True)), free, sizes))
-        given = [arguments[i] for i in free]
+        module, known = modules.get(key, (None, None))
+        if known != addresses:
+            bound = _Bound(graph, dict(zip(fixed, weights, strict=True)), free, sizes, numbers)
+            module = Optimized(bound, algorithm, frozen)
+            modules[key] = module, addresses
+        if module is None:
+            return graph(*arguments)
+        given = [arguments[i].item() if i in numbers else arguments[i] for i in free]
         sources = weights + [value for value in given if isinstance(value, Tensor)]
-        results = without_gradient(lambda: module(*given), sources)
-        # What the graph itself overwrites was not taken for a constant.
-        stateful = any(program.capture.state for _, program in module._programs)
-        modules[key] = module, _versions(weights) if stateful else versions
-        return results
+        try:
+            return without_gradient(lambda: module(*given), sources)
+        except CaptureError as error:
+            cause = str(error).partition("\n")[0]
+            warnings.warn(f"hlprims leaves a graph to PyTorch: {cause}", stacklevel=1)
+            modules[key] = None, addresses
+            return graph(*arguments)
 
     return run
+
+
+def _settings(algorithm: str = "auto", freeze: bool = False, **others: Any) -> tuple[str, bool]:
+    if others:
+        warnings.warn(
+            f"hlprims ignores the options {', '.join(others)}; its own are algorithm and freeze",
+            stacklevel=1,
+        )
+    if not isinstance(freeze, bool):
+        raise TypeError(f"freeze must be True or False, not {freeze!r}")
+    return algorithms.checked(algorithm), freeze
 
 
 class _Bound(nn.Module):
@@ -52,9 +82,16 @@ class _Bound(nn.Module):
         weights: dict[int, Tensor],
         free: Sequence[int],
         sizes: dict[int, tuple[int, int]],
+        numbers: Sequence[int],
     ) -> None:
         super().__init__()
-        self.pieces = fx.GraphModule(graph, copy.deepcopy(graph.graph))
+        nodes = copy.deepcopy(graph.graph)
+        inputs = nodes.find_nodes(op="placeholder")
+        for position in numbers:
+            for item in list(inputs[position].users):
+                item.replace_all_uses_with(inputs[position])
+                nodes.erase_node(item)
+        self.pieces = fx.GraphModule(graph, nodes)
         self.fixed, self.free, self.sizes = list(weights), list(free), dict(sizes)
         for position, weight in weights.items():
             self.register_buffer(f"weight{position}", weight.detach())
@@ -71,6 +108,12 @@ def _is_weight(value: Any) -> bool:
     return isinstance(value, nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
+def _is_wrapped_number(node: fx.Node) -> bool:
+    """With dynamic=True, Dynamo passes a float such as a norm's eps inside a tensor."""
+    is_wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return is_wrapped and all(user.target == "item" for user in node.users)
+
+
 def _sizes(inputs: Sequence[fx.Node], fixed: Sequence[int]) -> dict[int, tuple[int, int]]:
     """Find the arguments that only repeat the length of an axis, each with its tensor and axis."""
     values = [node.meta.get("example_value") for node in inputs]
@@ -85,10 +128,6 @@ def _sizes(inputs: Sequence[fx.Node], fixed: Sequence[int]) -> dict[int, tuple[i
         for position, value in enumerate(values)
         if isinstance(value, torch.SymInt) and str(value) in axes
     }
-
-
-def _versions(weights: Sequence[Tensor]) -> list[Any]:
-    return [(w.data_ptr(), w.is_inference() or w._version) for w in weights]
 
 
 def _refuse_training(graph: fx.GraphModule) -> None:

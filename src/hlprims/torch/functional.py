@@ -1,7 +1,8 @@
 """Functions with the names and arguments of `torch.nn.functional`, and with autograd.
 
-They take float32 tensors on the CPU, and pooling bfloat16 too. A result is channels-last if the
-input or the weight is.
+They take float32 tensors on the CPU, and pooling bfloat16 too. A result has the strides that
+PyTorch would give it. Under `torch.func`, forward-mode differentiation and tracing, PyTorch's own
+function runs.
 """
 
 import functools
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hlprims.torch import ops
+from hlprims.torch import algorithms, ops, tensors
 
 __all__ = [
     *("avg_pool1d", "avg_pool2d", "avg_pool3d", "conv1d", "conv2d", "conv3d"),
@@ -28,6 +29,8 @@ _POOL_TYPES = (torch.float32, torch.bfloat16)
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `input @ weight.T + bias`, for an input with any leading axes."""
+    if not tensors.are_memory(input, weight, bias):
+        return torch.nn.functional.linear(input, weight, bias)
     _check_types(input=input, weight=weight, bias=bias)
     if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ValueError(
@@ -55,6 +58,8 @@ def roi_pool(
     image. They get no gradient. `method` and `edges` are those of `hp.roi_pool`.
     """
     _check_types(_POOL_TYPES, input=input)
+    if tensors.has_tangent(input):
+        raise NotImplementedError("roi_pool has no forward-mode derivative")
     if not isinstance(boxes, Tensor):
         numbered = (torch.nn.functional.pad(b, (1, 0), value=i) for i, b in enumerate(boxes))
         boxes = torch.cat(list(numbered))
@@ -75,6 +80,8 @@ def _conv(
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    *,
+    algorithm: str = "auto",
 ) -> Tensor:
     _check_weights(input, weight, bias)
     strides, dilations = _per_axis("stride", stride, input), _per_axis("dilation", dilation, input)
@@ -87,7 +94,8 @@ def _conv(
         )
     else:
         before = after = _per_axis("padding", 0 if padding == "valid" else padding, input, least=0)
-    return ops.conv(input, weight, bias, strides, before, after, dilations, groups)
+    window = (strides, before, after, dilations)
+    return ops.conv(input, weight, bias, *window, groups, algorithms.checked(algorithm))
 
 
 def _conv_transpose(
@@ -99,6 +107,8 @@ def _conv_transpose(
     output_padding: PerAxis = 0,
     groups: int = 1,
     dilation: PerAxis = 1,
+    *,
+    algorithm: str = "auto",
 ) -> Tensor:
     _check_weights(input, weight, bias)
     return ops.conv_transpose(
@@ -107,6 +117,7 @@ def _conv_transpose(
         _per_axis("output_padding", output_padding, input, least=0),
         _per_axis("dilation", dilation, input),
         groups,
+        algorithms.checked(algorithm),
     )
 
 
@@ -122,6 +133,10 @@ def _max_pool(
     window = _window(input, kernel_size, stride, padding, dilation)
     # The gradient needs only the number of the winning tap, which takes a byte instead of eight.
     compact = not return_indices and math.prod(window[0]) < 256
+    if input.ndim == 3 and not (
+        return_indices or (input.requires_grad and torch.is_grad_enabled())
+    ):
+        input = tensors.restrided(input, (0, 1, 2))  # PyTorch has a plain kernel just for this.
     results = ops.max_pool(input, compact, *window, ceil_mode)
     return results if return_indices else results[0]
 
@@ -135,7 +150,9 @@ def _avg_pool(
     count_include_pad: bool = True,
 ) -> Tensor:
     divisor = "include_padding" if count_include_pad else "exclude_padding"
-    return ops.avg_pool(input, divisor, *_window(input, kernel_size, stride, padding, 1), ceil_mode)
+    y = ops.avg_pool(input, divisor, *_window(input, kernel_size, stride, padding, 1), ceil_mode)
+    # PyTorch has no channels-last kernel for volumes.
+    return tensors.restrided(y, tensors.plain(5)) if y.ndim == 5 else y
 
 
 def _window(
@@ -181,6 +198,9 @@ def _of_rank(general: Callable[..., Any], rank: int) -> Callable[..., Any]:
 
     @functools.wraps(general)
     def function(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not tensors.are_memory(input, *args, *kwargs.values()):
+            theirs = {key: value for key, value in kwargs.items() if key != "algorithm"}
+            return getattr(torch.nn.functional, name)(input, *args, **theirs)
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a tensor, not {type(input).__name__}")
         if input.ndim == rank + 2:

@@ -1,9 +1,9 @@
 """`optimize`, and the module that it returns."""
 
-import copy
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 
 import hlprims as hp
 from hlprims.runtime.recent import Recent
-from hlprims.torch import report
-from hlprims.torch.capture import Capture
+from hlprims.torch import algorithms, report, state, tensors, weights
+from hlprims.torch.capture import Capture, distinct
 from hlprims.torch.program import Program
 from hlprims.torch.threads import torch_threads
 
@@ -26,13 +26,17 @@ _capturing = threading.RLock()
 
 
 def optimize(
-    model: nn.Module, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    model: nn.Module,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    algorithm: str = "auto",
 ) -> "Optimized":
     """Return a module that computes what `model` does, for inference, on hlprims' kernels.
 
     `args` and `kwargs` are an example of a call. The model is copied, so it is left as it is and
-    later changes to it have no effect. Other batch sizes run at once; other sizes of map are
-    compiled when they are first seen.
+    later changes to it have no effect. Other batch sizes use the same kernels; other sizes of map
+    are compiled when they are first seen. `algorithm` is that of the convolutions.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -44,17 +48,19 @@ def optimize(
                 f"{f'model.{name}' if name else 'the model'} is in training mode: "
                 f"call model.eval() first, or, {TO_TRAIN}"
             )
-    # deepcopy refuses a tensor with a history, such as the weight that weight_norm leaves behind.
-    derived = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
     with torch.inference_mode(False):
-        optimized = Optimized(copy.deepcopy(model, derived))
-    optimized._prepare(args, dict(kwargs or {}))
+        optimized = Optimized(state.copied(model).requires_grad_(False), algorithm)
+    optimized._prepare(*_flattened(args, dict(kwargs or {})))
     return optimized
+
+
+@dataclass(eq=False)
+class _Variant:
+    """A program, and the kind of arguments that it was captured for."""
+
+    kind: Hashable
+    program: Program
+    folded: weights.Copies
 
 
 class Optimized(nn.Module):
@@ -66,24 +72,25 @@ class Optimized(nn.Module):
     # A capture in another thread replaces the inherited one for a while.
     __call__ = nn.Module.__call__
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, algorithm: str = "auto", frozen: bool = True) -> None:
         super().__init__()
         self.training = False
         self._models = (model,)  # in a tuple, so that nothing takes its weights for ours
-        self._programs: list[tuple[Hashable, Program]] = []
-        self._known: Recent[Program] = Recent(1024)
+        self._algorithm, self._frozen = algorithms.checked(algorithm), frozen
+        self._variants: list[_Variant] = []
+        self._known: Recent[_Variant] = Recent(1024)
         self._plans: weakref.WeakValueDictionary[Hashable, hp.Plan] = weakref.WeakValueDictionary()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        program, inputs = self._prepare(args, kwargs)
-        results = without_gradient(lambda: _run(program, inputs), inputs)
-        return pytree.tree_unflatten(results, program.capture.result_structure)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._forward)(args, kwargs)
+        return self._forward(args, kwargs)
 
     def report(self, *args: Any, **kwargs: Any) -> str:
         """Return a table of what is mapped and what is not. Given a call's arguments, time it."""
         if not (args or kwargs):
-            return "\n\n".join(report.table(program) for _, program in self._programs)
-        program, inputs = self._prepare(args, kwargs)
+            return "\n\n".join(report.table(variant.program) for variant in self._variants)
+        program, inputs = self._prepare(*_flattened(args, kwargs))
         runs: list[list[float]] = [[] for _ in range(5)]
         for seconds in runs:
             _run(program, inputs, seconds)
@@ -94,33 +101,54 @@ class Optimized(nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        return report.summary(self._programs[0][1]) if self._programs else ""
+        return report.summary(self._variants[0].program) if self._variants else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimized, self._models
+        return Optimized, (*self._models, self._algorithm)
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, list[Tensor]]:
-        if kwargs or not all(isinstance(arg, Tensor) for arg in args):
-            leaves, structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
-        else:
-            leaves, structure = args, None
-        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        kind = (structure, *map(_kind, leaves))
-        key = (kind, *[tensor.shape for tensor in inputs])
-        if program := self._known.get(key):
-            return program, inputs
-        with _capturing:
-            fitting = (p for k, p in self._programs if k == kind and p.capture.holds_for(inputs))
-            program = next(fitting, None)
-            if program is None:
-                structure = structure or pytree.tree_structure((args, kwargs))
-                with torch.inference_mode(False), torch.no_grad(), _no_autocast():
-                    program = Program(Capture(self._models[0], leaves, structure), self._plans)
-                if len(self._programs) == MAX_PROGRAMS:
-                    del self._programs[1]  # the first is the example's
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = _flattened(args, kwargs)
+        if not tensors.are_memory(*leaves):
+            with _capturing:
+                return self._models[0](*args, **kwargs)
+        program, inputs = self._prepare(leaves, structure)
+        results = without_gradient(lambda: _run(program, inputs), inputs)
+        return pytree.tree_unflatten(results, program.capture.result_structure)
+
+    def _prepare(self, leaves: Sequence[Any], structure: Any) -> tuple[Program, list[Tensor]]:
+        inputs = distinct(leaves)
+        places = {id(tensor): place for place, tensor in enumerate(inputs)}
+        kind = (structure, *[(_kind(leaf), places.get(id(leaf))) for leaf in leaves])
+        key = (kind, *[(tensor.shape, tensor.storage_offset()) for tensor in inputs])
+        variant = self._known.get(key)
+        if variant and variant.folded.are_current():
+            return variant.program, inputs
+        with _capturing, torch.inference_mode(False), torch.no_grad(), _no_autocast():
+            alike = (v for v in self._variants if v.kind == kind)
+            variant = next((v for v in alike if v.program.capture.holds_for(inputs)), None)
+            if variant is None:
+                structure = structure or pytree.tree_structure((tuple(leaves), {}))
+                variant = _Variant(kind, *self._built(Capture(self._models[0], leaves, structure)))
+                if len(self._variants) == MAX_PROGRAMS:
+                    del self._variants[1]  # the first is the example's
                     self._known.clear()
-                self._programs.append((kind, program))
-            return self._known.put(key, program), inputs
+                self._variants.append(variant)
+            elif not variant.folded.are_current():
+                variant.program, variant.folded = self._built(variant.program.capture)
+            return self._known.put(key, variant).program, inputs
+
+    def _built(self, capture: Capture) -> tuple[Program, weights.Copies]:
+        program = Program(capture, self._algorithm, self._plans)
+        watched = () if self._frozen else map(capture.attribute, capture.folded)
+        return program, weights.Copies(watched)
+
+
+def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Any]:
+    """Return the leaves of a call, and its structure unless it is just some tensors."""
+    if not kwargs and all(isinstance(arg, Tensor) for arg in args):
+        return args, None
+    leaves, structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
+    return leaves, structure
 
 
 def without_gradient(run: Callable[[], Sequence[Any]], sources: Sequence[Tensor]) -> Sequence[Any]:
@@ -156,7 +184,7 @@ def _no_autocast() -> Any:
 def _kind(leaf: Any) -> Hashable:
     """Return all of an argument that a capture depends on, apart from the batch size."""
     if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.device, leaf.ndim, leaf.shape[1:]
+        return leaf.dtype, leaf.device, leaf.shape[1:], leaf.stride(), leaf.is_neg(), leaf.is_conj()
     if leaf is None or isinstance(leaf, int | float | str | torch.dtype | torch.device):
         return repr(leaf)
     raise TypeError(

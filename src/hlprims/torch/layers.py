@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.fx import Node
 
 import hlprims as hp
-from hlprims.torch import tensors
-from hlprims.torch.capture import Capture, arguments, example, is_fixed, name_of, traced_order
+from hlprims.torch import algorithms, tensors
+from hlprims.torch.capture import Capture
+from hlprims.torch.nodes import arguments, example, is_fixed, name_of, traced_order
 from hlprims.torch.tensors import Order
 
 Arguments = Mapping[str, Any]
@@ -42,7 +43,6 @@ _ACTIVATIONS: dict[str, Callable[[Arguments], Any]] = {
     "abs": lambda _: hp.post.abs(),
 }
 _BINARY = ("add", "sub", "mul", "div")
-_BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 
 
 class Unmapped(Exception):
@@ -106,7 +106,7 @@ class Layer:
         return self.function, described, digest.digest()
 
 
-def find_layers(capture: Capture) -> tuple[list[Layer], dict[Node, str]]:
+def find_layers(capture: Capture, algorithm: str) -> tuple[list[Layer], dict[Node, str]]:
     """Return the layers, and the reasons why other operations of their kinds are not among them."""
     layers, reasons = [], {}
     taken: set[Node] = set()
@@ -119,9 +119,13 @@ def find_layers(capture: Capture) -> tuple[list[Layer], dict[Node, str]]:
         except Unmapped as reason:
             reasons[node] = str(reason)
             continue
+        if kind.startswith("conv"):
+            layer.options["algorithm"] = _algorithm(layer, algorithm)
         while layer.weight is not None and len(layer.post) < MAX_FUSED:
             user, *others = layer.nodes[-1].users or [node]
-            if others or user in taken or not _absorb(capture, layer, user):
+            if others or user in taken or _is_overwritten(capture, layer):
+                break
+            if not _absorb(capture, layer, user):
                 break
             layer.nodes.append(user)
         x, plain = node.args[0], tensors.plain(len(layer.shape))
@@ -131,6 +135,18 @@ def find_layers(capture: Capture) -> tuple[list[Layer], dict[Node, str]]:
         taken.update(layer.nodes)
         layers.append(layer)
     return layers, reasons
+
+
+def _is_overwritten(capture: Capture, layer: Layer) -> bool:
+    """A layer runs where its last operation stood, so what it reads must last until then."""
+    return not capture.volatile.isdisjoint([layer.nodes[-1], *(read for read, _ in layer.reads)])
+
+
+def _algorithm(layer: Layer, algorithm: str) -> str:
+    assert layer.weight is not None
+    window = (layer.options[name] for name in ("stride", "dilation", "groups"))
+    algorithm = algorithms.for_window(algorithm, layer.weight.shape[2:], *window)
+    return algorithms.for_weights(algorithm, tensors.array_of(layer.weight))
 
 
 def _conv(capture: Capture, node: Node, a: Arguments) -> Layer:
@@ -216,7 +232,7 @@ def _weights(capture: Capture, a: Arguments) -> tuple[Tensor, Tensor | None]:
 def _absorb(capture: Capture, layer: Layer, node: Node) -> bool:
     """Make the operation that reads a layer's result part of that layer, if it can be."""
     name, result = name_of(node), layer.nodes[-1]
-    if name not in (*_ACTIVATIONS, *_BINARY, *_BATCH_NORMS, "prelu") or not _alike(node, result):
+    if name not in (*_ACTIVATIONS, *_BINARY, "batch_norm", "prelu") or not _alike(node, result):
         return False
     a = arguments(node)
     if name in ("add", "mul") and a["other"] is result:

@@ -11,12 +11,22 @@ import torch
 from torch import Tensor
 
 import hlprims as hp
-from hlprims.torch.tensors import arranged, array_of, channels_last, empty, order_of, plain
+from hlprims.torch import algorithms, formats
+from hlprims.torch.tensors import (
+    arranged,
+    array_of,
+    channels_last,
+    empty,
+    has_tangent,
+    order_of,
+    plain,
+)
 from hlprims.torch.threads import torch_threads
 
 Ints = Sequence[int]
 
-_CONV = "int[] stride, int[] before, int[] after, int[] dilation, int groups"
+_ALGORITHM = 'str algorithm="auto"'
+_CONV = f"int[] stride, int[] before, int[] after, int[] dilation, int groups, {_ALGORITHM}"
 _POOL = "int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
 _ROI = "float spatial_scale, str method, str edges"
 
@@ -52,8 +62,28 @@ def _differentiate(operator: Any, gradients: Callable[..., Sequence[Any]], *kept
         ctx.order = order_of(y, inputs[0])
 
     def backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Any, ...]:
+        if has_tangent(dy):
+            raise NotImplementedError(
+                "for a forward-mode derivative of a gradient, run the forward pass within the "
+                "dual level too"
+            )
         found = gradients(ctx, arranged(dy, ctx.order), *ctx.saved_tensors, *ctx.options)
         return (*found, *[None] * (ctx.count - len(found)))
+
+    operator.register_autograd(backward, setup_context=save)
+
+
+def _differentiate_gradient(operator: Any, gradients: Callable[..., Sequence[Any]]) -> None:
+    """Register `gradients(*its results' gradients, *its arguments)` for a backward operator."""
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
+        ctx.options = [value for value in inputs if not isinstance(value, Tensor)]
+
+    def backward(ctx: Any, *given: Tensor) -> tuple[Any, ...]:
+        inputs = (*ctx.saved_tensors, *ctx.options)
+        found = gradients(*given, *inputs)
+        return (*found, *[None] * (len(inputs) - len(found)))
 
     operator.register_autograd(backward, setup_context=save)
 
@@ -66,28 +96,42 @@ def _windows(size: int, kernel: int, stride: int, before: int, after: int, dilat
 # Convolution
 
 
-def _conv_options(stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int) -> Any:
-    padding = list(zip(before, after, strict=True))
-    return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+def _conv_options(w: Any, stride: Ints, before: Ints, after: Ints, *more: Any) -> Any:
+    return _window_options(w, stride, list(zip(before, after, strict=True)), *more)
+
+
+def _window_options(
+    w: Any, stride: Ints, padding: Any, dilation: Ints, groups: int, algorithm: str = "auto"
+) -> Any:
+    """`w` is the weights, or only their shape if it is their gradient that is wanted."""
+    algorithm = algorithms.for_window(
+        algorithm, getattr(w, "shape", w)[2:], stride, dilation, groups
+    )
+    if hasattr(w, "shape"):
+        algorithm = algorithms.for_weights(algorithm, w)
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    return window | {"groups": groups, "algorithm": algorithm}
 
 
 def _conv_result(x: Tensor, w: Tensor, _: Tensor | None, *options: Any) -> Tensor:
     sizes = map(_windows, x.shape[2:], w.shape[2:], *options[:4])
-    return empty((x.shape[0], w.shape[0], *sizes), order_of(x, w), x)
+    return empty(
+        (x.shape[0], w.shape[0], *sizes), formats.of_conv(x, w, *options[:1], *options[2:5]), x
+    )
 
 
 conv = _operator(
     "conv",
     f"(Tensor x, Tensor w, Tensor? bias, {_CONV}) -> Tensor",
     _conv_result,
-    lambda y, x, w, bias, *options: hp.conv(x, w, bias, **_conv_options(*options), out=y),
+    lambda y, x, w, bias, *options: hp.conv(x, w, bias, **_conv_options(w, *options), out=y),
 )
 conv_backward_data = _operator(
     "conv_backward_data",
     f"(Tensor dy, Tensor w, SymInt[] shape, {_CONV}) -> Tensor",
     lambda dy, w, shape, *_: empty(shape, order_of(dy, w), dy),
     lambda dx, dy, w, shape, *options: hp.conv_backward_data(
-        dy, w, shape, **_conv_options(*options), out=dx
+        dy, w, shape, **_conv_options(w, *options), out=dx
     ),
 )
 conv_backward_weights = _operator(
@@ -95,7 +139,7 @@ conv_backward_weights = _operator(
     f"(Tensor x, Tensor dy, SymInt[] shape, {_CONV}) -> (Tensor, Tensor)",
     lambda x, dy, shape, *_: (empty(shape, order_of(x), x), x.new_empty(shape[:1])),
     lambda out, x, dy, shape, *options: hp.conv_backward_weights(
-        x, dy, shape, **_conv_options(*options), out=out
+        x, dy, shape, **_conv_options(shape, *options), out=out
     ),
 )
 
@@ -119,18 +163,20 @@ def _transposed_result(x: Tensor, w: Tensor, _: Tensor | None, *options: Any) ->
         return torch.sym_max(reach + extra - 2 * padding, 0)
 
     sizes = map(size, x.shape[2:], w.shape[2:], *options[:4])
-    return empty((x.shape[0], w.shape[1] * options[4], *sizes), order_of(x, w), x)
+    stride, padding, extra, dilation, groups = options[:5]
+    order = formats.of_conv(x, w, stride, padding, dilation, groups, extra)
+    return empty((x.shape[0], w.shape[1] * groups, *sizes), order, x)
 
 
 def _transposed(y: Any, x: Any, w: Any, bias: Any, *options: Any) -> None:
-    names = ("stride", "padding", "output_padding", "dilation", "groups")
-    hp.conv_transpose(x, w, bias, **dict(zip(names, options, strict=True)), out=y)
+    window = _window_options(w, *options[:2], *options[3:])
+    hp.conv_transpose(x, w, bias, output_padding=options[2], **window, out=y)
 
 
 conv_transpose = _operator(
     "conv_transpose",
     "(Tensor x, Tensor w, Tensor? bias, int[] stride, int[] padding, int[] output_padding, "
-    "int[] dilation, int groups) -> Tensor",
+    f"int[] dilation, int groups, {_ALGORITHM}) -> Tensor",
     _transposed_result,
     _transposed,
 )
@@ -138,17 +184,30 @@ conv_transpose = _operator(
 
 def _transposed_gradients(ctx: Any, dy: Tensor, x: Tensor, w: Tensor, *given: Any) -> Any:
     need_x, need_w, need_bias = ctx.needs_input_grad[:3]
-    stride, padding, extra, dilation, groups = given
+    stride, padding, extra, *rest = given
     db = _bias_gradient(dy) if need_bias else None
     # The output padding takes back some of the trimming. Cells beyond that hold only the bias.
     after = [pad - more for pad, more in zip(padding, extra, strict=True)]
     dy = arranged(dy[(..., *(slice(cut if cut < 0 else None) for cut in after))], ctx.order)
-    options = (stride, padding, [max(pad, 0) for pad in after], dilation, groups)
+    options = (stride, padding, [max(pad, 0) for pad in after], *rest)
     dx = conv(dy, w, None, *options) if need_x else None
     dw = conv_backward_weights(dy, arranged(x, ctx.order), w.shape, *options)[0] if need_w else None
     return dx, dw, db
 
 
+def _of_data_gradient(g: Tensor, dy: Tensor, w: Tensor, _: Ints, *options: Any) -> Any:
+    """Convolution is linear in each argument, so its three passes are each other's gradients."""
+    return conv(g, w, None, *options), conv_backward_weights(g, dy, w.shape, *options)[0]
+
+
+def _of_weights_gradient(
+    gw: Tensor, gb: Tensor, x: Tensor, dy: Tensor, _: Ints, *options: Any
+) -> Any:
+    return conv_backward_data(dy, gw, x.shape, *options), conv(x, gw, gb, *options)
+
+
+_differentiate_gradient(conv_backward_data, _of_data_gradient)
+_differentiate_gradient(conv_backward_weights, _of_weights_gradient)
 _differentiate(conv, _conv_gradients, 0, 1)
 _differentiate(conv_transpose, _transposed_gradients, 0, 1)
 
@@ -161,19 +220,20 @@ def _pool_options(kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, cei
     return window | {"ceil_mode": ceil}
 
 
-def _pool_result(x: Tensor, *options: Any, dtype: torch.dtype = None) -> Tensor:
+def _pool_result(x: Tensor, order: Any, *options: Any, dtype: torch.dtype = None) -> Tensor:
     def size(cells: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
         if not options[4]:
             return _windows(cells, kernel, stride, padding, padding, dilation)
         count = _windows(cells, kernel, stride, padding, padding + stride - 1, dilation)
         return count - 1 if (count - 1) * stride >= cells + padding else count
 
-    return empty((*x.shape[:2], *map(size, x.shape[2:], *options[:4])), order_of(x), x, dtype)
+    return empty((*x.shape[:2], *map(size, x.shape[2:], *options[:4])), order, x, dtype)
 
 
 def _max_pool_results(x: Tensor, compact: bool, *options: Any) -> tuple[Tensor, Tensor]:
     dtype = torch.uint8 if compact else torch.int64
-    return _pool_result(x, *options), _pool_result(x, *options, dtype=dtype)
+    order = formats.suggested(x)
+    return _pool_result(x, order, *options), _pool_result(x, order, *options, dtype=dtype)
 
 
 def _pool_input(dy: Tensor, shape: Ints, last: bool) -> Tensor:
@@ -200,7 +260,7 @@ max_pool_backward = _operator(
 avg_pool = _operator(
     "avg_pool",
     f"(Tensor x, str divisor, {_POOL}) -> Tensor",
-    lambda x, _, *options: _pool_result(x, *options),
+    lambda x, _, *options: _pool_result(x, formats.suggested(x), *options),
     lambda y, x, divisor, *options: hp.avg_pool(
         x, **_pool_options(*options), divisor=divisor, out=y
     ),
@@ -227,6 +287,26 @@ def _is_last(ctx: Any) -> bool:
     return bool(ctx.order != plain(len(ctx.order)))
 
 
+def _of_max_pool_gradient(g: Tensor, _: Tensor, indices: Tensor, *options: Any) -> Any:
+    """Pick the elements that the forward pass picked."""
+    if indices.dtype == torch.uint8:
+        indices = _plane_indices(indices, g.shape[2:], *options[2:6])
+    picked = g.flatten(2).gather(2, indices.flatten(2).clamp(min=0)).view(indices.shape)
+    return [picked.masked_fill(indices < 0, 0)]
+
+
+def _plane_indices(taps: Tensor, sizes: Ints, *window: Ints) -> Tensor:
+    rest, indices, step = taps.long(), 0, 1
+    axes = zip(taps.shape[2:], sizes, *window, strict=True)
+    for inner, (outputs, size, kernel, stride, padding, dilation) in enumerate([*axes][::-1]):
+        starts = torch.arange(outputs).view(-1, *[1] * inner) * stride - padding
+        indices = indices + (starts + rest % kernel * dilation) * step
+        rest, step = rest // kernel, step * size
+    return torch.where(taps == 255, -1, indices)
+
+
+_differentiate_gradient(max_pool_backward, _of_max_pool_gradient)
+_differentiate_gradient(avg_pool_backward, lambda g, dy, shape, last, *pool: [avg_pool(g, *pool)])
 _differentiate(max_pool, _max_pool_gradients)
 _differentiate(avg_pool, _avg_pool_gradients)
 
@@ -273,6 +353,16 @@ def _roi_gradients(ctx: Any, dy: Tensor, rois: Tensor, indices: Tensor, *options
     return [roi_pool_backward(dy, rois, indices, ctx.shape, _is_last(ctx), *options[1:])]
 
 
+def _of_roi_gradient(g: Tensor, dy: Tensor, rois: Tensor, indices: Tensor, *options: Any) -> Any:
+    if options[3] == "bilinear":
+        return roi_pool(g, rois, dy.shape[2:], *options[2:])[:1]
+    # A box past the end of the list may name any image, and all its indices are -1.
+    images = rois[:, 0].long().clamp(0, len(g) - 1).view(-1, 1, 1, 1)
+    channels = torch.arange(g.shape[1]).view(-1, 1, 1)
+    return [g.flatten(2)[images, channels, indices].masked_fill(indices < 0, 0)]
+
+
+_differentiate_gradient(roi_pool_backward, _of_roi_gradient)
 _differentiate(roi_pool, _roi_gradients, 1)
 
 

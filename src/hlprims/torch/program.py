@@ -21,20 +21,18 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 import hlprims as hp
-from hlprims.torch import tensors
-from hlprims.torch.capture import Capture, aten, name_of, traced_order
+from hlprims.torch import aliases, tensors
+from hlprims.torch.boundary import Boundary
+from hlprims.torch.capture import Capture
 from hlprims.torch.layers import Layer, find_layers
+from hlprims.torch.nodes import traced_order
 from hlprims.torch.tensors import Order
 
 Array = NDArray[Any]
 Values = dict[Hashable, Any]
-"""A node's tensor under the node, and its array under the node and a layout."""
+"""A node's tensor under the node, and its array under a tuple that starts with the node."""
 
 MAX_VIEWS = 10_000
-
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
-_SEE_STRIDES = ("as_strided", "as_strided_scatter", "sym_stride", "view_as_complex", "view")
-"""Of "view", only the change of type is left once the others have become reshapes."""
 
 
 class Workspace:
@@ -79,10 +77,11 @@ class Step:
 
 
 class _Kernel:
-    """Runs a layer's plan."""
+    """Runs a layer's plan. If its result has no buffer, it leaves the tensor under itself."""
 
     def __init__(self, layer: Layer, plan: hp.Plan) -> None:
-        self.plan, self.reads, self.order = plan, layer.reads, layer.order
+        self.plan, self.order = plan, layer.order
+        self.reads: list[Hashable] = []
         self.lead = len(layer.shape) - 1 if layer.is_linear else 1
         self.trailing = layer.shape[self.lead :]
         self.buffer: int | None = None
@@ -90,14 +89,19 @@ class _Kernel:
     def __call__(self, values: Values, workspace: Workspace) -> Array:
         arrays = [*map(values.__getitem__, self.reads)]
         leading = arrays[0].shape[: self.lead]
-        out = None if self.buffer is None else workspace.view(self, leading)
+        if self.buffer is None:
+            tensor = torch.empty_permuted(
+                leading + self.trailing, self.order, dtype=torch.float32, device="cpu"
+            )
+            values[self], out = tensor, tensors.array_of(tensor)
+        else:
+            out = workspace.view(self, leading)
         if self.lead == 1:
-            result: Array = self.plan(*arrays, out=out)
+            self.plan(*arrays, out=out)
         else:
             rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
-            result = self.plan(*rows, out=out if out is None else out.reshape(-1, *self.trailing))
-            result = result.reshape(leading + self.trailing) if out is None else out
-        return result
+            self.plan(*rows, out=out.reshape(-1, *self.trailing))
+        return out
 
 
 class _Stretch:
@@ -133,9 +137,11 @@ class _Stretch:
 class Program:
     """Runs a capture. `plans` holds those of earlier programs, and gains the new ones."""
 
-    def __init__(self, capture: Capture, plans: MutableMapping[Hashable, hp.Plan]) -> None:
+    def __init__(
+        self, capture: Capture, algorithm: str, plans: MutableMapping[Hashable, hp.Plan]
+    ) -> None:
         self.capture = capture
-        layers, reasons = find_layers(capture)
+        layers, reasons = find_layers(capture, algorithm)
         kernels = dict(zip(layers, map(_Kernel, layers, _planned(layers, plans)), strict=True))
         self.steps = _live(_steps(capture, kernels, reasons))
         _assign_buffers(self.steps)
@@ -190,30 +196,27 @@ def _steps(
     """Yield the steps, and conversions both ways whether or not anything reads them."""
     ends = {layer.nodes[-1]: layer for layer in kernels}
     within = {node for layer in kernels for node in layer.nodes}
-    strides_matter = any(
-        name_of(node) in _SEE_STRIDES and node.target not in _VIEWS for node in capture.nodes
-    )
+    boundary = Boundary(capture, within)
     arrays: set[Hashable] = set()
     for node in capture.nodes:
+        order = traced_order(node) if node in boundary.restored else None
         if layer := ends.get(node):
+            kernel = kernels[layer]
             for read in layer.reads:
-                if read not in arrays:
-                    arrays.add(read)
-                    yield Step(functools.partial(_to_array, *read), read, read[:1])
+                # What may have been overwritten is converted afresh for each layer.
+                key = (*read, node) if read[0] in capture.volatile else read
+                kernel.reads.append(key)
+                if key not in arrays:
+                    arrays.add(key)
+                    yield Step(functools.partial(_to_array, *read), key, read[:1])
             result = (node, layer.order)
             arrays.add(result)
-            yield Step(kernels[layer], result, layer.reads, layer.nodes)
-            order = traced_order(node) if strides_matter else None
-            yield Step(functools.partial(_to_tensor, result, order), node, [result])
+            yield Step(kernel, result, kernel.reads, layer.nodes)
+            yield Step(functools.partial(_to_tensor, kernel, order), node, [result])
         elif node.op == "output":
-            orders = [traced_order(result) for result in node.args[0]]
-            yield Step(functools.partial(_results, node, orders), node, node.all_input_nodes)
+            yield Step(functools.partial(_results, node), node, node.all_input_nodes)
         elif node.op == "call_function" and node not in within:
-            # A layout of ours may rule out a view. Nothing is overwritten, so a copy will do.
-            function = aten.reshape.default if node.target in _VIEWS else node.target
-            if name_of(node) == "_assert_tensor_metadata":
-                continue
-            run = functools.partial(_operation, function, node)
+            run = functools.partial(_operation, boundary.function(node), node, order)
             yield Step(run, node, node.all_input_nodes, [node], reasons.get(node, ""))
 
 
@@ -222,11 +225,15 @@ def _live(steps: Iterable[Step]) -> list[Step]:
     kept: list[Step] = []
     needed: set[Hashable] = set()
     for step in reversed(list(steps)):
-        if not kept or step.result in needed or any(node.is_impure() for node in step.nodes):
+        if not kept or step.result in needed or any(map(_has_effects, step.nodes)):
             step.last_reads = [key for key in dict.fromkeys(step.reads) if key not in needed]
             needed.update(step.reads)
             kept.append(step)
     return kept[::-1]
+
+
+def _has_effects(node: Node) -> bool:
+    return bool(node.is_impure() or aliases.overwritten(node))
 
 
 def _assign_buffers(steps: Sequence[Step]) -> None:
@@ -264,21 +271,27 @@ def _joined(steps: Sequence[Step]) -> Iterable[Step]:
             yield from group
 
 
-def _operation(function: Callable[..., Any], node: Node, values: Values, _: Workspace) -> Any:
+def _operation(
+    function: Callable[..., Any], node: Node, order: Order | None, values: Values, _: Workspace
+) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    if order is None:
+        return result
+    result = tensors.restrided(result, order)
+    # In our layout a reshape may be a view, where the model's was a copy.
+    is_view = isinstance(args[0], Tensor) and torch._C._is_alias_of(result, args[0])
+    return result.clone() if is_view else result
 
 
 def _to_array(node: Node, order: Order, values: Values, _: Workspace) -> Array:
     return tensors.array_of(tensors.arranged(values[node], order))
 
 
-def _to_tensor(key: Hashable, order: Order | None, values: Values, _: Workspace) -> Tensor:
-    tensor = torch.from_numpy(values[key])
-    return tensor if order is None else tensors.arranged(tensor, order)
+def _to_tensor(kernel: _Kernel, order: Order | None, values: Values, _: Workspace) -> Tensor:
+    tensor = values.pop(kernel)
+    return tensor if order is None else tensors.restrided(tensor, order)
 
 
-def _results(node: Node, orders: Sequence[Order | None], values: Values, _: Workspace) -> Any:
-    """Lay the results out as the model does, since the caller may take a view of them."""
-    results = zip(map_arg(node.args[0], values.__getitem__), orders, strict=True)
-    return [value if order is None else tensors.arranged(value, order) for value, order in results]
+def _results(node: Node, values: Values, _: Workspace) -> Any:
+    return list(map_arg(node.args[0], values.__getitem__))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.fx import Node
 
-from hlprims.torch.capture import example, name_of
+from hlprims.torch.nodes import example, name_of
 from hlprims.torch.program import Program, Step
 
 

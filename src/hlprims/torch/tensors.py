@@ -3,13 +3,17 @@
 A layout is an order of axes, from the slowest in memory to the fastest.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from hlprims import foreign
 
 Order = tuple[int, ...]
 
@@ -44,10 +48,51 @@ def empty(shape: Sequence[int], order: Order, like: Tensor, dtype: torch.dtype =
     return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
 
+def restrided(tensor: Tensor, order: Order) -> Tensor:
+    """As `arranged`, and the strides of axes of length 1 are those of the layout too."""
+    strides, step = [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(tensor.shape[axis], 1)
+    if tensor.stride() == tuple(strides):
+        return tensor
+    return arranged(tensor, order).as_strided(tensor.shape, strides)
+
+
+def span(tensor: Tensor) -> int:
+    """Return the elements of memory from a tensor's first to its last."""
+    steps = ((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return sum(steps) + 1 if tensor.numel() else 0
+
+
 def array_of(tensor: Tensor) -> NDArray[Any]:
-    array: NDArray[Any]
-    if tensor.dtype == torch.bfloat16:
-        array = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    else:
-        array = tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
-    return array
+    """Unlike `Tensor.numpy`, this leaves the storage free to be resized, as FSDP does."""
+    tensor = tensor.resolve_neg()
+    dtype = _numpy_type(tensor.dtype)
+    return foreign.view(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
+
+
+def are_memory(*values: Any) -> bool:
+    """Whether kernels can stand in for PyTorch here: nothing traces, transforms or intercepts."""
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        return False
+    for value in values:
+        if isinstance(value, torch.fx.Proxy):
+            return False
+        if isinstance(value, Tensor) and (_is_special(value) or has_tangent(value)):
+            return False
+    return True
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_special(tensor: Tensor) -> bool:
+    is_subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
+    intercepts = is_subclass and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return bool(intercepts or tensor.layout != torch.strided or tensor.is_nested)
+
+
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))

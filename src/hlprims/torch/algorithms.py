@@ -1,0 +1,35 @@
+"""What `algorithm=` means for one convolution of a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.problems import window as windows
+from hlprims.problems.checks import one_of
+from hlprims.problems.conv import Conv
+from hlprims.problems.winograd import objection
+
+
+def checked(algorithm: str) -> str:
+    return one_of("algorithm", algorithm, ("auto", "direct", "winograd"))
+
+
+def for_weights(algorithm: str, w: NDArray[Any]) -> str:
+    """Weights of one sign promise a result of one sign, which Winograd's rounding would break."""
+    # A trained layer shows both signs in its first few weights.
+    for values in (w.flat[:64], w) if algorithm == "auto" and w.size else ():
+        if np.min(values) < 0 < np.max(values):
+            return algorithm
+    return "direct" if algorithm == "auto" else algorithm
+
+
+def for_window(
+    algorithm: str, kernel: Sequence[int], stride: Any, dilation: Any, groups: int
+) -> str:
+    """In a model, "winograd" applies to the layers that it can compute."""
+    if algorithm != "winograd":
+        return algorithm
+    axes = windows.from_arguments([2] * len(kernel), kernel, stride, "same", dilation)
+    return "direct" if objection(Conv(groups, groups, axes, groups).canonical()) else algorithm
