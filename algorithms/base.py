@@ -18,12 +18,24 @@ class Inputs:
 
     views: Mapping[str, hl.Func]
     dynamic_sizes: Mapping[str, hl.Expr]
+    origin: hl.Expr
+    """Zero, which Halide learns only after it has worked out what each stage reads."""
 
     def __getitem__(self, name: str) -> hl.Func:
         return self.views[name]
 
     def size(self, label: str, static: int) -> Size:
         return self.dynamic_sizes.get(label, static)
+
+
+def promised(index: hl.Expr, size: Size, origin: hl.Expr) -> hl.Expr:
+    """Tell Halide that an index which a clamp or a condition keeps within `size` does stay there.
+
+    The simplifier drops a clamp that a condition on the loop makes needless. Bounds inference
+    then does without both, and finds the read out of bounds. It would drop a promise of constant
+    bounds too, so these are measured from `Inputs.origin`.
+    """
+    return hl.unsafe_promise_clamped(index, origin, origin + size - 1)
 
 
 @dataclass(frozen=True)

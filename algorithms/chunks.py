@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
+from hlprims.algorithms import floats
 from hlprims.algorithms.base import Size
 
 CHUNK = hl.vars("chunk_x chunk_y chunk_z chunk_n")
@@ -70,13 +71,13 @@ class Total:
     """The sum of the shares."""
 
 
-def total(name: str, chunks: Chunks, axes: Sequence[hl.Var], part: hl.Func) -> Total:
+def total(name: str, chunks: Chunks, axes: Sequence[hl.Var], part: hl.Func, is_long: bool) -> Total:
     """Sum `part`, which is indexed by `axes` and then `CHUNK`, over all chunks."""
     running, subtotal, merged = hl.funcs(f"{name}_running {name}_subtotal {name}_merged")
     turns, places = chunks.turns(f"{name}_turn")
-    running[*axes, *SHARE] = 0.0
-    running[*axes, *SHARE] += part[*axes, *places]
-    subtotal[*axes, *SHARE] = running[*axes, *SHARE]
+    running[*axes, *SHARE] = floats.summand(0.0, is_long)
+    running[*axes, *SHARE] += floats.summand(part[*axes, *places], is_long)
+    subtotal[*axes, *SHARE] = hl.f32(running[*axes, *SHARE])
     if max(chunks.most_shares) == 1:
         merged[*axes] = subtotal[*axes, 0, 0, 0, 0]
     else:

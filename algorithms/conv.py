@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import halide as hl
 
-from hlprims.algorithms import post
+from hlprims.algorithms import floats, post
 from hlprims.algorithms.base import Inputs, Stages, c, g, n, x, y, z
 from hlprims.algorithms.gather import gathers, phase
 from hlprims.problems.conv import Conv, MapPass
@@ -51,12 +51,13 @@ def direct(
 
     ix, iy, iz = across.position(x, kx), down.position(y, ky), deep.position(z, kz)
     channels = (ic, c) if isinstance(problem, Conv) else (c, ic)
-    accumulator[x, phase, y, z, c, g, n] = 0.0
-    accumulator[x, phase, y, z, c, g, n] += (
+    accumulator[x, phase, y, z, c, g, n] = floats.summand(0.0, conv.has_long_sums)
+    accumulator[x, phase, y, z, c, g, n] += floats.summand(
         inputs["w"][kx, ky, kz, *channels, g]
-        * source[ix, down.clamp(iy), deep.clamp(iz), g * conv.group_inputs + ic, n]
+        * source[ix, down.clamp(iy), deep.clamp(iz), g * conv.group_inputs + ic, n],
+        conv.has_long_sums,
     )
-    sums[x, phase, y, z, c, g, n] = accumulator[x, phase, y, z, c, g, n]
+    sums[x, phase, y, z, c, g, n] = hl.f32(accumulator[x, phase, y, z, c, g, n])
 
     value = sums[x // problem.phases, x % problem.phases, y, z, *within_group(conv), n]
     result[x, y, z, c, n] = finished(problem, value, inputs)

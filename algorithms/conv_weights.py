@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size, Stages, c, g, n, x, y, z
+from hlprims.algorithms.base import Inputs, Size, Stages, c, g, n, promised, x, y, z
 from hlprims.algorithms.chunks import CHUNK, Chunks, Total, total
 from hlprims.algorithms.window import slides
 from hlprims.problems.conv import ConvBackwardWeights
@@ -68,13 +68,12 @@ def direct(
 
     ix, iy, iz = across.position(ox, kx), down.position(oy, ky), deep.position(oz, kz)
     if across.padded and not zeros:
-        ix = hl.unsafe_promise_clamped(ix, 0, across.size - 1)
+        ix = promised(ix, across.size, inputs.origin)
+    iy, iz = (s.clamp_to(at, s.size) if s.padded else at for s, at in ((down, iy), (deep, iz)))
     axes = (i, o, kx, ky, kz, g)
     accumulator[*axes, *CHUNK] = 0.0
-    accumulator[*axes, *CHUNK] += (
-        source[i, ix, down.clamp(iy), deep.clamp(iz), image, g] * errors[o, ox, oy, oz, image, g]
-    )
-    sums = total("dw", chunks, axes, accumulator)
+    accumulator[*axes, *CHUNK] += source[i, ix, iy, iz, image, g] * errors[o, ox, oy, oz, image, g]
+    sums = total("dw", chunks, axes, accumulator, conv.has_long_sums)
     db, bias = bias_gradient(conv, inputs)
     results = (ungrouped(conv, sums.merged), db)
     return WeightsStages(results, source, errors, accumulator, cells, sums, bias)
@@ -88,7 +87,7 @@ def bias_gradient(conv: ConvBackwardWeights, inputs: Inputs) -> tuple[hl.Func, B
     cells, (ox, oy, oz, image) = chunks.cells("db_cell")
     accumulator[c, *CHUNK] = 0.0
     accumulator[c, *CHUNK] += inputs["dy"][ox, oy, oz, c, image]
-    sums = total("db", chunks, [c], accumulator)
+    sums = total("db", chunks, [c], accumulator, is_long=True)
     db[c] = sums.merged[c]
     return db, BiasStages(accumulator, cells, sums)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import halide as hl
 
-from hlprims.algorithms import post
+from hlprims.algorithms import floats, post
 from hlprims.algorithms.base import Inputs, Stages, c, n, x, y, z
 from hlprims.algorithms.gather import Gather, gathers, phase
 from hlprims.problems.conv import MapPass
@@ -60,11 +60,14 @@ def depthwise(
     positions, conditions = locate(window, (x, y, z), (kx, ky, kz))
     for condition in conditions:
         taps.where(hl.likely(condition))
-    accumulator[x, phase, y, z, c, n] = inputs["bias"][c] if problem.bias else 0.0
-    accumulator[x, phase, y, z, c, n] += (
-        inputs["w"][kx, ky, kz, 0, c * conv.group_inputs + m] * source[*positions, c, m, n]
+    accumulator[x, phase, y, z, c, n] = floats.summand(
+        inputs["bias"][c] if problem.bias else 0.0, conv.has_long_sums
     )
-    sums[x, phase, y, z, c, n] = accumulator[x, phase, y, z, c, n]
+    accumulator[x, phase, y, z, c, n] += floats.summand(
+        inputs["w"][kx, ky, kz, 0, c * conv.group_inputs + m] * source[*positions, c, m, n],
+        conv.has_long_sums,
+    )
+    sums[x, phase, y, z, c, n] = hl.f32(accumulator[x, phase, y, z, c, n])
 
     value = sums[x // problem.phases, x % problem.phases, y, z, c, n]
     result[x, y, z, c, n] = post.apply(problem.post, value, (x, y, z, c, n), inputs)

@@ -67,7 +67,7 @@ def depthwise(
     accumulator[c, kx, ky, kz, *CHUNK] = 0.0
     accumulator[c, kx, ky, kz, *CHUNK] += under * errors[*outputs, c, image]
 
-    sums = total("dw", chunks, (c, kx, ky, kz), accumulator)
+    sums = total("dw", chunks, (c, kx, ky, kz), accumulator, conv.has_long_sums)
     dw[kx, ky, kz, i, c] = sums.merged[c, kx, ky, kz]
     db[c] = sums.merged[c, bias_tap, 0, 0]
     return DepthwiseWeightsStages((dw, db), source, errors, accumulator, cells, sums)

@@ -18,14 +18,25 @@ def narrowed(value: hl.Expr, dtype: str) -> hl.Expr:
 
 
 def rounded(value: hl.Expr, dtype: str) -> hl.Expr:
-    """Round arithmetic on widened numbers to nearest, and to even in a tie.
+    """Round to nearest, and to even in a tie."""
+    if dtype == "float32":
+        return hl.f32(value)
+    # Rounding up would carry out of a NaN with every bit set, so the two minima clear its low half.
+    bits = hl.u32(hl.min(hl.i32(hl.min(_bits(value), ~hl.u32(0xFFFF))), 0x7FFF0000))
+    return rounded_sum(_from_bits(bits), dtype)
 
-    A NaN needs no care: its lower bits came from a bfloat16 or from the CPU, so they are zeros.
-    """
+
+def rounded_sum(value: hl.Expr, dtype: str) -> hl.Expr:
+    """The same for arithmetic on widened numbers alone, whose NaNs have a clear low half."""
     if dtype == "float32":
         return hl.f32(value)
     bits = _bits(value)
     return hl.u16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+def summand(value: hl.Expr | float, is_long: bool) -> hl.Expr:
+    """Return a term in the type of its sum. A long float32 sum would outgrow its terms."""
+    return hl.f64(value) if is_long else hl.f32(value)
 
 
 def quotient(dividend: hl.Expr, divisor: hl.Expr) -> hl.Expr:

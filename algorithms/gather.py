@@ -44,7 +44,7 @@ class Gather:
 
     def clamp(self, position: hl.Expr) -> hl.Expr:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
-        return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
+        return self.slide.clamp_to(position, self.size) if self.padded else position
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,12 @@ SUM = Reduction(
     lambda cell, axis, tap: (_or_zero(tap, cell[0]),),
     lambda values: (_sum([value for (value,) in values]),),
 )
+LONG_SUM = Reduction(
+    lambda axis: (hl.f64(0),),
+    lambda cell, axis, tap: (_or_zero(tap, hl.f32(cell[0])),),
+    # The first value is the sum so far, if there is one. The others are few.
+    lambda values: (values[0][0] + _sum([hl.f32(0), *(value for (value,) in values[1:])]),),
+)
 MAXIMUM = Reduction(
     lambda axis: (hl.f32(-math.inf),),
     lambda cell, axis, tap: cell,
@@ -116,25 +122,28 @@ def max_pool_backward(pool: MaxPool, inputs: Inputs, group: int) -> PoolStages:
         dy = floats.widened(inputs["dy"][there], pool.dtype)
         return _or_zero(column, hl.select(chosen, dy, 0.0))
 
-    total = _func("total", hl.f32(0))
+    total = _func("total", floats.summand(0.0, pool.has_long_sums))
     total[CELL] += _sum(list(map(gradient, _group(across, x, groups.x, group))))
-    fold = Fold(_func("gathered", total[CELL]), total, groups)
-    return PoolStages((_func("result", floats.rounded(fold.func[CELL], pool.dtype)),), (fold,))
+    fold = Fold(_func("gathered", hl.f32(total[CELL])), total, groups)
+    return PoolStages((_func("result", floats.rounded_sum(fold.func[CELL], pool.dtype)),), (fold,))
 
 
 def avg_pool(pool: AvgPool, inputs: Inputs, group: int) -> PoolStages:
     window = _window(Reads, pool, inputs)
     source = _func("source", floats.widened(inputs["x"][CELL], pool.dtype))
-    folds = _separately(source, window, group, SUM)
+    folds = _separately(source, window, group, LONG_SUM if pool.has_long_sums else SUM)
     mean = floats.quotient(folds[-1].func[CELL], _divisor(pool, window))
-    return PoolStages((_func("result", floats.rounded(mean, pool.dtype)),), folds)
+    return PoolStages((_func("result", floats.rounded_sum(mean, pool.dtype)),), folds)
 
 
 def avg_pool_backward(pool: AvgPool, inputs: Inputs, group: int) -> PoolStages:
     weight = floats.quotient(1, _divisor(pool, _window(Reads, pool, inputs)))
     shares = _func("shares", floats.widened(inputs["dy"][CELL], pool.dtype) * weight)
-    folds = _separately(shares, _window(Readers, pool, inputs), group, SUM)
-    return PoolStages((_func("result", floats.rounded(folds[-1].func[CELL], pool.dtype)),), folds)
+    reduction = LONG_SUM if pool.has_long_sums else SUM
+    folds = _separately(shares, _window(Readers, pool, inputs), group, reduction)
+    return PoolStages(
+        (_func("result", floats.rounded_sum(folds[-1].func[CELL], pool.dtype)),), folds
+    )
 
 
 def comparable(index: hl.Expr) -> hl.Expr:

@@ -141,8 +141,8 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
         place = hl.clamp(index, 0, width * height - 1)
         share = hl.select(place == index, dy, 0.0)
 
-    total[c, cell, n] = 0.0
-    total[c, place, boxes.image(at.w)] += share
+    total[c, cell, n] = hl.f64(0)  # Any number of boxes may meet in one element.
+    total[c, place, boxes.image(at.w)] += hl.f64(share)
     result = _maps("result", floats.rounded(total[c, y * width + x, n], roi.dtype))
     return RoiStages((result,), (boxes.count, boxes.images, *tables), total, at)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size
+from hlprims.algorithms.base import Inputs, Size, promised
 from hlprims.problems.window import Axis, Window, names
 
 
@@ -18,6 +18,7 @@ class Slide:
     before: Size
     padded: bool
     """False if no tap can read padding."""
+    origin: hl.Expr
 
     def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
         return output * self.axis.stride - self.before + tap * self.axis.dilation
@@ -28,6 +29,10 @@ class Slide:
     def clamp(self, position: hl.Expr) -> hl.Expr:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
         return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
+
+    def clamp_to(self, position: hl.Expr, size: Size) -> hl.Expr:
+        """The same, for a read that a condition guards too."""
+        return promised(hl.clamp(hl.likely(position), 0, size - 1), size, self.origin)
 
     def thinned(self) -> tuple[int, "Slide"]:
         """Return the step between the cells that are read at all, and the slide over only those."""
@@ -49,5 +54,5 @@ def slides(window: Window, inputs: Inputs) -> list[Slide]:
             if axis.same:
                 total = hl.max((out - 1) * axis.stride + axis.extent - size, 0)
                 before = (total + int(axis.same == "same_lower")) // 2
-        result.append(Slide(axis, size, out, before, padded))
+        result.append(Slide(axis, size, out, before, padded, inputs.origin))
     return result[::-1]

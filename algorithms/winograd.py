@@ -168,7 +168,7 @@ def weights(
     axes, where = (i, o, kx, ky, kz, g), (kx, ky, tx, ty, image, g)
     accumulator[*axes, *CHUNK] = 0.0
     accumulator[*axes, *CHUNK] += patch.whole[i, *where] * errors.whole[o, *where]
-    sums = total("dw", chunks, axes, accumulator)
+    sums = total("dw", chunks, axes, accumulator, conv.has_long_sums)
 
     back = _transform(
         *("filter", along_x.filter.T, along_y.filter.T, (i, o)),

@@ -58,11 +58,12 @@ def connect(
 ) -> Pipeline:
     """Define `funcs` as the job's outputs. A source may be another job's output."""
     views = {
-        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job))
+        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job), sizes)
         for tensor, source in zip(job.inputs, sources, strict=True)
     }
     algorithm = _find("algorithms", job.algorithm.definition)
-    stages = algorithm(job.problem, Inputs(views, sizes), **job.knobs.variant(job.problem))
+    inputs = Inputs(views, sizes, origin=funcs[0].output_buffer().dim(0).min())
+    stages = algorithm(job.problem, inputs, **job.knobs.variant(job.problem))
     outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
     return Pipeline(job, sources, stages, outputs)
 
@@ -100,6 +101,12 @@ def emit(job: Job, name: str, kind: str = "object") -> bytes:
 
 def _overread_axes(tensor: Tensor, job: Job) -> list[int]:
     """An output's spare cells are computed before they are zeroed, from inputs that lack them."""
+    first, *others = job.problem.outputs
+    if others and others[0].shape == first.shape:
+        # Values and indices share their loops, and Halide overestimates what such loops read. The
+        # channels of a pixel are safe, and a clamp on them would turn each load into a gather.
+        is_interleaved = tensor.layout == "channels_last" or tensor.packed
+        return [axis for axis in range(1, len(tensor.shape)) if axis > 1 or not is_interleaved]
     labels = {out.label(a) for out in job.problem.outputs for a in storage.overhanging_axes(out)}
     return [axis for axis, label in enumerate(tensor.labels) if label and label in labels]
 

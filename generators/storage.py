@@ -48,15 +48,17 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
         stride = stride * extent
 
 
-def view(tensor: Tensor, buffer: hl.ImageParam, clamped: Collection[int]) -> hl.Func:
+def view(
+    tensor: Tensor, buffer: hl.ImageParam, clamped: Collection[int], sizes: Mapping[str, hl.Expr]
+) -> hl.Func:
     """Return the tensor in logical coordinates. `clamped` axes may be read past their end."""
     axes = [hl.Var(f"axis{i}") for i in range(len(tensor.shape))]
     index = []
     for digit in reversed(tensor.digits):
-        coordinate = axes[digit.axis]
-        if digit.axis in clamped:
-            coordinate = hl.min(hl.likely(coordinate), _stored(tensor, digit.axis) - 1)
-        coordinate = coordinate // digit.step
+        coordinate = axes[digit.axis] // digit.step
+        if digit.axis in clamped and not digit.size:
+            size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
+            coordinate = hl.clamp(hl.likely(coordinate), 0, (size - 1) // digit.step)
         index.append(coordinate % digit.size if digit.size else coordinate)
     func = hl.Func(f"{tensor.name}_view")
     func[tuple(reversed(axes))] = buffer[tuple(index)]

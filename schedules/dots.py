@@ -14,7 +14,7 @@ from hlprims.algorithms.gemm import GemmStages, half, line, step, strip
 from hlprims.problems.gemm import Gemm
 from hlprims.schedules import loops
 from hlprims.schedules.knobs.dots import DotSchedule, long_and_short
-from hlprims.schedules.knobs.gemm import full_lanes, sides_of
+from hlprims.schedules.knobs.gemm import SHORT_SUM, full_lanes, sides_of
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
@@ -42,14 +42,22 @@ def dots(
     total.reorder(k_lane, short, long, short_tile, long_tile)
     loops.unroll(total, short, long)
 
-    tile.compute_at(sums, short_tile).reorder_storage(lane, short, long)
-    tile.bound_extent(long, knobs.long).bound_extent(short, knobs.short)
-    tile.reorder(lane, short, long)
-    update = tile.update().reorder(k.x, lane, short, long, k.y)
+    # A long sum is taken in blocks, and in blocks of those.
+    levels = [(tile.compute_at(sums, short_tile), k.y)]
+    for size in (SHORT_SUM * SHORT_SUM // 4, SHORT_SUM // 2) * problem.has_long_sums:
+        outer, blocks = levels.pop()[0], hl.RVar(f"k{size}")
+        inner = (
+            outer.update().split(k.y, blocks, k.y, size, GUARD).rfactor(blocks, hl.Var(f"b{size}"))
+        )
+        levels += [(outer, blocks), (inner.compute_at(outer, blocks), k.y)]
+    for func, along in levels:
+        func.reorder_storage(lane, short, long).reorder(lane, short, long)
+        func.bound_extent(long, knobs.long).bound_extent(short, knobs.short)
+        for stage in (func, func.update().reorder(lane, short, long, along)):
+            loops.unroll(stage.vectorize(lane), short, long)
+    update = levels[-1][0].update().reorder(k.x, lane, short, long, k.y)
     if problem.pair > 1:
         update.atomic().vectorize(k.x)
-    for stage in (tile, update):
-        loops.unroll(stage.vectorize(lane), short, long)
 
     if short_side.dense:
         copy = stages.strips[short_side.operand].compute_root()

@@ -55,7 +55,7 @@ def backward(
 
     parallel for each task: a span of channels
         for each box and bin
-            add to the float32 sums
+            add to the float64 sums
         round and store them
     """
     assert stages.accumulator and stages.visits

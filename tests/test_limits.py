@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BEST, job_of, python
+from support import BEST, check, job_of, python
 
 import hlprims as hp
 from hlprims.generators import pipeline
@@ -86,3 +86,15 @@ def test_more_than_2_to_the_31_elements():
     print(x.size > 2**31, y.sum(), y[-1, 1, 1, 1], dw.sum(), pooled.sum(), pooled[-1, 0, 1, 1])
     """)
     assert done.stdout.split() == ["True", "14.0", "7.0", "98.0", "7.0", "7.0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("conv", "mb1ic8ih2oc4kh4sh2ph1", {}),
+        ("max_pool", "mb3ic200iw215ow54kw1sw4pw0", {"indices": "window", "ceil_mode": True}),
+        ("avg_pool", "mb1ic512id8kd4sd4", {"dynamic": True}),
+    ],
+)
+def test_problems_whose_bounds_are_easily_overestimated(name, text, options):
+    assert check(name, text, **options) == 0

@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import replace
 
+import halide as hl
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import LAYOUTS, X86, check, integers, job_of, nans, needs, row, trial_of
 
 import hlprims as hp
+from hlprims.algorithms import floats
 from hlprims.measure.trial import Trial
 from hlprims.registry.recipe import Recipe
 from hlprims.schedules import PoolSchedule
@@ -286,3 +288,14 @@ def test_a_ring_of_fewer_channels_than_a_block():
     knobs = PoolSchedule(4, 1, group=4, span=1, columns=1, rows=2, rings=True)
     options = {"layout": "blocked16", "indices": "window", "ceil_mode": True, "schedule": knobs}
     check("max_pool", "mb2ic3ih2oh2kh4ph0iw10ow4kw2sw3pw1", "avx2", **options)
+
+
+def test_a_nan_with_every_bit_set_stays_nan_in_bfloat16():
+    nans, result = hl.Buffer(np.array([2**32 - 1, 2**31 - 1, 0x7FC00001], np.uint32)), hl.Func()
+    x = hl.Var()
+    result[x] = floats.rounded(hl.reinterpret(hl.Float(32), nans[x]), "bfloat16")
+    assert np.isnan(np.asarray(result.realize([3])).view("bfloat16")).all()
+
+    ones = np.full((1, 2, 2), 0xFFFF, np.uint16).view("bfloat16")
+    for pool in (hp.avg_pool, hp.max_pool):
+        assert np.isnan(pool(ones, 2)).all()

@@ -113,3 +113,16 @@ def test_products_stay_in_registers(isa):
         loop for loop in loops if any("broadcast" in s or "shuf" in s for s in loop.instructions)
     ]
     assert products and min(loop.spills for loop in products) == 0
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_the_error_on_tiny_maps_is_bounded_by_the_sum_of_magnitudes(kernel):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((32, 32, kernel, kernel), np.float32)
+    options = {"padding": kernel // 2, "dynamic": True}
+    maps = [rng.standard_normal((2, n, n, 32), np.float32).transpose(0, 3, 1, 2) for n in (2, 1, 3)]
+    winograd, direct = (
+        hp.plan(hp.conv, maps[0], w, algorithm=name, **options) for name in ("winograd", "direct")
+    )
+    for x in maps:
+        assert np.abs(winograd(x, w) - direct(x, w)).max() < 1e-5 * direct(abs(x), abs(w)).max()

@@ -149,6 +149,8 @@ class DepthwiseWeightsSchedule(TapTiles):
         # Every tile of taps, and of channels in a run, finds the chunk still in the cache.
         row_bytes = 4 * span * tile.channels * columns * (1 + row.stride * height.stride)
         rows = even_part(height.out, target.l2_bytes // 2 // row_bytes)
+        if conv.has_long_sums:
+            rows = even_part(height.out, min(rows, MAX_COLUMNS // columns))
         knobs = replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
         return knobs._with_shares(conv, tile.count // span)
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from hlprims.problems.checks import one_of
 from hlprims.problems.gemm import Gemm, dense_axis
+from hlprims.problems.problem import LONG_SUM
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.schedules.knobs.base import TASKS, Knobs, check_at_most, check_registers, even_part
 from hlprims.schedules.knobs.copy import CACHE_LINE
@@ -20,6 +21,8 @@ MAX_PANELS = 1 << 10
 """Larger blocks and panel counts act like these, so that their products stay in 32 bits."""
 MAX_PAIR_VECTORS = 3
 """Halide gathers the pairs of any further vector in a row, one number at a time."""
+SHORT_SUM = 256
+"""The terms that float32 adds up to within a few parts in a million, whatever they are."""
 SOURCE_BLOCK = 32
 PAGE = 4096
 WIDTH = 64
@@ -176,10 +179,12 @@ class GemmSchedule(Knobs):
         tile = cls._best_tile(problem, target, *(side.size for side in sides_of(problem)))
         knobs = replace(tile, block_k=max(problem.k, 1))
         if problem.block_k:
-            return knobs._for_blocks(problem, target, problem.block_k)
-        if knobs._streams(problem, target):
-            return knobs._streamed(problem, target)
-        return knobs._cached(problem, target)
+            knobs = knobs._for_blocks(problem, target, problem.block_k)
+        elif knobs._streams(problem, target):
+            knobs = knobs._streamed(problem, target)
+        else:
+            knobs = knobs._cached(problem, target)
+        return knobs._for_long_sums(problem) if problem.has_long_sums else knobs
 
     @classmethod
     def source(cls, problem: Gemm, target: Target) -> Self:
@@ -332,6 +337,14 @@ class GemmSchedule(Knobs):
             panels_m=ceil_div(TASKS, panels_n),
             panels_n=panels_n if order == "KIJ" else 1,
         )
+
+    def _for_long_sums(self, problem: Gemm) -> Self:
+        """Add up in three short stages: terms in registers, then work items, then panels."""
+        block = problem.block_k or SHORT_SUM
+        # The panels' results together are no larger than the operands.
+        operands = max(problem.k, LONG_SUM) // min(side.size for side in sides_of(problem))
+        panels = _power_of_two(min(operands, MAX_PANELS_K))
+        return replace(self, block_k=block, k_blocks=ceil_div(SHORT_SUM, block), panels_k=panels)
 
     def _tasks(self, problem: Gemm, target: Target) -> int:
         """Return how many tasks one matrix of the stack should make."""

@@ -116,10 +116,12 @@ class PoolSchedule(Knobs):
             tile = replace(tile, pixels=min(round_up(pixels, period), width))
         if looped and not tile.along_rows:
             # A loop over taps needs independent chains: from channels, or else within a group.
-            chains = target.chains // tile.pixels
+            chains = target.chains // tile.pixels // (1 + problem.has_long_sums)
             vectors = largest_divisor(tile._across(problem, target), chains)
             # A maximum looks for NaN in two values at once.
             group = max(chains // vectors, 2 if isinstance(problem, MaxPool) else 1)
+            # A long sum is converted to float64 once for each group.
+            group = max(group, 4) if problem.has_long_sums else group
             tile = replace(tile, vectors=vectors, group=min(group, MAX_GROUP))
         while tile._reads(problem) > MAX_READS // 4 and tile.group > 1:
             tile = replace(tile, group=tile.group - 1)

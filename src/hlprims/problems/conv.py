@@ -10,7 +10,7 @@ from hlprims.problems import maps, notation
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
-from hlprims.problems.problem import Problem
+from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
 
@@ -96,6 +96,9 @@ class ConvGeometry(Problem):
         # Winograd's larger weights repay themselves sooner over a batch.
         return self.nominal().resized({"mb": LARGE_BATCH if self.batch >= LARGE_BATCH else 1})
 
+    def _least(self, label: str) -> int:
+        return windows.least_size(self.window, label)
+
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)
         flat = self.pointwise and "ih" not in self.dynamic and self.window[-2].size == 1
@@ -139,6 +142,9 @@ class MapPass(ConvGeometry):
     @abstractmethod
     def forward(self) -> "Conv":
         """The forward convolution that has the same loops, for the schedules to plan by."""
+
+    def _sums_are_long(self) -> bool:
+        return self.forward.group_inputs * windows.taps(self.forward.window) > LONG_SUM
 
     @property
     def phases(self) -> int:
@@ -211,6 +217,9 @@ class ConvBackwardData(MapPass):
 
 @dataclass(frozen=True)
 class ConvBackwardWeights(ConvGeometry):
+    def _sums_are_long(self) -> bool:
+        return math.prod(windows.out_shape(self.window)) > LONG_SUM
+
     def _inputs(self) -> tuple[Tensor, ...]:
         return self.in_maps("x"), self.out_maps("dy")
 

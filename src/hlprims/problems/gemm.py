@@ -10,7 +10,7 @@ import numpy as np
 
 from hlprims.problems import post as posts
 from hlprims.problems.checks import real, whole
-from hlprims.problems.problem import Problem
+from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import Digit, Tensor
 
 RESULT_TYPES = {"float32": "float32", "float64": "float64", "int16": "int32"}
@@ -143,6 +143,9 @@ class Gemm(Problem):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.y.shape) * self.k
+
+    def _sums_are_long(self) -> bool:
+        return self.k > LONG_SUM and self.y.dtype == "float32"
 
     @property
     def empty(self) -> bool:

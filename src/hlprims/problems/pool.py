@@ -73,6 +73,9 @@ class Pool(Problem):
     def with_dynamic_sizes(self) -> Self:
         return replace(self, dynamic=(*self.dynamic, *windows.size_labels(self.window)))
 
+    def _least(self, label: str) -> int:
+        return windows.least_size(self.window, label)
+
     def _typical(self, label: str) -> int:
         return windows.typical_size(self.window, label)
 
@@ -80,6 +83,12 @@ class Pool(Problem):
     def static(self) -> bool:
         """Whether the map's size is known when compiling."""
         return "iw" not in self.dynamic
+
+    def _sums_are_long(self) -> bool:
+        """An average is held to 1e-6, so its sums are long much sooner than those of products."""
+        visits = list(map(self.visits, self.window))
+        adds = self.backward or not isinstance(self, MaxPool)
+        return adds and (max(visits) > 64 or math.prod(visits) > 1024)
 
     def visits(self, axis: Axis) -> int:
         """Return how many cells along an axis a cell of the result must look at.

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from hlprims.problems.tensor import Tensor
+from hlprims.problems.tensor import Tensor, TooLargeError
+
+LONG_SUM = 1 << 15
+"""The terms past which a sum of products is long. No common layer has that many."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,9 @@ class Problem(ABC):
     batch: int = field(default=1, kw_only=True)
     dynamic: tuple[str, ...] = field(default=("mb",), kw_only=True)
     """The labels of the axes whose sizes a kernel learns only when it runs."""
+
+    long_sums: bool | None = field(default=None, kw_only=True)
+    """In a nominal problem, whether the example that it stands for had long sums."""
 
     checks_values: ClassVar[bool] = False
     """Whether `check_values` must see the arrays before every call."""
@@ -45,6 +51,14 @@ class Problem(ABC):
         return 0
 
     @property
+    def has_long_sums(self) -> bool:
+        """Whether a result has so many terms that one float32 accumulator would lose digits."""
+        return self._sums_are_long() if self.long_sums is None else self.long_sums
+
+    def _sums_are_long(self) -> bool:
+        return False
+
+    @property
     def empty(self) -> bool:
         """Whether there is nothing to compute, so that any outputs are zeros."""
         return any(0 in tensor.shape for tensor in self.inputs + self.outputs)
@@ -60,7 +74,14 @@ class Problem(ABC):
     def nominal(self) -> Self:
         """Return the one canonical problem that stands for all sizes of the dynamic axes."""
         problem = self.canonical()
-        return problem.resized({label: problem._typical(label) for label in problem.dynamic})
+        problem = replace(problem, long_sums=problem.has_long_sums)
+        sizes = {label: problem._typical(label) for label in problem.dynamic}
+        while True:
+            try:
+                return problem.resized(sizes)
+            except TooLargeError:
+                # A typical volume of many channels is past the limit, where a real one is small.
+                sizes = problem._halved(sizes)
 
     def planned(self) -> Self:
         """Return the canonical problem by which an algorithm and its knobs are chosen."""
@@ -72,6 +93,16 @@ class Problem(ABC):
 
     def _typical(self, label: str) -> int:
         """Return the size of a dynamic axis that the rules should plan for."""
+        return 1
+
+    def _halved(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Return smaller sizes to plan for, or raise if there are none."""
+        smaller = {label: (size + self._least(label)) // 2 for label, size in sizes.items()}
+        if smaller == sizes:
+            raise TooLargeError(f"{self} is too large to leave its sizes to run time")
+        return smaller
+
+    def _least(self, label: str) -> int:
         return 1
 
     def check_values(self, arrays: Mapping[str, Any]) -> None:  # noqa: B027

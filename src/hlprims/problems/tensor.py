@@ -14,6 +14,10 @@ LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
 CHANNEL_BLOCKS = {"blocked8": 8, "blocked16": 16}
 
 
+class TooLargeError(ValueError):
+    """A tensor is past what 32-bit extents and strides can describe."""
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -97,7 +101,7 @@ class Tensor:
 
     def check_size(self) -> None:
         if max(self.extents + self.strides, default=0) > MAX_EXTENT:
-            raise ValueError(
+            raise TooLargeError(
                 f"{self.name} with shape {self.shape} is too large: neither its first axis "
                 f"nor one item along it may hold more than {MAX_EXTENT} elements"
             )

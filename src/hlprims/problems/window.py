@@ -147,6 +147,14 @@ def typical_size(window: Window, label: str) -> int:
     return 1
 
 
+def least_size(window: Window, label: str) -> int:
+    """Return the smallest size at which an axis that is dynamic has an output."""
+    for axis, name in zip(window, names(window), strict=True):
+        if label == f"i{name}" and not axis.same:
+            return max(axis.extent - axis.before - axis.after, 1)
+    return 1
+
+
 def from_arguments(
     sizes: Sequence[int], kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> Window:
