@@ -1,10 +1,14 @@
 """What an algorithm is given, and what it returns."""
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import halide as hl
+
+from hlprims.problems.tensor import Tensor
 
 Size: TypeAlias = int | hl.Expr
 """An Expr if the size is known only at run time."""
@@ -27,15 +31,20 @@ class Inputs:
     def size(self, label: str, static: int) -> Size:
         return self.dynamic_sizes.get(label, static)
 
+    def extent(self, tensor: Tensor, axis: int) -> Size:
+        return self.size(tensor.label(axis % len(tensor.shape)), tensor.shape[axis])
 
-def promised(index: hl.Expr, size: Size, origin: hl.Expr) -> hl.Expr:
-    """Tell Halide that an index which a clamp or a condition keeps within `size` does stay there.
-
-    The simplifier drops a clamp that a condition on the loop makes needless. Bounds inference
-    then does without both, and finds the read out of bounds. It would drop a promise of constant
-    bounds too, so these are measured from `Inputs.origin`.
-    """
-    return hl.unsafe_promise_clamped(index, origin, origin + size - 1)
+    def broadcast(self, tensor: Tensor, where: Sequence[hl.Expr]) -> list[hl.Expr]:
+        """Index the tensor's leading axes, last first. One of length 1 serves every coordinate."""
+        index = []
+        for axis, coordinate in enumerate(reversed(where)):
+            size = self.extent(tensor, axis)
+            if isinstance(size, int):
+                index.append(coordinate if size > 1 else 0)
+            else:
+                may_be_one = tensor.label(axis).endswith("_mb")
+                index.append(hl.min(coordinate, size - 1) if may_be_one else coordinate)
+        return index[::-1]
 
 
 @dataclass(frozen=True)
@@ -44,3 +53,17 @@ class Stages:
 
     results: tuple[hl.Func, ...]
     """A pure Func for each of the problem's outputs, in logical coordinates."""
+
+
+def func(name: str, axes: Iterable[hl.Var], value: Any) -> hl.Func:
+    defined = hl.Func(name)
+    defined[tuple(axes)] = value
+    return defined
+
+
+def sum_of(terms: Iterable[hl.Expr]) -> hl.Expr:
+    return functools.reduce(operator.add, terms)
+
+
+def ceil_div(size: Size, part: Size) -> Size:
+    return (size + part - 1) // part

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import halide as hl
 
+from hlprims.algorithms.dtypes import from_bits
+
 INF, NAN = math.inf, math.nan
 
 # ln 2 in two parts. The first has nine bits, so its product with an exponent is exact.
@@ -49,7 +51,7 @@ def log(v: hl.Expr) -> hl.Expr:
     bits = _bits(hl.select(denormal, v * hl.f32(2.0**23), v)) & 0x7FFFFFFF
     # Take out the power of two that leaves a mantissa between sqrt(1/2) and sqrt(2).
     power = (bits - 0x3F3504F3) >> 23
-    mantissa = _from_bits(bits - power * (1 << 23))
+    mantissa = from_bits(bits - power * (1 << 23))
     k = hl.f32(power - hl.select(denormal, 23, 0))
     finite = k * hl.f32(_LN2_LOW) + log1p(mantissa - 1) + k * hl.f32(_LN2_HIGH)
     return hl.select(
@@ -108,7 +110,7 @@ def _split_exp(v: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
 
 
 def _two_to(power: hl.Expr) -> hl.Expr:
-    return _from_bits(hl.u32(power + 127) << 23)
+    return from_bits(hl.u32(power + 127) << 23)
 
 
 def _polynomial(v: hl.Expr, coefficients: Sequence[float]) -> hl.Expr:
@@ -120,7 +122,3 @@ def _polynomial(v: hl.Expr, coefficients: Sequence[float]) -> hl.Expr:
 
 def _bits(v: hl.Expr) -> hl.Expr:
     return hl.reinterpret(hl.Int(32), v)
-
-
-def _from_bits(bits: hl.Expr) -> hl.Expr:
-    return hl.reinterpret(hl.Float(32), bits)

@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 import halide as hl
 
 from hlprims.algorithms import elementary as fn
-from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.base import Inputs, func
 from hlprims.problems.post import BINARY, PREVIOUS_OUT, Chain, PostOp
+from hlprims.problems.tensor import Tensor
 
 
 def apply(chain: Chain, value: hl.Expr, where: Sequence[hl.Var], inputs: Inputs) -> hl.Expr:
     """Return the value at `where` after the whole chain."""
     for op in chain:
-        # A step uses its argument several times. Unless that has a name, a chain grows by powers.
-        step = hl.Func("post_op")
-        step[*where] = value
-        value = hl.f32(step[*where])
+        # A step uses its argument several times, so without a name a chain grows exponentially.
+        value = hl.f32(func("post_op", where, value)[*where])
         if op.name == "custom":
             value = _custom(op, value)
         elif op.name == "sum":
@@ -24,23 +23,15 @@ def apply(chain: Chain, value: hl.Expr, where: Sequence[hl.Var], inputs: Inputs)
                 value + _scaled(inputs[PREVIOUS_OUT][tuple(where)], *op.numbers)
             )
         elif op.operand or op.name in BINARY:
-            other = _operand(op, where, inputs) if op.operand else hl.f32(*op.numbers)
+            other = _operand(op.operand, where, inputs) if op.operand else hl.f32(*op.numbers)
             value = hl.strict_float(_BINARY[op.name](hl.f32(value), other))
         else:
             value = hl.strict_float(_UNARY[op.name](hl.f32(value), *op.numbers))
     return value
 
 
-def _operand(op: PostOp, where: Sequence[hl.Var], inputs: Inputs) -> hl.Expr:
-    assert op.operand
-    index = []
-    for axis, coordinate in enumerate(reversed(where)):
-        size = inputs.size(op.operand.label(axis), op.operand.shape[axis])
-        if isinstance(size, int):
-            index.append(coordinate if size > 1 else 0)
-        else:
-            index.append(hl.min(coordinate, size - 1) if axis == 0 else coordinate)
-    return hl.f32(inputs[op.operand.name][tuple(reversed(index))])
+def _operand(tensor: Tensor, where: Sequence[hl.Var], inputs: Inputs) -> hl.Expr:
+    return hl.f32(inputs[tensor.name][*inputs.broadcast(tensor, where)])
 
 
 def _custom(op: PostOp, value: hl.Expr) -> hl.Expr:

@@ -1,6 +1,6 @@
 """ROI pooling, forward and backward.
 
-Each box is first turned into tables of cells. Whatever a table or an index holds, it is clamped
+Each box is first turned into tables of positions. Whatever a table or an index holds, it is clamped
 where it is used, so no box leads out of bounds, even in a kernel that is called from C.
 """
 
@@ -11,11 +11,11 @@ from typing import NamedTuple
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms import floats
-from hlprims.algorithms.base import Inputs, Size, Stages, c, n, x, y
-from hlprims.algorithms.pool import comparable
+from hlprims.algorithms import dtypes, maxima
+from hlprims.algorithms.base import Inputs, Size, Stages, c, func, n, x, y
 from hlprims.problems.roi import END_OF_LIST, RoiPool
 
+HERE = (x, y, c, n)
 LARGEST = float(np.finfo(np.float32).max)
 
 box, p, cell = hl.vars("box p cell")
@@ -40,7 +40,7 @@ class Side(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A position between two cells of one axis."""
+    """A position between two elements of one axis."""
 
     low: hl.Expr
     high: hl.Expr
@@ -78,7 +78,7 @@ def roi_pool(roi: RoiPool, inputs: Inputs) -> RoiStages:
     boxes = Boxes(roi, inputs)
 
     def read(column: hl.Expr, row: hl.Expr) -> hl.Expr:
-        return floats.widened(inputs["x"][column, row, c, boxes.image(n)], roi.dtype)
+        return dtypes.widened(inputs["x"][column, row, c, boxes.image(n)], roi.dtype)
 
     if roi.method == "bilinear":
         tables = (_samples(boxes, boxes.across, "columns"), _samples(boxes, boxes.down, "rows"))
@@ -88,7 +88,7 @@ def roi_pool(roi: RoiPool, inputs: Inputs) -> RoiStages:
             for row in (down.low, down.high)
         )
         value = hl.select(across.inside & down.inside, _between(top, bottom, down.fraction), 0.0)
-        result = _maps("result", floats.rounded(value, roi.dtype))
+        result = func("result", HERE, dtypes.rounded(value, roi.dtype))
         return RoiStages((result,), (boxes.count, boxes.images, *tables))
 
     tables = (_bins(roi, boxes, boxes.across, "columns"), _bins(roi, boxes, boxes.down, "rows"))
@@ -102,19 +102,19 @@ def roi_pool(roi: RoiPool, inputs: Inputs) -> RoiStages:
 
     # An empty bin keeps the value that it starts with.
     empty = (left >= right) | (top >= bottom)
-    start = floats.either(empty, 0.0, -math.inf)
+    start = maxima.either(empty, 0.0, -math.inf)
     if not roi.indices:
-        best = _maps("best", start)
-        best[x, y, c, n] = floats.largest([best[x, y, c, n], read(at.x, at.y)])
-        results = [_maps("result", floats.narrowed(best[x, y, c, n], roi.dtype))]
+        best = func("best", HERE, start)
+        best[x, y, c, n] = maxima.largest([best[x, y, c, n], read(at.x, at.y)])
+        results = [func("result", HERE, dtypes.narrowed(best[x, y, c, n], roi.dtype))]
     else:
-        best = _maps("best", (start, hl.select(empty, -1, top * width + left)))
+        best = func("best", HERE, (start, hl.select(empty, -1, top * width + left)))
         value, index = hl.f32(best[x, y, c, n][0]), hl.i32(best[x, y, c, n][1])
         candidate = (read(at.x, at.y), at.y * width + at.x)
-        best[x, y, c, n] = floats.first_largest([(value, index), candidate])
+        best[x, y, c, n] = maxima.first_largest([(value, index), candidate])
         results = [
-            _maps("result", floats.narrowed(value, roi.dtype)),
-            _maps("indices", hl.i64(index)),
+            func("result", HERE, dtypes.narrowed(value, roi.dtype)),
+            func("indices", HERE, hl.i64(index)),
         ]
     return RoiStages(tuple(results), (boxes.count, boxes.images, *tables), best, at)
 
@@ -126,7 +126,7 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
     corners = 4 if roi.method == "bilinear" else 1
     at = hl.RDom([(0, corners), (0, roi.bins[1]), (0, roi.bins[0]), (0, boxes.rows)], "at")
     at.where(boxes.listed(at.w))
-    dy = floats.widened(inputs["dy"][at.y, at.z, c, at.w], roi.dtype)
+    dy = dtypes.widened(inputs["dy"][at.y, at.z, c, at.w], roi.dtype)
 
     tables: tuple[hl.Func, ...] = ()
     if roi.method == "bilinear":
@@ -135,27 +135,27 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
         down = _sample(tables[1][at.z, at.w], boxes.down)
         at.where(across.inside & down.inside)
         (column, wx), (row, wy) = _corner(across, at.x % 2 == 1), _corner(down, at.x >= 2)
-        place, share = row * width + column, dy * (wx * wy)
+        place, part = row * width + column, dy * (wx * wy)
     else:
-        index = comparable(inputs["indices"][at.y, at.z, c, at.w])
+        index = dtypes.as_index(inputs["indices"][at.y, at.z, c, at.w])
         place = hl.clamp(index, 0, width * height - 1)
-        share = hl.select(place == index, dy, 0.0)
+        part = hl.select(place == index, dy, 0.0)
 
     total[c, cell, n] = hl.f64(0)  # Any number of boxes may meet in one element.
-    total[c, place, boxes.image(at.w)] += hl.f64(share)
-    result = _maps("result", floats.rounded(total[c, y * width + x, n], roi.dtype))
+    total[c, place, boxes.image(at.w)] += hl.f64(part)
+    result = func("result", HERE, dtypes.rounded(total[c, y * width + x, n], roi.dtype))
     return RoiStages((result,), (boxes.count, boxes.images, *tables), total, at)
 
 
 def _bins(roi: RoiPool, boxes: Boxes, side: Side, name: str) -> hl.Func:
     """Tabulate where each bin starts and ends. A box past the end of the list has empty bins."""
 
-    def nearest_cell(coordinate: hl.Expr) -> hl.Expr:
+    def nearest(coordinate: hl.Expr) -> hl.Expr:
         scaled = hl.f64(hl.clamp(coordinate * hl.f32(roi.spatial_scale), -LARGEST, LARGEST))
         return hl.trunc(scaled + hl.select(scaled < 0, hl.f64(-0.5), hl.f64(0.5)))
 
-    first = nearest_cell(side.first)
-    last = hl.max(nearest_cell(side.last), first)
+    first = nearest(side.first)
+    last = hl.max(nearest(side.last), first)
 
     def edge(i: hl.Expr, direction: str) -> hl.Expr:
         whole = hl.floor if direction == "down" else hl.ceil
@@ -175,7 +175,7 @@ def _bins(roi: RoiPool, boxes: Boxes, side: Side, name: str) -> hl.Func:
 
 
 def _samples(boxes: Boxes, side: Side, name: str) -> hl.Func:
-    """Tabulate each sample's cell and how far past it the sample is. Outside, the cell is -1."""
+    """Tabulate the element before each sample, or -1 outside, and how far past it that is."""
     top = hl.f32(side.size - 1)
     if side.bins == 1:
         position = (side.first + side.last) * top / 2
@@ -192,8 +192,8 @@ def _samples(boxes: Boxes, side: Side, name: str) -> hl.Func:
 
 def _sample(entry: hl.FuncRef, side: Side) -> Sample:
     low, fraction = hl.i32(entry[0]), hl.f32(entry[1])
-    cells = (hl.clamp(i, 0, side.size - 1) for i in (low, low + hl.i32(fraction > 0)))
-    return Sample(next(cells), next(cells), fraction, low >= 0)
+    ends = (hl.clamp(i, 0, side.size - 1) for i in (low, low + hl.i32(fraction > 0)))
+    return Sample(next(ends), next(ends), fraction, low >= 0)
 
 
 def _between(low: hl.Expr, high: hl.Expr, fraction: hl.Expr) -> hl.Expr:
@@ -201,12 +201,6 @@ def _between(low: hl.Expr, high: hl.Expr, fraction: hl.Expr) -> hl.Expr:
 
 
 def _corner(sample: Sample, high: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
-    """Return one of a sample's two cells, and its weight."""
+    """Return one of a sample's two elements, and its weight."""
     weight = hl.select(high, sample.fraction, 1 - sample.fraction)
     return hl.select(high, sample.high, sample.low), weight
-
-
-def _maps(name: str, value: hl.Expr | tuple[hl.Expr, ...]) -> hl.Func:
-    func = hl.Func(name)
-    func[x, y, c, n] = value
-    return func

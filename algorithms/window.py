@@ -1,27 +1,69 @@
-"""A sliding window's index arithmetic."""
+"""Sliding windows: the only place that knows padding, stride and dilation.
 
+A tap that falls on padding can be skipped, or can read a zero. Both give the same sum, so the
+schedule chooses, through `windowed`, and the algorithm only reads.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size, promised
-from hlprims.problems.window import Axis, Window, names
+from hlprims.algorithms.base import Inputs, Size, ceil_div, x, y, z
+from hlprims.problems.conv import ConvBackwardData, ConvGeometry
+from hlprims.problems.window import Axis, names
+
+phase = hl.Var("phase")
+"""Backward through a stride, neighbours in a row have different taps, and every stride-th element
+has the same. So a row is indexed by `x` and `phase`, which mean column `x * stride + phase`."""
+
+
+class Tap(NamedTuple):
+    position: hl.Expr
+    """In the array that is read, and always within it."""
+    number: hl.Expr
+    """In its window."""
+    real: hl.Expr
+    """False for padding."""
 
 
 @dataclass(frozen=True)
 class Slide:
-    """One axis of a window, with sizes that may be run-time values."""
+    """One axis of a window, whose sizes may be run-time values."""
 
     axis: Axis
     size: Size
+    """Of the array that is read."""
     out: Size
     before: Size
     padded: bool
-    """False if no tap can read padding."""
-    origin: hl.Expr
+    """False if no read can fall outside the array."""
+    step: int = 1
+    """An axis with one tap passes over elements, so positions count only every `step`-th."""
+
+    @classmethod
+    def of(cls, axis: Axis, name: str, inputs: Inputs) -> Self:
+        size, out = inputs.size(f"i{name}", axis.size), inputs.size(f"o{name}", axis.out)
+        if isinstance(size, int):
+            return cls(axis, size, out, axis.before, axis.padded)
+        if not axis.same:
+            return cls(axis, size, out, axis.before, axis.before > 0 or axis.after > 0 or axis.ceil)
+        pads = hl.max((out - 1) * axis.stride + axis.extent - size, 0)
+        before = (pads + int(axis.same == "same_lower")) // 2
+        return cls(axis, size, out, before, axis.kernel > 1 or axis.ceil)
+
+    @property
+    def lead(self) -> Size:
+        """How far before the array the first window starts."""
+        return self.before
 
     def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
         return output * self.axis.stride - self.before + tap * self.axis.dilation
+
+    def lands(self, output: hl.Expr, tap: hl.Expr) -> list[hl.Expr]:
+        """Return the conditions for a tap to have a position at all."""
+        return []
 
     def inside(self, position: hl.Expr) -> hl.Expr:
         return (position >= 0) & (position < self.size)
@@ -30,29 +72,179 @@ class Slide:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
         return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
 
-    def clamp_to(self, position: hl.Expr, size: Size) -> hl.Expr:
-        """The same, for a read that a condition guards too."""
-        return promised(hl.clamp(hl.likely(position), 0, size - 1), size, self.origin)
-
-    def thinned(self) -> tuple[int, "Slide"]:
-        """Return the step between the cells that are read at all, and the slide over only those."""
-        step = self.axis.stride
+    def thinned(self) -> Self:
+        """Return the slide over only those elements that are read at all."""
         if self.axis.kernel > 1 or self.padded:
-            return 1, self
-        return step, replace(self, axis=replace(self.axis, stride=1), size=self.out)
+            return self
+        dense = replace(self.axis, stride=1)
+        return replace(self, axis=dense, size=self.out, step=self.axis.stride)
+
+    def backward(self, kind: "type[Reversed]") -> "Reversed":
+        return kind(self.axis, self.out, self.size, self.before, not self.axis.pointwise)
+
+    def taps_before(self, output: hl.Expr, position: Size) -> hl.Expr:
+        distance = position - self.position(output, 0)
+        return hl.clamp(ceil_div(distance, self.axis.dilation), 0, self.axis.kernel)
+
+    def real_taps(self, output: hl.Expr) -> hl.Expr:
+        if not self.padded:
+            return hl.i32(self.axis.kernel)
+        return self.taps_before(output, self.size) - self.taps_before(output, 0)
+
+    def padded_taps(self, output: hl.Expr) -> hl.Expr:
+        """Count the taps on the array or its padding, and not those of `ceil_mode` beyond that."""
+        if self.axis.ceil and not self.axis.same:
+            return self.taps_before(output, self.size + self.axis.after)
+        return hl.i32(self.axis.kernel)
+
+    def visit(self, output: hl.Expr, i: hl.Expr, visits: int) -> Tap:
+        """Return tap `i` of `visits`. One on padding moves to the nearest real tap, if any is.
+
+        There are fewer visits than taps only where most taps are sure to be padding.
+        """
+        axis = self.axis
+        if not self.padded:
+            return Tap(self.position(output, i), i, hl.Expr(True))
+        first = self.taps_before(output, 0)
+        if visits < axis.kernel:
+            i = first + i
+        real = self.inside(self.position(output, i)) & (i < axis.kernel)
+        if axis.dilation > 1 or visits < axis.kernel:
+            i = hl.max(hl.min(i, self.taps_before(output, self.size) - 1), first)
+        position = self.clamp(self.position(output, i))
+        return Tap(position, i if axis.dilation > 1 else position - self.position(output, 0), real)
 
 
-def slides(window: Window, inputs: Inputs) -> list[Slide]:
+@dataclass(frozen=True)
+class Reversed(Slide):
+    """The same axis backward: each element of the input reads the windows that hold it."""
+
+    @property
+    def lead(self) -> Size:
+        return self.axis.extent - 1 - self.before
+
+    def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        return self._distance(output, tap) // self.axis.stride
+
+    def lands(self, output: hl.Expr, tap: hl.Expr) -> list[hl.Expr]:
+        stride = self.axis.stride
+        return [self._distance(output, tap) % stride == 0] if stride > 1 else []
+
+    def visit(self, output: hl.Expr, i: hl.Expr, visits: int) -> Tap:
+        """Return window `i` of the `visits` that may hold an element, and which tap that is."""
+        axis, padded = self.axis, output + self.before
+        if axis.dilation > 1:
+            start = padded - i * axis.dilation
+            window, number, real = start // axis.stride, i, start % axis.stride == 0
+        elif visits < ceil_div(axis.kernel, axis.stride):
+            window, number = i, padded - i * axis.stride
+            real = (number >= 0) & (number < axis.kernel)
+        else:
+            window, number = padded // axis.stride - i, padded % axis.stride + i * axis.stride
+            real = number < axis.kernel
+        position = hl.clamp(hl.likely(window), 0, self.size - 1)
+        return Tap(position, number, real & self.inside(window))
+
+    def _distance(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        """From the start of the first window to that of the one whose `tap` is on this element."""
+        return output + self.before - tap * self.axis.dilation
+
+
+@dataclass(frozen=True)
+class ReversedByPhase(Reversed):
+    """A row backward, in a form which shows that the elements of one phase read neighbours."""
+
+    def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        return output + super().position(output, tap)
+
+    def _distance(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        return super()._distance(phase, tap)
+
+
+def slides(axes: Sequence[Axis], inputs: Inputs) -> list[Slide]:
     """Return the axes in Halide's order: x, y, z."""
-    result = []
-    for axis, name in zip(window, names(window), strict=True):
-        size, out = inputs.size(f"i{name}", axis.size), inputs.size(f"o{name}", axis.out)
-        before, padded = axis.before, axis.padded
-        if not isinstance(size, int):
-            padded = axis.before > 0 or axis.after > 0 or (bool(axis.same) and axis.kernel > 1)
-            padded = padded or axis.ceil
-            if axis.same:
-                total = hl.max((out - 1) * axis.stride + axis.extent - size, 0)
-                before = (total + int(axis.same == "same_lower")) // 2
-        result.append(Slide(axis, size, out, before, padded, inputs.origin))
-    return result[::-1]
+    named = zip(axes, names(tuple(axes)), strict=True)
+    return [Slide.of(axis, name, inputs) for axis, name in named][::-1]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's three axes, and along which of "xyz" padding is zeros and is skipped."""
+
+    slides: Sequence[Slide]
+    zeros: str
+    skips: str
+    origin: hl.Expr
+
+    def padded(
+        self, tensor: hl.Func, channel: hl.Expr, image: hl.Expr, at: Sequence[hl.Expr] = (x, y, z)
+    ) -> hl.Expr:
+        """Return an element of a feature map, which is 0 past the ends that have zeros."""
+        axes = list(zip("xyz", self.slides, at, strict=True))
+        index = ((s.clamp(p) if name in self.zeros else p) * s.step for name, s, p in axes)
+        value = tensor[*index, channel, image]
+        for name, slide, position in axes:
+            if name in self.zeros and slide.padded:
+                zero = hl.cast(tensor.type(), 0)
+                value = hl.select(slide.inside(position), hl.likely(value), zero)
+        return value
+
+    def positions(
+        self,
+        domain: hl.RDom,
+        outputs: Sequence[hl.Expr],
+        taps: Sequence[hl.Expr],
+        always: hl.Expr | None = None,
+    ) -> list[hl.Expr]:
+        """Return where in the `padded` map a tap reads, and take skipped taps out of `domain`.
+
+        Where `always` holds, nothing is skipped.
+        """
+        positions = []
+        for name, slide, output, tap in zip("xyz", self.slides, outputs, taps, strict=True):
+            position, conditions = slide.position(output, tap), slide.lands(output, tap)
+            if slide.padded and name in self.skips:
+                conditions.append(slide.inside(position))
+            if slide.padded and name not in self.zeros:
+                position = self._promised(slide.clamp(position), slide.size)
+            for condition in conditions:
+                domain.where(hl.likely(condition if always is None else condition | always))
+            positions.append(position)
+        return positions
+
+    def over_outputs(self) -> Self:
+        """Return a window that pads the outputs' map, such as `dy`, in place of the input's."""
+        return replace(self, slides=[replace(s, size=s.out, step=1) for s in self.slides])
+
+    def _promised(self, position: hl.Expr, size: Size) -> hl.Expr:
+        """Tell Halide that a clamped position is in bounds.
+
+        The simplifier drops a clamp that a condition makes needless. Bounds inference then has
+        neither, and finds the read out of bounds. A promise of constant bounds would be dropped
+        too, so these are measured from an origin that the simplifier does not know.
+        """
+        return hl.unsafe_promise_clamped(position, self.origin, self.origin + size - 1)
+
+
+@dataclass(frozen=True)
+class Windowed(Inputs):
+    window: Window
+
+
+def windowed(
+    inputs: Inputs, conv: ConvGeometry, zeros: str = "", skips: str = "", overhang: str = ""
+) -> Windowed:
+    """Give the inputs their window. Each argument names some of the axes "xyz".
+
+    Padding is skipped, but reads as `zeros` along those axes, unless `skips` names them too. A tile
+    may run past the end of an axis that has an `overhang`.
+    """
+    forward = slides(conv.window, inputs)
+    if isinstance(conv, ConvBackwardData):
+        axes = list[Slide](map(Slide.backward, forward, (ReversedByPhase, Reversed, Reversed)))
+    else:
+        axes = [slide.thinned() for slide in forward]
+    named = zip("xyz", axes, strict=True)
+    axes = [replace(slide, padded=slide.padded or name in overhang) for name, slide in named]
+    skips += "".join(name for name in "xyz" if name not in zeros)
+    return Windowed(**vars(inputs), window=Window(axes, zeros, skips, inputs.origin))

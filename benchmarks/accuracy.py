@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 import hlprims as hp
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import relative_error
-from hlprims.registry import PRIMITIVES
 
 Case = tuple[str, NDArray[Any], NDArray[Any]]
 

@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import hlprims as hp
-from hlprims import kernels
 from hlprims.cli.batch_files import Reader
+from hlprims.engine import kernels
+from hlprims.engine.recipe import Recipe
 from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial, job_for
 from hlprims.problems.notation import Layer
-from hlprims.registry.recipe import Recipe
 
 LEAST_MAP = 28
 

@@ -4,14 +4,14 @@ import time
 from pathlib import Path
 
 import hlprims as hp
-from hlprims import kernels
 from hlprims.cli.batch_files import Reader
 from hlprims.cli.display import print_table, progress
+from hlprims.engine import kernels
+from hlprims.engine.recipe import Recipe, host_target
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.bench import bench
 from hlprims.measure.trial import Trial
 from hlprims.problems.notation import Layer
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.recipe import Recipe, host_target
 from hlprims.runtime import cpu
 
 SHAPES = Path(__file__).parent.parent / "benchmarks/shapes/resnet18.txt"

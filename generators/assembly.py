@@ -37,6 +37,12 @@ class InnerLoop:
         return sum(bool(re.search(r"\)[^,]*,.*%[xyz]mm", text)) for text in operands)
 
     @property
+    def stores(self) -> int:
+        """The instructions that write a vector to memory, spills apart."""
+        kept = (line for line in self.instructions if "Spill" not in line)
+        return sum(bool(re.search(r"%[xyz]mm\d+, [^%]*\(", line)) for line in kept)
+
+    @property
     def registers(self) -> int:
         """The vector registers that it names."""
         return len({number for line in self.instructions for _, number in _VECTOR.findall(line)})
@@ -69,7 +75,9 @@ def hottest(assembly: str) -> InnerLoop:
         work = products + sum(bool(_VECTOR.search(line)) for line in block.instructions) / 8
         # Past a register tile's worth, length says nothing: Winograd's transforms are the longest.
         density = work / len(block.instructions)
-        return min(work, 64) * density**3 * (1 + depth) * (4 if repeats else 1)
+        # A loop that stores nothing is a reduction, which runs once for each term of a result.
+        repetitions = 1 if not repeats else 4 if block.stores else 32
+        return min(work, 64) * density**3 * (1 + depth) * repetitions
 
     return max(_blocks(assembly), key=heat, default=(InnerLoop(()), False, 0))[0]
 

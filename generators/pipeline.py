@@ -1,17 +1,16 @@
 """The one generator: it joins any job's layouts, algorithm and loop nest."""
 
-import importlib
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Stages
 from hlprims.generators import storage
+from hlprims.generators.job import Job
+from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
-from hlprims.registry.job import Job
 from hlprims.runtime import linker
 from hlprims.schedules.loops import Output
 
@@ -37,33 +36,37 @@ def define(job: Job) -> Pipeline:
     parameters = list(map(storage.parameter, job.inputs))
     funcs = list(map(storage.output, job.problem.outputs))
     buffers = parameters + [func.output_buffer() for func in funcs]
-    sizes = constrain(job.inputs + job.problem.outputs, buffers, job.problem.dynamic)
-    return connect(job, parameters, funcs, sizes)
+    return connect(
+        job, parameters, funcs, constrain(job.inputs + job.outputs, buffers, job.problem)
+    )
 
 
 def constrain(
-    tensors: Sequence[Tensor], buffers: Sequence[hl.OutputImageParam], dynamic: Collection[str]
-) -> dict[str, hl.Expr]:
-    """Tie each buffer to its tensor's shape, and return the run-time sizes by label."""
+    tensors: Sequence[Tensor], buffers: Sequence[hl.OutputImageParam], problem: Problem
+) -> Inputs:
+    """Tie each buffer to its tensor's shape. Return the run-time sizes, with no views yet."""
     sizes: dict[str, hl.Expr] = {}
     for tensor, buffer in zip(tensors, buffers, strict=True):
-        sizes = storage.dynamic_sizes(tensor, buffer, dynamic) | sizes
+        sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
+    sizes |= {label: formula.at(sizes) for label, formula in problem.formulas().items()}
     for tensor, buffer in zip(tensors, buffers, strict=True):
         storage.constrain(buffer, tensor, sizes)
-    return sizes
+    return Inputs({}, sizes, origin=buffers[-1].dim(0).min())
 
 
 def connect(
-    job: Job, sources: list[hl.ImageParam], funcs: list[hl.Func], sizes: Mapping[str, hl.Expr]
+    job: Job, sources: list[hl.ImageParam], funcs: list[hl.Func], sized: Inputs
 ) -> Pipeline:
     """Define `funcs` as the job's outputs. A source may be another job's output."""
     views = {
-        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job), sizes)
+        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job), sized.dynamic_sizes)
         for tensor, source in zip(job.inputs, sources, strict=True)
     }
-    algorithm = _find("algorithms", job.algorithm.definition)
-    inputs = Inputs(views, sizes, origin=funcs[0].output_buffer().dim(0).min())
-    stages = algorithm(job.problem, inputs, **job.knobs.variant(job.problem))
+    definition = job.knobs.definition(job.problem)
+    inputs = replace(sized, views=views)
+    if definition.read:
+        inputs = definition.read(inputs, job.knobs, job.problem)
+    stages = definition.algorithm(job.problem, inputs)
     outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
     return Pipeline(job, sources, stages, outputs)
 
@@ -71,12 +74,18 @@ def connect(
 def schedule(pipeline: Pipeline) -> Pipeline:
     job = pipeline.job
     outputs = pipeline.outputs
-    given = {"outputs": outputs, "knobs": job.knobs, "problem": job.problem, "target": job.target}
     if job.custom:
+        given = {
+            "outputs": outputs,
+            "knobs": job.knobs,
+            "problem": job.problem,
+            "target": job.target,
+        }
         inputs = list(zip(job.inputs, pipeline.parameters, strict=True))
         job.custom(pipeline.stages, out=outputs[0], inputs=inputs, **given)
     else:
-        _find("schedules", job.algorithm.nest)(pipeline.stages, *given.values())
+        nest = job.knobs.definition(job.problem).nest
+        nest(pipeline.stages, outputs, job.knobs, job.problem, job.target)
     return pipeline
 
 
@@ -100,7 +109,7 @@ def emit(job: Job, name: str, kind: str = "object") -> bytes:
 
 
 def _overread_axes(tensor: Tensor, job: Job) -> list[int]:
-    """An output's spare cells are computed before they are zeroed, from inputs that lack them."""
+    """An output's spare lanes are computed before they are zeroed, from inputs that lack them."""
     first, *others = job.problem.outputs
     if others and others[0].shape == first.shape:
         # Values and indices share their loops, and Halide overestimates what such loops read. The
@@ -109,8 +118,3 @@ def _overread_axes(tensor: Tensor, job: Job) -> list[int]:
         return [axis for axis in range(1, len(tensor.shape)) if axis > 1 or not is_interleaved]
     labels = {out.label(a) for out in job.problem.outputs for a in storage.overhanging_axes(out)}
     return [axis for axis, label in enumerate(tensor.labels) if label and label in labels]
-
-
-def _find(package: str, name: str) -> Any:
-    module, _, function = name.rpartition(".")
-    return getattr(importlib.import_module(f"hlprims.{package}.{module}"), function)

@@ -11,13 +11,14 @@ from typing import Any
 
 import halide as hl
 
-from hlprims.generators import pipeline, storage
+from hlprims.algorithms.dtypes import halide_type
+from hlprims.engine.recipe import COMMON_OPTIONS, Recipe
+from hlprims.engine.registry import PRIMITIVES, Option, Primitive
+from hlprims.generators import pipeline
+from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
 from hlprims.problems.tensor import Tensor
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.job import Job
-from hlprims.registry.primitive import Option, Primitive
-from hlprims.registry.recipe import COMMON_OPTIONS, Recipe
+from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.targets import TARGETS, Target
 
 _FLAGS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -40,10 +41,10 @@ class _Generator:
         self.packs = [name for name in job.packings if stage == "whole" or name not in packable]
 
         for tensor in _given(job, self.packs):
-            kind = storage.halide_type(tensor), len(tensor.digits)
+            kind = halide_type(tensor), len(tensor.digits)
             self.add_input(f"{tensor.name}_buffer", hl.InputBuffer(*kind))
         for tensor in job.problem.outputs:
-            kind = storage.halide_type(tensor), len(tensor.digits)
+            kind = halide_type(tensor), len(tensor.digits)
             self.add_output(f"{tensor.name}_buffer", hl.OutputBuffer(*kind))
 
     def generate(self: Any) -> None:
@@ -52,24 +53,24 @@ class _Generator:
         sources = {tensor.name: getattr(self, f"{tensor.name}_buffer") for tensor in given}
         funcs = [getattr(self, f"{tensor.name}_buffer") for tensor in outputs]
         buffers = [*sources.values(), *(func.output_buffer() for func in funcs)]
-        sizes = pipeline.constrain([*given, *outputs], buffers, job.problem.dynamic)
+        sized = pipeline.constrain([*given, *outputs], buffers, job.problem)
         for tensor in _given(self.example, self.packs):
             sources[tensor.name].set_estimates(_region(tensor))
             if tensor.packed:
-                sources[tensor.name].set_host_alignment(storage.CACHE_LINE)
+                sources[tensor.name].set_host_alignment(CACHE_LINE)
 
         parts = []
         for name in self.packs:
             packed = hl.Func(f"{name}_packed")
-            parts.append(pipeline.connect(job.packings[name], [sources[name]], [packed], sizes))
+            parts.append(pipeline.connect(job.packings[name], [sources[name]], [packed], sized))
             sources[name] = packed
-        parts.append(pipeline.connect(job, list(sources.values()), funcs, sizes))
+        parts.append(pipeline.connect(job, list(sources.values()), funcs, sized))
         for tensor, func in zip(self.example.problem.outputs, funcs, strict=True):
             func.set_estimates(_region(tensor))
         if self.using_autoscheduler():
             return
         for part in parts[:-1]:
-            _store_whole(part.outputs[0].func, part.outputs[0].tensor, sizes)
+            _store_whole(part.outputs[0].func, part.outputs[0].tensor, sized.dynamic_sizes)
         for part in parts:
             pipeline.schedule(part)
 

@@ -6,16 +6,10 @@ from collections.abc import Collection, Mapping
 import halide as hl
 
 from hlprims.algorithms.base import Size
+from hlprims.algorithms.dtypes import halide_type
 from hlprims.problems.tensor import Tensor
+from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.loops import Output
-
-CACHE_LINE = 64
-
-
-def halide_type(tensor: Tensor) -> hl.Type:
-    """bfloat16 travels as its bits, because Halide's conversion to it loses some NaNs."""
-    dtype = tensor.numpy_dtype
-    return {"f": hl.Float, "i": hl.Int}.get(dtype.kind, hl.UInt)(8 * dtype.itemsize)
 
 
 def parameter(tensor: Tensor) -> hl.ImageParam:
@@ -71,7 +65,7 @@ def output(tensor: Tensor) -> hl.Func:
 
 
 def store(tensor: Tensor, result: hl.Func, func: hl.Func) -> Output:
-    """Define `func` as the result in the tensor's layout, with zeros in any spare cells."""
+    """Define `func` as the result in the tensor's layout, with zeros in any spare lanes."""
     axes = result.args()[::-1]
     coordinates: list[hl.Expr] = [hl.i32(0)] * len(axes)
     digits: dict[str, list[hl.Var]] = {axis.name(): [] for axis in axes}

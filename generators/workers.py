@@ -12,8 +12,9 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from hlprims.registry.job import Job
+from hlprims.generators.job import Job
 from hlprims.runtime import _native
+from hlprims.schedules.custom import pickled
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; import hlprims.generators.worker as w; w.serve()"
 
@@ -61,7 +62,7 @@ class Workers(ThreadPoolExecutor):
 def _ask(worker: "subprocess.Popen[bytes]", job: Job, name: str) -> bytes:
     assert worker.stdin and worker.stdout
     try:
-        pickle.dump((job, name), worker.stdin)
+        worker.stdin.write(pickled((job, name)))
         worker.stdin.flush()
         reply: bytes | Exception = pickle.load(worker.stdout)
     except (EOFError, OSError, ValueError, pickle.UnpicklingError):

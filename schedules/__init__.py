@@ -1,24 +1,24 @@
 """How each algorithm runs.
 
-`knobs` holds each schedule's numbers, their limits and the rules that choose them, and needs no
-Halide. The modules beside it hold the loop nests.
+Each primitive has a folder. Its knobs, their limits and the rule that chooses them need no Halide,
+and its loop nests do. `targets` holds the numbers that the rules choose from.
 """
 
-from hlprims.schedules.knobs.conv import ConvSchedule
-from hlprims.schedules.knobs.conv_weights import ConvWeightsSchedule
-from hlprims.schedules.knobs.custom import CustomSchedule
-from hlprims.schedules.knobs.depthwise import DepthwiseSchedule
-from hlprims.schedules.knobs.depthwise_planar import DepthwisePlanarSchedule
-from hlprims.schedules.knobs.depthwise_weights import (
+from hlprims.schedules.conv.depthwise import DepthwiseSchedule
+from hlprims.schedules.conv.depthwise_planar import DepthwisePlanarSchedule
+from hlprims.schedules.conv.depthwise_weights import (
     DepthwisePlanarWeightsSchedule,
     DepthwiseWeightsSchedule,
 )
-from hlprims.schedules.knobs.dots import DotSchedule
-from hlprims.schedules.knobs.gemm import GemmSchedule
-from hlprims.schedules.knobs.planar import PlanarSchedule
-from hlprims.schedules.knobs.pool import PoolSchedule
-from hlprims.schedules.knobs.roi import RoiSchedule
-from hlprims.schedules.knobs.winograd import WinogradSchedule, WinogradWeightsSchedule
+from hlprims.schedules.conv.direct import ConvSchedule
+from hlprims.schedules.conv.planar import PlanarSchedule
+from hlprims.schedules.conv.weights import ConvWeightsSchedule
+from hlprims.schedules.conv.winograd import WinogradSchedule, WinogradWeightsSchedule
+from hlprims.schedules.custom import CustomSchedule
+from hlprims.schedules.gemm.dots import DotSchedule
+from hlprims.schedules.gemm.tiles import GemmSchedule
+from hlprims.schedules.pool.knobs import PoolSchedule
+from hlprims.schedules.roi.knobs import RoiSchedule
 
 __all__ = [
     "ConvSchedule",

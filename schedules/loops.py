@@ -13,6 +13,7 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, ceil_div
 GUARD = hl.TailStrategy.GuardWithIf
 """The tail for an output. Shifting inwards would write twice, which is wrong in place."""
 ROUND_UP = hl.TailStrategy.RoundUp
+SHIFT = hl.TailStrategy.ShiftInwards
 
 Loop: TypeAlias = hl.Var | hl.RVar
 
@@ -56,7 +57,7 @@ def tile_channels(out: Output, channels: int, lanes: int) -> tuple[list[hl.Var],
 
 
 def split_band(func: hl.Func, loop: hl.Var, size: int, extent: int | None) -> list[hl.Var]:
-    """Leave at most `size` turns in `loop`, and return the new loop around it, if one is needed.
+    """Leave at most `size` iterations in `loop`, and return the new loop around it, if any.
 
     A loop that is left whole keeps its constant bounds. `extent` is None if it is not known yet.
     """
@@ -81,6 +82,18 @@ def parallelize(func: hl.Func | hl.Stage, inner: Sequence[Loop], outer: Sequence
 def unroll(stage: hl.Func | hl.Stage, *loops: Loop) -> None:
     for loop in loops:
         stage.unroll(loop)
+
+
+def separate_ends(stage: hl.Func | hl.Stage, loop: Loop, extent: int | None) -> None:
+    """Give a loop's first and last iterations their own code. `extent` may be unknown yet."""
+    if extent and extent <= 3:
+        stage.unroll(loop)
+    else:
+        stage.partition(loop, hl.Partition.Auto)
+
+
+def axes_of(domain: hl.RDom) -> list[hl.RVar]:
+    return [domain[axis] for axis in range(domain.dimensions())]
 
 
 def static_extent(tensor: Tensor, axis: int, dynamic: Sequence[str], tile: int = 1) -> int | None:

@@ -6,10 +6,10 @@ import random
 
 from support import LAYOUTS
 
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import job_for
 from hlprims.problems import sizes
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 
 MAX_FLOPS = 2e8

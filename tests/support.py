@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators import assembly, pipeline
 from hlprims.measure.trial import Trial
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 

@@ -17,7 +17,7 @@ from support import BEST, X86, integers, nans, python
 import hlprims as hp
 from hlprims.bundles import building, folder, manifest, spec
 from hlprims.cli import main
-from hlprims.registry import PRIMITIVES
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.runtime import cpu
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the example is for x86")

@@ -8,9 +8,9 @@ from support import python
 import hlprims as hp
 from hlprims.cli import main
 from hlprims.cli.batch_files import Reader
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems.notation import Layer, with_strides_spelled_out
 from hlprims.problems.window import Axis
-from hlprims.registry import PRIMITIVES
 
 SMALL = "mb1ic8ih4oc8kh1"
 
@@ -129,7 +129,7 @@ def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):
     for command in (["verify", "reorder", "1x2x91"], ["cache"], ["cache", "clear"], ["cache"]):
         assert main(command) == 0
     out = capsys.readouterr().out
-    assert "copy.copy 1x2x1x1x91" in out and "removed 1 kernels" in out and "0 kernels" in out
+    assert "Copy 1x2x1x1x91" in out and "removed 1 kernels" in out and "0 kernels" in out
 
 
 @pytest.mark.parametrize(

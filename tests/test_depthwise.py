@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 from support import LAYOUTS, X86, check, inner_loops, integers, job_of, nans, row, trial_of
 
 import hlprims as hp
+from hlprims.engine.recipe import Recipe
 from hlprims.measure.trial import Trial
-from hlprims.registry.recipe import Recipe
 from hlprims.schedules import (
     DepthwisePlanarSchedule,
     DepthwisePlanarWeightsSchedule,
@@ -37,7 +37,7 @@ def test_problems(name, index, turn):
     if name != WEIGHTS:
         options |= {"bias": index % 3 != 2, "post": [["clip(0,6)"], ["sum", "add"]][turn]}
     trial = trial_of(name, PROBLEMS[index], X86[(index + turn) % 3], **options)
-    assert trial.job.algorithm.definition.startswith("depthwise")
+    assert type(trial.job.knobs).__name__.startswith("Depthwise")
     assert trial.check() == 0
 
 

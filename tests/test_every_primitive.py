@@ -9,14 +9,14 @@ import pytest
 from support import BEST, nans
 
 import hlprims as hp
-from hlprims import arrays
 from hlprims.bundles import building
+from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
+from hlprims.engine import arrays
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.standard import GENERATORS
 from hlprims.measure.trial import Trial, job_for
-from hlprims.problems import sizes
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.recipe import Recipe
 
 # A primitive is given the first of these that it can read.
 TEXTS = (
@@ -44,7 +44,7 @@ def dynamic_recipe(name):
 
 def trials(recipe):
     """Yield trials from the least size up, all on the kernel of the first."""
-    free = [size for size in sizes.free_sizes(recipe.problem) if not size.follows]
+    free = [size for size in ranges(recipe.problem) if not size.follows]
     assert len(free) > 1, "it has no dynamic size but the batch"
     job = job_for(recipe)
     for turn, extras in enumerate([(0,), (1, 0, 2), (0, 2, 1, 5), (2, 52, 33, 70)]):

@@ -169,14 +169,9 @@ def test_a_custom_post_op_is_checked_against_the_plain_schedule():
 def test_each_candidate_meets_fresh_nans(monkeypatch, threads):
     """A kernel that writes nothing must not pass on the result of the one before it."""
     job = LAYER.job(["w"])
-    idle, load = replace(job), tasks.Trial._load
-
-    def load_or_idle(trial):
-        load(trial)
-        if trial.job is idle:
-            trial.run = lambda: None
-
-    monkeypatch.setattr(tasks.Trial, "_load", load_or_idle)
+    idle, run = replace(job), tasks.Trial.run.func
+    run_or_idle = property(lambda trial: (lambda: None) if trial.job is idle else run(trial))
+    monkeypatch.setattr(tasks.Trial, "run", run_or_idle)
     with pytest.raises(explore.WrongResultError, match="off by inf"):
         tasks.race(LAYER, [job, idle], 1, 0)
 

@@ -11,7 +11,7 @@ from programs import run, tool
 
 import hlprims
 from hlprims.cli import main
-from hlprims.registry import PRIMITIVES
+from hlprims.engine.registry import PRIMITIVES
 
 GENERATE = (sys.executable, "-m", "hlprims.generators")
 CONV = ("-g", "conv", "problem=ic8oc16ih6kh3ph1")

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from hlprims.bundles import manifest, spec
 from hlprims.cli.batch_files import Reader
+from hlprims.engine import tuning_log
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems.notation import Layer
-from hlprims.registry import PRIMITIVES, tuning_log
-from hlprims.registry.recipe import Recipe
 from hlprims.schedules.targets import TARGETS
 
 ROOT = Path(__file__).parent.parent

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import LAYOUTS, X86, check, integers, job_of, nans, needs, row, trial_of
 
 import hlprims as hp
-from hlprims.algorithms import floats
+from hlprims.algorithms import dtypes
+from hlprims.engine.recipe import Recipe
 from hlprims.measure.trial import Trial
-from hlprims.registry.recipe import Recipe
 from hlprims.schedules import PoolSchedule
 
 INF = np.inf
@@ -293,7 +293,7 @@ def test_a_ring_of_fewer_channels_than_a_block():
 def test_a_nan_with_every_bit_set_stays_nan_in_bfloat16():
     nans, result = hl.Buffer(np.array([2**32 - 1, 2**31 - 1, 0x7FC00001], np.uint32)), hl.Func()
     x = hl.Var()
-    result[x] = floats.rounded(hl.reinterpret(hl.Float(32), nans[x]), "bfloat16")
+    result[x] = dtypes.rounded(hl.reinterpret(hl.Float(32), nans[x]), "bfloat16")
     assert np.isnan(np.asarray(result.realize([3])).view("bfloat16")).all()
 
     ones = np.full((1, 2, 2), 0xFFFF, np.uint16).view("bfloat16")

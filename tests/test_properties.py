@@ -12,11 +12,11 @@ import pytest
 from random_problems import draw
 
 import hlprims as hp
-from hlprims import arrays
+from hlprims.engine import arrays
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
-from hlprims.registry import PRIMITIVES
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
 CANARY = 0xA5

@@ -13,8 +13,8 @@ import pytest
 from support import BEST, integers, job_of, python, trial_of
 
 import hlprims as hp
-from hlprims import binding, kernels
-from hlprims.runtime import _native, cache, cpu, linker
+from hlprims.engine import binding, cache, kernels
+from hlprims.runtime import _native, cpu, linker
 
 CALL = """
 import sys
@@ -181,7 +181,7 @@ def test_cpuid_agrees_with_the_kernel():
 
 def test_an_isa_that_cannot_run(monkeypatch):
     x = integers(1, 2, 3)
-    monkeypatch.setattr(cpu, "_ON_CPU", cpu.ISAS[:2])
+    monkeypatch.setattr(cpu, "FEATURES", cpu.ISAS["sse41"])
     with pytest.raises(ValueError, match="this CPU lacks it; use one of generic, sse41"):
         hp.reorder(x, "plain", isa="avx2")
     monkeypatch.setenv("HLPRIMS_MAX_ISA", "Generic")

@@ -1,16 +1,20 @@
 """Kernels whose map size is a run-time value."""
 
+import itertools
 import pickle
+import random
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from random_problems import problem_and_algorithm
 from support import X86, integers, nans, python, trial_of
 
 import hlprims as hp
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems import sizes
-from hlprims.problems.sizes import Length, Stair
-from hlprims.registry import PRIMITIVES
+from hlprims.problems.lengths import lengths_of
+from hlprims.problems.window import Axis
 
 
 def reference(x, w, **options):
@@ -36,7 +40,7 @@ def channels_last(*shape):
 )
 def test_every_small_size_and_some_large(isa, text, options):
     first = trial_of("conv", text.replace("ih", "mb1ih", 1), isa, dynamic=True, **options)
-    least = sizes.free_sizes(first.problem)[1].least
+    least = first.problem.least("ih")
     for size in [*range(least, least + 8), 13, 48, 49, 131]:
         for shape in (f"ih{size}iw{least + 2}", f"ih{least}iw{size}"):
             sized = text[: text.index("ih")] + f"mb1{shape}" + text[text.index("kh") :]
@@ -65,7 +69,9 @@ def test_an_operand_along_one_axis_survives_a_map_of_one_row():
 
 def test_only_the_named_sizes_may_change():
     w = integers(16, 8, 3, 3, seed=1)
-    layer = hp.plan(hp.conv, channels_last(1, 5, 7, 8), hp.constant(w), dynamic=["ih"])
+    layer = hp.plan(
+        hp.conv, channels_last(1, 5, 7, 8), hp.constant(w), algorithm="direct", dynamic=["ih"]
+    )
     x = channels_last(2, 30, 7, 8)
     assert_array_equal(layer(x), reference(x, w))
     with pytest.raises(ValueError, match=r"the plan needs \(1, 8, 5, 7\)"):
@@ -102,15 +108,32 @@ def test_two_hundred_sizes_cost_at_most_four_compiles(tmp_path):
     assert 2 < len(list(tmp_path.glob("kernels/*.so"))) <= 4
 
 
-def test_the_rules_for_shapes_are_read_off_the_problem():
-    problem = PRIMITIVES["conv"].problem("ic4oc6ih20kh5sh3ph1_iw9kw1sw1pw0").with_dynamic_sizes()
-    assert [(s.label, s.least) for s in sizes.free_sizes(problem)] == [
-        ("mb", 0),
-        ("ih", 3),
-        ("iw", 1),
-    ]
-    assert sizes.own_lengths(problem)[-1][1:] == (
-        Length(6),
-        Length(1, (Stair("ih", 0, 3),)),
-        Length(1, (Stair("iw"),)),
-    )
+def test_a_windows_formula_counts_the_windows():
+    ranges = (range(1, 9), range(1, 5), range(1, 5), (1, 2), range(4), range(6), (False, True))
+    for size, kernel, stride, dilation, before, after, ceil in itertools.product(*ranges):
+        axis = Axis(size, kernel, stride, dilation, before, after, ceil=ceil)
+        room = before + size + after - axis.extent
+        starts = list(range(0, room + (stride if ceil else 1), stride))
+        if ceil and starts and starts[-1] >= before + size:
+            starts.pop()
+        assert max(axis.out, 0) == len(starts), axis
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_declared_lengths_are_the_shapes_at_other_sizes(name):
+    for seed in range(60):
+        rng = random.Random(seed)
+        problem = sizes.with_dynamic(problem_and_algorithm(rng, name)[0], True)
+        values = {}
+        for label in sizes.free_labels(problem):
+            leader = sizes.leader(problem, label)
+            values[label] = values[leader] if leader else problem.least(label) + rng.randint(0, 9)
+        resized = problem.resized(values)
+        forms = [
+            (problem, resized, problem.lengths()),
+            (problem.canonical(), resized.canonical(), problem.canonical_lengths()),
+        ]
+        for before, after, known in forms:
+            shapes = [lengths_of(tensor, known) for tensor in before.inputs + before.outputs]
+            declared = [tuple(length.at(values) for length in shape) for shape in shapes]
+            assert declared == [tensor.shape for tensor in after.inputs + after.outputs], problem

@@ -16,9 +16,10 @@ from support import integers, needs, python
 from test_every_primitive import every_primitive, text_for
 
 import hlprims as hp
-from hlprims import explore, requests
+from hlprims import explore
 from hlprims.bundles import spec
 from hlprims.cli import main
+from hlprims.engine import requests
 from hlprims.explore import tuning
 from hlprims.explore.search import Search
 from hlprims.explore.subjects import recipe_of
@@ -106,7 +107,7 @@ def test_an_entry_does_not_overrule_the_caller(stored):
     assert not explore.problem("conv", deep, algorithm="direct").job(["w"]).tuned
     assert not explore.problem("conv", deep, schedule="source").job(["w"]).tuned
     # It would transform its weights at every call.
-    assert explore.problem("conv", deep).job().algorithm.name == "direct"
+    assert explore.problem("conv", deep).job().algorithm == "direct"
 
 
 @pytest.mark.parametrize(
@@ -213,7 +214,7 @@ def test_the_search_finds_the_bottom_of_a_bowl_in_another_algorithm():
         return 0.7 + 0.08 * distance + 0.1 * (not knobs.channels_outer)
 
     search = search_of(explore.problem("conv", "mb1ic64ih56oc64kh3ph1"))
-    assert search.propose(1)[0].algorithm.name == "winograd"
+    assert search.propose(1)[0].algorithm == "winograd"
     for _ in range(100):
         (job,) = search.propose(1)
         search.costs[job] = cost(job.knobs)

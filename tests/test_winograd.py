@@ -5,9 +5,9 @@ import pytest
 from support import X86, check, inner_loops, job_of, nans
 
 import hlprims as hp
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import relative_error
 from hlprims.problems.winograd import MAX_PATCH, transforms
-from hlprims.registry import PRIMITIVES
 from hlprims.schedules import WinogradSchedule, WinogradWeightsSchedule
 
 PASSES = ("conv", "conv_backward_data", "conv_backward_weights")
@@ -85,7 +85,7 @@ def test_a_plan_shows_the_choice_and_serves_any_batch_and_threads(threads):
 )
 def test_auto_counts_the_transforms(text, constants, chosen):
     problem, job = job_of("conv", text, "avx2")
-    assert PRIMITIVES["conv"].job(problem, job.target, constants=constants).algorithm.name == chosen
+    assert PRIMITIVES["conv"].job(problem, job.target, constants=constants).algorithm == chosen
 
 
 @pytest.mark.parametrize(

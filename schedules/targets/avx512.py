@@ -1,23 +1,64 @@
-"""AVX-512 F, CD, VL, BW and DQ: Skylake servers, Zen 4 and later."""
+"""AVX-512 F, CD, VL, BW and DQ, as on Skylake servers, Zen 4 and later: 32 registers of 16 lanes.
 
-from hlprims.schedules.targets.target import SourceBlocking, Target
+A tile of b broadcasts by v vectors takes b v + min(b, v) + 1 registers, and b + v loads feed its
+b v multiply-adds. 6 x 4 is the usual one: 29 registers, and 10 loads for 24 multiply-adds. 7 x 4
+would need 33, and that one spill halves the speed.
+"""
+
+from hlprims.schedules.targets import avx2
+from hlprims.schedules.targets.target import (
+    Conv,
+    ConvWeights,
+    Depthwise,
+    Gemm,
+    Pool,
+    Roi,
+    Target,
+    Winograd,
+)
 
 TARGET = Target(
     name="avx512",
     features="x86-64-linux-sse41-avx-f16c-fma-avx2-avx512-avx512_skylake",
+    cpu_features=avx2.TARGET.cpu_features
+    | {"avx512f", "avx512cd", "avx512vl", "avx512bw", "avx512dq"},
     lanes=16,
     registers=32,
-    fma=True,
+    fused_packs=(1,),
     l1_bytes=32 << 10,
     l2_bytes=1024 << 10,
-    source=SourceBlocking(
-        channel_block=16,
-        conv=(6, 4),
-        conv_weights_inputs=8,
-        depthwise=(6, 4),
-        max_pool=(16, 9, 6),
-        avg_pool=(24, 12),
-        bfloat16_pool_fewer=4,
-        roi_pool=15,
+    broadcast_cost=0,  # A load port does it.
+    fetch_cost=(4, 8),
+    source_block=16,
+    conv=Conv(
+        # 14 x 2 takes 31 registers and divides rows of 14, 28 and 56. Past 16 pixels the code
+        # grows and nothing is gained.
+        tiles=((16, 1), (14, 2), (9, 3), (6, 4), (5, 5), (4, 6), (3, 7), (3, 8)),
+        planar_tiles=((12, 1), (12, 2), (9, 3), (6, 4), (5, 5), (4, 6), (3, 7), (3, 8)),
+        source=((15, 1), (10, 2), (7, 3), (6, 4)),  # 31 // (blocks + 1) pixels.
     ),
+    conv_weights=ConvWeights(
+        tiles=((14, 1), (14, 2), (9, 3), (6, 4), (5, 5), (4, 6)),
+        aliasing_channels=1024,  # A vector is a whole cache line, so each load has long to arrive.
+        source_inputs=8,
+    ),
+    # A band has a few dozen patches, so more than 8 in a tile would leave a large remainder.
+    winograd=Winograd(tiles=((8, 1), (8, 2), (8, 3), (6, 4)), unroll=2),
+    depthwise=Depthwise(
+        pixels=8,  # Enough sums to hide the latency. The other registers go to more channels.
+        unrolled_taps=9,  # All nine weights stay in registers.
+        source=(6, 4),
+    ),
+    gemm=Gemm(
+        # Each row of a tile takes a pointer, and x86 has only about 12 to give.
+        tiles=((12, 1), (12, 2), (9, 3), (6, 4), (3, 5), (3, 6), (3, 7), (3, 8)),
+        unroll=2,
+        dots=((8, 1), (6, 2), (6, 3), (6, 4)),  # The prefetcher follows about six streams.
+    ),
+    # Five windows of three taps load seven columns, and no result outlives its store.
+    pool=Pool(
+        pixels=(5, 4, 3), source_max=(16, 9, 6), source_avg=(24, 12), source_bfloat16_fewer=4
+    ),
+    # Eight maxima hide each other's latency.
+    roi=Roi(vectors=8, source_blocks=15),
 )

@@ -1,4 +1,4 @@
-"""Any other CPU: SSE4.1's loop nests, on whatever 128-bit vectors the architecture has."""
+"""Any other CPU: SSE4.1's schedules, on whatever 128-bit vectors the architecture has."""
 
 import platform
 from dataclasses import replace
@@ -12,6 +12,7 @@ TARGET = replace(
     sse41.TARGET,
     name="generic",
     features=f"{_ARCHITECTURES.get(_MACHINE, _MACHINE)}-64-linux",
+    cpu_features=frozenset(),
     registers=16 if _MACHINE == "x86_64" else 32,
-    fma=_MACHINE != "x86_64",
+    fused_packs=() if _MACHINE == "x86_64" else (1,),
 )

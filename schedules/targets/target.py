@@ -1,27 +1,83 @@
-"""What a schedule may know about a machine."""
+"""What a target's file states: its machine, and its schedule of every primitive.
+
+The loop nests are shared. A rule picks among the numbers here by the problem's sizes, and asks
+nothing else of a target. `source` is always the blocking of the kernel that we re-express.
+"""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Tiles: TypeAlias = tuple[tuple[int, int], ...]
+"""The largest tiles of the micro-kernel, as broadcasts by vectors. A rule may take fewer
+broadcasts, to suit the length of a row."""
 
 
 @dataclass(frozen=True)
-class SourceBlocking:
-    """The numbers in oneDNN's kernels. A pair is pixels along ow by blocks of channels."""
+class Conv:
+    """Direct convolution, forward and to the data."""
 
-    channel_block: int
-    conv: tuple[int, int]
-    """Forward, and backward data."""
-    conv_weights_inputs: int
-    """Backward weights: input channels per step, for a kernel three wide."""
-    depthwise: tuple[int, int]
-    """Forward, and backward data."""
-    max_pool: tuple[int, int, int]
+    tiles: Tiles
+    """Pixels along ow, which are unrolled, by vectors of output channels."""
+    planar_tiles: Tiles
+    """For plain data: output channels by vectors along ow."""
+    source: Tiles
+    """Pixels by blocks of channels."""
+
+
+@dataclass(frozen=True)
+class ConvWeights:
+    tiles: Tiles
+    """Channels of one side by vectors of the other."""
+    aliasing_channels: int
+    """Pixels this many channels apart fall on so few sets of L1 that packing them pays."""
+    source_inputs: int
+    """Input channels in a step, for a kernel that is three wide."""
+
+
+@dataclass(frozen=True)
+class Winograd:
+    tiles: Tiles
+    """Patches by vectors of output channels."""
+    unroll: int
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """No operand is shared between vectors, so this is no outer product."""
+
+    pixels: int
+    """The most outputs that are unrolled along a row, or down a column for plain data."""
+    unrolled_taps: int
+    """A kernel of up to so many taps is unrolled both ways."""
+    source: tuple[int, int]
+    """Pixels by blocks of channels."""
+
+
+@dataclass(frozen=True)
+class Gemm:
+    tiles: Tiles
+    """Rows by vectors of columns."""
+    unroll: int
+    dots: Tiles
+    """Dot products along K: lines of the longer side by lines of the shorter."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    pixels: tuple[int, ...]
+    """The outputs along a row that share their loads, best first."""
+    source_max: tuple[int, int, int]
     """Pixels: in inference, with indices, and backward."""
-    avg_pool: tuple[int, int]
+    source_avg: tuple[int, int]
     """Pixels: forward and backward."""
-    bfloat16_pool_fewer: int
+    source_bfloat16_fewer: int = 0
     """The pixels given up to convert bfloat16 without an instruction for it."""
-    roi_pool: int
-    """Blocks of channels."""
+
+
+@dataclass(frozen=True)
+class Roi:
+    vectors: int
+    source_blocks: int
 
 
 @dataclass(frozen=True)
@@ -29,17 +85,41 @@ class Target:
     name: str
     features: str
     """Halide's target string. Every feature is spelled out, since it implies none."""
+    cpu_features: frozenset[str] = field(repr=False)
+    """All that LLVM may then use, by the names in `runtime.cpu`."""
     lanes: int
     """float32 numbers in a vector."""
     registers: int
-    fma: bool
+    fused_packs: tuple[int, ...]
+    """The packs for which one instruction both multiplies and adds. That of float32 is 1."""
     l1_bytes: int
     l2_bytes: int
     """The smallest caches that are usual. A call replaces both with those of its CPU."""
-    source: SourceBlocking = field(repr=False)
+    broadcast_cost: float
+    """The arithmetic that a broadcast displaces, in the unit of `cost`."""
+    fetch_cost: tuple[float, float]
+    """The time to stream a vector from L2, and from beyond it."""
+    source_block: int
+    """The channels in a block of the source kernels' layout."""
+
+    # A kernel is known by the knobs that these led to, so they are no part of its key.
+    conv: Conv = field(repr=False, compare=False)
+    conv_weights: ConvWeights = field(repr=False, compare=False)
+    winograd: Winograd = field(repr=False, compare=False)
+    depthwise: Depthwise = field(repr=False, compare=False)
+    gemm: Gemm = field(repr=False, compare=False)
+    pool: Pool = field(repr=False, compare=False)
+    roi: Roi = field(repr=False, compare=False)
 
     @property
     def chains(self) -> int:
-        """The independent sums that keep two arithmetic ports busy through four cycles' latency,
-        with one to spare."""
+        """The independent sums that keep two ports busy through four cycles' latency, plus one."""
         return 9
+
+    @property
+    def fma(self) -> bool:
+        return 1 in self.fused_packs
+
+    def spare_registers(self, pack: int = 1) -> int:
+        """A product that is not fused with its sum needs a register of its own."""
+        return int(pack not in self.fused_packs)

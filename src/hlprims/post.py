@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from hlprims.chains import Step as _Step
+from hlprims.engine.chains import Step as _Step
 from hlprims.generators.importing import import_halide as _import_halide
 from hlprims.problems.post import PostOp as _PostOp
 from hlprims.problems.post import with_numbers as _with_numbers

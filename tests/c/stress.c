@@ -45,7 +45,7 @@ static void *caller(void *number) {
 }
 
 int main(void) {
-    assert(hlp_best_isa() >= HLP_GENERIC && hlp_get_threads() >= 1);
+    assert(hlp_get_threads() >= 1);
     assert(!halide_malloc(NULL, SIZE_MAX));
     caller(NULL);
     pthread_t callers[CALLERS];

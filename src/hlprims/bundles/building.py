@@ -13,10 +13,10 @@ from hlprims.bundles import interface, manifest, tables, toolchain
 from hlprims.bundles import spec as specs
 from hlprims.bundles.loading import BundledPlan
 from hlprims.bundles.spec import Kernel, Spec
+from hlprims.engine.plans import Plan
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.workers import Workers
-from hlprims.plans import Plan
-from hlprims.registry import PRIMITIVES
-from hlprims.schedules.knobs.custom import for_any_target
+from hlprims.schedules.custom import for_any_target
 from hlprims.schedules.targets import TARGETS
 
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hlprims.bundles import tables
+from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.problems import sizes
+from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.problems.sizes import Length, Stair
 from hlprims.problems.tensor import Digit, Tensor, ceil_div
 
 _C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t"}
@@ -71,10 +71,9 @@ class _Writer:
     def __init__(self, prefix: str, index: int, kernel: Kernel) -> None:
         self.prefix, self.kernel, self.table = prefix, kernel, f"&hlp_kernels[{index}]"
         self.problem = problem = kernel.recipe.problem
-        self.sizes = {size.label: size for size in sizes.free_sizes(problem)}
+        self.sizes = {size.label: size for size in ranges(problem)}
         self.free = [label for label, size in self.sizes.items() if not size.follows]
-        tensors = problem.inputs + problem.outputs
-        self.shapes = dict(zip((t.name for t in tensors), sizes.own_lengths(problem), strict=True))
+        self.shapes = {t.name: problem.shape_of(t) for t in problem.inputs + problem.outputs}
         self.inputs = [tensor for tensor in problem.inputs if tensor.name != PREVIOUS_OUT]
 
     def functions(self) -> Iterator[Function]:

@@ -4,30 +4,27 @@ import ctypes
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hlprims import arrays as np_arrays
-from hlprims import binding
-from hlprims.arrays import Array, Constant
 from hlprims.bundles import manifest as manifests
 from hlprims.bundles.manifest import Manifest, StoredProblem
-from hlprims.plans import Plan
+from hlprims.bundles.spec import numbered
+from hlprims.engine import arrays as np_arrays
+from hlprims.engine import binding
+from hlprims.engine.arrays import Array, Constant
+from hlprims.engine.plans import Plan
+from hlprims.engine.requests import Precompiled, check_examples
 from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
-from hlprims.registry.job import Algorithm, Job
-from hlprims.requests import Precompiled, check_examples
 from hlprims.runtime import _native, cpu
-from hlprims.schedules.knobs.base import Fixed
-from hlprims.schedules.targets import TARGETS
 
-_FORMAT1_TARGETS = ("generic", "sse41", "avx2", "avx512")
 _RUN = -1
 
 
@@ -201,34 +198,32 @@ class BundledPlan(Plan):
     def _request(self, problem: Problem, action: int) -> Any:
         assert isinstance(problem, StoredProblem)
         mask = sum(1 << i for i, t in enumerate(problem.inputs) if t.name in self._constants)
-        head = [self._kernel._index, _FORMAT1_TARGETS.index(self._target), action]
+        target = numbered(self._kernel._manifest.targets).index(self._target)
+        head = [self._kernel._index, target, action]
         return np.array([*head, mask, mask >> 32, *problem.values.values()]).astype(np.int32)
 
     def _bound_call(
-        self, request: Any, problem: Problem, inputs: Sequence[Tensor], held: Mapping[str, Array]
+        self,
+        request: Any,
+        problem: "Problem | _Arguments",
+        inputs: Sequence[Tensor],
+        held: Mapping[str, Array],
     ) -> _native.Call:
         first = Tensor("request", request.shape, dtype="int32")
         arguments = _Arguments((first, *problem.inputs), problem.outputs)
-        job = Job(Algorithm("bundled", "", "", Fixed), arguments, Fixed(), TARGETS[self._target])
         constants = {"request": request, **held}
-        return binding.bind(job, {"": self._library.entry}, inputs, problem.outputs, constants)
+        return binding.bind(
+            arguments, {"": self._library.entry}, inputs, problem.outputs, constants
+        )
 
 
 @dataclass(frozen=True)
-class _Arguments(Problem):
-    """What the entry point takes, in the form that `binding` knows."""
+class _Arguments:
+    """The signature of the entry point, which does its own packing."""
 
-    taken: tuple[Tensor, ...]
-    written: tuple[Tensor, ...]
-
-    def __str__(self) -> str:
-        return ", ".join(tensor.name for tensor in self.taken + self.written)
-
-    def _inputs(self) -> tuple[Tensor, ...]:
-        return self.taken
-
-    def _outputs(self) -> tuple[Tensor, ...]:
-        return self.written
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    packings: Mapping[str, binding.Signature] = field(default_factory=dict)
 
 
 def _replan(kernel: BundledKernel, sizes: Mapping[str, int], constants: Any, isa: Any) -> Plan:

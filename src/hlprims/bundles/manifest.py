@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from hlprims.bundles.ranges import Size, ranges
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.problems import sizes
+from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.problem import Problem
 from hlprims.problems.roi import RoiPool
-from hlprims.problems.sizes import Length, Size, Stair
 from hlprims.problems.tensor import Digit, Tensor
 
 FILE = "manifest.json"
@@ -77,6 +77,12 @@ class StoredProblem(Problem):
 
     def _outputs(self) -> tuple[Tensor, ...]:
         return tuple(stored.at(self.values) for stored in self.stored_outputs)
+
+    def shape_of(self, tensor: Tensor) -> tuple[Length, ...]:
+        shapes = {s.tensor.name: s.shape for s in self.stored_inputs + self.stored_outputs}
+        return tuple(
+            Length(n) if isinstance(n, int) else Length(1, (n,)) for n in shapes[tensor.name]
+        )
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
         changed = (
@@ -162,15 +168,15 @@ def _digest(table: Mapping[str, Any]) -> str:
 
 def _kernel_table(kernel: Kernel) -> dict[str, Any]:
     problem = kernel.recipe.problem
-    tensors = list(map(_tensor_table, problem.inputs + problem.outputs, sizes.own_lengths(problem)))
+    tensors = [_tensor_table(t, problem.shape_of(t)) for t in problem.inputs + problem.outputs]
     checked = [tensor.name for tensor in problem.inputs if tensor.name in _VALUE_CHECKS]
     assert len(checked) == problem.checks_values, "a manifest must name the check of values"
     return {
         "name": kernel.name,
         "op": kernel.recipe.primitive,
         "problem": str(problem),
-        "schedules": {t: f"{job.algorithm.name}, {job.schedule}" for t, job in kernel.jobs.items()},
-        "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in sizes.free_sizes(problem)],
+        "schedules": {t: f"{job.algorithm}, {job.schedule}" for t, job in kernel.jobs.items()},
+        "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in ranges(problem)],
         "checked": "".join(checked),
         "inputs": tensors[: len(problem.inputs)],
         "outputs": tensors[len(problem.inputs) :],

@@ -4,16 +4,16 @@ import contextlib
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.generators.job import Job
 from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 
@@ -42,7 +42,7 @@ class Kernel:
 
     def __post_init__(self) -> None:
         problem = self.recipe.problem
-        if problem.resized({s.label: max(s.least, 1) for s in sizes.free_sizes(problem)}).empty:
+        if problem.resized({k: problem.least(k) for k in sizes.free_labels(problem)}).empty:
             raise ValueError(f"{problem} has nothing to compute, at any size")
 
 
@@ -87,6 +87,11 @@ def targets_from(given: Any) -> tuple[str, ...]:
         raise ValueError(f'targets must be a list such as ["avx2", "avx512"], not {given!r}')
     named = {one_of("a target", target, cpu.ISAS) for target in given}
     return tuple(isa for isa in cpu.ISAS if isa in named)
+
+
+def numbered(targets: Sequence[str]) -> list[str]:
+    """Return a bundle's list of targets, which its C and its loader index alike."""
+    return list(dict.fromkeys(["generic", "sse41", "avx2", "avx512", *targets]))
 
 
 @contextlib.contextmanager

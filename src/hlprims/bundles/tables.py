@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
-from hlprims.bundles.spec import Kernel, Spec
+from hlprims.bundles.ranges import ranges
+from hlprims.bundles.spec import Kernel, Spec, numbered
+from hlprims.generators.job import Job
 from hlprims.problems import sizes
+from hlprims.problems.lengths import Length, lengths_of
 from hlprims.problems.problem import Problem
-from hlprims.problems.sizes import Length
 from hlprims.problems.tensor import Tensor
-from hlprims.registry.job import Job
 from hlprims.runtime import cpu
 
 Symbols = dict[Job, str]
@@ -26,13 +26,19 @@ def symbols(spec: Spec) -> Symbols:
 
 def source(spec: Spec, names: Symbols) -> str:
     declarations = "".join(f"int {name}_argv(void **);\n" for name in names.values())
-    kernels = ",\n".join(_kernel(kernel, names) for kernel in spec.kernels)
-    return f"{declarations}\nconst hlp_kernel hlp_kernels[] = {{\n{kernels}\n}};\n"
+    # Those that were not built are listed too, since HLPRIMS_MAX_ISA may name one.
+    isas = numbered([*spec.targets, *cpu.ISAS])
+    kernels = ",\n".join(_kernel(kernel, isas, names) for kernel in spec.kernels)
+    targets = (_braces(f'"{i}"', _braces(_braces(*cpu.feature_words(cpu.ISAS[i])))) for i in isas)
+    return (
+        f"{declarations}\nconst hlp_kernel hlp_kernels[] = {{\n{kernels}\n}};\n"
+        f"const hlp_target hlp_targets[] = {_braces(*targets, '{0}')};\n"
+    )
 
 
 def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
     """Return the `hlp_array` for the storage of a tensor whose logical shape is `shape`."""
-    labels = [size.label for size in sizes.free_sizes(problem)]
+    labels = sizes.free_labels(problem)
     extents = []
     for digit in reversed(tensor.digits):
         length, step = (Length(digit.size), 1) if digit.size else (shape[digit.axis], digit.step)
@@ -44,29 +50,27 @@ def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
     return _braces(code, 8 * dtype.itemsize, len(extents), _list("hlp_extent", extents))
 
 
-def _kernel(kernel: Kernel, names: Symbols) -> str:
+def _kernel(kernel: Kernel, isas: Sequence[str], names: Symbols) -> str:
     problem = kernel.recipe.problem
-    limits = [
-        _braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in sizes.free_sizes(problem)
-    ]
+    limits = [_braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in ranges(problem)]
     variants = (
-        f"\n[{cpu.ISAS.index(target)}] = {_variant(problem, job, names)}"
-        for target, job in kernel.jobs.items()
+        "\n" + _variant(problem, kernel.jobs[isa], names) if isa in kernel.jobs else "{0}"
+        for isa in isas
     )
     counts = len(limits), len(problem.inputs), len(problem.outputs)
-    return _braces(f'"{kernel.name}"', *counts, _list("hlp_size", limits), _braces(*variants))
+    return _braces(
+        f'"{kernel.name}"', *counts, _list("hlp_size", limits), _list("hlp_variant", variants)
+    )
 
 
 def _variant(problem: Problem, job: Job, names: Symbols) -> str:
-    def tensors(resized: Problem) -> list[Tensor]:
-        """Return each argument as it is given, and then as the pipeline takes it."""
-        sized = replace(job, problem=resized.canonical())
-        taken = sized.inputs + sized.problem.outputs
-        given = [sized.packings[t.name].inputs[0] if t.packed else t for t in taken]
-        return [*given, *taken]
+    def described(tensor: Tensor) -> str:
+        return array(problem, tensor, lengths_of(tensor, problem.canonical_lengths()))
 
-    forms = zip(tensors(problem), sizes.lengths(problem, tensors), strict=True)
-    arrays = [array(problem, tensor, shape) for tensor, shape in forms]
+    # Each argument is described as it is given, and then as the pipeline takes it.
+    taken = job.inputs + job.outputs
+    as_given = [job.packings[t.name].inputs[0] if t.packed else t for t in taken]
+    arrays = list(map(described, [*as_given, *taken]))
     own = problem.inputs + problem.outputs
     arguments = []
     for tensor, given, packed in zip(own, arrays, arrays[len(own) :], strict=False):

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from hlprims.cli import problems
 from hlprims.cli.display import print_table, progress
+from hlprims.engine.registry import Primitive
 from hlprims.measure.bench import Timing, bench, bench_sequence
 from hlprims.measure.peers import Peer, peers_of
 from hlprims.measure.trial import Trial
-from hlprims.registry.primitive import Primitive
 from hlprims.runtime import cpu
 
 JSON_VERSION = 1

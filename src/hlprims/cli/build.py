@@ -6,9 +6,8 @@ from pathlib import Path
 
 from hlprims.bundles import building, folder, spec
 from hlprims.cli.display import print_table, printable, progress
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.primitive import Option
-from hlprims.registry.recipe import COMMON_OPTIONS
+from hlprims.engine.recipe import COMMON_OPTIONS
+from hlprims.engine.registry import PRIMITIVES, Option
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +51,6 @@ def _list_generators() -> None:
     stage = "whole, or pack_w and then packed; a bundle has all three, and no such key"
     rows.append(["(every one)", "stage", "whole", stage])
     for primitive in PRIMITIVES.values():
-        algorithms = ", ".join(dict.fromkeys(a.name for a in primitive.algorithms))
-        rows.append([primitive.name, "algorithm", "auto", algorithms])
+        rows.append([primitive.name, "algorithm", "auto", ", ".join(primitive.algorithms)])
         rows += [row("", key, option) for key, option in primitive.options.items()]
     print_table(["generator", "parameter", "default", "meaning"], rows)

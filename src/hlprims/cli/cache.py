@@ -3,7 +3,7 @@
 import argparse
 
 from hlprims.cli.display import print_table
-from hlprims.runtime import cache
+from hlprims.engine import cache
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

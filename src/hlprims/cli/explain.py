@@ -7,12 +7,12 @@ from typing import Any
 
 from hlprims import explore
 from hlprims.cli import problems
+from hlprims.engine.registry import Primitive
 from hlprims.explore.results import PARTS
 from hlprims.explore.trying import with_knobs
 from hlprims.problems.checks import one_of
-from hlprims.registry.primitive import Primitive
-from hlprims.schedules.knobs.base import Knobs
-from hlprims.schedules.knobs.custom import CustomSchedule
+from hlprims.schedules.custom import CustomSchedule
+from hlprims.schedules.knobs import Knobs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,10 @@
 import argparse
 import importlib.metadata
 
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.recipe import host_target
-from hlprims.runtime import cache, cpu, linker
+from hlprims.engine import cache
+from hlprims.engine.recipe import host_target
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.runtime import cpu, linker
 from hlprims.runtime.threads import get_num_threads
 
 

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from hlprims import kernels
 from hlprims.cli import batch_files
 from hlprims.cli.display import complain, progress
+from hlprims.engine import kernels
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES, Primitive
 from hlprims.measure.trial import job_for
 from hlprims.problems.checks import whole
 from hlprims.problems.notation import Layer
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.primitive import Primitive
-from hlprims.registry.recipe import Recipe
 from hlprims.runtime import cpu
 from hlprims.runtime.threads import set_num_threads
 
@@ -52,9 +51,13 @@ def add_primitives(
                 add(flag, default=option.default, help=option.help + usual)
             else:
                 add(flag, action="append", default=[], help=option.help)
-        algorithms = dict.fromkeys(["auto", *(a.name for a in primitive.algorithms)])
-        add("--algorithm", choices=list(algorithms), default="auto")
-        add("--isa", choices=cpu.ISAS, type=str.lower, help="default: the best that this CPU has")
+        add("--algorithm", choices=["auto", *primitive.algorithms], default="auto")
+        add(
+            "--isa",
+            choices=list(cpu.ISAS),
+            type=str.lower,
+            help="default: the best that this CPU has",
+        )
         add("--schedule", choices=["default", "source"], default="default")
         add("--threads", type=int, help="default: one for each usable core")
         more(command, primitive)

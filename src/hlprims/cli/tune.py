@@ -12,10 +12,10 @@ from rich.progress import Progress
 from hlprims import explore
 from hlprims.cli import problems
 from hlprims.cli.display import printable
+from hlprims.engine import tuning_log
+from hlprims.engine.registry import Primitive
 from hlprims.explore.subjects import settled
 from hlprims.explore.trying import duration
-from hlprims.registry import tuning_log
-from hlprims.registry.primitive import Primitive
 from hlprims.runtime import cpu
 from hlprims.runtime.threads import get_num_threads
 

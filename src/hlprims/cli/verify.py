@@ -23,9 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
         except WrongResultError as wrong:
             verdict, failed = f"WRONG: {wrong}", failed + 1
         job = trial.job
-        rows.append(
-            [str(case.layer), str(trial.problem), job.algorithm.name, job.target.name, verdict]
-        )
+        rows.append([str(case.layer), str(trial.problem), job.algorithm, job.target.name, verdict])
     print_table(["name", "problem", "algorithm", "target", "result"], rows)
     print(f"{len(cases) - failed} right, {failed} wrong")
     return 1 if failed else 0

@@ -5,7 +5,7 @@ from typing import Any
 
 from hlprims.problems.checks import one_of
 from hlprims.runtime.threads import get_num_threads
-from hlprims.schedules.knobs.custom import CustomSchedule
+from hlprims.schedules.custom import CustomSchedule
 
 NAMES = ("Adams2019", "Mullapudi2016", "Li2018")
 

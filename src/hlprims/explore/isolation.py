@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from hlprims.runtime import _native
+from hlprims.schedules.custom import pickled
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -50,7 +51,7 @@ class Sandbox:
 
     def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
         """Return what the function returns in another process, or raise what it raises."""
-        request = pickle.dumps((function, arguments))
+        request = pickled((function, arguments))
         process = self._take()
         assert process.stdin and process.stdout
         try:
@@ -114,14 +115,14 @@ def serve() -> None:
             function, arguments = pickle.loads(request)
             reply = pickle.dumps(function(*arguments))
         except Exception as error:
-            reply = _pickled(error)
+            reply = _reported(error)
         signal.setitimer(signal.ITIMER_REAL, 0)
         sys.stdout.flush()
         replies.write(reply)
         replies.flush()
 
 
-def _pickled(error: Exception) -> bytes:
+def _reported(error: Exception) -> bytes:
     """Keep the innermost frames, which for a user's function say which line was at fault."""
     error.add_note("".join(traceback.format_tb((error.__cause__ or error).__traceback__)[-2:]))
     try:

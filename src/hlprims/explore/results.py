@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hlprims.engine.recipe import Recipe
 from hlprims.generators.assembly import InnerLoop
+from hlprims.generators.job import Job
 from hlprims.measure import peak
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe
-from hlprims.schedules.knobs.base import Knobs
+from hlprims.schedules.knobs import Knobs
 
 PARTS = {
     "loop_nest": "Loop nest",
@@ -77,7 +77,7 @@ class Result:
             "label": self.label,
             "op": self._recipe.primitive,
             "problem": str(self._recipe.problem),
-            "algorithm": self._job.algorithm.name,
+            "algorithm": self._job.algorithm,
             "isa": self.isa,
             "threads": self.threads,
             **asdict(self.knobs),
@@ -116,7 +116,7 @@ class Result:
         products = f"{loop.fmas} FMAs" if job.target.fma else f"{len(loop.multiplies)} multiplies"
         return {
             "problem": f"{self._recipe.primitive} {self._recipe.problem}",
-            "algorithm": f"{job.algorithm.name}, for {self.isa} on {self.threads} thread(s)",
+            "algorithm": f"{job.algorithm}, for {self.isa} on {self.threads} thread(s)",
             "schedule": f"{job.schedule}, {job.origin}",
             "result": f"right within {self.error:.1e}" if self.error else "exact",
             "time": f"{self.seconds * 1e6:.1f} us: {self.gflops:.1f} {unit}, "

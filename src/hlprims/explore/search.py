@@ -13,13 +13,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import MISSING, fields, replace
 from typing import Any, NamedTuple
 
+from hlprims.generators.job import Job
 from hlprims.problems.problem import Problem
-from hlprims.registry.job import Job
 
 PARENTS = 40
-"""The fastest of each algorithm, whose neighbours are considered."""
+"""The fastest of each class of knobs, whose neighbours are considered."""
 BOREDOM = 1.004
-"""What each try counts against an algorithm, so that one which starts slower gets its turn."""
+"""What each try counts against its class of knobs, so that a slower start gets its turn."""
 SEEN = 1.03
 """What counts against a move that has been tried, so that noise is not mistaken for a gain."""
 
@@ -56,22 +56,24 @@ class Search:
         """Return at most so many untried candidates, and none if the neighbourhood is used up."""
         if seeds := [job for job in dict.fromkeys(self._seeds) if job not in self.costs]:
             return seeds[:count]
-        tries = Counter(job.algorithm for job in self.costs)
+        tries = Counter(type(job.knobs) for job in self.costs)
         ranked = self.ranked()
-        parents = [job for a in tries for job in [j for j in ranked if j.algorithm == a][:PARENTS]]
+        parents = [
+            job for k in tries for job in [j for j in ranked if type(j.knobs) is k][:PARENTS]
+        ]
 
         effects = defaultdict(list)
         for parent in parents:
             for move, child in self._neighbours(parent):
                 if child in self.costs:
                     ratio = min(self.costs[child] / self.costs[parent], 2)
-                    effects[parent.algorithm, move.name].append(ratio)
+                    effects[type(parent.knobs), move.name].append(ratio)
         hopes: dict[Job, float] = {}
         for parent in parents:
-            start = self.costs[parent] * BOREDOM ** min(tries[parent.algorithm], 1000)
+            start = self.costs[parent] * BOREDOM ** min(tries[type(parent.knobs)], 1000)
             for move, child in self._neighbours(parent):
                 if child not in self.costs:
-                    seen = effects.get((parent.algorithm, move.name))
+                    seen = effects.get((type(parent.knobs), move.name))
                     hope = start * (SEEN * statistics.fmean(seen) if seen else move.prior)
                     hopes[child] = min(hope, hopes.get(child, math.inf))
         return sorted(hopes, key=hopes.__getitem__)[:count]

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from hlprims.plans import Plan
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe, host_target
+from hlprims.engine.plans import Plan
+from hlprims.engine.recipe import Recipe, host_target
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.generators.job import Job
 from hlprims.runtime import cpu
-from hlprims.schedules.knobs.base import Knobs
-from hlprims.schedules.knobs.custom import CustomSchedule, Schedule
+from hlprims.schedules.custom import CustomSchedule, Schedule
+from hlprims.schedules.knobs import Knobs
 
 Subject: TypeAlias = Recipe | Plan
 

@@ -1,5 +1,6 @@
 """The work that is done inside a sandbox: compiling, checking and timing."""
 
+import functools
 import os
 import tempfile
 import time
@@ -9,19 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlprims import kernels
+from hlprims.engine import kernels
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.explore.results import Code
 from hlprims.generators import assembly
+from hlprims.generators.job import Job
 from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe
-from hlprims.runtime.recent import Recent
 from hlprims.runtime.threads import set_num_threads
-
-_trials: Recent[Trial] = Recent(1)
-"""A problem's data and its reference, which are made once for all candidates."""
+from hlprims.schedules.targets import Target
 
 
 class Timed(NamedTuple):
@@ -57,23 +55,24 @@ def inspect(job: Job) -> Code:
 def race(recipe: Recipe, jobs: Sequence[Job], threads: int, seconds: float) -> list[Timed]:
     """Check each job on outputs full of NaN, and then time them all in alternation."""
     set_num_threads(threads)
-    first = _trials.get(recipe) or _trials.put(recipe, _trial(recipe, jobs[0]))
+    first = _trial(recipe, jobs[0].target)
     trials = [first.with_job(job) for job in jobs]
     errors = [trial.check() for trial in trials]
     times = best_times([t.run for t in trials], seconds, False) if seconds else [0.0] * len(jobs)
     return list(map(Timed, times, errors))
 
 
-def _trial(recipe: Recipe, job: Job) -> Trial:
+@functools.lru_cache(maxsize=1)
+def _trial(recipe: Recipe, target: Target) -> Trial:
+    """Make a problem's data and its reference once, for all candidates."""
     primitive, problem = PRIMITIVES[recipe.primitive], recipe.problem
-    if not any(op.name == "custom" for op in getattr(problem, "post", ())):
-        return Trial(recipe, job)
-    # A custom post-op exists only in Halide, so the plainest algorithm's result stands in.
-    plainest = primitive.able(problem.planned(), "auto")[-1].name
-    trial = Trial(recipe, primitive.untuned(problem, job.target, plainest))
-    trial.poison()
-    trial.run()
-    trial.expected = tuple(np.array(output) for output in trial.outputs)
+    plainest = primitive.able(problem.planned(), "auto")[-1].algorithm
+    trial = Trial(recipe, primitive.untuned(problem, target, plainest))
+    if any(op.name == "custom" for op in getattr(problem, "post", ())):
+        # A custom post-op exists only in Halide, so the plainest algorithm's result stands in.
+        trial.poison()
+        trial.run()
+        trial.expected = tuple(np.array(output) for output in trial.outputs)
     return trial
 
 

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
+from hlprims.engine.recipe import Recipe
 from hlprims.explore import tasks
 from hlprims.explore.isolation import Sandbox
 from hlprims.explore.results import Code, Result, Results, roofs
 from hlprims.explore.subjects import Subject, recipe_of, settled
+from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of, real
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe
 from hlprims.runtime.threads import get_num_threads
-from hlprims.schedules.knobs.base import Knobs
-from hlprims.schedules.knobs.custom import CustomSchedule, Schedule
+from hlprims.schedules.custom import CustomSchedule, Schedule
+from hlprims.schedules.knobs import Knobs
 
 MAX_SECONDS = 7 * 24 * 3600
 MAX_SWEEP = 2000

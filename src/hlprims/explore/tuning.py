@@ -11,20 +11,20 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hlprims import requests
+from hlprims.engine import requests, tuning_log
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.engine.tuning_log import Entry, Key
 from hlprims.explore import tasks
 from hlprims.explore.isolation import Sandbox
 from hlprims.explore.search import Search
 from hlprims.explore.subjects import Subject, recipe_of, settled
 from hlprims.explore.trying import duration, one_line, with_knobs
+from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of, whole
-from hlprims.registry import PRIMITIVES, tuning_log
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe
-from hlprims.registry.tuning_log import Entry, Key
 from hlprims.runtime import cpu
-from hlprims.schedules.knobs.base import Knobs
-from hlprims.schedules.knobs.custom import CustomSchedule, Schedule
+from hlprims.schedules.custom import CustomSchedule, Schedule
+from hlprims.schedules.knobs import Knobs
 
 TRIAL_SECONDS = 0.03
 FINALISTS = 4
@@ -131,7 +131,7 @@ def tune(
         winner, times = _final(list(dict.fromkeys(finalists)), bare, threads, budget, sandbox)
     record.add("best", winner, times)
     requests.forget_plans()
-    found = with_knobs(recipe.schedule, winner.knobs), winner.algorithm.name, times[1]
+    found = with_knobs(recipe.schedule, winner.knobs), winner.algorithm, times[1]
     return Tuned(*found, default.knobs, times[0], tried, failed, resumed)
 
 
@@ -173,7 +173,7 @@ class _Record:
         return [job] if job else []
 
     def add(self, kind: str, job: Job, outcome: Sequence[float] | str) -> Entry:
-        names = (job.algorithm.name, type(job.knobs).__name__, asdict(job.knobs))
+        names = (job.algorithm, type(job.knobs).__name__, asdict(job.knobs))
         entry = Entry(kind, self.key, *names, among=self._recipe.algorithm)
         if isinstance(outcome, str):
             entry = replace(entry, error=outcome)
@@ -197,12 +197,12 @@ def _seeds(recipe: Recipe, only: Collection[str]) -> list[Job]:
         seeds.insert(0, default := settled(replace(recipe, schedule="default")))
         nominal, target = recipe.problem.planned(), default.target
         others = () if only else PRIMITIVES[recipe.primitive].able(nominal, recipe.algorithm)
-        for algorithm in others:
-            for rule in (algorithm.knobs.default, algorithm.knobs.source):
+        for kind in others:
+            for rule in (kind.default, kind.source):
                 with contextlib.suppress(ValueError):
                     knobs = rule(nominal, target)
                     knobs.check(nominal, target)
-                    seeds.append(replace(default, algorithm=algorithm, knobs=knobs))
+                    seeds.append(replace(default, knobs=knobs))
     for name in only:
         one_of("a knob", name, dict.fromkeys(knob.name for s in seeds for knob in fields(s.knobs)))
     return seeds

@@ -49,7 +49,7 @@ def bench(trial: Trial, peers: Mapping[str, Peer], seconds: float) -> Timing:
     rate = problem.flops / ours
     has_peak = rate and dtype in ("float32", "float64")
     return Timing(
-        *(str(problem), job.algorithm.name, job.target.name, threads, str(job.knobs), ours),
+        *(str(problem), job.algorithm, job.target.name, threads, str(job.knobs), ours),
         gflops=rate / 1e9 if rate else None,
         share_of_peak=rate / threads / peak_flops(job.target.name, dtype) if has_peak else None,
         gigabytes_per_second=sum(t.nbytes for t in problem.inputs + problem.outputs) / ours / 1e9,

@@ -4,17 +4,15 @@ import functools
 
 import numpy as np
 
-from hlprims import arrays
+from hlprims.engine import arrays
+from hlprims.engine.plans import Plan
+from hlprims.engine.recipe import Recipe, host_target
+from hlprims.generators.job import Job
 from hlprims.measure.timing import best_times
-from hlprims.plans import Plan
+from hlprims.ops.reorder.entry import between
 from hlprims.problems.peak import Peak
-from hlprims.registry.job import Algorithm, Job
-from hlprims.registry.recipe import Recipe, host_target
-from hlprims.registry.reorder import between
 from hlprims.runtime.threads import get_num_threads
-from hlprims.schedules.knobs.base import Fixed
-
-_CHAINS = Algorithm("peak", "peak.peak", "peak.peak", Fixed)
+from hlprims.schedules.peak.knobs import PeakSchedule
 
 
 @functools.cache
@@ -23,7 +21,7 @@ def peak_flops(isa: str, dtype: str = "float32") -> float:
     target = host_target(isa)
     vector = target.lanes * 4 // np.dtype(dtype).itemsize
     problem = Peak((target.registers - 2) * vector, 20_000, dtype)
-    plan = Plan(Recipe("peak", problem), {}, Job(_CHAINS, problem, Fixed(), target))
+    plan = Plan(Recipe("peak", problem), {}, Job(problem, PeakSchedule(), target))
     x = np.full(problem.width, 0.5, dtype)
     (seconds,) = best_times([functools.partial(plan, x, out=x.copy())], 0.2, settle=False)
     return problem.flops / seconds

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims import arrays as np_arrays
-from hlprims.plans import Plan
+from hlprims.engine import arrays as np_arrays
+from hlprims.engine.plans import Plan
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.generators.job import Job
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.registry import PRIMITIVES
-from hlprims.registry.job import Job
-from hlprims.registry.recipe import Recipe
 
 
 class WrongResultError(Exception):
@@ -40,19 +40,24 @@ class Trial:
             if tensor.name not in (*self._weights, PREVIOUS_OUT)
         ]
         self.outputs = [np_arrays.allocator(tensor)() for tensor in self.problem.outputs]
-        self._load()
 
     def with_job(self, job: Job) -> Self:
         """Return a trial of another kernel on the same memory, so that neither is better placed."""
         other = copy.copy(self)
         other.job, other.expected = job, self.expected
-        other._load()
+        for stale in ("plan", "run"):
+            vars(other).pop(stale, None)
         return other
 
-    def _load(self) -> None:
-        self.plan = Plan(self._recipe, self._weights, self.job)
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Plan(self._recipe, self._weights, self.job)
+
+    @functools.cached_property
+    def run(self) -> Callable[[], object]:
+        """The call alone, with nothing left to prepare."""
         out = tuple(self.outputs) if len(self.outputs) > 1 else self.outputs[0]
-        self.run: Callable[[], object] = functools.partial(self.plan, *self.inputs, out=out)
+        return functools.partial(self.plan, *self.inputs, out=out)
 
     @functools.cached_property
     def expected(self) -> tuple[NDArray[Any], ...]:

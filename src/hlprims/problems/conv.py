@@ -10,6 +10,7 @@ from hlprims.problems import maps, notation
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
+from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
@@ -96,8 +97,8 @@ class ConvGeometry(Problem):
         # Winograd's larger weights repay themselves sooner over a batch.
         return self.nominal().resized({"mb": LARGE_BATCH if self.batch >= LARGE_BATCH else 1})
 
-    def _least(self, label: str) -> int:
-        return windows.least_size(self.window, label)
+    def formulas(self) -> dict[str, Length]:
+        return windows.formulas(self.window, self.dynamic)
 
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)
@@ -105,7 +106,20 @@ class ConvGeometry(Problem):
         return size**2 if flat else size
 
     def canonical(self) -> Self:
-        return replace(self, **self._reshaped(flat=self.pointwise))
+        return replace(self, **self._reshaped(self._is_flat()))
+
+    def canonical_lengths(self) -> dict[str, Length]:
+        if not self._is_flat():
+            return self.lengths()
+        pixels = product(self.shape_of(self.in_maps("x"))[2:])
+        kept = {
+            k: v for k, v in self.lengths().items() if k not in windows.size_labels(self.window)
+        }
+        return kept | {"iw": pixels, "ow": pixels}
+
+    def _is_flat(self) -> bool:
+        """Whether the canonical form has each feature map as one long row."""
+        return self.pointwise
 
     def _reshaped(self, flat: bool) -> dict[str, Any]:
         """Return the fields of the canonical form, in which a flat map is one long row."""
@@ -172,12 +186,15 @@ class MapPass(ConvGeometry):
         post = posts.resized(self.post, {**sizes, **windows.out_sizes(window)})
         return replace(self, window=window, batch=sizes.get("mb", self.batch), post=post)
 
-    def canonical(self) -> Self:
+    def _is_flat(self) -> bool:
         # An operand that varies along one axis only needs the map to keep its shape.
         (result,), rank = self.outputs, 2 + len(self.window)
         axes = [a for a in range(2, rank) if result.shape[a] > 1 or result.label(a) in self.dynamic]
         operands = [posts.aligned(op, rank) for op in self.post if op.operand]
-        flat = self.pointwise and all(len({not t.label(a) for a in axes}) < 2 for t in operands)
+        return self.pointwise and all(len({not t.label(a) for a in axes}) < 2 for t in operands)
+
+    def canonical(self) -> Self:
+        flat, rank = self._is_flat(), 2 + len(self.window)
         post = posts.reshaped(self.post, rank, maps.flattened if flat else maps.lifted)
         return replace(self, post=post, **self._reshaped(flat))
 
@@ -240,3 +257,8 @@ def _rows_reversed(axis: Axis) -> Axis:
     """Return a window with the taps of one phase, and an output for the cells of all."""
     phase = _phase(axis)
     return replace(phase, after=phase.after + axis.size - phase.out)
+
+
+def channel_run(channels: int) -> int:
+    """Return the channels that stay together past the end of a group, so that they load as one."""
+    return math.gcd(channels, 16) if channels % 4 == 0 else 1

@@ -10,6 +10,7 @@ import numpy as np
 
 from hlprims.problems import post as posts
 from hlprims.problems.checks import real, whole
+from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import Digit, Tensor
 
@@ -136,7 +137,7 @@ class Gemm(Problem):
         return self.a.shape[-1]
 
     @property
-    def pair(self) -> int:
+    def pack(self) -> int:
         """The products that are added up at once: x86 multiplies 16-bit numbers in pairs."""
         return 2 if self.a.dtype == "int16" else 1
 
@@ -191,6 +192,10 @@ class Gemm(Problem):
             c=problem.c and like_result(problem.c),
             post=posts.reshaped(problem.post, rank, like_result),
         )
+
+    def canonical_lengths(self) -> dict[str, Length]:
+        rows = {"mb": product(self.shape_of(self.a)[:-1])} if self._folds() else {}
+        return self.lengths() | rows
 
     def _folds(self) -> bool:
         """Whether the stack is one tall matrix times b, at every size that it may be given."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from hlprims.problems import notation
 from hlprims.problems import window as windows
 from hlprims.problems.checks import MAX_EXTENT, one_of
+from hlprims.problems.lengths import Length
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
@@ -73,8 +74,8 @@ class Pool(Problem):
     def with_dynamic_sizes(self) -> Self:
         return replace(self, dynamic=(*self.dynamic, *windows.size_labels(self.window)))
 
-    def _least(self, label: str) -> int:
-        return windows.least_size(self.window, label)
+    def formulas(self) -> dict[str, Length]:
+        return windows.formulas(self.window, self.dynamic)
 
     def _typical(self, label: str) -> int:
         return windows.typical_size(self.window, label)
@@ -102,6 +103,11 @@ class Pool(Problem):
         if axis.dilation > 1:
             return axis.kernel
         return min(ceil_div(axis.kernel, axis.stride), axis.out if self.static else MAX_EXTENT)
+
+    def may_be_empty(self, axis: Axis) -> bool:
+        """Whether a window may lie in the padding, or step over the whole input."""
+        steps_over = axis.dilation > (axis.size if self.static else 1)
+        return max(axis.before, axis.after) >= axis.extent or steps_over
 
     def canonical(self) -> Self:
         """Global pooling sees each map as one row. Its taps keep their numbers."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+from hlprims.problems.lengths import Length, Stair, lengths_of
 from hlprims.problems.tensor import Tensor, TooLargeError
 
 LONG_SUM = 1 << 15
@@ -67,6 +68,26 @@ class Problem(ABC):
         """Return the problem with new sizes for those of its dynamic axes that are named."""
         return replace(self, batch=sizes.get("mb", self.batch))
 
+    def formulas(self) -> dict[str, Length]:
+        """State the dynamic sizes that follow from the others, such as a window's output."""
+        return {}
+
+    def lengths(self) -> dict[str, Length]:
+        """Return every dynamic size as a formula of the free ones."""
+        return {label: Length(1, (Stair(label),)) for label in self.dynamic} | self.formulas()
+
+    def canonical_lengths(self) -> dict[str, Length]:
+        """Likewise for the labels of the canonical form, in which axes may have been joined."""
+        return self.lengths()
+
+    def shape_of(self, tensor: Tensor) -> tuple[Length, ...]:
+        return lengths_of(tensor, self.lengths())
+
+    def least(self, label: str) -> int:
+        """Return the smallest value of a free size at which no axis is empty."""
+        stairs = (stair for length in self.formulas().values() for stair in length.stairs)
+        return max([1, *(s.divisor - s.offset for s in stairs if s.label == label)])
+
     def canonical(self) -> Self:
         """Return the form that kernels are written for. Its tensors are the same bytes."""
         return self
@@ -97,13 +118,10 @@ class Problem(ABC):
 
     def _halved(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Return smaller sizes to plan for, or raise if there are none."""
-        smaller = {label: (size + self._least(label)) // 2 for label, size in sizes.items()}
+        smaller = {label: (size + self.least(label)) // 2 for label, size in sizes.items()}
         if smaller == sizes:
             raise TooLargeError(f"{self} is too large to leave its sizes to run time")
         return smaller
-
-    def _least(self, label: str) -> int:
-        return 1
 
     def check_values(self, arrays: Mapping[str, Any]) -> None:  # noqa: B027
         """Refuse inputs whose values make no sense."""

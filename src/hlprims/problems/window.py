@@ -1,13 +1,14 @@
 """Sliding windows: the geometry that convolution and pooling share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hlprims.problems.checks import MAX_EXTENT, one_of, whole
+from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.tensor import ceil_div
 
 PerAxis = int | Sequence[int]
@@ -41,11 +42,16 @@ class Axis:
 
     @property
     def out(self) -> int:
-        room = self.before + self.size + self.after - self.extent
-        if not self.ceil:
-            return room // self.stride + 1
-        last = ceil_div(room, self.stride)
-        return last + (last * self.stride < self.before + self.size)
+        return (self.size + self.offset) // self.stride
+
+    @property
+    def offset(self) -> int:
+        """At every size, there are `(size + offset) // stride` outputs."""
+        if self.same:
+            return self.stride - 1
+        # Rounding up adds a last window, unless it would start past the input and its leading pad.
+        overhang = min(max(self.extent - self.after - 1, -1), self.stride - 1) * self.ceil
+        return self.before + self.after - self.extent + self.stride + overhang
 
     @property
     def padded(self) -> bool:
@@ -147,12 +153,13 @@ def typical_size(window: Window, label: str) -> int:
     return 1
 
 
-def least_size(window: Window, label: str) -> int:
-    """Return the smallest size at which an axis that is dynamic has an output."""
-    for axis, name in zip(window, names(window), strict=True):
-        if label == f"i{name}" and not axis.same:
-            return max(axis.extent - axis.before - axis.after, 1)
-    return 1
+def formulas(window: Window, dynamic: Collection[str]) -> dict[str, Length]:
+    """Return the outputs along each dynamic axis, as they follow from its size."""
+    return {
+        f"o{name}": Length(1, (Stair(f"i{name}", axis.offset, axis.stride),))
+        for axis, name in zip(window, names(window), strict=True)
+        if f"i{name}" in dynamic
+    }
 
 
 def from_arguments(

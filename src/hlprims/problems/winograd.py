@@ -64,7 +64,7 @@ def transforms(outputs: int, taps: int) -> Transforms:
     )
 
 
-def objection(conv: ConvGeometry) -> str | None:
+def unsupported_reason(conv: ConvGeometry) -> str | None:
     """Say why a canonical problem is beyond the algorithm, if it is."""
     depth, *plane = conv.window
     kernel = max(axis.kernel for axis in plane)

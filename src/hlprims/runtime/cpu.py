@@ -3,22 +3,74 @@
 import functools
 import os
 import platform
+from collections.abc import Collection
 from pathlib import Path
 
 from hlprims.problems.checks import one_of
 from hlprims.runtime import _native
 
-ISAS = ("generic", "sse41", "avx2", "avx512")
-"""In the order of the C runtime's numbers. Each includes those before it."""
+_BITS = (
+    {
+        "sse3": 0,
+        "ssse3": 9,
+        "fma": 12,
+        "sse4_1": 19,
+        "sse4_2": 20,
+        "movbe": 22,
+        "popcnt": 23,
+        "avx": 28,
+        "f16c": 29,
+    },
+    {
+        "bmi1": 3,
+        "avx2": 5,
+        "bmi2": 8,
+        "avx512f": 16,
+        "avx512dq": 17,
+        "avx512ifma": 21,
+        "avx512cd": 28,
+        "avx512bw": 30,
+        "avx512vl": 31,
+    },
+    {
+        "avx512vbmi": 1,
+        "avx512_vbmi2": 6,
+        "gfni": 8,
+        "avx512_vnni": 11,
+        "avx512_bitalg": 12,
+        "avx512_vpopcntdq": 14,
+    },
+    {"avx_vnni": 4, "avx512_bf16": 5},
+    {"lzcnt": 5},
+)
+"""Where each feature is, in the words of CPUID that `hlp_cpu_features` returns."""
 
-_ON_CPU = ISAS[: _native.best_isa() + 1]
+FEATURES = frozenset(
+    name
+    for word, bits in zip(_native.cpu_features(), _BITS, strict=True)
+    for name, bit in bits.items()
+    if word >> bit & 1
+)
+"""Those of this CPU."""
+
+ISAS: dict[str, frozenset[str]] = {}
+"""The features that each target needs, the best last. `schedules.targets` fills it in."""
+
+
+def feature_words(features: Collection[str]) -> list[int]:
+    return [sum(1 << bit for name, bit in bits.items() if name in features) for bits in _BITS]
 
 
 def usable_isas() -> tuple[str, ...]:
     """Return the instruction sets that CPUID and HLPRIMS_MAX_ISA allow, the best last."""
-    if cap := os.environ.get("HLPRIMS_MAX_ISA", "").strip().lower():
-        return _ON_CPU[: ISAS.index(one_of("HLPRIMS_MAX_ISA", cap, ISAS)) + 1]
-    return _ON_CPU
+    return _within(FEATURES, os.environ.get("HLPRIMS_MAX_ISA", ""))
+
+
+@functools.lru_cache(maxsize=16)
+def _within(features: frozenset[str], cap: str) -> tuple[str, ...]:
+    if cap := cap.strip().lower():
+        features &= ISAS[one_of("HLPRIMS_MAX_ISA", cap, ISAS)]
+    return tuple(isa for isa, needed in ISAS.items() if needed <= features)
 
 
 def choose_isa(isa: str | None) -> str:
@@ -28,7 +80,7 @@ def choose_isa(isa: str | None) -> str:
         return usable[-1]
     if isa not in usable:
         one_of("isa", isa, ISAS)
-        cause = "HLPRIMS_MAX_ISA rules it out" if isa in _ON_CPU else "this CPU lacks it"
+        cause = "HLPRIMS_MAX_ISA rules it out" if ISAS[isa] <= FEATURES else "this CPU lacks it"
         raise ValueError(f"isa {isa!r} cannot run: {cause}; use one of {', '.join(usable)}")
     return isa
 

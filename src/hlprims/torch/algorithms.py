@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import Conv
-from hlprims.problems.winograd import objection
+from hlprims.problems.winograd import unsupported_reason
 
 
 def checked(algorithm: str) -> str:
@@ -32,4 +32,8 @@ def for_window(
     if algorithm != "winograd":
         return algorithm
     axes = windows.from_arguments([2] * len(kernel), kernel, stride, "same", dilation)
-    return "direct" if objection(Conv(groups, groups, axes, groups).canonical()) else algorithm
+    return (
+        "direct"
+        if unsupported_reason(Conv(groups, groups, axes, groups).canonical())
+        else algorithm
+    )

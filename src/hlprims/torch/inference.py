@@ -1,5 +1,6 @@
 """`optimize`, and the module that it returns."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import hlprims as hp
-from hlprims.runtime.recent import Recent
 from hlprims.torch import algorithms, report, state, tensors, weights
 from hlprims.torch.capture import Capture, distinct
 from hlprims.torch.program import Program
@@ -78,7 +78,7 @@ class Optimized(nn.Module):
         self._models = (model,)  # in a tuple, so that nothing takes its weights for ours
         self._algorithm, self._frozen = algorithms.checked(algorithm), frozen
         self._variants: list[_Variant] = []
-        self._known: Recent[_Variant] = Recent(1024)
+        self._place_for = functools.lru_cache(1024)(lambda _: list[_Variant]())
         self._plans: weakref.WeakValueDictionary[Hashable, hp.Plan] = weakref.WeakValueDictionary()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -120,9 +120,9 @@ class Optimized(nn.Module):
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
         kind = (structure, *[(_kind(leaf), places.get(id(leaf))) for leaf in leaves])
         key = (kind, *[(tensor.shape, tensor.storage_offset()) for tensor in inputs])
-        variant = self._known.get(key)
-        if variant and variant.folded.are_current():
-            return variant.program, inputs
+        known = self._place_for(key)
+        if known and known[0].folded.are_current():
+            return known[0].program, inputs
         with _capturing, torch.inference_mode(False), torch.no_grad(), _no_autocast():
             alike = (v for v in self._variants if v.kind == kind)
             variant = next((v for v in alike if v.program.capture.holds_for(inputs)), None)
@@ -131,11 +131,12 @@ class Optimized(nn.Module):
                 variant = _Variant(kind, *self._built(Capture(self._models[0], leaves, structure)))
                 if len(self._variants) == MAX_PROGRAMS:
                     del self._variants[1]  # the first is the example's
-                    self._known.clear()
+                    self._place_for.cache_clear()
                 self._variants.append(variant)
             elif not variant.folded.are_current():
                 variant.program, variant.folded = self._built(variant.program.capture)
-            return self._known.put(key, variant).program, inputs
+            known[:] = [variant]
+            return variant.program, inputs
 
     def _built(self, capture: Capture) -> tuple[Program, weights.Copies]:
         program = Program(capture, self._algorithm, self._plans)

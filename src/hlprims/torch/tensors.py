@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hlprims import foreign
+from hlprims.engine import foreign
 
 Order = tuple[int, ...]
 

@@ -12,18 +12,34 @@
 enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY, KERNEL_FAILED };
 enum { CACHE_LINE = 64 };
 
-static const char *const target_names[HLP_TARGETS] = {"generic", "sse41", "avx2", "avx512"};
 static int best_target = -1;
 static pthread_once_t configured = PTHREAD_ONCE_INIT;
 static const _Alignas(CACHE_LINE) char nothing[CACHE_LINE];
 static _Thread_local char last_error[320];
 
+static int offers(hlp_features features, int target) {
+    for (int i = 0; i < HLP_FEATURE_WORDS; i++)
+        if (hlp_targets[target].needs.word[i] & ~features.word[i]) return 0;
+    return 1;
+}
+
+/* Of the targets that can run, the best is the one that asks the most. */
+static int demands(int target) {
+    int count = 0;
+    for (int i = 0; i < HLP_FEATURE_WORDS; i++)
+        count += __builtin_popcount(hlp_targets[target].needs.word[i]);
+    return count;
+}
+
 static void configure(void) {
     const char *cap = getenv("HLPRIMS_MAX_ISA"), *text = getenv("HLPRIMS_NUM_THREADS");
-    for (int target = 0, last = hlp_best_isa(); target <= last; target++) {
-        if (hlp_kernels[0].variant[target].pipeline) best_target = target;
-        if (cap && strcasecmp(cap, target_names[target]) == 0) break;
-    }
+    hlp_features cpu = hlp_cpu_features(), allowed = cpu;
+    for (const hlp_target *target = hlp_targets; cap && target->name; target++)
+        if (strcasecmp(cap, target->name) == 0) allowed = target->needs;
+    for (int target = 0; hlp_targets[target].name; target++)
+        if (hlp_kernels[0].variant[target].pipeline && offers(cpu, target) &&
+            offers(allowed, target) && (best_target < 0 || demands(target) >= demands(best_target)))
+            best_target = target;
     long threads = text ? strtol(text, NULL, 10) : 0;
     if (threads >= 1 && threads <= HLP_MAX_THREADS) hlp_set_threads((int)threads);
 }
@@ -200,15 +216,16 @@ static int run(const context *c, uint64_t packed, void *const *arrays) {
 
 const char *hlp_target_name(void) {
     pthread_once(&configured, configure);
-    return best_target < 0 ? NULL : target_names[best_target];
+    return best_target < 0 ? NULL : hlp_targets[best_target].name;
 }
 
 static int open_call(context *c) {
     if (hlp_target_name()) return c->variant = &c->kernel->variant[best_target], OK;
     int least = 0;
     while (!c->kernel->variant[least].pipeline) least++;
-    return hlp_fail(c->call, UNSUPPORTED_CPU, "this bundle needs %s, which %s", target_names[least],
-                    hlp_best_isa() < least ? "this CPU lacks" : "HLPRIMS_MAX_ISA rules out");
+    return hlp_fail(c->call, UNSUPPORTED_CPU, "this bundle needs %s, which %s",
+                    hlp_targets[least].name,
+                    offers(hlp_cpu_features(), least) ? "HLPRIMS_MAX_ISA rules out" : "this CPU lacks");
 }
 
 static int close_call(const context *c, int error) {

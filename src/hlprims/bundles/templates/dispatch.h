@@ -4,7 +4,7 @@
 
 #include "runtime.h"
 
-enum { HLP_MAX_ARRAYS = 48, HLP_MAX_RANK = 16, HLP_TARGETS = HLP_AVX512 + 1 };
+enum { HLP_MAX_ARRAYS = 48, HLP_MAX_RANK = 16 };
 
 typedef int (*hlp_pipeline)(void **arguments);
 
@@ -52,10 +52,16 @@ typedef struct {
     const char *name;
     int sizes, inputs, outputs;
     const hlp_size *size;
-    hlp_variant variant[HLP_TARGETS];
+    const hlp_variant *variant; /* one for each target, with no pipeline if it was not built */
 } hlp_kernel;
 
+typedef struct {
+    const char *name; /* null at the end of the list */
+    hlp_features needs;
+} hlp_target;
+
 extern const hlp_kernel hlp_kernels[];
+extern const hlp_target hlp_targets[];
 
 /* The work behind the functions of a bundle's header. Bit i of `packed` marks array i as packed. */
 int hlp_run(const hlp_kernel *kernel, const int *sizes, uint64_t packed, void *const *arrays);

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from hlprims import arrays as np_arrays
+from hlprims.engine import arrays as np_arrays
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.trial import Trial
 from hlprims.problems.blocked_gemm import BlockedGemm
 from hlprims.problems.gemm import Gemm
-from hlprims.schedules.knobs.base import largest_divisor
+from hlprims.schedules.knobs import largest_divisor
 
 _LIBXSMM_TYPES = {"float64": 0, "float32": 1}
 _LIBXSMM_TARGETS = {"generic": b"sse4", "sse41": b"sse4", "avx2": b"hsw", "avx512": b"skx"}

@@ -14,29 +14,22 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 
-static int has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
-
-int hlp_best_isa(void) {
+hlp_features hlp_cpu_features(void) {
     enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
-    unsigned a, b, c, d, saved;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1))
-        return HLP_GENERIC;
-
-    /* For AVX2, LLVM may use whatever a Haswell has. */
-    if (!has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_SSE4_2 | bit_POPCNT | bit_MOVBE))
-        return HLP_SSE41;
-    if (!__get_cpuid(0x80000001, &a, &b, &c, &d) || !has(c, bit_LZCNT)) return HLP_SSE41;
+    unsigned w[5] = {0}, unused, saved = 0;
+    __get_cpuid(1, &unused, &unused, &w[0], &unused);
+    __get_cpuid_count(7, 0, &unused, &w[1], &w[2], &unused);
+    __get_cpuid_count(7, 1, &w[3], &unused, &unused, &unused);
+    __get_cpuid(0x80000001, &unused, &unused, &w[4], &unused);
 
     /* The CPU may have registers that the OS does not save. */
-    __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-    if (!has(saved, YMM_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return HLP_SSE41;
-    if (!has(b, bit_AVX2 | bit_BMI | bit_BMI2)) return HLP_SSE41;
-
-    unsigned skylake = bit_AVX512F | bit_AVX512CD | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ;
-    return has(saved, ZMM_STATE) && has(b, skylake) ? HLP_AVX512 : HLP_AVX2;
+    if (w[0] & bit_OSXSAVE) __asm__("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+    if ((saved & YMM_STATE) != YMM_STATE) w[0] &= ~bit_AVX;
+    if ((saved & ZMM_STATE) != ZMM_STATE) w[1] &= ~bit_AVX512F;
+    return (hlp_features){{w[0], w[1], w[2], w[3], w[4]}};
 }
 #else
-int hlp_best_isa(void) { return HLP_GENERIC; }
+hlp_features hlp_cpu_features(void) { return (hlp_features){{0}}; }
 #endif
 
 /* Read up to two numbers from a file, and return how many there were. */

@@ -249,8 +249,10 @@ static PyObject *address(PyObject *Py_UNUSED(module), PyObject *array) {
     return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(start);
 }
 
-static PyObject *best_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    return PyLong_FromLong(hlp_best_isa());
+static PyObject *cpu_features(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    hlp_features found = hlp_cpu_features();
+    const uint32_t *w = found.word;
+    return Py_BuildValue("IIIII", w[0], w[1], w[2], w[3], w[4]);
 }
 
 static PyObject *usable_cores(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -304,7 +306,7 @@ static PyType_Spec call_spec = {"hlprims.runtime._native.Call", sizeof(Call), 0,
 
 static PyMethodDef functions[] = {
     {"address", address, METH_O, NULL},
-    {"best_isa", best_isa, METH_NOARGS, NULL},
+    {"cpu_features", cpu_features, METH_NOARGS, NULL},
     {"describe_dlpack", hlp_describe_dlpack, METH_O, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"lend_team", lend_team, METH_VARARGS, NULL},

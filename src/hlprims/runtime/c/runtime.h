@@ -45,9 +45,12 @@ enum { HLP_ERROR = -1, HLP_OUT_OF_MEMORY = -11 };
 int hlp_fail(hlp_call *call, int code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* Instruction sets, each of which includes those before it. */
-enum { HLP_GENERIC, HLP_SSE41, HLP_AVX2, HLP_AVX512 };
-int hlp_best_isa(void);
+/* The words of CPUID that hold the features which targets need. cpu.py names their bits. */
+enum { HLP_FEATURE_WORDS = 5 };
+typedef struct {
+    uint32_t word[HLP_FEATURE_WORDS];
+} hlp_features;
+hlp_features hlp_cpu_features(void);
 
 /* The cores that affinity and the cgroups listed in the file `membership` leave us. */
 int hlp_usable_cores(const char *membership, const char *cgroup_root);

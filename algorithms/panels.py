@@ -1,0 +1,91 @@
+"""A matrix as packed panels: a few of its rows or columns side by side, all along K."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, Size, func
+from hlprims.problems.gemm import Gemm
+from hlprims.problems.tensor import Tensor
+
+half, line, step, strip = hl.vars("half line step strip")
+"""A place within a dot product's pack, a row or column in its panel, a step along K, the panel."""
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Reads a's rows or b's columns. Those past the end repeat the last, so a tile may overhang."""
+
+    func: hl.Func
+    """Indexed `[half, line, step, strip, *batch]`, where k is `step * pack + half`."""
+    width: int
+    stack: Sequence[hl.Expr]
+    """The matrix's place in its own stack, which may broadcast."""
+    limit: Size | None
+    """If given, the lines from here on have no terms at all."""
+
+    def read(self, number: hl.Var, terms: hl.RDom) -> hl.Expr:
+        if self.limit is not None:
+            terms.where(hl.likely(number < self.limit))
+        return self.func[terms.x, number % self.width, terms.y, number // self.width, *self.stack]
+
+
+@dataclass(frozen=True)
+class Paneled(Inputs):
+    a: Panels
+    b: Panels
+
+
+def paneled(
+    inputs: Inputs, problem: Gemm, widths: Sequence[int], ragged: str = "", packed: str = ""
+) -> Paneled:
+    """Cut "a" and "b" into panels of these widths.
+
+    The last panel of a `ragged` operand skips the lines that it lacks. A `packed` one is already
+    stored as whole panels, filled up with zeros.
+    """
+    batch, found = batch_axes(problem), []
+    for matrix, axis, width in zip((problem.a, problem.b), (-2, -1), widths, strict=True):
+        element = _element(inputs, matrix, axis, width, problem.pack, batch, matrix.name == packed)
+        panels = func(f"{matrix.name}_strips", (half, line, step, strip, *batch), element)
+        limit = inputs.extent(problem.y, axis) if matrix.name == ragged else None
+        found.append(Panels(panels, width, inputs.broadcast(matrix, batch), limit))
+    return Paneled(**vars(inputs), a=found[0], b=found[1])
+
+
+def batch_axes(problem: Gemm) -> tuple[hl.Var, ...]:
+    return tuple(hl.Var(f"batch{axis}") for axis in range(len(problem.y.shape) - 2))
+
+
+def _element(
+    inputs: Inputs,
+    matrix: Tensor,
+    axis: int,
+    width: int,
+    pack: int,
+    batch: Sequence[hl.Var],
+    is_packed: bool,
+) -> hl.Expr:
+    lines, depth = inputs.extent(matrix, axis), inputs.extent(matrix, -3 - axis)
+    k, last = step * pack + half, (lines - 1) // width
+    # Where K may end within a pack, the rest of the pack is zeros.
+    is_short = not is_packed and pack > 1 and not (isinstance(depth, int) and depth % pack == 0)
+    within = hl.unsafe_promise_clamped(hl.min(hl.likely(k), depth - 1), 0, depth - 1)
+    along = within if is_short else k
+
+    def at(across: hl.Expr) -> hl.Expr:
+        return inputs[matrix.name][*((across, along) if axis == -1 else (along, across)), *batch]
+
+    if is_packed or (isinstance(lines, int) and lines % width == 0):
+        value = at(hl.min(strip, last) * width + line)
+    elif isinstance(lines, int):
+        # Spelled out, the last panel has constant addresses, and most of it is whole vectors.
+        value = at(hl.min(last * width + line, lines - 1))
+        if last:
+            whole = at(hl.min(strip, last - 1) * width + line)
+            value = hl.select(strip < last, hl.likely(whole), value)
+    else:
+        value = at(hl.min(hl.likely(strip * width + line), lines - 1))
+    zero = hl.cast(inputs[matrix.name].type(), 0)
+    return hl.select(k < depth, hl.likely(value), zero) if is_short else value

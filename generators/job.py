@@ -1,0 +1,66 @@
+"""A job: all that decides one kernel's code."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import Tensor
+from hlprims.schedules.custom import CustomNest
+from hlprims.schedules.knobs import Knobs
+from hlprims.schedules.targets import Target
+
+
+@dataclass(frozen=True)
+class Job:
+    problem: Problem
+    """In canonical form."""
+    knobs: Knobs
+    """Their class names the algorithm and the loop nest."""
+    target: Target
+    custom: CustomNest | None = None
+    """A user's loop nest, in place of the algorithm's."""
+    edition: str = ""
+    """For a primitive from outside hlprims, a digest of the code that defines it."""
+    origin: str = field(default="given", repr=False, compare=False)
+    """Where the knobs came from, for people to read."""
+    tuned: bool = field(default=False, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return (
+            f"{type(self.problem).__name__} {self.problem}, {self.algorithm} for {self.target.name}"
+        )
+
+    @property
+    def algorithm(self) -> str:
+        return self.knobs.algorithm
+
+    @property
+    def schedule(self) -> str:
+        return f"{self.custom.name} with {self.knobs}" if self.custom else str(self.knobs)
+
+    @functools.cached_property
+    def packings(self) -> dict[str, "Job"]:
+        packings = self.knobs.packings(self.problem, self.target).items()
+        return {name: Job(*parts, self.target, edition=self.edition) for name, parts in packings}
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The kernel's inputs: the problem's, with the packed ones in their packed form."""
+        return tuple(
+            replace(self.packings[t.name].outputs[0], name=t.name, packed=True)
+            if t.name in self.packings
+            else t
+            for t in self.problem.inputs
+        )
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.problem.outputs
+
+    def nominal(self) -> "Job":
+        """Return the job that is compiled, which is the same for all sizes of the dynamic axes."""
+        return replace(self, problem=self.problem.nominal())
+
+    def with_packings(self) -> list["Job"]:
+        """Return every job that a call needs, in the order in which they run."""
+        return [*self.packings.values(), self]

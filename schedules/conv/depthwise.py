@@ -1,0 +1,228 @@
+"""The knobs of depthwise convolution with vectors across the channels."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import ConvGeometry, MapPass
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
+from hlprims.problems.window import Window
+from hlprims.schedules.knobs import (
+    TASK_STEPS,
+    TASKS,
+    Knobs,
+    Packings,
+    check_at_most,
+    check_registers,
+    even_part,
+    largest_divisor,
+)
+from hlprims.schedules.reorder.knobs import packing
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+MAX_UNROLLED_KERNEL = 11
+MAX_PHASES = 8
+"""Backward, a tile holds a sum for each phase of the stride along w."""
+LINE = 16
+"""float32 numbers in a cache line."""
+
+
+@dataclass(frozen=True)
+class ChannelTile:
+    """The channels that are computed together."""
+
+    lanes: int
+    vectors: int
+    stored: int
+    """All the channels, with the spare lanes of a last block."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, target: Target, vectors: int = 1) -> Self:
+        """Shrink a tile to lie within the channels, as whole blocks or an even part of one."""
+        block = CHANNEL_BLOCKS.get(str(tensor.layout))
+        stored = round_up(tensor.shape[1], block or 1)
+        lanes = min(target.lanes, block or stored)
+        if stored % lanes == lanes / 2 >= 8:
+            lanes //= 2
+        vectors = min(vectors, stored // lanes)
+        if block:
+            vectors = vectors - vectors % (block // lanes) or largest_divisor(block, vectors)
+        return cls(lanes, vectors, stored)
+
+    @property
+    def channels(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.stored, self.channels)
+
+    @property
+    def ragged(self) -> bool:
+        return self.stored % self.channels > 0
+
+
+@dataclass(frozen=True)
+class DepthwiseSchedule(Knobs):
+    """A register tile, and the task that loops over such tiles."""
+
+    pixels: int
+    """Outputs along a row in a tile. Backward, that many for each phase of the stride."""
+    vectors: int = 1
+    """Vectors of channels in a tile."""
+    passes: int = 1
+    """Tiles of channels that are computed in turn at one place, such as the halves of a block."""
+    rows: int = 8
+    """Rows of output in a task."""
+    columns: int = 64
+    """Tiles along a row in a task."""
+    span: int = 1
+    """Groups of `passes` tiles of channels in a task."""
+    walk_down: bool = False
+    """Whether a task goes down each column of tiles, or else along each row."""
+    unroll_columns: bool = True
+    """Whether the kernel's width is unrolled, so that neighbouring windows share their loads."""
+    unroll_rows: bool = False
+    """Whether its height is too."""
+    copy_input: bool = False
+    """Whether a task first copies its input, padded and with the output's channels innermost."""
+
+    def tile(self, problem: MapPass, target: Target) -> ChannelTile:
+        return ChannelTile.of(problem.outputs[0], target, self.vectors)
+
+    def registers(self, problem: MapPass) -> int:
+        shared = min(operands(problem, -1, self.pixels)) if self.unroll_columns else 1
+        return self.pixels * problem.phases * self.vectors + shared
+
+    def weight_layout(self, problem: MapPass, target: Target) -> tuple[Digit, ...]:
+        """Lay (O, 1, kd, kh, kw) out so that a vector of channels has its taps together."""
+        tile, members = self.tile(problem, target), problem.forward.group_inputs
+        block = CHANNEL_BLOCKS.get(str(problem.outputs[0].layout), tile.lanes)
+        taps = [Digit(0, size=members)] * (members > 1) + [Digit(axis) for axis in (1, 2, 3, 4)]
+        if tile.stored % block:
+            # The last tile starts at an odd channel, and must find its weights side by side.
+            return (*taps, Digit(0, step=members, size=tile.stored))
+        return (Digit(0, step=block * members), *taps, Digit(0, step=members, size=block))
+
+    def packings(self, problem: MapPass, target: Target) -> Packings:
+        packed = {"w": packing(problem.filters("w"), self.weight_layout(problem, target), target)}
+        # A bias must reach to the end of the last block, to be loaded in whole vectors.
+        stored = self.tile(problem, target).stored
+        for bias in (t for t in problem.inputs if t.name == "bias" and t.shape != (stored,)):
+            packed["bias"] = packing(bias, (Digit(0, size=stored),), target)
+        return {**packed}
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.conv.nests import depthwise
+
+        return depthwise.DEFINITION
+
+    @classmethod
+    def unsupported_reason(cls, problem: ConvGeometry) -> str | None:
+        return unsupported_reason(problem)
+
+    def check(self, problem: MapPass, target: Target) -> None:
+        pixels = self.pixels * problem.phases
+        tile = f"{pixels} pixels by {self.vectors} vectors"
+        check_registers(tile, pixels * self.vectors + 1, target)
+        check_unrolled(problem, self.unroll_columns, self.unroll_rows)
+
+    @classmethod
+    def default(cls, problem: MapPass, target: Target) -> Self:
+        one = ChannelTile.of(problem.outputs[0], target)
+        _, height, row = problem.window
+        unrolls = row.kernel <= MAX_UNROLLED_KERNEL
+        # The vectors that are used at each pixel before going on: a block, or four cache lines.
+        run = max(CHANNEL_BLOCKS.get(problem.layout, 4 * LINE) // one.lanes, 1)
+        width, budget = problem.forward.window[-1].out, target.registers - target.spare_registers()
+
+        # Take the most vectors that leave the tile wider than the kernel, so that its windows share
+        # their loads. A row of run-time length needs masks too, and leaves room for only one.
+        choices = (1,) if "ow" in problem.dynamic else (4, 2, 1)
+        for vectors in (v for v in choices if v <= run and one.count % v == 0):
+            tiles = (
+                cls(pixels, vectors, unroll_columns=unrolls)
+                for pixels in range(target.depthwise.pixels, 1, -1)
+            )
+            most = next((tile.pixels for tile in tiles if tile.registers(problem) <= budget), 0)
+            if most * problem.phases > max(row.kernel, 3):
+                break
+        return cls(
+            even_part(width, most),
+            vectors,
+            passes=largest_divisor(one.count // vectors, run // vectors),
+            # Three whole rows of channels-last data overflow L1, but three rows of one tile fit.
+            walk_down=problem.layout == "channels_last",
+            unroll_columns=unrolls,
+            unroll_rows=height.kernel * row.kernel <= target.depthwise.unrolled_taps
+            and vectors == 1,
+        )._with_tasks(problem, target)
+
+    @classmethod
+    def source(cls, problem: MapPass, target: Target) -> Self:
+        pixels, blocks = target.depthwise.source
+        pixels = min(max(pixels // problem.phases, 1), problem.forward.window[-1].out)
+        blocks = min(blocks, (target.registers - 1) // (pixels * problem.phases))
+        unrolls = problem.window[-1].kernel <= MAX_UNROLLED_KERNEL
+        passes = target.source_block // target.lanes
+        return cls(pixels, blocks, passes, unroll_columns=unrolls)._with_tasks(problem, target)
+
+    def _with_tasks(self, problem: MapPass, target: Target) -> Self:
+        conv, tile = problem.forward, self.tile(problem, target)
+        depth, height, row = conv.window
+        # A copy pays where vectors would be gathered, or every tap tested against the padding.
+        gathers = conv.layout == "plain" or conv.group_outputs > 1 or conv.group_inputs > 1
+        copy = (gathers or (row.padded and not self.unroll_columns)) and is_compact(conv.window)
+
+        across = ceil_div(row.out, self.pixels)
+        columns = even_part(across, 64)
+        groups = ceil_div(tile.count, self.passes)
+        elements = columns * self.pixels * problem.phases * tile.channels * self.passes
+        steps = elements * windows.taps(conv.window) // tile.lanes
+        parts = ceil_div(TASKS, groups * depth.out * ceil_div(across, columns))
+        rows = max(ceil_div(height.out, parts), ceil_div(TASK_STEPS, steps))
+        if copy:
+            fitting = (
+                target.l2_bytes // 2 // (4 * elements * row.stride * height.stride * depth.extent)
+            )
+            rows = min(rows, max(fitting, height.extent))
+        rows = even_part(height.out, rows)
+        span = even_part(groups, ceil_div(TASK_STEPS, steps * rows))
+        return replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
+
+
+def operands(problem: MapPass, axis: int, outputs: int) -> tuple[int, int]:
+    """Return the registers that weights and shared elements take, in a tile unrolled along an axis.
+
+    That is, going tap by tap through all the outputs, and going output by output.
+    """
+    window = problem.forward.window[axis]
+    overlap = max(window.extent - window.stride, 0)
+    return 1 + outputs * min(window.stride, overlap), problem.window[axis].kernel + overlap + 1
+
+
+def is_compact(window: Window) -> bool:
+    """Whether the windows read enough of the padded map for a copy of it to be of use."""
+    covered = math.prod(axis.reach(axis.out + 1) for axis in window)
+    return covered <= 64 * windows.taps(window) * math.prod(windows.out_shape(window))
+
+
+def check_unrolled(conv: ConvGeometry, columns: bool, rows: bool) -> None:
+    _, height, width = windows.kernel_shape(conv.window)
+    if columns:
+        check_at_most("with unroll_columns, the kernel's width", width, MAX_UNROLLED_KERNEL)
+    if rows:
+        check_at_most("with unroll_rows, the kernel's height", height, MAX_UNROLLED_KERNEL)
+
+
+def unsupported_reason(conv: ConvGeometry) -> str | None:
+    if not conv.groups == conv.in_channels > 1:
+        return "with a depthwise schedule needs as many groups as input channels, and several"
+    if isinstance(conv, MapPass) and conv.phases > MAX_PHASES:
+        return f"with a depthwise schedule needs a stride along w of at most {MAX_PHASES}"
+    return None

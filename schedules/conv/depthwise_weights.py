@@ -1,0 +1,219 @@
+"""The knobs of the gradients for a depthwise convolution's weights and bias."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry
+from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.schedules.conv import depthwise, depthwise_planar
+from hlprims.schedules.conv.depthwise import LINE, MAX_UNROLLED_KERNEL, ChannelTile, is_compact
+from hlprims.schedules.conv.depthwise_planar import row_lanes
+from hlprims.schedules.knobs import (
+    TASKS,
+    Knobs,
+    check_at_most,
+    check_registers,
+    even_part,
+    largest_divisor,
+)
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+MAX_PIXELS = 15
+MAX_COLUMNS = 1024
+MAX_SPLITS = 64
+
+
+@dataclass(frozen=True)
+class TapTiles(Knobs):
+    """A tile of taps in registers, and the chunks of pixels that it is summed over."""
+
+    tap_rows: int
+    """Rows of the kernel in a tile."""
+    tap_columns: int
+    """Columns of the kernel in a tile. One that has them all has the bias too."""
+    pixels: int
+    """Outputs per iteration of the inner loop, which share their loads."""
+    rows: int = 8
+    """Rows of output in a chunk."""
+    columns: int = 64
+    """Columns of output in a chunk."""
+    span: int = 1
+    """Tiles of channels in a task."""
+    shares: int = 1
+    """The most splits of the reduction over an image's rows. Each is a task."""
+    lots: int = 1
+    """Likewise, over the batch."""
+
+    def taps(self, conv: ConvBackwardWeights) -> tuple[int, int]:
+        """The columns and rows of a tile, with the column that holds the bias."""
+        _, height, width = windows.kernel_shape(conv.window)
+        columns = self.tap_columns if self.tap_columns < width else width + 1
+        return columns, min(self.tap_rows, height)
+
+    def sums(self, conv: ConvBackwardWeights) -> int:
+        columns, rows = self.taps(conv)
+        return min(columns, conv.window[-1].kernel) * rows + 1
+
+    def box(self) -> tuple[int, int, int, int]:
+        return self.columns, self.rows, 1, 1
+
+    def splits(self, conv: ConvBackwardWeights) -> tuple[int, ...]:
+        """The most splits along each axis. A map of one row is split along it."""
+        across, down = (self.shares, 1) if conv.window[-2].out == 1 else (1, self.shares)
+        return across, down, 1, self.lots
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        check_at_most("pixels", self.pixels, MAX_PIXELS)
+        check_at_most("shares times lots", self.shares * self.lots, MAX_SPLITS)
+
+    @classmethod
+    def _fitting(cls, conv: ConvBackwardWeights, registers: int) -> tuple[int, int]:
+        """Return the rows and columns of a tile that leaves four registers for its operands."""
+        _, height, width = windows.kernel_shape(conv.window)
+        if width > MAX_UNROLLED_KERNEL:
+            return 1, 8
+        return largest_divisor(height, (registers - 5) // width), width
+
+    def _with_splits(self, conv: ConvBackwardWeights, spans: int) -> Self:
+        """Split the sum over pixels only as far as the channels make too few tasks."""
+        _, height, row = conv.window
+        wanted = ceil_div(TASKS // 2, spans)
+        chunks = (
+            ceil_div(row.out, self.columns) if height.out == 1 else ceil_div(height.out, self.rows)
+        )
+        shares = largest_divisor(chunks, wanted) if chunks <= TASKS else wanted
+        return replace(self, shares=shares, lots=ceil_div(wanted, shares))
+
+
+@dataclass(frozen=True)
+class DepthwiseWeightsSchedule(TapTiles):
+    """The vectors lie across the channels, and `pixels` along a row."""
+
+    vectors: int = 1
+    """Vectors of channels in a tile."""
+    copy_input: bool = False
+    """Whether each chunk of `x` is first copied, padded and with dy's channels innermost."""
+
+    def tile(self, conv: ConvBackwardWeights, target: Target) -> ChannelTile:
+        return ChannelTile.of(conv.inputs[1], target, self.vectors)
+
+    def spanned(self, tile: ChannelTile) -> int:
+        """Return `span`, or fewer tiles if there are not so many whole ones."""
+        return min(self.span, tile.stored // tile.channels)
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.conv.nests import depthwise_weights
+
+        return depthwise_weights.DEFINITION
+
+    @classmethod
+    def unsupported_reason(cls, problem: ConvGeometry) -> str | None:
+        return depthwise.unsupported_reason(problem)
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        super().check(problem, target)
+        sums = self.sums(problem)
+        check_registers(f"{sums} sums by {self.vectors} vectors", sums * self.vectors + 1, target)
+
+    @classmethod
+    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        tile = cls(*cls._fitting(problem, target.registers), pixels=1)
+        row = problem.window[-1]
+        if problem.layout == "channels_last" and problem.out_channels % (16 * LINE) == 0:
+            # Pixels this far apart share a few sets of L1, where the rows of a window cannot stay.
+            # So take one row at a time, and more of each pixel.
+            tile = replace(tile, tap_rows=1)
+            fitting = (target.registers - 4) // tile.sums(problem)
+            tile = replace(tile, vectors=largest_divisor(4, fitting))
+        # Each pixel holds a gradient and an element. The first iteration must cover the padding.
+        spare = target.registers - tile.sums(problem) * tile.vectors - 1
+        most = min(max(spare // 2, ceil_div(row.before, row.stride)), 7)
+        pixels = row.out if row.out <= 7 else even_part(row.out, most)
+        return replace(tile, pixels=pixels)._with_tasks(problem, target)
+
+    @classmethod
+    def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        _, columns = cls._fitting(problem, target.registers)
+        tile = cls(1, columns, even_part(problem.window[-1].out, MAX_PIXELS))
+        tile = tile._with_tasks(problem, target)
+        # Threads go to the blocks of channels first, and then to the batch.
+        halves = target.source_block // target.lanes
+        blocks = ceil_div(tile.tile(problem, target).count, halves)
+        return replace(tile, span=halves, shares=1, lots=ceil_div(TASKS, blocks))
+
+    def _with_tasks(self, conv: ConvBackwardWeights, target: Target) -> Self:
+        tile, (_, height, row) = self.tile(conv, target), conv.window
+        gathers = conv.layout == "plain" or conv.group_outputs > 1
+        unrolled = self.tap_columns >= row.kernel
+        copy = (gathers or (row.padded and not unrolled)) and is_compact(conv.window)
+        columns = row.out if row.out <= MAX_COLUMNS else round_up(MAX_COLUMNS // 4, self.pixels)
+
+        # A task takes whole blocks or, channels-last, runs that are long enough to be prefetched.
+        run = {"blocked8": 8, "blocked16": 16, "channels_last": 16 * LINE}.get(conv.layout, 1)
+        span = largest_divisor(tile.count, min(run, tile.stored) // tile.channels)
+        # Every tile of taps, and of channels in a run, finds the chunk still in the cache.
+        row_bytes = 4 * span * tile.channels * columns * (1 + row.stride * height.stride)
+        rows = even_part(height.out, target.l2_bytes // 2 // row_bytes)
+        if conv.has_long_sums:
+            rows = even_part(height.out, min(rows, MAX_COLUMNS // columns))
+        knobs = replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
+        return knobs._with_splits(conv, tile.count // span)
+
+
+@dataclass(frozen=True)
+class DepthwisePlanarWeightsSchedule(TapTiles):
+    """For plain data: the vectors lie along a row, `pixels` go down, and a tile has one channel."""
+
+    is_general: ClassVar[bool] = False
+
+    lanes: int = 4
+    """Outputs along a row in a vector."""
+
+    def box(self) -> tuple[int, int, int, int]:
+        return round_up(self.columns, self.lanes), self.rows, 1, 1
+
+    def overhangs(self, conv: ConvBackwardWeights) -> bool:
+        """Whether the last chunk of a row may run past its end."""
+        return "ow" in conv.dynamic or conv.window[-1].out % self.box()[0] > 0
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.conv.nests import depthwise_weights
+
+        return depthwise_weights.PLANAR
+
+    @classmethod
+    def unsupported_reason(cls, problem: ConvGeometry) -> str | None:
+        return depthwise_planar.unsupported_reason(problem)
+
+    @classmethod
+    def is_preferred(
+        cls, problem: ConvGeometry, target: Target, constants: Collection[str]
+    ) -> bool:
+        return depthwise_planar.is_preferred(problem)
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        super().check(problem, target)
+        check_at_most("lanes", self.lanes, target.lanes)
+        check_registers(f"{self.sums(problem)} sums", self.sums(problem) + 1, target)
+
+    @classmethod
+    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        depth, height, row = problem.window
+        tile = cls(*cls._fitting(problem, target.registers), 1, lanes=row_lanes(problem, target))
+        columns = round_up(even_part(row.out, MAX_COLUMNS), tile.lanes)
+        # The copies of a span's chunks lie in half of L1, unless one window is more than that.
+        room = target.l1_bytes // 2 // 4
+        pitch = (row.reach(columns) + tile.lanes) * height.stride * depth.extent + columns
+        rows = even_part(height.out, max(room // pitch, height.extent))
+        spare = target.registers - tile.sums(problem) - 2
+        pixels = largest_divisor(rows, min(spare, 7))
+        span = even_part(problem.out_channels, room // (pitch * rows))
+        tile = replace(tile, pixels=pixels, rows=rows, columns=columns, span=span)
+        return tile._with_splits(problem, ceil_div(problem.out_channels, span))

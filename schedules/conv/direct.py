@@ -1,0 +1,246 @@
+"""The knobs of direct convolution."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import Conv, ConvBackwardData, MapPass
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
+from hlprims.schedules import cost, microkernel
+from hlprims.schedules.knobs import (
+    MAX_UNROLL,
+    TASK_STEPS,
+    TASKS,
+    Knobs,
+    Packings,
+    check_at_most,
+    even_part,
+    largest_divisor,
+)
+from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.reorder.knobs import packing
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+MAX_SKIPPING_KERNEL = 7
+"""Skipping padding columns unrolls the kernel's width, once for each kind of tile."""
+MAX_SKIPPING_TILES = 80
+"""It also takes whole rows, which a task must be able to hold."""
+
+
+@dataclass(frozen=True)
+class ConvSchedule(Knobs):
+    """A register tile, and the task that loops over such tiles."""
+
+    pixels: int
+    """Outputs along ow in a tile."""
+    vectors: int
+    """Vectors of output channels in a tile."""
+    passes: int = 1
+    """Interleaved tiles that are computed in turn, as SSE4.1 does the halves of a block."""
+    depth: int = 16
+    """Input channels per visit to a tap."""
+    unroll: int = 2
+    """Input channels per iteration of the inner loop."""
+    rows: int = 1
+    """Rows of output in a task."""
+    columns: int = 64
+    """Tiles along a row in a task."""
+    span: int = 1
+    """Tiles of channels in a task."""
+    channels_outer: bool = False
+    """Whether neighbouring tasks share their weights, or else their input."""
+    copy_input: bool = False
+    """Whether a task first copies its input, padded and with channels innermost."""
+    skip_columns: bool = False
+    """Whether tiles at the ends of a row leave out their padding taps. Rows always do."""
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.pixels, self.vectors)
+
+    def channels(self, target: Target) -> int:
+        return self.vectors * self.passes * target.lanes
+
+    def stores_tiles(self, conv: Conv, target: Target) -> bool:
+        """Whether a tile can go from its registers straight to the output, as whole vectors."""
+        layout = conv.outputs[0].layout
+        if conv.groups > 1 or layout == "plain":
+            return False
+        if layout == "channels_last":
+            return conv.out_channels % target.lanes == 0
+        return self.channels(target) % _out_block(conv) == 0
+
+    def channel_step(self, conv: Conv, target: Target) -> int:
+        """The output channels that are finished together: whole blocks, and whole groups."""
+        unit = conv.group_outputs if conv.groups > 1 else self.channels(target)
+        return math.lcm(unit, _out_block(conv))
+
+    def weight_layout(self, conv: Conv, target: Target) -> tuple[Digit, ...]:
+        """Lay (G, O, I, kd, kh, kw) out in the order in which the loops read it."""
+        tile, depth = self.channels(target), min(self.depth, conv.group_inputs)
+        step = tile if conv.groups > 1 else self.channel_step(conv, target)
+        tiles = round_up(conv.group_outputs, step) // tile
+        outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
+        return (*outer, Digit(3), Digit(4), Digit(5), Digit(2, size=depth), Digit(1, size=tile))
+
+    def packings(self, problem: MapPass, target: Target) -> Packings:
+        return packed_filters(problem, self.weight_layout(problem.forward, target), target)
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.conv.nests import direct
+
+        return direct.DEFINITION
+
+    def check(self, problem: MapPass, target: Target) -> None:
+        self.tile.check(target, "pixels")
+        check_at_most("passes", self.passes, 2)
+        check_at_most("unroll", self.unroll, MAX_UNROLL)
+        if self.skip_columns:
+            width = problem.window[-1].kernel
+            check_at_most("with skip_columns, the kernel's width", width, MAX_SKIPPING_KERNEL)
+            check_at_most("with skip_columns, the phases", problem.phases, MAX_SKIPPING_KERNEL)
+
+    @classmethod
+    def default(cls, problem: MapPass, target: Target) -> Self:
+        conv = problem.forward
+        most = ceil_div(max(conv.group_outputs, _out_block(conv)), target.lanes)
+        candidates = [
+            cls(tile.broadcasts, tile.vectors)._with_reduction(conv, _may_skip(problem))
+            for tile in microkernel.fitting(
+                target.conv.tiles, target, is_long=problem.has_long_sums
+            )
+            if tile.vectors <= most and tile.broadcasts <= _width(conv)
+        ]
+        best = min(candidates, key=lambda knobs: knobs._cost(conv, target))
+        return best._with_tasks(conv, problem.phases, target)
+
+    @classmethod
+    def source(cls, problem: MapPass, target: Target) -> Self:
+        conv = problem.forward
+        block, tiles = target.source_block, target.conv.source
+        pixels, blocks = tiles[largest_divisor(ceil_div(conv.group_outputs, block), len(tiles)) - 1]
+        tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
+        tile = tile._with_reduction(conv, _may_skip(problem))
+        tile = tile._with_tasks(conv, problem.phases, target)
+        return replace(tile, depth=min(block, conv.group_inputs))
+
+    def _with_reduction(self, conv: Conv, may_skip: bool) -> Self:
+        row, inputs = conv.window[-1], conv.group_inputs
+        block = CHANNEL_BLOCKS.get(conv.layout)
+        # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
+        shallow = inputs < 8
+        skip = may_skip and row.padded and not shallow and self._can_skip(conv)
+        copy = ((row.padded or "ow" in conv.dynamic) and not skip) or bool(
+            block and conv.groups > 1 and inputs % block
+        )
+        copy = copy or (conv.layout == "plain" and not shallow)
+        depth = min(block, inputs) if block and not copy else inputs
+        # A loop of two or four iterations is mostly overhead, so a block with one tap is unrolled.
+        whole = shallow or (depth == block and not skip)
+        unroll = depth if whole else largest_divisor(depth, 2 if skip and not block else 4)
+        return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
+
+    def _can_skip(self, conv: Conv) -> bool:
+        """Whether only the first and last tile of a row meet padding, at places known now."""
+        row = conv.window[-1]
+        last = (row.out - 1) // self.pixels * self.pixels
+        return (
+            row.out <= MAX_SKIPPING_TILES * self.pixels
+            and row.before <= self.pixels * row.stride
+            and (row.out <= 3 * self.pixels or row.reach(last) - row.before <= row.size)
+        )
+
+    def _cost(self, conv: Conv, target: Target) -> float:
+        """Estimate the time for a row of output, for each tap and input channel."""
+        weight_bytes = 4 * self.channels(target) * conv.group_inputs * windows.taps(conv.window)
+        fetch = target.fetch_cost[weight_bytes >= target.l2_bytes]
+
+        def step(pixels: int) -> float:
+            return cost.step(Tile(pixels, self.vectors), target, fetch)
+
+        row = conv.window[-1]
+        time = cost.sweep(self.tile, row.out, target, fetch)
+        if "ow" in conv.dynamic:
+            # The last tile may have any length, and its guards make it cost as much as a whole one.
+            time = (row.out / self.pixels + 1) * step(self.pixels)
+        if self.skip_columns:
+            for end in (self.pixels, row.out % self.pixels or self.pixels):
+                time -= (step(end) - step(end - 1)) * row.before / row.kernel
+        # A tile that goes through a buffer in memory costs about four more taps.
+        buffered = not self.stores_tiles(conv, target)
+        overhead = (1 + 4 * buffered) / (conv.group_inputs * windows.taps(conv.window))
+        time *= 1 + overhead + 0.02 * self.copy_input
+        return time * ceil_div(conv.group_outputs, self.channels(target))
+
+    def _with_tasks(self, conv: Conv, phases: int, target: Target) -> Self:
+        """Size a task's band of pixels so that what it reuses stays in cache."""
+        depth, height, row = conv.window
+        step = self.channel_step(conv, target)
+        steps = ceil_div(conv.out_channels, step)
+        tile_rows, tile_columns = _height(conv), ceil_div(_width(conv), self.pixels)
+        filter_bytes = 4 * conv.group_inputs * windows.taps(conv.window)
+        fresh = [min(axis.stride, axis.kernel) for axis in (height, row)]
+        pixel_bytes = 4 * conv.group_inputs * depth.kernel * math.prod(fresh)
+        if phases > 1 or not self.stores_tiles(conv, target):
+            pixel_bytes += 4 * step * phases
+
+        if filter_bytes * conv.out_channels <= target.l2_bytes // 2 and conv.groups == 1:
+            # All the weights stay in L2, so a small band can meet them all while it is in cache.
+            band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
+        else:
+            band_bytes = target.l2_bytes // 2
+        pixels = band_bytes // pixel_bytes
+        if band_bytes == target.l2_bytes // 2 and not self.copy_input:
+            # Either the weights or the input must come from beyond L2. A weight is then used once
+            # per pixel of the band, and an input once per tap and channel of the tile.
+            reuse = self.channels(target) * windows.taps(conv.window) // math.prod(fresh)
+            pixels = pixels if pixels > reuse else 4 * reuse
+        tiles = max(pixels // self.pixels, 1)
+        columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
+        rows = even_part(tile_rows, tiles // columns)
+
+        # Cut further for the threads: the channels first, unless each part would copy the input.
+        bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)
+        work = rows * columns * self.pixels * ceil_div(step, target.lanes) * filter_bytes // 4
+        parts = ceil_div(TASKS, bands)
+        if self.copy_input and conv.groups == 1:
+            parts = min(parts, max(conv.out_channels * windows.taps(conv.window) // 512, 1))
+        span = even_part(steps, max(steps // parts, TASK_STEPS // work))
+        cuts = min(ceil_div(TASKS // 4, bands * ceil_div(steps, span)), work * span // TASK_STEPS)
+        if cuts > 1 and rows > 1:
+            rows = even_part(tile_rows, ceil_div(rows, cuts))
+        elif cuts > 1 and not self.skip_columns:
+            columns = even_part(tile_columns, ceil_div(columns, cuts))
+        return replace(self, rows=rows, columns=columns, span=span)
+
+
+def packed_filters(problem: MapPass, layout: tuple[Digit, ...], target: Target) -> Packings:
+    """Copy the weights into a layout of (G, O, I, *kernel), which is that of a forward pass."""
+    filters = problem.filters("w")
+    shape = (problem.groups, problem.group_outputs, *filters.shape[1:])
+    grouped = Tensor("w", shape, (Digit(0), *(Digit(digit.axis + 1) for digit in filters.digits)))
+    if isinstance(problem, ConvBackwardData):
+        layout = tuple(replace(d, axis={1: 2, 2: 1}.get(d.axis, d.axis)) for d in layout)
+    return {"w": packing(grouped, layout, target)}
+
+
+def _may_skip(problem: MapPass) -> bool:
+    unrolled = max(problem.window[-1].kernel, problem.phases)
+    return "iw" not in problem.dynamic and unrolled <= MAX_SKIPPING_KERNEL
+
+
+def _out_block(conv: Conv) -> int:
+    return CHANNEL_BLOCKS.get(conv.out_layout or conv.layout, 1)
+
+
+def _width(conv: Conv) -> int:
+    return conv.window[-1].out
+
+
+def _height(conv: Conv) -> int:
+    return conv.window[-2].out

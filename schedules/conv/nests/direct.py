@@ -1,0 +1,141 @@
+"""The loop nest of direct convolution, for every target and layout.
+
+    parallel for each task: a band of pixels by a span of channels
+        copy the band's input, if asked
+        for each tile of channels, row, and tile of pixels
+            for each `depth` of input channels, tap, and input channel
+                pixels x vectors multiply-adds, in registers
+            bias, post-ops and store
+
+A tile that is not whole vectors of the output goes to a buffer, and is stored from there. So do
+those of a strided backward pass, which hold every stride-th pixel, one phase after the other.
+"""
+
+import math
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
+from hlprims.algorithms.conv import DirectStages, direct
+from hlprims.algorithms.window import Windowed, phase, windowed
+from hlprims.problems.conv import Conv, MapPass
+from hlprims.problems.post import is_light
+from hlprims.problems.tensor import ceil_div
+from hlprims.schedules import loops, microkernel
+from hlprims.schedules.conv.direct import ConvSchedule
+from hlprims.schedules.definition import Definition
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+x_tile, pixel = hl.vars("x_tile pixel")
+
+
+def read(inputs: Inputs, knobs: ConvSchedule, problem: MapPass) -> Windowed:
+    zeros, overhang = "" if knobs.skip_columns else "x", "x" if "ow" in problem.dynamic else ""
+    return windowed(inputs, problem, zeros, overhang=overhang)
+
+
+def nest(
+    stages: DirectStages,
+    outputs: list[Output],
+    knobs: ConvSchedule,
+    problem: MapPass,
+    target: Target,
+) -> None:
+    (out,), conv = outputs, problem.forward
+    step = knobs.channel_step(conv, target)
+    tiles = loops.static_extent(out.tensor, 4, conv.dynamic, knobs.pixels * problem.phases)
+    out.func.never_partition_all()
+
+    if knobs.stores_tiles(conv, target) and is_light(problem.post) and problem.phases == 1:
+        channels, c_tile = loops.tile_channels(out, step, target.lanes)
+        out.func.split(x, x_tile, pixel, knobs.pixels, GUARD)
+        x_bands = loops.split_band(out.func, x_tile, knobs.columns, tiles)
+        inner = [*channels, pixel, x_tile, y]
+        loops.unroll(out.func, *channels[1:], pixel)
+        host = out.func
+    else:
+        width = loops.static_extent(out.tensor, 4, conv.dynamic)
+        x_bands = loops.split_band(
+            out.func, x, knobs.columns * knobs.pixels * problem.phases, width
+        )
+        inner, c_tile = store_from_buffer(out, step, conv, target)
+        # Only a whole row ends at a known place. A part of one computes a few pixels twice.
+        tail = loops.SHIFT if x_bands else GUARD
+        host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
+        if knobs.skip_columns:
+            host.unroll(phase)
+
+    height = loops.static_extent(out.tensor, 3, conv.dynamic)
+    bands = [*x_bands, *loops.split_band(out.func, y, knobs.rows, height), z, n]
+    spans = loops.split_band(out.func, c_tile, knobs.span, ceil_div(conv.out_channels, step))
+    order = bands + spans if knobs.channels_outer else spans + bands
+    loops.parallelize(out.func, [*inner, c_tile], order)
+
+    # Give the ends of a row their own code: a smaller tile, and no taps on padding.
+    loops.separate_ends(host, x_tile, None if x_bands else tiles)
+    _accumulate(stages, host, knobs, conv, target)
+    if knobs.copy_input:
+        _copy_input(stages.source.compute_at(out.func, loops.task), conv, target)
+
+
+def _accumulate(
+    stages: DirectStages, host: hl.Func, knobs: ConvSchedule, conv: Conv, target: Target
+) -> None:
+    (ic, kx, ky, kz), block = loops.axes_of(stages.taps), hl.RVar("block")
+    accumulator, depth = (
+        stages.accumulator.compute_at(host, x_tile),
+        min(knobs.depth, conv.group_inputs),
+    )
+    update = accumulator.update().split(ic, block, ic, depth, GUARD)
+    microkernel.schedule(
+        *(accumulator, knobs.tile, target.lanes),
+        vectors=c,
+        broadcasts=[x],
+        steps=[ic, kx, ky, kz, block],
+        unroll=min(knobs.unroll, depth),
+        passes=knobs.passes,
+        ragged=True,
+    )
+    if knobs.skip_columns:
+        update.unroll(kx)
+
+
+def _buffer_sums(
+    sums: hl.Func, tail: hl.TailStrategy, knobs: ConvSchedule, target: Target
+) -> hl.Func:
+    c_tile, vector, lane = hl.vars("c_tile vector lane")
+    sums.reorder_storage(c, phase, x, y, z, g, n).never_partition_all()
+    sums.split(c, c_tile, vector, knobs.channels(target), ROUND_UP)
+    sums.split(vector, vector, lane, target.lanes).split(x, x_tile, pixel, knobs.pixels, tail)
+    sums.reorder(lane, vector, pixel, x_tile, phase, y, z, c_tile, g)
+    return sums.vectorize(lane).unroll(vector).unroll(pixel)
+
+
+def store_from_buffer(
+    out: Output, step: int, conv: Conv, target: Target
+) -> tuple[list[hl.Var], hl.Var]:
+    """Return the loops that store `step` channels of a band, and the loop over such steps."""
+    if out.tensor.layout == "plain":
+        c_tile, lane = hl.vars("c_tile lane")
+        width = loops.static_extent(out.tensor, 4, conv.dynamic) or target.lanes
+        out.func.split(c, c_tile, c, step, GUARD)
+        out.func.split(x, x, lane, min(width, target.lanes), GUARD).vectorize(lane)
+        return [lane, x, y, c], c_tile
+    # A vector must not straddle two groups, or it would have to be gathered.
+    lanes = math.gcd(conv.group_outputs, target.lanes) if conv.groups > 1 else target.lanes
+    channels, c_tile = loops.tile_channels(out, step, lanes)
+    return [*channels, x, y], c_tile
+
+
+def _copy_input(source: hl.Func, conv: Conv, target: Target) -> None:
+    if conv.layout == "plain" and conv.group_inputs < 8:
+        source.vectorize(x, target.lanes, GUARD)
+        return
+    lane = hl.Var("lane")
+    lanes = min(target.lanes, 8 if conv.layout == "blocked8" else target.lanes, conv.in_channels)
+    source.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes, GUARD).vectorize(lane)
+    source.reorder(*((lane, c, x, y) if conv.layout == "channels_last" else (lane, x, y, c)))
+
+
+DEFINITION = Definition(direct, nest, read)

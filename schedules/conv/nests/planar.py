@@ -1,0 +1,68 @@
+"""Direct convolution with vectors along a row, which needs no transposes for plain data.
+
+parallel for each task: a stretch of one row by a span of channels
+    copy the stretch's input into a panel, padded
+    for each tile of channels, and tile of pixels
+        for each tap and input channel
+            vectors x channels multiply-adds, in registers
+        bias, post-ops and store
+"""
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.conv import DirectStages, direct
+from hlprims.algorithms.window import Windowed, windowed
+from hlprims.problems.conv import MapPass
+from hlprims.problems.tensor import ceil_div
+from hlprims.schedules import loops, microkernel
+from hlprims.schedules.conv.planar import PlanarSchedule
+from hlprims.schedules.definition import Definition
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+
+def read(inputs: Inputs, knobs: PlanarSchedule, problem: MapPass) -> Windowed:
+    return windowed(inputs, problem, zeros="x", overhang="x")
+
+
+def nest(
+    stages: DirectStages,
+    outputs: list[Output],
+    knobs: PlanarSchedule,
+    problem: MapPass,
+    target: Target,
+) -> None:
+    conv = problem.forward
+    lane, vector, x_tile, channel, c_tile = hl.vars("lane vector x_tile channel c_tile")
+    width = knobs.vectors * target.lanes
+
+    func = outputs[0].func.never_partition_all()
+    func.split(x, x_tile, vector, width, GUARD).split(vector, vector, lane, target.lanes)
+    func.split(c, c_tile, channel, knobs.channels, GUARD)
+    tiles = loops.static_extent(outputs[0].tensor, 4, conv.dynamic, width)
+    bands = loops.split_band(func, x_tile, knobs.columns, tiles)
+    spans = loops.split_band(func, c_tile, knobs.span, ceil_div(conv.out_channels, knobs.channels))
+    # A loop of length 1 stays out of the fused one, where Halide would think that it varies.
+    lengths = {axis: loops.static_extent(outputs[0].tensor, axis, conv.dynamic) for axis in (3, 2)}
+    single = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] == 1]
+    long = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] != 1]
+    inner = [lane, vector, channel, x_tile, c_tile, *single]
+    loops.parallelize(func, inner, [*bands, *long, *spans, n])
+    loops.unroll(func.vectorize(lane), vector, channel)
+
+    microkernel.schedule(
+        *(stages.accumulator.compute_at(func, x_tile), knobs.tile, target.lanes),
+        vectors=x,
+        broadcasts=[c],
+        steps=loops.axes_of(stages.taps),
+        unroll=min(knobs.unroll, conv.in_channels),
+    )
+
+    panel = stages.source.compute_at(func, loops.task).align_storage(x, target.lanes)
+    panel.split(x, vector, lane, target.lanes, ROUND_UP).vectorize(lane).reorder(
+        lane, vector, y, z, c
+    )
+
+
+DEFINITION = Definition(direct, nest, read)

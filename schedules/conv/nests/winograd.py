@@ -1,0 +1,193 @@
+"""The loop nests of Winograd convolution.
+
+    parallel for each band of tiles
+        transform the band's patches
+        for each tile of output channels
+            for each point, block of input channels, and run of tiles
+                for each input channel: tiles x vectors multiply-adds, in registers
+            for each tile: transform back, bias, post-ops and store
+
+Where bands are too few for the threads, the two inner steps are the parallel ones.
+"""
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.chunks import chunked
+from hlprims.algorithms.conv_weights import i, kx, ky, kz, o
+from hlprims.algorithms.tiling import ChunkedTiles, Tiled, Transform, a, b, t
+from hlprims.algorithms.window import windowed
+from hlprims.algorithms.winograd import (
+    FilterStages,
+    WinogradStages,
+    WinogradWeightsStages,
+    filters,
+    weights,
+    winograd,
+)
+from hlprims.problems.conv import ConvBackwardWeights, MapPass
+from hlprims.problems.post import is_light
+from hlprims.problems.tensor import round_up
+from hlprims.problems.winograd import FilterTransform
+from hlprims.schedules import loops, microkernel
+from hlprims.schedules.conv.nests import weights as conv_weights
+from hlprims.schedules.conv.nests.direct import store_from_buffer
+from hlprims.schedules.conv.winograd import (
+    FilterSchedule,
+    WinogradSchedule,
+    WinogradWeightsSchedule,
+)
+from hlprims.schedules.definition import Definition
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_in")
+
+
+def read(inputs: Inputs, knobs: WinogradSchedule, problem: MapPass) -> Tiled:
+    padded = vars(windowed(inputs, problem, zeros="xy", overhang="xy"))
+    return Tiled(
+        **padded, tile=(knobs.width, knobs.height), most_columns=knobs.columns, depth=knobs.depth
+    )
+
+
+def read_weights(
+    inputs: Inputs, knobs: WinogradWeightsSchedule, conv: ConvBackwardWeights
+) -> ChunkedTiles:
+    padded, tile = windowed(inputs, conv, zeros="xy", overhang="xy"), (knobs.width, knobs.height)
+    return ChunkedTiles(
+        **vars(chunked(padded, *knobs.cuts(knobs.grid(conv)[0]), tile=tile)), tile=tile
+    )
+
+
+def nest(
+    stages: WinogradStages,
+    outputs: list[Output],
+    knobs: WinogradSchedule,
+    problem: MapPass,
+    target: Target,
+) -> None:
+    (out,), conv = outputs, problem.forward
+    func, step = out.func.never_partition_all(), knobs.channel_step(conv, target)
+    x_band, y_band, n_band = hl.vars("x_band y_band n_band")
+    func.split(x, x_band, x, stages.columns * knobs.width, GUARD)
+    func.split(y, y_band, y, knobs.rows * knobs.height, GUARD)
+    func.split(n, n_band, n, knobs.images, GUARD)
+
+    if knobs.stores_tiles(conv, target) and is_light(problem.post):
+        channels, c_tile = loops.tile_channels(out, step, target.lanes)
+        inner = _tile_by_tile(func, stages.tile, channels, GUARD, target)
+    else:
+        inner, c_tile = store_from_buffer(out, step, conv, target)
+        sums = stages.sums.compute_at(func, n).reorder_storage(c, x, y).never_partition_all()
+        sums.align_bounds(x, knobs.width).align_bounds(y, knobs.height)
+        sums.split(c, vector, lane, target.lanes, ROUND_UP).vectorize(lane)
+        sums.reorder(*_tile_by_tile(sums, stages.tile, [lane, vector], ROUND_UP, target))
+    loops.parallelize(func, [*inner, z, n, c_tile], [x_band, y_band, n_band])
+    func.parallel(c_tile)
+    if knobs.shared:
+        func.serial(loops.task)
+
+    _multiply(stages, func, c_tile, knobs, target)
+    patch = stages.patch.whole.compute_at(func, loops.task).parallel(t, 2, GUARD)
+    _in_registers(stages.patch, c, conv_weights.copy_lanes(conv.in_channels, conv, target), GUARD)
+    patch.align_storage(c, _odd_lines(conv.in_channels))
+
+
+def filters_nest(
+    stages: FilterStages,
+    outputs: list[Output],
+    _: FilterSchedule,
+    problem: FilterTransform,
+    target: Target,
+) -> None:
+    (out,) = outputs
+    func, (_, o_tile), i_run = out.func.never_partition_all(), out.digits[o.name()], hl.Var("i_run")
+    func.split(o, o, lane, target.lanes).split(i, i_run, i, 32, GUARD).vectorize(lane)
+    loops.parallelize(func.unroll(a).unroll(b), [lane, a, b, o, i], [i_run, o_tile])
+    _half(stages.filter, func, o, o, target.lanes)
+
+
+def weights_nest(
+    stages: WinogradWeightsStages,
+    outputs: list[Output],
+    knobs: WinogradWeightsSchedule,
+    conv: ConvBackwardWeights,
+    target: Target,
+) -> None:
+    """The direct nest, in which the transforms take the place of the copies."""
+    dw, db = outputs
+    conv_weights.distribute(stages.total, dw, [kx, ky, kz, i], knobs, conv, target)
+    loops.unroll(dw.func, kx, ky)
+    _half(stages.filter, dw.func, i, i, min(target.lanes, conv.in_channels))
+
+    # Points go outside the tiles of channels, so that one point's panel stays in L1.
+    order = [conv_weights.narrow_tile, kx, ky, kz, conv_weights.wide_tile]
+    chunk = conv_weights.accumulate(stages, order, [], knobs, target)
+    sides = [
+        (stages.patch, i, conv.in_channels, conv_weights.wide_tile, knobs.tile(target)[0]),
+        (stages.tile, o, conv.out_channels, chunk, knobs.spans(conv, target)[1]),
+    ]
+    for transform, axis, count, level, held in sides:
+        transform.whole.compute_at(stages.total.running, level)
+        _in_registers(transform, axis, conv_weights.copy_lanes(count, conv, target), ROUND_UP)
+        transform.whole.align_storage(axis, _odd_lines(held))
+    conv_weights.bias_gradient(stages.bias, db, conv, target)
+
+
+def _multiply(
+    stages: WinogradStages, out: hl.Func, c_tile: hl.Var, knobs: WinogradSchedule, target: Target
+) -> None:
+    """At each point, a matrix product of the band's patches with the weights."""
+    product, c_run = stages.product.compute_at(out, c_tile), hl.Var("c_run")
+    product.align_storage(c, _odd_lines(knobs.channels(target)))
+    last, blocks = product, []
+    if product.has_update_definition():
+        product.vectorize(c, target.lanes, ROUND_UP)
+        last, blocks = product.update(), [stages.blocks.x]
+    last.split(c, c_run, vector, knobs.channels(target), ROUND_UP).never_partition_all()
+    last.split(vector, vector, lane, target.lanes).split(t, t_run, t_in, knobs.tiles, ROUND_UP)
+    last.reorder(lane, vector, t_in, t_run, *blocks, a, b, c_run)
+    loops.unroll(last.vectorize(lane), vector, t_in)
+
+    microkernel.schedule(
+        *(stages.accumulator.compute_at(product, t_run), knobs.tile, target.lanes),
+        vectors=c,
+        broadcasts=[t],
+        steps=[stages.channels.x],
+        unroll=knobs.unroll,
+    )
+
+
+def _tile_by_tile(
+    func: hl.Func, tile: Transform, channels: list[hl.Var], tail: hl.TailStrategy, target: Target
+) -> list[hl.Var]:
+    """Finish one vector of channels for a whole tile at a time. Return the loops."""
+    width, height = tile.size
+    func.split(x, x, x_in, width, tail).split(y, y, y_in, height, tail)
+    _half(tile, func.unroll(x_in).unroll(y_in), channels[1], c, target.lanes)
+    return [channels[0], x_in, y_in, *channels[1:], x, y]
+
+
+def _in_registers(transform: Transform, axis: hl.Var, lanes: int, tail: hl.TailStrategy) -> None:
+    """Transform one vector of channels for a whole grid at a time."""
+    whole = transform.whole.split(axis, vector, lane, lanes, tail).reorder(lane, a, b, vector)
+    whole.bound(a, 0, transform.size[0]).bound(b, 0, transform.size[1])
+    loops.unroll(whole.vectorize(lane).never_partition_all(), a, b)
+    _half(transform, whole, vector, axis, lanes)
+
+
+def _half(transform: Transform, host: hl.Func, level: hl.Var, axis: hl.Var, lanes: int) -> None:
+    half = transform.half.compute_at(host, level).bound(b, 0, transform.size[1])
+    half.reorder(axis, b, a).vectorize(axis, lanes, GUARD).never_partition_all()
+    loops.unroll(half, a, b)
+
+
+def _odd_lines(channels: int) -> int:
+    """Return a row of an odd number of cache lines, so that rows fall on all of a cache's sets."""
+    return round_up(channels, 16) | 16
+
+
+DEFINITION = Definition(winograd, nest, read)
+FILTERS = Definition(filters, filters_nest)
+WEIGHTS = Definition(weights, weights_nest, read_weights)

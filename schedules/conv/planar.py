@@ -1,0 +1,120 @@
+"""The knobs of direct convolution with vectors along a row, for plain data."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import Conv, MapPass
+from hlprims.problems.post import is_light
+from hlprims.problems.tensor import Digit, ceil_div, round_up
+from hlprims.schedules import cost, microkernel
+from hlprims.schedules.conv.direct import packed_filters
+from hlprims.schedules.knobs import MAX_UNROLL, TASKS, Knobs, Packings, check_at_most, even_part
+from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+
+@dataclass(frozen=True)
+class PlanarSchedule(Knobs):
+    """The transpose of `ConvSchedule`'s tile: inputs are the vectors, and weights are broadcast."""
+
+    is_general: ClassVar[bool] = False
+
+    vectors: int
+    """Vectors of outputs along ow in a tile."""
+    channels: int
+    """Output channels in a tile."""
+    unroll: int = 2
+    """Input channels per iteration of the inner loop."""
+    columns: int = 1
+    """Tiles along a row in a task."""
+    span: int = 1
+    """Tiles of channels in a task."""
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.channels, self.vectors)
+
+    def weight_layout(self) -> tuple[Digit, ...]:
+        """Lay (G, O, I, kd, kh, kw) out in the order in which the loops read it."""
+        kernel = map(Digit, (3, 4, 5))
+        return (
+            Digit(0),
+            Digit(1, step=self.channels),
+            *kernel,
+            Digit(2),
+            Digit(1, size=self.channels),
+        )
+
+    def packings(self, problem: MapPass, target: Target) -> Packings:
+        return packed_filters(problem, self.weight_layout(), target)
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.conv.nests import planar
+
+        return planar.DEFINITION
+
+    def check(self, problem: MapPass, target: Target) -> None:
+        self.tile.check(target, "channels")
+        check_at_most("unroll", self.unroll, MAX_UNROLL)
+
+    @classmethod
+    def unsupported_reason(cls, problem: MapPass) -> str | None:
+        if problem.layout != "plain" or problem.out_layout or problem.groups > 1:
+            return "with a PlanarSchedule needs plain data and one group"
+        if problem.phases > 1:
+            return "with a PlanarSchedule cannot go backward through a stride along a row"
+        return None
+
+    @classmethod
+    def is_preferred(cls, problem: MapPass, target: Target, constants: Collection[str]) -> bool:
+        """Whether the lanes that idle at the end of a row cost less than transposing in and out."""
+        conv = problem.forward
+        row = conv.window[-1]
+        if not is_light(problem.post) or (row.stride > 1 and row.kernel > 1):
+            return False
+        idle = round_up(row.out, cls.default(conv, target).vectors * target.lanes) / row.out - 1
+        # Moving a number takes about as long as three multiply-adds of a whole vector.
+        moves = 3 * target.lanes * (1 / conv.in_channels + 1 / conv.out_channels)
+        unaligned = 0.05 * (row.kernel > 1)
+        short = 0.1 * (row.out < 3 * target.lanes)
+        return idle + unaligned + short < moves / windows.taps(conv.window)
+
+    @classmethod
+    def default(cls, problem: MapPass, target: Target) -> Self:
+        conv = problem.forward
+        depth, height, row = conv.window
+        across, inputs = ceil_div(row.out, target.lanes), conv.in_channels
+
+        def time(knobs: Self) -> float:
+            # A panel too large for L1 streams from L2.
+            fetch = target.fetch_cost[0] * (knobs._panel_bytes(conv, target) > target.l1_bytes)
+            step = cost.step(knobs.tile, target, fetch) + fetch * knobs.vectors / 8
+            return (
+                step * ceil_div(across, knobs.vectors) * ceil_div(conv.out_channels, knobs.channels)
+            )
+
+        tiles = microkernel.fitting(target.conv.planar_tiles, target, is_long=problem.has_long_sums)
+        best = min((cls(t.vectors, t.broadcasts) for t in tiles if t.vectors <= across), key=time)
+
+        # Each task packs its own input, so the channels are cut only if pixels make too few tasks.
+        columns = ceil_div(across, best.vectors)
+        count = depth.out * height.out * columns
+        parts = min(ceil_div(TASKS, count), ceil_div(conv.out_channels, 256))
+        # Several tiles together write longer runs, if their input stays in L1.
+        together = min(target.l1_bytes // 2 // best._panel_bytes(conv, target), count // TASKS)
+        return replace(
+            best,
+            unroll=inputs if inputs < 8 else 1 if inputs % 4 else 4,
+            columns=even_part(columns, together),
+            span=ceil_div(ceil_div(conv.out_channels, best.channels), parts),
+        )
+
+    def _panel_bytes(self, conv: Conv, target: Target) -> int:
+        rows = conv.window[0].kernel * conv.window[1].kernel
+        return 4 * conv.in_channels * rows * self.vectors * target.lanes

@@ -1,0 +1,197 @@
+"""The knobs of the gradient for a convolution's weights."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.conv import ConvBackwardWeights
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
+from hlprims.problems.window import Axis
+from hlprims.schedules import cost, microkernel
+from hlprims.schedules.knobs import TASKS, Knobs, check_at_most, even_part
+from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+MAX_SPLITS = 256
+MAX_CHUNK = 1 << 16
+MAX_COPY = 1 << 24
+"""The numbers in a chunk's copy of the input."""
+CHUNK_PIXELS = 224
+"""Enough steps to hide the adding of a tile to the running sums, and few enough that the cache
+lines that they broadcast from stay in L1."""
+REUSE = 64
+"""The multiply-adds per number that hide its fetch from beyond L2. A copy, which runs beside
+nothing, needs four times as many to be hidden."""
+SPLIT_PIXELS = 512
+"""The pixels that repay a split's clearing, storing and merging of its copy of the weights."""
+
+
+@dataclass(frozen=True)
+class ChunkedTiles(Knobs):
+    """A register tile of weights, the task that holds such tiles, and the cuts in their sum."""
+
+    vectors: int
+    """Vectors of input channels in a tile."""
+    channels: int
+    """Output channels in a tile."""
+    inputs: int = 64
+    """Input channels in a task, which are rounded up to whole tiles."""
+    outputs: int = 64
+    """Likewise, output channels."""
+    columns: int = 64
+    """Outputs along ow in a chunk of the sum."""
+    rows: int = 4
+    images: int = 1
+    shares: int = 1
+    """Splits of the reduction over an image. Each is a task with its own copy of the weights."""
+    lots: int = 1
+    """Likewise, the most splits over the batch."""
+
+    @property
+    def direction(self) -> int:
+        """The step that puts a pair (input, output) in the order (vectors, broadcast)."""
+        return 1
+
+    def tile(self, target: Target) -> tuple[int, ...]:
+        """The input and the output channels in a tile."""
+        return (self.vectors * target.lanes, self.channels)[:: self.direction]
+
+    def steps(self, target: Target) -> list[int]:
+        """The least spans that are both whole tiles and whole vectors."""
+        return [math.lcm(side, target.lanes) for side in self.tile(target)]
+
+    def spans(self, conv: ConvBackwardWeights, target: Target) -> tuple[int, ...]:
+        """The input and the output channels in a task."""
+        asked = (min(self.inputs, conv.group_inputs), min(self.outputs, conv.group_outputs))
+        return tuple(map(round_up, asked, self.tile(target)))
+
+    def tasks(self, conv: ConvBackwardWeights) -> int:
+        across = ceil_div(conv.group_inputs, self.inputs)
+        return conv.groups * across * ceil_div(conv.group_outputs, self.outputs)
+
+    def register_tile(self, conv: ConvBackwardWeights) -> Tile:
+        return Tile(self.channels, self.vectors)
+
+    def cuts(self, height: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return a chunk's box and the most splits along each axis, for maps of this height."""
+        across, down = (1, self.shares) if height > self.rows else (self.shares, 1)
+        return (self.columns, self.rows, 1, self.images), (across, down, 1, self.lots)
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        self.register_tile(problem).check(target, "channels")
+        check_at_most("shares x lots", self.shares * self.lots, MAX_SPLITS)
+        check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_CHUNK)
+
+    @classmethod
+    def fitting(cls, target: Target) -> list[Self]:
+        tiles = microkernel.fitting(target.conv_weights.tiles, target)
+        return [cls(tile.vectors, tile.broadcasts) for tile in tiles]
+
+    def pixel_cost(self, conv: ConvBackwardWeights, target: Target) -> float:
+        """Estimate the time for one pixel and tap."""
+        tiles = map(ceil_div, (conv.group_inputs, conv.group_outputs), self.tile(target))
+        # Vectors of output channels are stored a number at a time.
+        scatter = 1.2 if self.direction < 0 else 1
+        return cost.step(self.register_tile(conv), target) * math.prod(tiles) * scatter
+
+    def with_chunks(self, height: int, width: int, pixels: int) -> Self:
+        columns = even_part(width, pixels)
+        rows, images = even_part(height, pixels // columns), max(pixels // (width * height), 1)
+        return replace(self, columns=columns, rows=rows, images=images)
+
+    def with_splits(self, conv: ConvBackwardWeights, height: int, width: int, pixels: int) -> Self:
+        """Where channels make too few tasks, split the sum, with at least `pixels` in a split."""
+        tasks = self.tasks(conv)
+        wanted = ceil_div(TASKS // 2, tasks) if tasks < TASKS // 4 else 1
+        chunks = (
+            ceil_div(height, self.rows) if height > self.rows else ceil_div(width, self.columns)
+        )
+        shares = min(wanted, chunks, ceil_div(width * height, pixels))
+        return replace(
+            self, shares=shares, lots=min(wanted // shares, ceil_div(conv.batch, self.images))
+        )
+
+
+@dataclass(frozen=True)
+class ConvWeightsSchedule(ChunkedTiles):
+    """The direct gradient's tiles, chunks and copies."""
+
+    swap: bool = False
+    """Whether the vectors are of output channels, and input channels are broadcast."""
+    whole_rows: bool = False
+    """Whether a tile spans the kernel's width. If not, it leaves out columns of padding."""
+    copy_input: bool = True
+    """Whether a task first copies its chunk of `x`, padded and with channels innermost."""
+    copy_errors: bool = True
+    """Likewise for the output gradient `dy`."""
+
+    @property
+    def direction(self) -> int:
+        return -1 if self.swap else 1
+
+    def register_tile(self, conv: ConvBackwardWeights) -> Tile:
+        return Tile(
+            self.channels * (conv.window[-1].kernel if self.whole_rows else 1), self.vectors
+        )
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.conv.nests import weights
+
+        return weights.DEFINITION
+
+    @classmethod
+    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        tiles = cls.fitting(target)
+        tiles += [replace(tile, swap=True) for tile in tiles]
+        return min(tiles, key=lambda t: t.pixel_cost(problem, target))._with_tasks(problem, target)
+
+    @classmethod
+    def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
+        """One vector of output channels, by the kernel's width, by a step of input channels."""
+        sums, width = 3 * target.conv_weights.source_inputs, problem.window[-1].kernel
+        whole_rows = width <= sums
+        step = 1 << (sums // (width if whole_rows else 1)).bit_length() - 1
+        step = min(step, target.source_block, problem.group_inputs)
+        return cls(1, step, swap=True, whole_rows=whole_rows)._with_tasks(problem, target)
+
+    def _with_tasks(self, conv: ConvBackwardWeights, target: Target) -> Self:
+        _, height, width = windows.out_shape(conv.window)
+        knobs = self.with_chunks(height, width, CHUNK_PIXELS)._with_spans(conv, target)
+        # A few outputs may have a vast window, whose copy would outgrow the input itself.
+        reach = math.prod(map(Axis.reach, conv.window, (1, knobs.rows, knobs.columns)))
+        if (images := MAX_COPY // (reach * knobs.spans(conv, target)[0])) < knobs.images:
+            knobs = replace(knobs, images=images or 1, copy_input=knobs.copy_input and images > 0)
+        return knobs.with_splits(conv, height, width, SPLIT_PIXELS)
+
+    def _with_spans(self, conv: ConvBackwardWeights, target: Target) -> Self:
+        """Halve a task's channels until its sums fit L2, and further if tasks are too few."""
+        taps, counts = windows.taps(conv.window), (conv.group_inputs, conv.group_outputs)
+        wide, narrow = counts[:: self.direction]
+        # Pixels that lie kilobytes apart fall on few of a cache's sets. Then a copy pays, if each
+        # number in it is used often enough.
+        apart, often = target.conv_weights.aliasing_channels, 32 * target.lanes
+        aliased = wide * conv.window[-1].stride >= apart and narrow * taps >= often
+        copy_wide = aliased or wide % target.lanes > 0 or conv.layout != "channels_last"
+        copy_narrow = conv.layout in CHANNEL_BLOCKS or (narrow >= 1024 and wide * taps >= often)
+        copies = (copy_wide, copy_narrow)[:: self.direction]
+        knobs = replace(self, copy_input=copies[0] or self.whole_rows, copy_errors=copies[1])
+
+        # Each side's numbers are used once for each tap and channel of the other side.
+        least = [ceil_div(REUSE * (4 if copy else 1), min(taps, 8)) for copy in copies[::-1]]
+        steps = self.steps(target)
+        spans = list(map(round_up, counts, steps))
+        # A batch comes from memory, so it is better split than read by several tasks.
+        lots = ceil_div(conv.batch, self.images)
+        while True:
+            knobs = replace(knobs, inputs=spans[0], outputs=spans[1])
+            large = 4 * taps * math.prod(map(min, spans, counts)) > target.l2_bytes // 2
+            # Output channels are halved first, which keeps the rows of dw long.
+            sides = [s for s in (1, 0) if spans[s] >= 2 * steps[s] and spans[s] > 1.5 * least[s]]
+            if not sides or not (large or knobs.tasks(conv) * lots < TASKS // 2):
+                return knobs
+            spans[sides[0]] = round_up(spans[sides[0]] // 2, steps[sides[0]])

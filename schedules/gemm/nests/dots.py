@@ -1,0 +1,75 @@
+"""The loop nest of a matrix product whose operands both run along K, such as matrix times vector.
+
+copy the shorter side, if it does not run along K
+parallel for each task
+    for each tile of the longer side, and of the shorter
+        for each vector along K: a multiply-add for each result, in registers
+        add up each result's lanes, in a fixed order
+    alpha, beta, post-ops and store
+"""
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.gemm import GemmStages, gemm, half, line, step, strip
+from hlprims.algorithms.panels import Paneled, paneled
+from hlprims.problems.gemm import Gemm
+from hlprims.schedules import loops
+from hlprims.schedules.definition import Definition
+from hlprims.schedules.gemm.dots import DotSchedule, long_and_short
+from hlprims.schedules.gemm.tiles import SHORT_SUM, full_lanes, sides_of
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+
+def read(inputs: Inputs, knobs: DotSchedule, problem: Gemm) -> Paneled:
+    is_tall = long_and_short(problem)[0].operand == "a"
+    return paneled(inputs, problem, (knobs.long, knobs.short)[:: 1 if is_tall else -1])
+
+
+def nest(
+    stages: GemmStages, outputs: list[Output], knobs: DotSchedule, problem: Gemm, target: Target
+) -> None:
+    (out,) = outputs
+    lane, block, long_tile, short_tile = hl.vars("lane block long_tile short_tile")
+    k, k_lane, lanes = stages.terms, hl.RVar("k_lane"), full_lanes(problem, target)
+    long_side, short_side = long_and_short(problem)
+    long, short = hl.Var(long_side.coordinate), hl.Var(short_side.coordinate)
+    down, across = (hl.Var(side.coordinate) for side in sides_of(problem))
+
+    out.func.split(long, block, long, knobs.long * knobs.tiles, GUARD)
+    out.func.split(across, across, lane, lanes, GUARD).vectorize(lane)
+    loops.parallelize(out.func, [lane, across, down], [block, *stages.batch])
+
+    sums = stages.sums.compute_at(out.func, loops.task).reorder_storage(across, down)
+    sums.align_bounds(long, knobs.long).align_bounds(short, knobs.short)
+    tile = sums.update().split(k.y, k.y, k_lane, lanes, GUARD).rfactor(k_lane, lane)
+    total = sums.update().atomic().vectorize(k_lane)
+    total.split(long, long_tile, long, knobs.long, ROUND_UP)
+    total.split(short, short_tile, short, knobs.short, ROUND_UP)
+    total.reorder(k_lane, short, long, short_tile, long_tile)
+    loops.unroll(total, short, long)
+
+    # A long sum is taken in blocks, and in blocks of those.
+    levels = [(tile.compute_at(sums, short_tile), k.y)]
+    for size in (SHORT_SUM * SHORT_SUM // 4, SHORT_SUM // 2) * problem.has_long_sums:
+        outer, blocks = levels.pop()[0], hl.RVar(f"k{size}")
+        inner = (
+            outer.update().split(k.y, blocks, k.y, size, GUARD).rfactor(blocks, hl.Var(f"b{size}"))
+        )
+        levels += [(outer, blocks), (inner.compute_at(outer, blocks), k.y)]
+    for func, along in levels:
+        func.reorder_storage(lane, short, long).reorder(lane, short, long)
+        func.bound_extent(long, knobs.long).bound_extent(short, knobs.short)
+        for stage in (func, func.update().reorder(lane, short, long, along)):
+            loops.unroll(stage.vectorize(lane), short, long)
+    update = levels[-1][0].update().reorder(k.x, lane, short, long, k.y)
+    if problem.pack > 1:
+        update.atomic().vectorize(k.x)
+
+    if short_side.dense:
+        copy = stages.strips[short_side.operand].compute_root()
+        copy.reorder_storage(half, step, line, strip).unroll(half).unroll(line)
+
+
+DEFINITION = Definition(gemm, nest, read)

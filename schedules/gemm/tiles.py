@@ -1,0 +1,363 @@
+"""The knobs of the matrix product."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems.checks import one_of
+from hlprims.problems.gemm import Gemm, dense_axis
+from hlprims.problems.problem import LONG_SUM
+from hlprims.problems.tensor import Digit, ceil_div, round_up
+from hlprims.schedules import cost, microkernel
+from hlprims.schedules.knobs import (
+    CACHE_LINE,
+    MAX_UNROLL,
+    TASKS,
+    Knobs,
+    Packings,
+    check_at_most,
+    even_part,
+)
+from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.reorder.knobs import packing
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+ORDERS = ("JIK", "IJK", "JKI", "IKJ", "KJI", "KIJ")
+MAX_PANELS_K = 64
+"""Each has a whole result of its own."""
+MAX_BLOCK = 1 << 20
+MAX_PANELS = 1 << 10
+"""Larger blocks and panel counts act like these, so that their products stay in 32 bits."""
+MAX_PACK_VECTORS = 3
+"""Halide gathers the packs of any further vector in a row, one number at a time."""
+SHORT_SUM = 256
+"""The terms that float32 adds up to within a few parts in a million, whatever they are."""
+SOURCE_BLOCK = 32
+PAGE = 4096
+WIDTH = 64
+"""Columns in a block. The other operand then arrives at about a byte a cycle, as memory can do."""
+TASK_STEPS = 8192
+"""The vector multiply-adds that make a task worth handing out: about two microseconds."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """M or N, with the knobs that cut it."""
+
+    letter: str
+    """"I" for M and "J" for N, as in an order."""
+    operand: str
+    size: int
+    static: bool
+    dense: bool
+    """Whether the operand's neighbours in memory lie along this side, and not along K."""
+    tile: int = 1
+    block: int = 1
+    """Whole tiles."""
+    panels: int = 1
+    copied: bool = False
+
+    @property
+    def coordinate(self) -> str:
+        return self.letter.lower()
+
+    def is_multiple_of(self, number: int) -> bool:
+        return self.static and self.size % number == 0
+
+
+def sides_of(problem: Gemm) -> tuple[Side, Side]:
+    """Return a tile's rows, and its columns: the side that is dense in the result."""
+
+    def side(letter: str, name: str, axis: int) -> Side:
+        y, operand = problem.y, getattr(problem, name)
+        static = y.label(axis % len(y.shape)) not in problem.dynamic
+        return Side(
+            letter,
+            name,
+            max(y.shape[axis], 1),
+            static,
+            dense_axis(operand, problem.dynamic) == axis,
+        )
+
+    m, n = side("I", "a", -2), side("J", "b", -1)
+    return (n, m) if dense_axis(problem.y, problem.dynamic) == -2 else (m, n)
+
+
+def full_lanes(problem: Gemm, target: Target) -> int:
+    return target.lanes * 4 // problem.y.numpy_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class GemmSchedule(Knobs):
+    """A register tile, and LIBXSMM's blocks, panels and work items around it."""
+
+    algorithm: ClassVar[str] = "gemm"
+
+    rows: int
+    """Numbers that a tile broadcasts: along M, or along N if the result is column-major."""
+    columns: int
+    """Numbers that a tile loads as vectors, along the other of the two."""
+    block_m: int = SOURCE_BLOCK
+    """LIBXSMM's bm. It is rounded up to whole tiles, as is the next."""
+    block_n: int = SOURCE_BLOCK
+    """bn."""
+    block_k: int = SOURCE_BLOCK
+    """bk."""
+    panels_m: int = 1
+    """b_m1: the panels into which the blocks along M are grouped."""
+    panels_n: int = 1
+    """b_n1."""
+    panels_k: int = 1
+    """b_k1. These are summed side by side, and then added up in order."""
+    k_blocks: int = 1
+    """b_k2: the blocks along K in a work item, for which a tile stays in its registers."""
+    order: str = "JIK"
+    """How a panel's work items nest, outermost first. I is along M, and J along N."""
+    copy_a: bool = False
+    """Whether a is copied into the order in which tiles read it. The side that is loaded as vectors
+    is copied by each work item, and the other before them all."""
+    copy_b: bool = False
+    unroll: int = 2
+    """Steps along K per iteration of the inner loop, as far as they divide its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("order", self.order, ORDERS)
+
+    def lanes(self, problem: Gemm, target: Target) -> int:
+        """The widest vectors that make up a row of the tile."""
+        return math.gcd(self.columns, full_lanes(problem, target))
+
+    def sides(self, problem: Gemm) -> tuple[Side, Side]:
+        def cut(side: Side, tile: int) -> Side:
+            block, panels, copied = {
+                "I": (self.block_m, self.panels_m, self.copy_a),
+                "J": (self.block_n, self.panels_n, self.copy_b and not self.packs_b(problem)),
+            }[side.letter]
+            block = round_up(min(block, side.size if side.static else MAX_BLOCK) or 1, tile)
+            return replace(
+                side, tile=tile, block=block, panels=min(panels, MAX_PANELS), copied=copied
+            )
+
+        rows, columns = sides_of(problem)
+        return cut(rows, self.rows), cut(columns, self.columns)
+
+    def k_block(self, problem: Gemm) -> int:
+        """K is cut only between the blocks of its storage, and between packs."""
+        unit = math.lcm(problem.block_k or 1, problem.pack)
+        return round_up(min(self.block_k, MAX_BLOCK), unit)
+
+    def depth(self, problem: Gemm) -> int:
+        """The terms in a work item."""
+        block = self.k_block(problem)
+        return block * min(self.k_blocks, ceil_div(MAX_BLOCK, block))
+
+    def takes_all_of_k(self, problem: Gemm) -> bool:
+        """Whether a panel is only one work item deep."""
+        return "k" not in problem.dynamic and self.depth(problem) * self.panels_k >= problem.k
+
+    def packs_b(self, problem: Gemm) -> bool:
+        return problem.constant_b and problem.b.nbytes > 0
+
+    def b_layout(self, problem: Gemm) -> tuple[Digit, ...]:
+        """Lay a constant b out in the order in which the tiles read it."""
+        *stack, k, n = range(len(problem.b.shape))
+        width, pack = self.widths(problem)[1], problem.pack
+        panels = (Digit(n, step=width), Digit(k, step=pack), Digit(n, size=width))
+        return (*map(Digit, stack), *panels, *[Digit(k, size=pack)] * (pack > 1))
+
+    def widths(self, problem: Gemm) -> tuple[int, int]:
+        """The lines in a panel of a, and in one of b."""
+        is_by_rows = sides_of(problem)[0].operand == "a"
+        return (self.rows, self.columns) if is_by_rows else (self.columns, self.rows)
+
+    def tile(self, problem: Gemm, target: Target) -> Tile:
+        return Tile(self.rows, self.columns // self.lanes(problem, target), problem.pack)
+
+    def packings(self, problem: Gemm, target: Target) -> Packings:
+        packs = self.packs_b(problem)
+        return {"b": packing(problem.b, self.b_layout(problem), target)} if packs else {}
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.gemm.nests import tiles
+
+        return tiles.DEFINITION
+
+    def check(self, problem: Gemm, target: Target) -> None:
+        self.tile(problem, target).check(target, "rows")
+        check_at_most("unroll", self.unroll, MAX_UNROLL)
+        check_at_most("panels_k", self.panels_k, MAX_PANELS_K)
+
+    @classmethod
+    def default(cls, problem: Gemm, target: Target) -> Self:
+        tile = cls._best_tile(problem, target, *(side.size for side in sides_of(problem)))
+        knobs = replace(tile, block_k=max(problem.k, 1))
+        if problem.block_k:
+            knobs = knobs._for_blocks(problem, target, problem.block_k)
+        elif knobs._streams(problem, target):
+            knobs = knobs._streamed(problem, target)
+        else:
+            knobs = knobs._cached(problem, target)
+        return knobs._for_long_sums(problem) if problem.has_long_sums else knobs
+
+    @classmethod
+    def source(cls, problem: Gemm, target: Target) -> Self:
+        """Blocks of 32, or those of the storage, in order JIK. A work item is one block deep."""
+        stored = [side.size for side in sides_of(problem)]
+        rows, columns = (size if problem.block_k else min(size, SOURCE_BLOCK) for size in stored)
+        tile = cls._best_tile(problem, target, rows, columns)
+        return replace(tile, block_k=problem.block_k or SOURCE_BLOCK)._with_sides(
+            problem, block=(rows, columns), copied=tile._must_copy(problem)
+        )
+
+    @classmethod
+    def _best_tile(cls, problem: Gemm, target: Target, height: int, width: int) -> Self:
+        """Return the tile that covers this many rows and columns in the least time."""
+        full, branches = full_lanes(problem, target), 1 if sides_of(problem)[0].static else 1.25
+        candidates = [
+            cls(tile.broadcasts, tile.vectors * lanes)
+            for lanes in (full, full // 2, full // 4)
+            if lanes * problem.y.numpy_dtype.itemsize >= 16
+            for tile in microkernel.fitting(target.gemm.tiles, target, problem.pack)
+            if tile.broadcasts <= height and (problem.pack == 1 or tile.vectors <= MAX_PACK_VECTORS)
+        ]
+
+        def time(knobs: Self) -> float:
+            # A last tile leaves out the rows that it lacks, by branching if their count may vary.
+            column = cost.sweep(knobs.tile(problem, target), height, target, tail=branches)
+            if problem.block_k:
+                # Blocks are read in place: part of a vector is gathered, and part of a row skips.
+                is_gathered = width % knobs.lanes(problem, target)
+                column *= 2 if is_gathered else 1.03 if knobs.columns < width else 1
+            return column * ceil_div(width, knobs.columns)
+
+        # Unrolled, LLVM would keep many products in flight, each in a spare register.
+        unroll = 1 if target.spare_registers(problem.pack) else target.gemm.unroll
+        return replace(min(candidates, key=time), unroll=unroll)
+
+    def _with_sides(self, problem: Gemm, **pairs: tuple[Any, Any]) -> Self:
+        """Set knobs that are given for a tile's rows and columns, whichever of them is M."""
+        names = {
+            "block": ("block_m", "block_n"),
+            "panels": ("panels_m", "panels_n"),
+            "copied": ("copy_a", "copy_b"),
+        }
+        turn = 1 if sides_of(problem)[0].letter == "I" else -1
+        knobs = (zip(names[kind], pair[::turn], strict=True) for kind, pair in pairs.items())
+        return replace(self, **{name: value for pair in knobs for name, value in pair})
+
+    def _must_copy(self, problem: Gemm) -> tuple[bool, bool]:
+        """Whether the rows, and the columns, lie so that a tile would have to gather them."""
+        rows, columns = sides_of(problem)
+        if problem.pack > 1:
+            odd = "k" in problem.dynamic or (problem.block_k or problem.k) % 2 == 1
+            return rows.dense or odd, True
+        return False, not columns.dense and columns.size > 1
+
+    def _streams(self, problem: Gemm, target: Target) -> bool:
+        """Whether so few rows share a wide operand that a copy of it would not pay."""
+        rows, columns = self.sides(problem)
+        if problem.constant_b or self._must_copy(problem)[1] or columns.size <= 2 * self.columns:
+            return False
+        size = problem.a.numpy_dtype.itemsize
+        # Read in place, a tile takes a short run from each of many rows. Longer runs cost less.
+        few = 128 if self.columns * size >= 4 * CACHE_LINE else 32
+        return rows.size <= few and columns.size * problem.k * size > target.l2_bytes // 8
+
+    def _streamed(self, problem: Gemm, target: Target) -> Self:
+        """Sweep along a few rows of the wide operand at a time, which the prefetcher can follow."""
+        rows, columns = self.sides(problem)
+        size = problem.y.numpy_dtype.itemsize
+        # With more rows, arithmetic hides more of the wait for memory, but the sums grow.
+        depth, run = (16, 4 * PAGE) if rows.size < 4 else (32, PAGE)
+        if rows.size > 32:
+            # Rows that are whole pages apart compete for a few sets of the cache.
+            depth, run = 128 if columns.size * size % PAGE else 64, PAGE // 4
+        width = even_part(columns.size, run // size)
+        tasks = ceil_div(self._tasks(problem, target) // 2, ceil_div(columns.size, width))
+        panels = _power_of_two(min(tasks, problem.k // (8 * depth)))
+        knobs = replace(self, block_k=depth, panels_k=panels)
+        if rows.size == 1:
+            # Tiles this shallow overlap in time, and a narrow one wastes least at the edge.
+            knobs = replace(knobs, columns=min(self.columns, 2 * CACHE_LINE // size))
+        return knobs._with_sides(problem, block=(128, width))
+
+    def _cached(self, problem: Gemm, target: Target) -> Self:
+        """Keep a block of the vector operand in L2, and pass the other's rows by it."""
+        rows, columns = self.sides(problem)
+        k, room = max(problem.k, 1), target.l2_bytes // 2 // problem.a.numpy_dtype.itemsize
+        copy_rows, copy_columns = self._must_copy(problem)
+        copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // 8
+        # An operand that is narrow or small is as good in place, unless a row ends within a vector.
+        near = columns.size <= self.columns or columns.size * k <= room // 2
+        whole_vectors = columns.is_multiple_of(self.lanes(problem, target))
+        copy_columns |= not (near and whole_vectors) and rows.size > self.rows
+
+        # The rows are read once for each block, which must be wide enough to hide that.
+        width, band = WIDTH, 1024
+        if k <= 128 and problem.y.nbytes > 4 * target.l2_bytes:
+            # With sums this short it is the stores that wait, so write a page at a time.
+            width, band = min(PAGE // problem.y.numpy_dtype.itemsize, room // k), 256
+        width = max(round(min(width, columns.size) / self.columns), 1) * self.columns
+        bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
+        # Where the result is small and K is long, the tasks that are missing come from K.
+        deep = not problem.constant_b and k >= 4 * max(rows.size, columns.size)
+        panels = _power_of_two(min(bands, k // 512)) if deep else 1
+        bands //= panels
+        if copy_columns and not self.packs_b(problem):
+            # Each band makes its own copy.
+            alone = columns.size <= width and panels == 1
+            bands = min(bands, max(rows.size // band, 1 + alone))
+        height = min(ceil_div(rows.size, bands), 2048)
+        depth = round_up(even_part(ceil_div(k, panels), room // width), 4)
+        knobs = replace(
+            self, block_k=depth, panels_k=panels, order=f"{columns.letter}{rows.letter}K"
+        )
+        return knobs._with_sides(problem, block=(height, width), copied=(copy_rows, copy_columns))
+
+    def _for_blocks(self, problem: Gemm, target: Target, block_k: int) -> Self:
+        """A work item is a block of the result, and all of K if its operands then stay in L2."""
+        rows, columns = self.sides(problem)
+        size, k = problem.a.numpy_dtype.itemsize, max(problem.k, 1)
+        knobs = replace(self, block_k=block_k, k_blocks=ceil_div(k, block_k))._with_sides(
+            problem, block=(rows.size, columns.size), copied=self._must_copy(problem)
+        )
+        if (rows.size + columns.size) * k * size <= target.l2_bytes // 4:
+            return knobs
+        # Otherwise a run of b's blocks stays in cache, while a's pass by it.
+        order, depth, group = "JKI", max(target.l1_bytes // size // columns.size, 128), 1
+        if problem.a.nbytes > 8 * target.l2_bytes:
+            # From that far away, each of a's blocks must serve several of b's.
+            order, depth = "KIJ", PAGE // 2 // size
+            group = max(target.l2_bytes // 4 // (rows.size * depth * size), 1)
+        panels_n = ceil_div(max(problem.y.shape[0], 1), group)
+        return replace(
+            knobs,
+            order=order,
+            k_blocks=ceil_div(depth, block_k),
+            panels_m=ceil_div(TASKS, panels_n),
+            panels_n=panels_n if order == "KIJ" else 1,
+        )
+
+    def _for_long_sums(self, problem: Gemm) -> Self:
+        """Add up in three short stages: terms in registers, then work items, then panels."""
+        block = problem.block_k or SHORT_SUM
+        # The panels' results together are no larger than the operands.
+        operands = max(problem.k, LONG_SUM) // min(side.size for side in sides_of(problem))
+        panels = _power_of_two(min(operands, MAX_PANELS_K))
+        return replace(self, block_k=block, k_blocks=ceil_div(SHORT_SUM, block), panels_k=panels)
+
+    def _tasks(self, problem: Gemm, target: Target) -> int:
+        """Return how many tasks one matrix of the stack should make."""
+        steps = problem.flops // 2 // full_lanes(problem, target)
+        matrices = math.prod(problem.y.shape[:-2]) or 1
+        return ceil_div(max(min(TASKS, steps // TASK_STEPS), 1), matrices)
+
+
+def _power_of_two(most: int) -> int:
+    """Return a count of tasks that the usual numbers of threads share evenly."""
+    return 1 << max(most.bit_length() - 1, 0)

@@ -1,0 +1,95 @@
+"""What the knobs of every schedule have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+
+from hlprims.problems.checks import whole
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import ceil_div
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+TASKS = 16
+"""How many tasks an image is cut into, where it has the work for them. A rule never asks how many
+threads there are, so that one kernel, with one result, serves them all."""
+TASK_STEPS = 4096
+"""The vector multiply-adds that make a task worth handing out: about a microsecond."""
+CACHE_LINE = 64
+MAX_UNROLL = 16
+
+Packings: TypeAlias = "dict[str, tuple[Problem, Knobs]]"
+
+
+@dataclass(frozen=True)
+class Knobs(ABC):
+    """A plain record of positive ints and bools. Each method gets a canonical problem."""
+
+    algorithm: ClassVar[str] = "direct"
+    """What `algorithm=` calls it."""
+    is_general: ClassVar[bool] = True
+    """Whether it is good for every problem that it supports. If not, `is_preferred` says when."""
+
+    def __post_init__(self) -> None:
+        for knob in fields(self):
+            value = getattr(self, knob.name)
+            if knob.type is int:
+                object.__setattr__(self, knob.name, whole(knob.name, value, 1))
+            elif knob.type is bool and not isinstance(value, bool):
+                raise TypeError(f"{knob.name} must be True or False, not {value!r}")
+
+    @classmethod
+    @abstractmethod
+    def default(cls, problem: Any, target: Target) -> Self:
+        """Choose from the problem, the registers and the caches."""
+
+    @classmethod
+    def source(cls, problem: Any, target: Target) -> Self:
+        """Return the blocking of the kernel that this primitive re-expresses."""
+        raise ValueError(f'{cls.__name__} has no source kernel; leave out schedule="source"')
+
+    @classmethod
+    @abstractmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        """Return the algorithm and the loop nest. Only this may import Halide."""
+
+    @classmethod
+    def unsupported_reason(cls, problem: Any) -> str | None:
+        return None
+
+    @classmethod
+    def is_preferred(cls, problem: Any, target: Target, constants: Collection[str]) -> bool:
+        """Tell whether it beats the schedules that come after it, given the constant inputs."""
+        return True
+
+    def check(self, problem: Any, target: Target) -> None:  # noqa: B027
+        """Refuse knobs that cannot work, naming the limit that they break."""
+
+    def packings(self, problem: Any, target: Target) -> Packings:
+        """Return the kernels that prepare some of the inputs. A constant is prepared only once."""
+        return {}
+
+
+def check_registers(tile: str, needed: int, target: Target) -> None:
+    if needed > target.registers:
+        raise ValueError(
+            f"a tile of {tile} needs {needed} vector registers, but {target.name} has "
+            f"{target.registers}"
+        )
+
+
+def check_at_most(name: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise ValueError(f"{name} must be at most {limit}, not {value}")
+
+
+def even_part(total: int, most: int) -> int:
+    """Return the size of the fewest parts, none above `most`, that share `total` about evenly."""
+    return ceil_div(total, ceil_div(total, max(most, 1)))
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return next(d for d in range(max(min(number, most), 1), 0, -1) if number % d == 0)

@@ -1,1 +1,0 @@
-"""The numbers that shape each loop nest, their limits, and the rules that choose them."""

@@ -1,0 +1,103 @@
+"""The micro-kernel: a tile of sums that stays in registers while a reduction runs.
+
+At each step a few vectors are loaded, a few numbers are broadcast, and their outer product is added
+to the tile. Direct convolution, its gradients, Winograd's products and GEMM differ only in which
+axis is which.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hlprims.schedules.knobs import check_registers
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    import halide as hl
+
+
+@dataclass(frozen=True)
+class Tile:
+    broadcasts: int
+    vectors: int
+    pack: int = 1
+    """The products that one instruction adds into a lane: 1 for float32, and 2 for int16."""
+    is_long: bool = False
+    """Whether the sums are float64, in two registers each."""
+
+    def registers(self, target: Target) -> int:
+        """Count the sums, the shorter side of the outer product, and one value of the longer."""
+        sums = self.broadcasts * self.vectors
+        held = sums + min(self.broadcasts, self.vectors) + 1
+        return held + target.spare_registers(self.pack) + (sums + 2) * self.is_long
+
+    def check(self, target: Target, broadcasts: str, vectors: str = "vectors") -> None:
+        """Refuse a tile whose operands cannot fit. It may do without the spare registers."""
+        needed = self.registers(target) - target.spare_registers(self.pack)
+        check_registers(
+            f"{self.broadcasts} {broadcasts} by {self.vectors} {vectors}", needed, target
+        )
+
+
+def fitting(
+    largest: Iterable[tuple[int, int]], target: Target, pack: int = 1, is_long: bool = False
+) -> list[Tile]:
+    """Return the target's tiles for a primitive, and those with fewer broadcasts, that fit."""
+    tiles = (
+        Tile(broadcasts, vectors, pack, is_long)
+        for most, vectors in largest
+        for broadcasts in range(1, most + 1)
+    )
+    return [tile for tile in tiles if tile.registers(target) <= target.registers]
+
+
+def schedule(
+    sums: "hl.Func",
+    tile: Tile,
+    lanes: int,
+    *,
+    vectors: "hl.Var",
+    broadcasts: Sequence["hl.Var"],
+    steps: Sequence["hl.RVar"],
+    unroll: int = 1,
+    pack: "hl.RVar | None" = None,
+    passes: int = 1,
+    ragged: bool = False,
+) -> None:
+    """Keep `sums`, which is computed a tile at a time, in registers.
+
+    `vectors` and `broadcasts` are its axes, and `steps` the loops of its reduction, innermost
+    first. The first is unrolled `unroll` times. With several `passes`, interleaved tiles each run
+    the whole reduction in turn. A `ragged` tile may have fewer broadcasts than it has room for.
+    """
+    import halide as hl
+
+    lane, vector, turn, row = hl.vars("lane vector pass row")
+    first, *others = broadcasts
+    sums.reorder_storage(vectors, first).bound_extent(vectors, tile.vectors * passes * lanes)
+    update = sums.update()
+    for stage in (sums, update):
+        stage.split(vectors, vector, lane, lanes).split(vector, vector, turn, passes)
+        if ragged:
+            stage.split(first, first, row, tile.broadcasts, hl.TailStrategy.GuardWithIf)
+        else:
+            stage.rename(first, row)
+        stage.vectorize(lane).never_partition_all()
+        for loop in (turn, vector, row, *others):
+            stage.unroll(loop)
+    if ragged:
+        sums.bound_storage(first, tile.broadcasts)
+    elif not others:
+        sums.bound_extent(first, tile.broadcasts)
+    sums.reorder(lane, turn, vector, row)
+
+    unrolled = hl.RVar("unrolled")
+    update.split(steps[0], steps[0], unrolled, unroll, hl.TailStrategy.GuardWithIf).unroll(unrolled)
+    # The inner side of the outer product is the one that stays in registers.
+    is_tall = tile.vectors <= tile.broadcasts
+    product = [vector, row, *others] if is_tall else [row, *others, vector]
+    inside, outside = [] if pack is None else [pack], [first] * ragged
+    update.reorder(*inside, lane, *product, unrolled, *steps, turn, *outside)
+    if tile.pack > 1:
+        # Halide turns a sum that is vectorised within the lanes into a dot product.
+        update.atomic().vectorize(pack)

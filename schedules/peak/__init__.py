@@ -1,0 +1,1 @@
+"""The schedule that measures a core's peak."""

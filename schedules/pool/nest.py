@@ -1,0 +1,169 @@
+"""The loop nest of pooling, for every pass, target and layout.
+
+    parallel for each task: a box of the result by a span of channels
+        for each plane and row
+            if windows overlap, reduce the input rows that are new across, into a ring of rows
+            for each tile of pixels, and tile of channels
+                pixels x vectors results, in registers
+
+Three dimensions add a ring of planes, which are reduced across and down.
+"""
+
+from collections.abc import Sequence
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.pool import (
+    PoolStages,
+    avg_pool,
+    avg_pool_backward,
+    max_pool,
+    max_pool_backward,
+)
+from hlprims.algorithms.separable import Fold, Pooled, pooled
+from hlprims.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div
+from hlprims.schedules import loops
+from hlprims.schedules.definition import AnyDefinition, Definition
+from hlprims.schedules.knobs import TASKS
+from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output
+from hlprims.schedules.pool.knobs import PoolSchedule, ring_size
+from hlprims.schedules.targets import Target
+
+lane, vector, pixel, x_tile = hl.vars("lane vector pixel x_tile")
+c_tile, sheet, c_span = hl.vars("c_tile sheet c_span")
+TILE = (lane, vector, pixel)
+
+
+def read(inputs: Inputs, knobs: PoolSchedule, pool: Pool) -> Pooled:
+    return pooled(inputs, pool, knobs.group)
+
+
+def nest(
+    stages: PoolStages, outputs: list[Output], knobs: PoolSchedule, pool: Pool, target: Target
+) -> None:
+    lanes = knobs.lanes(pool, target)
+    for out in outputs:
+        _write(out, knobs, pool, target)
+    host = outputs[0].func
+    site = hl.LoopLevel(host, c_tile)
+    *earlier, last = stages.folds
+    if len(outputs) > 1:
+        # The values and the indices come from one search.
+        outputs[1].func.compute_with(host, c_tile)
+        _in_registers(last.func.compute_at(site), knobs, lanes)
+    site = _accumulate(last, site, knobs, lanes)
+    if last.accumulator and last.groups and knobs.unrolls_rows(pool):
+        last.accumulator.update().unroll(last.groups.y)
+
+    ring = hl.LoopLevel(host, sheet)
+    for fold, axis, loop in zip(earlier[::-1], pool.window, (z, y), strict=False):
+        if size := knobs.rings and ring_size(pool, axis):
+            func = fold.func.store_at(ring).compute_at(host, loop).fold_storage(loop, size)
+            _fill_ring(func, knobs, pool, target)
+            ring, host, site = hl.LoopLevel(func, loop), func, hl.LoopLevel(func, c_tile)
+        site = _accumulate(fold, site, knobs, lanes)
+
+
+def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None:
+    func, lanes = out.func.never_partition_all(), knobs.lanes(pool, target)
+    if out.channel_block:
+        func.split(c, c, lane, lanes).split(c, c_tile, vector, knobs.vectors)
+        func.split(out.digits[c.name()][1], c_span, sheet, knobs.span, GUARD)
+    else:
+        # The last span overlaps the one before, so that every vector is whole.
+        step = knobs.vectors * (1 if knobs.along_rows else lanes)
+        func.split(c, c_span, c, knobs.span * step, SHIFT)
+        func.split(c, sheet, c, knobs.sheet(pool, target)).split(c, c_tile, vector, step)
+        if not knobs.along_rows:
+            func.split(vector, vector, lane, lanes)
+    _split_row(func, knobs, lanes)
+
+    turns = {c_span.name(): knobs.spans(pool, target)}
+    bands = []
+    for loop, size, extent, label in zip(
+        (x_tile, y, z),
+        (knobs.columns, knobs.rows, knobs.planes),
+        knobs.box(pool, target),
+        out.tensor.labels[::-1],
+        strict=False,
+    ):
+        for band in loops.split_band(func, loop, size, None if label in pool.dynamic else extent):
+            turns[band.name()] = ceil_div(extent, size)
+            bands.append(band)
+    inner = [*TILE, c_tile, x_tile, y, z, sheet]
+    outer = [c_span, *bands] if pool.layout == "channels_last" else [*bands, c_span]
+    if len(pool.outputs) == 1:
+        loops.parallelize(func, inner, [*outer, n])
+    else:
+        # Halide cannot bound what two outputs share under a fused loop, so the longest has to do.
+        *rest, longest = sorted(outer, key=lambda loop: turns[loop.name()])
+        both = [n, longest] if turns[longest.name()] >= TASKS // 2 else [longest, n]
+        func.reorder(*inner, *rest, *both).parallel(longest).parallel(n)
+    _separate_ends(_vectorize(func), knobs, pool)
+
+
+def _fill_ring(func: hl.Func, knobs: PoolSchedule, pool: Pool, target: Target) -> None:
+    # This is the whole axis. Shifting inwards shows Halide that no channel past it is read. A last
+    # block may have fewer channels than it has room for, and must be filled from its start.
+    lanes, short = knobs.lanes(pool, target), pool.channels % CHANNEL_BLOCKS.get(pool.layout, 1)
+    tail = ROUND_UP if short else SHIFT
+    func.split(c, sheet, c, knobs.sheet(pool, target), tail).never_partition_all()
+    if not knobs.along_rows:
+        func.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes)
+    func.split(c, c_tile, vector, knobs.vectors)
+    _split_row(func, knobs, lanes)
+    _vectorize(func.reorder(*TILE, c_tile, x_tile, y, z, sheet))
+    _separate_ends(func, knobs, pool)
+
+
+def _separate_ends(func: hl.Func, knobs: PoolSchedule, pool: Pool) -> None:
+    # Halide fails to partition a loop whose vectors of positions are divided by a dilation.
+    if not (knobs.along_rows and pool.window[-1].dilation > 1):
+        func.partition(x_tile, hl.Partition.Auto)
+
+
+def _accumulate(fold: Fold, site: hl.LoopLevel, knobs: PoolSchedule, lanes: int) -> hl.LoopLevel:
+    """Keep a tile in registers while looping over taps. Return where those taps are read."""
+    if fold.accumulator is None or fold.groups is None:
+        return site
+    taps = loops.axes_of(fold.groups)
+    _in_registers(fold.accumulator.compute_at(site), knobs, lanes, taps)
+    return hl.LoopLevel(fold.accumulator, taps[0])
+
+
+def _in_registers(
+    func: hl.Func, knobs: PoolSchedule, lanes: int, taps: Sequence[hl.RVar] = ()
+) -> None:
+    if knobs.along_rows:
+        func.bound_storage(x, knobs.pixels * lanes).bound_extent(c, knobs.vectors)
+    else:
+        func.reorder_storage(c, x, y, z, n)
+        func.bound_storage(x, knobs.pixels).bound_extent(c, knobs.vectors * lanes)
+    for stage, inner in [(func, ())] + ([(func.update(), taps)] if taps else []):
+        if knobs.along_rows:
+            stage.rename(c, vector)
+        else:
+            stage.split(c, vector, lane, lanes)
+        _split_row(stage, knobs, lanes)
+        _vectorize(stage.reorder(*TILE, *inner, x_tile)).never_partition_all()
+
+
+def _split_row(stage: hl.Func | hl.Stage, knobs: PoolSchedule, lanes: int) -> None:
+    stage.split(x, x_tile, pixel, knobs.pixels * (lanes if knobs.along_rows else 1), GUARD)
+    if knobs.along_rows:
+        # A vector's cells are `pixels` apart, so that backward they meet the stride alike.
+        stage.split(pixel, lane, pixel, knobs.pixels)
+
+
+def _vectorize(stage: hl.Func | hl.Stage) -> hl.Func | hl.Stage:
+    return stage.vectorize(lane).unroll(vector).unroll(pixel)
+
+
+DEFINITIONS: dict[type[Pool], AnyDefinition] = {
+    MaxPool: Definition(max_pool, nest, read),
+    MaxPoolBackward: Definition(max_pool_backward, nest, read),
+    AvgPool: Definition(avg_pool, nest, read),
+    AvgPoolBackward: Definition(avg_pool_backward, nest, read),
+}

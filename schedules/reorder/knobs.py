@@ -1,0 +1,47 @@
+"""The knobs of a change of storage."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems.reorder import Copy
+from hlprims.problems.tensor import Layout, Tensor
+from hlprims.schedules.knobs import CACHE_LINE, Knobs, check_at_most
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+
+@dataclass(frozen=True)
+class CopySchedule(Knobs):
+    algorithm: ClassVar[str] = "copy"
+
+    run: int = 16
+    """How far to follow the source's innermost axis, where it is not the result's."""
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.reorder import nest
+
+        return nest.DEFINITION
+
+    @classmethod
+    def default(cls, problem: Copy, target: Target) -> Self:
+        # Read two whole cache lines of the source before moving on.
+        return cls(run=2 * CACHE_LINE // problem.source.numpy_dtype.itemsize)
+
+    @classmethod
+    def source(cls, problem: Copy, target: Target) -> Self:
+        return cls.default(problem, target)
+
+    def check(self, problem: Copy, target: Target) -> None:
+        check_at_most("run", self.run, 1 << 16)
+
+
+def packing(
+    source: Tensor, layout: Layout, target: Target, dynamic: tuple[str, ...] = ()
+) -> tuple[Copy, CopySchedule]:
+    """Return the kernel that copies an input into a layout of another kernel's own."""
+    labels = tuple(source.label(axis) or f"axis{axis}" for axis in range(len(source.shape)))
+    problem = Copy(replace(source, labels=labels), layout, dynamic=dynamic)
+    return problem, CopySchedule.default(problem, target)

@@ -1,0 +1,279 @@
+"""Users' arrays: taking them in, reading their layout, and making new ones."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.engine import foreign
+from hlprims.problems.checks import MAX_EXTENT, whole
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ceil_div
+from hlprims.runtime import _native
+
+CACHE_LINE = 64
+
+
+class Blocked:
+    """Maps stored as `[N][ceil(C / B)][*spatial][B]`, for a block B of 8 or 16 channels.
+
+    `hp.reorder` makes one from any array, and `np.asarray` turns it back. The constructor wraps
+    existing storage without a copy; its lanes past `channels` must be zero.
+    """
+
+    __slots__ = ("_data", "_shape")
+
+    def __init__(self, data: Any, channels: int) -> None:
+        data = _as_ndarray("data", data)
+        if not 4 <= data.ndim <= 6 or data.shape[-1] not in CHANNEL_BLOCKS.values():
+            raise ValueError(
+                f"data must have shape (N, blocks, *spatial, 8 or 16), not {data.shape}"
+            )
+        channels = whole("channels", channels, 0)
+        if ceil_div(channels, data.shape[-1]) != data.shape[1]:
+            raise ValueError(
+                f"{channels} channels do not fill {data.shape[1]} blocks of {data.shape[-1]}"
+            )
+        self._data: NDArray[Any] = data
+        self._shape: tuple[int, ...] = (data.shape[0], channels, *data.shape[2:-1])
+
+    @property
+    def data(self) -> NDArray[Any]:
+        """The storage itself."""
+        return self._data
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The logical shape, `(N, C, *spatial)`."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._data.dtype
+
+    @property
+    def layout(self) -> str:
+        return f"blocked{self._data.shape[-1]}"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("blocked data cannot become a plain array without a copy")
+        plain = np.empty(self._shape, dtype or self.dtype)
+        for channels, lanes in self._lanes():
+            plain[:, channels] = lanes
+        return plain
+
+    def __repr__(self) -> str:
+        return f"Blocked(shape={self._shape}, dtype={self.dtype}, layout={self.layout!r})"
+
+    def _lanes(self) -> list[tuple[slice, NDArray[Any]]]:
+        """Pair the channels that share a lane with a view of their storage."""
+        block, count = self._data.shape[-1], self._shape[1]
+        return [
+            (slice(lane, None, block), self._data[:, : ceil_div(count - lane, block), ..., lane])
+            for lane in range(min(block, count))
+        ]
+
+
+Array: TypeAlias = NDArray[Any] | Blocked
+
+
+class Constant:
+    """An argument of `hp.plan` that is the same at every call. Make one with `hp.constant`."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+
+def constant(array: Any) -> Constant:
+    """Mark an argument of `hp.plan` as fixed, so that it is packed only once. It is copied now."""
+    array = as_array("a constant", array)
+    if isinstance(array, Blocked):
+        return Constant(Blocked(array.data.copy(), array.shape[1]))
+    return Constant(array.copy(order="K"))
+
+
+def as_array(name: str, value: Any) -> Array:
+    """View anything that has the array, buffer or DLPack protocol."""
+    if type(value) is np.ndarray or isinstance(value, Blocked):
+        return value
+    return value.array if isinstance(value, Constant) else _as_ndarray(name, value)
+
+
+def as_writable(name: str, value: Any) -> Array:
+    array = as_array(name, value)
+    data = storage_of(array)
+    # Whatever is not memory, such as a data set in a file, gives a new copy each time it is viewed.
+    is_copy = array is not value and data.size and not same_cells(array, as_array(name, value))
+    if is_copy or isinstance(value, list | tuple | Constant):
+        raise TypeError(
+            f"{name} must be memory to write to, and this {type(value).__name__} gives only a copy"
+        )
+    if not data.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    if _overlaps_itself(data):
+        raise ValueError(f"{name} has elements that share their memory, as in a broadcast")
+    return array
+
+
+def _overlaps_itself(data: NDArray[Any]) -> bool:
+    """Two elements first differ along some axis, and can be shifted to lie at its start."""
+    if data.flags.forc:
+        return False
+    parts = (data[(0,) * axis] for axis in range(data.ndim))
+    return any(overlap(part[:1], part[1:]) for part in parts)
+
+
+def _as_ndarray(name: str, value: Any) -> NDArray[Any]:
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise TypeError(f"{name} has masked elements; give them a value with .filled()")
+    try:
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = foreign.from_dlpack(value) if is_foreign else np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} cannot be viewed as an array on the CPU: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array of numbers, not {type(value).__name__}")
+    return array
+
+
+def dtype_of(name: str, array: Array, allowed: Sequence[str]) -> str:
+    """Return the array's type, if it is one of these."""
+    found = _dtype_name(array.dtype)
+    if found not in allowed:
+        cast = "ml_dtypes.bfloat16" if allowed[0] == "bfloat16" else f"np.{allowed[0]}"
+        raise TypeError(
+            f"{name} is {found}, but must be {' or '.join(allowed)}; cast it with .astype({cast})"
+        )
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy takes microseconds to work out
+
+
+def layout_of(array: Array) -> str:
+    """Return the layout of a batch of maps, or the nearest one if it has gaps."""
+    if isinstance(array, Blocked):
+        return array.layout
+    steps = [abs(s) for s, n in zip(array.strides[2:], array.shape[2:], strict=True) if n > 1 and s]
+    if array.ndim < 3 or not steps or not array.strides[1]:
+        return "plain"
+    # With one channel the two are the same bytes, and the idle stride shows which was meant.
+    return "channels_last" if abs(array.strides[1]) <= min(steps) else "plain"
+
+
+def matrix_layout_of(array: Array) -> Layout:
+    """Return the layout of a stack of matrices: its axes in any order, with any gaps between them.
+
+    Rows or columns must be dense. Any other array is "plain", and will be copied.
+    """
+    if isinstance(array, Blocked) or array.flags.c_contiguous:
+        return "plain"
+    long = sorted((a for a, n in enumerate(array.shape) if n > 1), key=lambda a: array.strides[a])
+    if long[0] < array.ndim - 2 or array.strides[long[0]] != array.itemsize:
+        return "plain"
+    digits, span = [], 1
+    for axis in long:
+        stride, misaligned = divmod(array.strides[axis], array.itemsize)
+        if misaligned or stride < span or stride * array.shape[axis] > MAX_EXTENT:
+            return "plain"
+        digits.append(Digit(axis, gap=stride - span))
+        span = stride * array.shape[axis]
+    return (*(Digit(axis) for axis in range(array.ndim) if axis not in long), *digits[::-1])
+
+
+def storage_of(array: Array) -> NDArray[Any]:
+    return array.data if isinstance(array, Blocked) else array
+
+
+@functools.lru_cache(maxsize=1024)
+def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shape and byte strides of the NumPy array that holds a tensor."""
+    strides = tuple(stride * tensor.numpy_dtype.itemsize for stride in tensor.strides)
+    if len(tensor.digits) > len(tensor.shape):
+        return tensor.extents, strides
+    order = [digit.axis for digit in tensor.digits]
+    return tensor.shape, tuple(strides[order.index(axis)] for axis in range(len(order)))
+
+
+def allocator(tensor: Tensor) -> Callable[[], Array]:
+    """Return a function that makes the tensor's array, uninitialised and on a cache line."""
+    shape, strides = geometry(tensor)
+    nbytes, dtype, blocked = tensor.nbytes, tensor.numpy_dtype, tensor.layout in CHANNEL_BLOCKS
+
+    def allocate() -> Array:
+        raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+        array: NDArray[Any] = np.ndarray(
+            shape, dtype, raw, -_native.address(raw) % CACHE_LINE, strides
+        )
+        return Blocked(array, tensor.shape[1]) if blocked else array
+
+    return allocate
+
+
+def conforms(array: Array, tensor: Tensor) -> bool:
+    """Whether a kernel can use an array of the right logical shape just as it is."""
+    data, (shape, strides) = storage_of(array), geometry(tensor)
+    return (
+        isinstance(array, Blocked) == (tensor.layout in CHANNEL_BLOCKS)
+        and (data.shape, data.dtype) == (shape, tensor.numpy_dtype)
+        and data.flags.aligned
+        and all(a == b or n < 2 for a, b, n in zip(data.strides, strides, shape, strict=True))
+    )
+
+
+def conformed(array: Array, tensor: Tensor) -> Array:
+    """Return the array, or else a clean copy of it in the tensor's layout."""
+    return array if conforms(array, tensor) else copied(array, tensor)
+
+
+def conformed_apart(array: Array, tensor: Tensor, others: Sequence[Array]) -> Array:
+    """Like `conformed`, but also copy an output whose gaps hold another array's elements.
+
+    The runtime compares only where arrays start and end, and would take that for an overlap.
+    """
+    woven = any(digit.gap for digit in tensor.digits) and any(
+        np.may_share_memory(storage_of(array), storage_of(other)) and not same_cells(array, other)
+        for other in others
+    )
+    return copied(array, tensor) if woven else conformed(array, tensor)
+
+
+def copied(array: Array, tensor: Tensor) -> Array:
+    copy = allocator(tensor)()
+    assign(copy, array)
+    return copy
+
+
+def assign(target: Array, source: Array) -> None:
+    values = np.asarray(source)
+    if not isinstance(target, Blocked):
+        target[...] = values
+        return
+    target.data[:, -1:] = 0
+    for channels, lanes in target._lanes():
+        lanes[...] = values[:, channels]
+
+
+def overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(storage_of(a), storage_of(b), max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def same_cells(a: Array, b: Array) -> bool:
+    """Whether the two are views of exactly the same elements."""
+    a, b = storage_of(a), storage_of(b)
+    return (_native.address(a), a.shape) == (_native.address(b), b.shape) and all(
+        s == t or n < 2 for s, t, n in zip(a.strides, b.strides, a.shape, strict=True)
+    )

@@ -1,0 +1,96 @@
+"""From a job to a loaded kernel: found in memory, found on disk, or compiled."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from hlprims.engine import cache
+from hlprims.generators.editions import source_digest
+from hlprims.generators.importing import import_halide
+from hlprims.generators.job import Job
+from hlprims.generators.workers import Workers
+from hlprims.runtime import _native, linker
+from hlprims.schedules.targets import TARGETS, Target
+
+_compiling: dict[str, threading.RLock] = {}
+"""A lock for each kernel that is being compiled, so that other threads wait for it."""
+os.register_at_fork(after_in_child=_compiling.clear)
+
+
+def load(job: Job) -> _native.Kernel:
+    return _load(job.nominal(), _emit_here)
+
+
+def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
+    """Compile on all cores whatever the jobs need and the cache lacks. Yield each job once."""
+    waiting = [(job, _parts(job)) for job in jobs]
+    parts = {key: part for _, needed in waiting for key, part in needed.items()}
+    with Workers() as workers:
+
+        def build(part: Job) -> object:
+            # Another architecture's code can be compiled here, but neither linked nor loaded.
+            if _is_native(part.target):
+                return _load(part, workers.emit)
+            return workers.emit(part, cache.ENTRY_POINT)
+
+        builds = {key: workers.submit(build, p) for key, p in parts.items() if not cache.holds(key)}
+        for job, needed in waiting:
+            for key in needed.keys() & builds.keys():
+                builds[key].result()
+            yield job
+
+
+@dataclass(frozen=True)
+class _Order:
+    """A kernel's key, with the means to make it."""
+
+    key: str
+    job: Job = field(compare=False)
+    emit: Callable[[Job, str], bytes] = field(compare=False)
+
+
+def _load(job: Job, emit: Callable[[Job, str], bytes]) -> _native.Kernel:
+    key = _key(job)
+    with _compiling.setdefault(key, threading.RLock()):
+        kernel = _loaded(_Order(key, job, emit))
+        _compiling.pop(key, None)
+        return kernel
+
+
+@functools.lru_cache(maxsize=512)
+def _loaded(order: _Order) -> _native.Kernel:
+    if kernel := cache.load(order.key):
+        return kernel
+    linker.find_linker()
+    library = linker.link(order.emit(order.job, cache.ENTRY_POINT))
+    return cache.store(order.key, library, str(order.job))
+
+
+def _parts(job: Job) -> dict[str, Job]:
+    return {_key(part): part for part in map(Job.nominal, job.with_packings())}
+
+
+def _is_native(target: Target) -> bool:
+    return target.features.startswith(TARGETS["generic"].features)
+
+
+def _emit_here(job: Job, name: str) -> bytes:
+    import_halide()
+    from hlprims.generators import pipeline  # the only way from a call to Halide
+
+    return pipeline.emit(job, name)
+
+
+def _key(job: Job) -> str:
+    """Hash the inputs of a compile. Its output depends on what the process compiled before."""
+    return hashlib.sha256(f"{_toolchain()} {job!r}".encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _toolchain() -> str:
+    halide = importlib.metadata.version("halide")
+    return f"{source_digest(Job)} {halide} {os.environ.get('HL_LLVM_ARGS')}"

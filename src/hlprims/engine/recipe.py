@@ -1,0 +1,88 @@
+"""What a user asked for, and the one way from there to a job: for calls, builds and generators."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hlprims.engine.registry import PRIMITIVES, Option, Primitive, register
+from hlprims.generators.job import Job
+from hlprims.problems import sizes
+from hlprims.problems.checks import one_of
+from hlprims.problems.notation import Layer
+from hlprims.problems.problem import Problem
+from hlprims.runtime import cpu
+from hlprims.schedules.custom import Schedule
+from hlprims.schedules.targets import TARGETS, Target
+
+COMMON_OPTIONS = {
+    "problem": Option("", "the problem, as text"),
+    "algorithm": Option("auto", "one of the primitive's algorithms"),
+    "schedule": Option("default", '"source" for the blocking of the source kernel'),
+    "dynamic": Option((), 'sizes to leave to run time, such as "ih" and "iw", or true for all'),
+}
+"""What a written description of any primitive may say, beside the primitive's own options."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """It holds nothing of this machine, so a plan pickles as one."""
+
+    primitive: str
+    problem: Problem
+    algorithm: str = "auto"
+    isa: str | None = None
+    schedule: Schedule = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process knows only the primitives that come with hlprims.
+        primitive = PRIMITIVES[self.primitive]
+        return _restored, (None if primitive.is_built_in else primitive, vars(self))
+
+    @classmethod
+    def described(cls, name: str, options: Mapping[str, Any]) -> Self:
+        """Read a written description, whose keys are the common options and the primitive's."""
+        primitive = PRIMITIVES[one_of("op", name, PRIMITIVES)]
+        known = {**COMMON_OPTIONS, **primitive.options}
+        for key, value in options.items():
+            _check_kind(key, value, known[one_of(f"a key of {name}", key, known)])
+        given: dict[str, Any] = {key: options.get(key, known[key].default) for key in known}
+        text, algorithm, schedule, dynamic = map(given.pop, COMMON_OPTIONS)
+        if not text:
+            raise ValueError("problem is missing")
+        problem = primitive.problem(Layer.parse(text).text, **given)
+        source = one_of("schedule", schedule, ("default", "source")) == "source"
+        problem = sizes.with_dynamic(problem, dynamic)
+        return cls(name, problem, algorithm, schedule="source" if source else None)
+
+    def job(self, constants: Sequence[str] = (), target: Target | None = None) -> Job:
+        """Settle the algorithm and the knobs: for this CPU, unless a target is given."""
+        target = target or host_target(cpu.choose_isa(self.isa))
+        primitive = PRIMITIVES[self.primitive]
+        return primitive.job(self.problem, target, self.algorithm, self.schedule, constants)
+
+
+@functools.cache
+def host_target(isa: str) -> Target:
+    """Return the target with this CPU's cache sizes."""
+    target = TARGETS[isa]
+    l1, l2 = cpu.cache_bytes(1) or target.l1_bytes, cpu.cache_bytes(2) or target.l2_bytes
+    return replace(target, l1_bytes=l1, l2_bytes=l2)
+
+
+def _restored(primitive: Primitive | None, fields: dict[str, Any]) -> Recipe:
+    if primitive:
+        register(primitive)
+    return Recipe(**fields)
+
+
+def _check_kind(key: str, value: Any, option: Option) -> None:
+    if isinstance(option.default, bool):
+        right, kind = isinstance(value, bool), "true or false"
+    elif isinstance(option.default, str):
+        right, kind = isinstance(value, str), "a string"
+    else:
+        right = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+        right, kind = right or (key == "dynamic" and isinstance(value, bool)), "a list of strings"
+    if not right:
+        raise TypeError(f"{key} must be {kind}, not {value!r}")

@@ -1,0 +1,1 @@
+"""The primitives. Each folder holds public functions, a registry entry and a NumPy reference."""

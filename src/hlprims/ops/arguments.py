@@ -1,0 +1,31 @@
+"""Reads the arguments that the functions of several primitives share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hlprims.engine.arrays import Array, layout_of
+from hlprims.problems.checks import whole
+
+
+def flag(name: str, value: Any, allowed: str = "True or False") -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be {allowed}, not {value!r}")
+    return bool(value)
+
+
+def checked_shape(input_shape: Any) -> tuple[int, ...]:
+    if not isinstance(input_shape, tuple | list) and np.ndim(input_shape) != 1:
+        raise TypeError(f"input_shape must be a tuple (N, C, *spatial), not {input_shape!r}")
+    return tuple(whole("input_shape", size, 0) for size in input_shape)
+
+
+def gradient_layout(arrays: Mapping[str, Array]) -> str:
+    """Return the layout of `dy`. A map of one pixel is in two at once, so look for other signs."""
+    dy, out = arrays["dy"], arrays.get("out")
+    if not isinstance(dy, np.ndarray) or any(size > 1 for size in dy.shape[2:]):
+        return layout_of(dy)
+    if isinstance(out, np.ndarray):
+        return layout_of(out)
+    return "channels_last" if dy.ndim > 2 and dy.strides[-1] > dy.strides[1] > 0 else "plain"

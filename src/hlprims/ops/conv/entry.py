@@ -1,0 +1,120 @@
+"""Convolution and its two backward passes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from hlprims.engine.registry import Option, Primitive, register
+from hlprims.generators.job import Job
+from hlprims.ops.conv import reference as references
+from hlprims.ops.options import LAYOUT, POST
+from hlprims.problems import post as posts
+from hlprims.problems import window as windows
+from hlprims.problems.checks import one_of
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
+from hlprims.problems.tensor import LAYOUTS
+from hlprims.schedules.conv.depthwise import DepthwiseSchedule
+from hlprims.schedules.conv.depthwise_planar import DepthwisePlanarSchedule
+from hlprims.schedules.conv.depthwise_weights import (
+    DepthwisePlanarWeightsSchedule,
+    DepthwiseWeightsSchedule,
+)
+from hlprims.schedules.conv.direct import ConvSchedule
+from hlprims.schedules.conv.planar import PlanarSchedule
+from hlprims.schedules.conv.weights import ConvWeightsSchedule
+from hlprims.schedules.conv.winograd import WinogradSchedule, WinogradWeightsSchedule
+
+_SCHEDULES = (
+    DepthwisePlanarSchedule,
+    DepthwiseSchedule,
+    WinogradSchedule,
+    PlanarSchedule,
+    ConvSchedule,
+)
+_OPTIONS = {
+    "layout": LAYOUT,
+    "to": Option("", "the result's layout, if it is not the input's"),
+    "filters": Option("plain", "the layout of the weights: plain or channels_last"),
+    "bias": Option(False, "add a bias"),
+    "post": POST,
+}
+
+
+def _parse(
+    kind: type[MapPass],
+    text: str,
+    layout: str,
+    to: str,
+    filters: str,
+    post: Sequence[str],
+    **flags: Any,
+) -> MapPass:
+    out_layout = one_of("to", to, LAYOUTS) if to not in ("", layout) else None
+    problem = replace(
+        kind.parse(text, layout), out_layout=out_layout, filter_layout=filters, **flags
+    )
+    return problem.with_post(posts.parse(post, problem.outputs[0]))
+
+
+def _parse_weights(text: str, layout: str, filters: str) -> ConvBackwardWeights:
+    usual = layout if layout == "channels_last" else "plain"
+    return replace(ConvBackwardWeights.parse(text, layout), filter_layout=filters or usual)
+
+
+def _tolerance(job: Job) -> float:
+    problem = job.problem
+    chain = problem.post if isinstance(problem, MapPass) else ()
+    if job.algorithm != "winograd":
+        return 0 if posts.is_exact(chain) else 1e-5
+    if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
+        return 1e-5
+    # The bound is on the sums, which other post-ops may squeeze to about 1. A sample's largest is
+    # some five deviations of its terms, of 7 each.
+    assert isinstance(problem, MapPass)
+    return 1e-5 * 35 * math.sqrt(problem.forward.in_channels * windows.taps(problem.window))
+
+
+CONV = register(
+    Primitive(
+        "conv",
+        _SCHEDULES,
+        functools.partial(_parse, Conv),
+        references.conv,
+        _OPTIONS,
+        weights=("w", "bias"),
+        tolerance=_tolerance,
+    )
+)
+
+CONV_BACKWARD_DATA = register(
+    Primitive(
+        "conv_backward_data",
+        _SCHEDULES,
+        functools.partial(_parse, ConvBackwardData),
+        references.conv_backward_data,
+        _OPTIONS | {"transposed": Option(False, "call the arrays x and y, as conv_transpose does")},
+        weights=("w", "bias"),
+        tolerance=_tolerance,
+    )
+)
+
+CONV_BACKWARD_WEIGHTS = register(
+    Primitive(
+        "conv_backward_weights",
+        (
+            DepthwisePlanarWeightsSchedule,
+            DepthwiseWeightsSchedule,
+            WinogradWeightsSchedule,
+            ConvWeightsSchedule,
+        ),
+        _parse_weights,
+        references.conv_backward_weights,
+        {
+            "layout": LAYOUT,
+            "filters": Option("", "dw's layout: plain or channels_last (default: x's)"),
+        },
+        tolerance=_tolerance,
+    )
+)

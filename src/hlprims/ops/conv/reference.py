@@ -1,0 +1,65 @@
+"""Convolution, as one matrix product per tap."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.ops import post_reference as post
+from hlprims.ops.window_reference import windows_of
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
+
+
+def conv(problem: Conv, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+    x, w = (arrays[name].astype(np.float64) for name in "xw")
+    patches = windows_of(x, problem.window, 0)
+    size = patches.shape[2 : x.ndim]
+    y = np.zeros((len(x), problem.groups, len(w) // problem.groups, int(np.prod(size))))
+    for tap in np.ndindex(w.shape[2:]):
+        filters = w[(..., *tap)].reshape(problem.groups, -1, w.shape[1])
+        cells = patches[(..., *tap)].reshape(len(x), problem.groups, w.shape[1], y.shape[-1])
+        y += filters @ cells
+    return _finish(problem, y.reshape(len(x), len(w), *size), arrays)
+
+
+def conv_backward_data(
+    problem: ConvBackwardData, arrays: Mapping[str, NDArray[Any]]
+) -> tuple[NDArray[Any]]:
+    """Number the input's cells, and scatter to whichever numbers the forward windows hold."""
+    dy, w = (arrays[tensor.name].astype(np.float64) for tensor in problem.inputs[:2])
+    batch, channels, *size = problem.outputs[0].shape
+    cells = math.prod(size)
+    numbers = windows_of(np.arange(cells).reshape(1, 1, *size), problem.window, cells)
+    dx = np.zeros((batch, channels, cells + 1))  # the last takes what falls on padding
+    dy = dy.reshape(batch, problem.groups, len(w) // problem.groups, math.prod(dy.shape[2:]))
+    for tap in np.ndindex(w.shape[2:]):
+        filters = w[(..., *tap)].reshape(problem.groups, -1, w.shape[1])
+        shares = (filters.mT @ dy).reshape(batch, channels, dy.shape[-1])
+        dx[..., numbers[(..., *tap)].ravel()] += shares
+    return _finish(problem, dx[..., :cells].reshape(batch, channels, *size), arrays)
+
+
+def conv_backward_weights(
+    problem: ConvBackwardWeights, arrays: Mapping[str, NDArray[Any]]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    x, dy = (arrays[name].astype(np.float64) for name in ("x", "dy"))
+    patches = windows_of(x, problem.window, 0)
+    dw = np.zeros(problem.outputs[0].shape)
+
+    def by_group(maps: NDArray[Any]) -> NDArray[Any]:
+        return maps.swapaxes(0, 1).reshape(problem.groups, maps.shape[1] // problem.groups, -1)
+
+    errors = by_group(dy)
+    for tap in np.ndindex(dw.shape[2:]):
+        dw[(..., *tap)] = (errors @ by_group(patches[(..., *tap)]).mT).reshape(dw.shape[:2])
+    return dw, errors.sum(-1).ravel()
+
+
+def _finish(
+    problem: MapPass, sums: NDArray[Any], arrays: Mapping[str, NDArray[Any]]
+) -> tuple[NDArray[Any]]:
+    if problem.bias:
+        sums = sums + arrays["bias"].reshape(-1, *[1] * (sums.ndim - 2))
+    return (post.apply(problem.post, sums, arrays),)

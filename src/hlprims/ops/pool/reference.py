@@ -1,0 +1,72 @@
+"""Pooling, on an array of all windows. The backward passes scatter."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.ops.window_reference import windows_of
+from hlprims.problems import window as windows
+from hlprims.problems.pool import AvgPool, MaxPool, Pool
+
+Arrays = Mapping[str, NDArray[Any]]
+PADDING, OVERHANG = -1, -2
+
+
+def max_pool(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
+    places = _places(pool)
+    values = np.where(places >= 0, _planes(arrays["x"])[..., places.clip(0)], -np.inf)
+    y = values.max(-1)
+    results = [y]
+    if pool.indices:
+        winners = ((values == y[..., None]) | np.isnan(values)) & (places >= 0)
+        tap = winners.argmax(-1)
+        index = tap if pool.indices == "window" else places[np.arange(len(places)), tap]
+        results.append(np.where(winners.any(-1), index, -1).astype(pool.index_maps.dtype))
+    return tuple(result.reshape(pool.outputs[0].shape) for result in results)
+
+
+def max_pool_backward(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+    places = _places(pool)
+    names = places if pool.indices == "plane" else np.arange(places.shape[1])
+    chosen = _planes(arrays["indices"], np.int64)[..., None] == names
+    return (_scatter(pool, np.where(chosen, _planes(arrays["dy"])[..., None], 0), places),)
+
+
+def avg_pool(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+    places = _places(pool)
+    values = np.where(places >= 0, _planes(arrays["x"])[..., places.clip(0)], 0)
+    y = values.sum(-1, np.float64) / _divisors(pool, places)
+    return (y.reshape(pool.outputs[0].shape),)
+
+
+def avg_pool_backward(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+    places = _places(pool)
+    shares = _planes(arrays["dy"]) / _divisors(pool, places)
+    return (_scatter(pool, shares[..., None].repeat(places.shape[1], -1), places),)
+
+
+def _places(pool: Pool) -> NDArray[Any]:
+    """Return `(windows, taps)`: the place in a plane that each tap reads, or why it reads none."""
+    shape = windows.in_shape(pool.window)
+    plane = np.arange(math.prod(shape)).reshape(1, 1, *shape)
+    return windows_of(plane, pool.window, PADDING, OVERHANG).reshape(-1, windows.taps(pool.window))
+
+
+def _planes(maps: NDArray[Any], dtype: type = np.float32) -> NDArray[Any]:
+    return maps.astype(dtype).reshape(*maps.shape[:2], math.prod(maps.shape[2:]))
+
+
+def _divisors(pool: AvgPool, places: NDArray[Any]) -> NDArray[Any]:
+    least = {"exclude_padding": 0, "include_padding": PADDING, "window": OVERHANG}[pool.divisor]
+    return np.asarray((places >= least).sum(-1).clip(1))
+
+
+def _scatter(pool: Pool, gradients: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+    """Add the gradient of each tap to the cell that it read."""
+    real, cells = places >= 0, math.prod(windows.in_shape(pool.window))
+    targets = places[real]
+    planes = [np.bincount(targets, g[real], cells) for g in gradients.reshape(-1, *places.shape)]
+    return np.reshape(planes, pool.outputs[0].shape)

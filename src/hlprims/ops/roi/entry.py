@@ -1,0 +1,64 @@
+"""ROI pooling."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.engine.registry import Option, Primitive, register, small_integers
+from hlprims.generators.job import Job
+from hlprims.ops.options import DTYPE, LAYOUT, rounding
+from hlprims.ops.roi.reference import roi_pool, roi_pool_backward
+from hlprims.problems.roi import RoiPool, RoiPoolBackward
+from hlprims.schedules.roi.knobs import RoiSchedule
+
+_OPTIONS = {
+    "layout": LAYOUT,
+    "dtype": DTYPE,
+    "method": Option("max", "max or bilinear"),
+    "edges": Option("exact", "how the edges of bins are worked out: exact or float"),
+    "spatial_scale": Option("1", "the factor from a box's coordinates to the map's"),
+}
+
+
+def _sample(roi: RoiPool, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+    """Put the corners of each box anywhere in the map."""
+    arrays = small_integers(roi, rng)
+    corners = np.sort(rng.random((roi.boxes, 2, 2)), axis=1)
+    if roi.method == "max":
+        corners *= (np.array(roi.size[::-1]) - 1) / roi.spatial_scale
+    images = np.sort(rng.integers(roi.batch, size=roi.boxes)) if roi.batch else [-1] * roi.boxes
+    arrays["rois"] = np.column_stack([images, corners.reshape(-1, 4)]).astype(np.float32)
+    if "indices" in arrays:
+        arrays["indices"] = rng.integers(-1, np.prod(roi.size), arrays["dy"].shape)
+    return arrays
+
+
+def _tolerance(job: Job) -> float:
+    assert isinstance(job.problem, RoiPool)
+    return rounding(job) if job.problem.method == "bilinear" else 0
+
+
+ROI_POOL = register(
+    Primitive(
+        "roi_pool",
+        (RoiSchedule,),
+        RoiPool.parse,
+        roi_pool,
+        _OPTIONS | {"indices": Option(False, "also find each maximum's place in its plane")},
+        sample=_sample,
+        tolerance=_tolerance,
+    )
+)
+
+ROI_POOL_BACKWARD = register(
+    Primitive(
+        "roi_pool_backward",
+        (RoiSchedule,),
+        RoiPoolBackward.parse,
+        roi_pool_backward,
+        _OPTIONS,
+        sample=_sample,
+        tolerance=_tolerance,
+    )
+)

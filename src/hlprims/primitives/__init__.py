@@ -1,1 +1,0 @@
-"""The public functions. Each turns its arguments into a problem."""

@@ -1,0 +1,55 @@
+"""A change of storage: reorders of data, and the packing of weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hlprims.problems import maps
+from hlprims.problems.lengths import Length, product
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import Layout, Tensor
+from hlprims.problems.window import TYPICAL_OUTPUTS
+
+
+@dataclass(frozen=True)
+class Copy(Problem):
+    source: Tensor
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        self.check_sizes()
+
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    def _outputs(self) -> tuple[Tensor, ...]:
+        return (replace(self.source, name="y", layout=self.layout),)
+
+    def __str__(self) -> str:
+        layouts = (x if isinstance(x, str) else "packed" for x in (self.source.layout, self.layout))
+        return f"{'x'.join(map(str, self.source.shape))} {self.source.dtype} {' to '.join(layouts)}"
+
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        shape = (sizes.get(self.source.label(i), n) for i, n in enumerate(self.source.shape))
+        return replace(self, source=replace(self.source, shape=tuple(shape)))
+
+    def with_dynamic_sizes(self) -> Self:
+        sizes = ("id", "ih", "iw")[5 - len(self.source.shape) :]
+        source = replace(self.source, labels=self.source.labels[:2] + sizes)
+        return replace(self, source=source, dynamic=self.dynamic + sizes)
+
+    def _typical(self, label: str) -> int:
+        return TYPICAL_OUTPUTS**2 if label == "iw" else 1
+
+    def canonical_lengths(self) -> dict[str, Length]:
+        return self.lengths() | {"iw": product(self.shape_of(self.source)[2:])}
+
+    def canonical(self) -> Self:
+        if not (isinstance(self.layout, str) and isinstance(self.source.layout, str)):
+            return self
+        # No named layout reorders the map, and moving a number needs only its width.
+        bits = f"uint{8 * self.source.numpy_dtype.itemsize}"
+        source = replace(maps.flattened(self.source), dtype=bits)
+        sizes = set(self.source.labels[2:]).intersection(self.dynamic)
+        dynamic = [label for label in self.dynamic if label not in sizes]
+        return replace(self, source=source, dynamic=(*dynamic, *source.labels[4:] * bool(sizes)))

@@ -1,1 +1,0 @@
-"""Each primitive in plain NumPy and float64. They share no index arithmetic with the kernels."""

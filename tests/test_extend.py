@@ -1,0 +1,83 @@
+"""A primitive from outside the package gets all that ours do."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import python
+
+import hlprims
+from hlprims import extend
+from hlprims.engine.registry import PRIMITIVES
+
+EXAMPLE = Path(__file__).parents[1] / "examples/pixel_shuffle.py"
+CALL = """
+x = np.arange(8, dtype="f").reshape(1, 4, 1, 2)
+print(pixel_shuffle(x, 2).ravel().astype(int).tolist())
+"""
+SHUFFLED, TRANSPOSED = "[0, 2, 1, 3, 4, 6, 5, 7]", "[0, 4, 1, 5, 2, 6, 3, 7]"
+RIGHT, WRONG = "(c * r + y % r) * r + x % r", "(c * r + x % r) * r + y % r"
+EVERYTHING = """
+import os, pickle
+from hlprims import explore
+folder = os.environ["HLPRIMS_CACHE_DIR"]
+x = np.random.default_rng(0).random((2, 18, 5, 11), "f")
+expected = np.zeros((2, 2, 15, 33), "f")
+for channel in range(18):
+    expected[:, channel // 9, channel // 3 % 3 :: 3, channel % 3 :: 3] = x[:, channel]
+plan = hp.plan(pixel_shuffle, x[:1], 3)
+assert np.array_equal(pickle.loads(pickle.dumps(plan))(x), expected)
+assert explore.attempt(explore.problem("pixel_shuffle", "mb1ic8ih9iw20r2")).seconds > 0
+assert explore.tune(plan, 1).tried > 0
+assert explore.read_log()[-1]["op"] == "pixel_shuffle"
+bundle = hp.load(hp.build({"up": plan}, folder + "/bundle", targets=["generic"]))
+assert np.array_equal(bundle.up(x), expected)
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["from pixel_shuffle import pixel_shuffle", EXAMPLE.read_text()],
+    ids=["module", "notebook"],
+)
+def test_it_is_planned_checked_tuned_and_bundled(start, tmp_path):
+    shutil.copy(EXAMPLE, tmp_path)
+    python(start + EVERYTHING, PYTHONPATH=path_with(tmp_path), HLPRIMS_CACHE_DIR=tmp_path)
+
+
+def path_with(folder):
+    return f"{folder}:{Path(hlprims.__file__).parents[1]}"
+
+
+def test_its_kernels_are_cached_until_its_file_is_edited(tmp_path):
+    def run(source):
+        (tmp_path / "pixel_shuffle.py").write_text(source)
+        where = {"PYTHONPATH": path_with(tmp_path), "HLPRIMS_CACHE_DIR": tmp_path}
+        done = python("from pixel_shuffle import *" + CALL, PYTHONDONTWRITEBYTECODE=1, **where)
+        return done.stdout.strip(), len(list(tmp_path.glob("kernels/*.so")))
+
+    source = EXAMPLE.read_text()
+    assert run(source) == run(source) == (SHUFFLED, 1)
+    assert run(source.replace(RIGHT, WRONG)) == (TRANSPOSED, 2)
+
+
+def test_a_notebook_that_redefines_the_algorithm_is_checked_afresh():
+    source = EXAMPLE.read_text()
+    edited = source[source.index("def algorithm") : source.index("def nest")].replace(RIGHT, WRONG)
+    attempt = '\nexplore.attempt(explore.problem("pixel_shuffle", "mb1ic4ih3iw3r2"))\nprint(1)\n'
+    done = python(f"{source}from hlprims import explore{attempt}{edited}{attempt}", check=False)
+    assert done.stdout.split() == ["1"] and "WrongResultError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "hlprims has a primitive named 'reorder'"),
+        ({"name": "my op */"}, "name must be such as"),
+        ({"name": "mine", "schedules": (print,)}, "tuple of classes of Knobs"),
+    ],
+)
+def test_a_bad_entry_is_refused(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        extend.register(replace(PRIMITIVES["reorder"], **changes))
