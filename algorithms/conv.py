@@ -11,7 +11,7 @@ import halide as hl
 from hlprims.algorithms import dtypes, post
 from hlprims.algorithms.base import Inputs, Stages, c, g, n, x, y, z
 from hlprims.algorithms.window import Windowed, phase
-from hlprims.problems.conv import Conv, MapPass
+from hlprims.problems.conv import Conv, DataPass
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class DirectStages(Stages):
     """Input channel, kx, ky and kz."""
 
 
-def direct(problem: MapPass, inputs: Windowed) -> DirectStages:
+def direct(problem: DataPass, inputs: Windowed) -> DirectStages:
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     conv, window, here = problem.forward, inputs.window, (x, phase, y, z, c, g, n)
     taps = hl.RDom([(0, conv.group_inputs), *((0, a.kernel) for a in problem.window[::-1])], "tap")
@@ -46,7 +46,7 @@ def direct(problem: MapPass, inputs: Windowed) -> DirectStages:
     return DirectStages((result,), source, accumulator, sums, taps)
 
 
-def finished(problem: MapPass, value: hl.Expr, inputs: Inputs) -> hl.Expr:
+def finished(problem: DataPass, value: hl.Expr, inputs: Inputs) -> hl.Expr:
     """Return the sum at `[x, y, z, c, n]` after the bias and the post-ops."""
     if problem.bias:
         value += inputs["bias"][c]

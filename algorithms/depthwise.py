@@ -11,7 +11,7 @@ import halide as hl
 from hlprims.algorithms import dtypes, post
 from hlprims.algorithms.base import Stages, c, n, x, y, z
 from hlprims.algorithms.window import Windowed, phase
-from hlprims.problems.conv import MapPass
+from hlprims.problems.conv import DataPass
 
 member = hl.Var("member")
 """Backward through a multiplier: which of its group's channels of `dy` a channel of `dx` reads."""
@@ -29,7 +29,7 @@ class DepthwiseStages(Stages):
     """kx, ky, kz and `member`."""
 
 
-def depthwise(problem: MapPass, inputs: Windowed) -> DepthwiseStages:
+def depthwise(problem: DataPass, inputs: Windowed) -> DepthwiseStages:
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     conv, window, here = problem.forward, inputs.window, (x, phase, y, z, c, n)
     taps = hl.RDom([*((0, a.kernel) for a in problem.window[::-1]), (0, conv.group_inputs)], "tap")
@@ -49,7 +49,7 @@ def depthwise(problem: MapPass, inputs: Windowed) -> DepthwiseStages:
     return DepthwiseStages((result,), source, accumulator, sums, taps)
 
 
-def _real_channel(problem: MapPass) -> hl.Expr:
+def _real_channel(problem: DataPass) -> hl.Expr:
     """The spare lanes of a blocked result may have none in the input, and then repeat the last."""
     conv = problem.forward
     is_alike = problem.out_layout is None and conv.in_channels == conv.out_channels

@@ -1,4 +1,4 @@
-"""Schedules written for hlprims 0.1 import `phase` from here."""
+"""The one re-export that keeps a released import path: schedules import `phase` from here."""
 
 from hlprims.algorithms.window import phase
 

@@ -93,7 +93,7 @@ def avg_pool(pool: AvgPool, inputs: Pooled) -> PoolStages:
 
 def avg_pool_backward(pool: AvgPool, inputs: Pooled) -> PoolStages:
     weight = dtypes.quotient(1, _divisor(pool, inputs))
-    source = func("shares", HERE, dtypes.widened(inputs["dy"][HERE], pool.dtype) * weight)
+    source = func("source", HERE, dtypes.widened(inputs["dy"][HERE], pool.dtype) * weight)
     folds = inputs.reduce(source, _sum(pool))
     return _stored(pool, folds[-1].func[HERE], folds)
 

@@ -26,7 +26,7 @@ from hlprims.algorithms.tiling import (
     t,
     transform,
 )
-from hlprims.problems.conv import ConvBackwardWeights, MapPass
+from hlprims.problems.conv import ConvBackwardWeights, DataPass
 from hlprims.problems.winograd import FilterTransform, transforms
 
 
@@ -61,7 +61,7 @@ class FilterStages(Stages):
     filter: Transform
 
 
-def winograd(problem: MapPass, inputs: Tiled) -> WinogradStages:
+def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
     """The forward pass, or that to the data, on weights that `filters` has transformed."""
     accumulator, product, sums, result = hl.funcs("accumulator product sums result")
     along, (width, height), point = matrices(inputs), inputs.tile, (c, a, b, t, strip)

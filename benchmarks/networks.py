@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import io
 import json
 import os
@@ -29,7 +30,8 @@ NETWORKS = {
     "mobilenet_v2": models.mobilenet_v2,
     "alternating": models.alternating,
 }
-CASES = (*NETWORKS, "training", "compile")
+BACKEND_CASES = {"backend-resnet50": "resnet50", "backend-mobilenet_v2": "mobilenet_v2"}
+CASES = (*NETWORKS, *BACKEND_CASES, "training", "compile")
 TRAINING_BATCH = 16
 SETTLE_SECONDS = 0.1
 """Longer than any contender's threads spin after their work."""
@@ -87,6 +89,18 @@ def inference(name: str, threads: int) -> dict[str, Run]:
     return runs
 
 
+def backend(name: str) -> dict[str, Run]:
+    """What torch.compile pays to see every change to the weights, against `freeze`."""
+    model, x = models.initialised(NETWORKS[name]()).eval(), torch.randn(1, 3, 224, 224)
+    model.requires_grad_(False)
+    runs: dict[str, Run] = {"PyTorch": lambda: model(x)}
+    for contender, options in {"hlprims": {}, "frozen": {"freeze": True}}.items():
+        compiled = torch.compile(copy.deepcopy(model), backend="hlprims", options=options)
+        runs[contender] = functools.partial(compiled, x)
+        check(contender, compiled(x), model(x))
+    return runs
+
+
 def training() -> dict[str, Run]:
     """A step of SGD with momentum on ResNet-18, with data and weights channels-last."""
     model = models.initialised(models.resnet18()).to(memory_format=torch.channels_last)
@@ -140,7 +154,11 @@ def best_times(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
 def measure(case: str, threads: int, rounds: int) -> dict[str, Any]:
     if case == "compile":
         return {"case": case, "ms": {"hlprims": cold_start() * 1e3}}
-    times = best_times(training() if case == "training" else inference(case, threads), rounds)
+    if case in BACKEND_CASES:
+        runs = backend(BACKEND_CASES[case])
+    else:
+        runs = training() if case == "training" else inference(case, threads)
+    times = best_times(runs, rounds)
     others = min(seconds for name, seconds in times.items() if name != "hlprims")
     milliseconds = {name: seconds * 1e3 for name, seconds in times.items()}
     return {

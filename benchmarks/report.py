@@ -20,6 +20,8 @@ NETWORKS = {
 }
 OTHER_CASES = {
     "alternating": "Mapped and unmapped layers in turn",
+    "backend-resnet50": "ResNet-50 by `torch.compile`, without and with `freeze`",
+    "backend-mobilenet_v2": "MobileNetV2, likewise",
     "training": "ResNet-18's training step, batch 16",
     "compile": "`optimize` on ResNet-50, empty cache",
 }

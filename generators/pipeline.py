@@ -1,14 +1,18 @@
 """The one generator: it joins any job's layouts, algorithm and loop nest."""
 
+import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Stages
 from hlprims.generators import storage
 from hlprims.generators.job import Job
+from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import linker
@@ -24,9 +28,20 @@ class Pipeline:
     parameters: list[hl.ImageParam]
     stages: Stages
     outputs: list[Output]
+    sizes: Mapping[str, hl.Expr]
+
+    def require_formulas(self, owner: Any) -> None:
+        """Make a Halide pipeline or generator check the sizes that follow from others.
+
+        Loops still run to the buffers' extents, about which the simplifier can prove more.
+        """
+        for label, formula in self.job.problem.formulas().items():
+            expected = formula.at(self.sizes)
+            owner.add_requirement(self.sizes[label] == expected, label, "must be", expected)
 
     def module(self, name: str) -> hl.Module:
         pipeline = hl.Pipeline([output.func for output in self.outputs])
+        self.require_formulas(pipeline)
         target = hl.Target(f"{self.job.target.features}-{FEATURES}")
         return pipeline.compile_to_module(self.parameters, name, target)
 
@@ -48,7 +63,6 @@ def constrain(
     sizes: dict[str, hl.Expr] = {}
     for tensor, buffer in zip(tensors, buffers, strict=True):
         sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
-    sizes |= {label: formula.at(sizes) for label, formula in problem.formulas().items()}
     for tensor, buffer in zip(tensors, buffers, strict=True):
         storage.constrain(buffer, tensor, sizes)
     return Inputs({}, sizes, origin=buffers[-1].dim(0).min())
@@ -68,7 +82,7 @@ def connect(
         inputs = definition.read(inputs, job.knobs, job.problem)
     stages = definition.algorithm(job.problem, inputs)
     outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
-    return Pipeline(job, sources, stages, outputs)
+    return Pipeline(job, sources, stages, outputs, sized.dynamic_sizes)
 
 
 def schedule(pipeline: Pipeline) -> Pipeline:
@@ -96,16 +110,28 @@ def scheduled(job: Job) -> Pipeline:
 def emit(job: Job, name: str, kind: str = "object") -> bytes:
     """Compile the job as the function `name`. `kind` is "object", "assembly" or "stmt"."""
     try:
-        # LLVM ends the process if a disk fills up under it, so it writes to memory.
-        with open(os.memfd_create(name), "rb") as file:
-            path = f"/proc/self/fd/{file.fileno()}"
-            scheduled(job).module(name).compile({getattr(hl.OutputFileType, kind): path})
-            code = file.read()
+        module = scheduled(job).module(name)
+        _check_allocations(_compiled(module, "stmt"), job)
+        code = _compiled(module, kind)
     except hl.HalideError as error:
         raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
     if kind == "object":
         linker.check_symbols(code)
     return code
+
+
+def _compiled(module: hl.Module, kind: str) -> bytes:
+    # LLVM ends the process if a disk fills up under it, so it writes to memory.
+    with open(os.memfd_create(kind), "rb") as file:
+        module.compile({getattr(hl.OutputFileType, kind): f"/proc/self/fd/{file.fileno()}"})
+        return file.read()
+
+
+def _check_allocations(statement: bytes, job: Job) -> None:
+    """Halide works out the bytes of a constant allocation in 32 bits, and lets them wrap."""
+    for bits, extents in re.findall(rb"allocate \S+\[[a-z]+(\d+)((?: \* \d+)+)\]", statement):
+        if int(bits) // 8 * math.prod(map(int, extents.split(b"*")[1:])) > MAX_EXTENT:
+            raise ValueError(f"{job} is too large: a stage needs over 2 GiB of scratch memory")
 
 
 def _overread_axes(tensor: Tensor, job: Job) -> list[int]:

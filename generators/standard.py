@@ -65,6 +65,7 @@ class _Generator:
             parts.append(pipeline.connect(job.packings[name], [sources[name]], [packed], sized))
             sources[name] = packed
         parts.append(pipeline.connect(job, list(sources.values()), funcs, sized))
+        parts[-1].require_formulas(self)
         for tensor, func in zip(self.example.problem.outputs, funcs, strict=True):
             func.set_estimates(_region(tensor))
         if self.using_autoscheduler():

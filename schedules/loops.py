@@ -36,7 +36,7 @@ class Output:
 
 
 def tile_channels(out: Output, channels: int, lanes: int) -> tuple[list[hl.Var], hl.Var]:
-    """Cut the channels of a batch of maps into tiles of vectors, whatever their layout.
+    """Cut the channels of a batch of feature maps into tiles of vectors, whatever their layout.
 
     Return the loops within a tile, innermost first, and the loop over tiles. The first is
     vectorised. A tile of blocked data is whole blocks, or an even part of one.

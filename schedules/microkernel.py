@@ -31,6 +31,15 @@ class Tile:
         held = sums + min(self.broadcasts, self.vectors) + 1
         return held + target.spare_registers(self.pack) + (sums + 2) * self.is_long
 
+    def unroll(self, most: int, target: Target) -> int:
+        """Return how many steps can be unrolled without a spill.
+
+        Between unrolled steps LLVM lets a sum move into the register of a product, or of a
+        broadcast that is used only once. That takes up to a spare register for each sum.
+        """
+        may_move = self.vectors == 1 or target.spare_registers(self.pack)
+        return 1 if may_move and 2 * self.broadcasts * self.vectors >= target.registers else most
+
     def check(self, target: Target, broadcasts: str, vectors: str = "vectors") -> None:
         """Refuse a tile whose operands cannot fit. It may do without the spare registers."""
         needed = self.registers(target) - target.spare_registers(self.pack)
@@ -72,24 +81,24 @@ def schedule(
     """
     import halide as hl
 
-    lane, vector, turn, row = hl.vars("lane vector pass row")
+    lane, vector, each_pass, row = hl.vars("lane vector pass row")
     first, *others = broadcasts
     sums.reorder_storage(vectors, first).bound_extent(vectors, tile.vectors * passes * lanes)
     update = sums.update()
     for stage in (sums, update):
-        stage.split(vectors, vector, lane, lanes).split(vector, vector, turn, passes)
+        stage.split(vectors, vector, lane, lanes).split(vector, vector, each_pass, passes)
         if ragged:
             stage.split(first, first, row, tile.broadcasts, hl.TailStrategy.GuardWithIf)
         else:
             stage.rename(first, row)
         stage.vectorize(lane).never_partition_all()
-        for loop in (turn, vector, row, *others):
+        for loop in (each_pass, vector, row, *others):
             stage.unroll(loop)
     if ragged:
         sums.bound_storage(first, tile.broadcasts)
     elif not others:
         sums.bound_extent(first, tile.broadcasts)
-    sums.reorder(lane, turn, vector, row)
+    sums.reorder(lane, each_pass, vector, row)
 
     unrolled = hl.RVar("unrolled")
     update.split(steps[0], steps[0], unrolled, unroll, hl.TailStrategy.GuardWithIf).unroll(unrolled)
@@ -97,7 +106,7 @@ def schedule(
     is_tall = tile.vectors <= tile.broadcasts
     product = [vector, row, *others] if is_tall else [row, *others, vector]
     inside, outside = [] if pack is None else [pack], [first] * ragged
-    update.reorder(*inside, lane, *product, unrolled, *steps, turn, *outside)
+    update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *outside)
     if tile.pack > 1:
         # Halide turns a sum that is vectorised within the lanes into a dot product.
         update.atomic().vectorize(pack)

@@ -9,7 +9,7 @@ from hlprims.generators import pipeline
 
 MAX_OBJECT_BYTES = 400_000
 HUGE_WINDOWS = [
-    "ih3000kh3000",
+    "ih1500kh1500",
     "ih4kh3ph2000",
     "iw9000000kw40000sw30000",
     "iw9000000kw3dw4000000",
@@ -98,3 +98,10 @@ def test_more_than_2_to_the_31_elements():
 )
 def test_problems_whose_bounds_are_easily_overestimated(name, text, options):
     assert check(name, text, **options) == 0
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_scratch_memory_whose_size_would_wrap_is_refused(isa):
+    _, job = job_of("conv_backward_weights", "mb1ic4oc8ih3000kh3000", isa)
+    with pytest.raises(ValueError, match="over 2 GiB of scratch memory"):
+        pipeline.emit(job.nominal(), "kernel")

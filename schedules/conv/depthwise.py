@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import ConvGeometry, MapPass
+from hlprims.problems.conv import Conv, ConvGeometry, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
 from hlprims.problems.window import Window
 from hlprims.schedules.knobs import (
@@ -91,14 +91,14 @@ class DepthwiseSchedule(Knobs):
     copy_input: bool = False
     """Whether a task first copies its input, padded and with the output's channels innermost."""
 
-    def tile(self, problem: MapPass, target: Target) -> ChannelTile:
+    def tile(self, problem: DataPass, target: Target) -> ChannelTile:
         return ChannelTile.of(problem.outputs[0], target, self.vectors)
 
-    def registers(self, problem: MapPass) -> int:
+    def registers(self, problem: DataPass) -> int:
         shared = min(operands(problem, -1, self.pixels)) if self.unroll_columns else 1
         return self.pixels * problem.phases * self.vectors + shared
 
-    def weight_layout(self, problem: MapPass, target: Target) -> tuple[Digit, ...]:
+    def weight_layout(self, problem: DataPass, target: Target) -> tuple[Digit, ...]:
         """Lay (O, 1, kd, kh, kw) out so that a vector of channels has its taps together."""
         tile, members = self.tile(problem, target), problem.forward.group_inputs
         block = CHANNEL_BLOCKS.get(str(problem.outputs[0].layout), tile.lanes)
@@ -108,7 +108,7 @@ class DepthwiseSchedule(Knobs):
             return (*taps, Digit(0, step=members, size=tile.stored))
         return (Digit(0, step=block * members), *taps, Digit(0, step=members, size=block))
 
-    def packings(self, problem: MapPass, target: Target) -> Packings:
+    def packings(self, problem: DataPass, target: Target) -> Packings:
         packed = {"w": packing(problem.filters("w"), self.weight_layout(problem, target), target)}
         # A bias must reach to the end of the last block, to be loaded in whole vectors.
         stored = self.tile(problem, target).stored
@@ -126,20 +126,26 @@ class DepthwiseSchedule(Knobs):
     def unsupported_reason(cls, problem: ConvGeometry) -> str | None:
         return unsupported_reason(problem)
 
-    def check(self, problem: MapPass, target: Target) -> None:
+    def check(self, problem: DataPass, target: Target) -> None:
         pixels = self.pixels * problem.phases
         tile = f"{pixels} pixels by {self.vectors} vectors"
         check_registers(tile, pixels * self.vectors + 1, target)
         check_unrolled(problem, self.unroll_columns, self.unroll_rows)
 
     @classmethod
-    def default(cls, problem: MapPass, target: Target) -> Self:
+    def default(cls, problem: DataPass, target: Target) -> Self:
         one = ChannelTile.of(problem.outputs[0], target)
         _, height, row = problem.window
         unrolls = row.kernel <= MAX_UNROLLED_KERNEL
         # The vectors that are used at each pixel before going on: a block, or four cache lines.
         run = max(CHANNEL_BLOCKS.get(problem.layout, 4 * LINE) // one.lanes, 1)
-        width, budget = problem.forward.window[-1].out, target.registers - target.spare_registers()
+        # Without FMA, LLVM adds up a row's products as a tree, which grows if the row is long or
+        # is read backward.
+        products = 3 if row.kernel <= 3 and isinstance(problem, Conv) else 5
+        width = problem.forward.window[-1].out
+        budget = (
+            target.registers - products * target.spare_registers() - 3 * ("ow" in problem.dynamic)
+        )
 
         # Take the most vectors that leave the tile wider than the kernel, so that its windows share
         # their loads. A row of run-time length needs masks too, and leaves room for only one.
@@ -160,11 +166,12 @@ class DepthwiseSchedule(Knobs):
             walk_down=problem.layout == "channels_last",
             unroll_columns=unrolls,
             unroll_rows=height.kernel * row.kernel <= target.depthwise.unrolled_taps
-            and vectors == 1,
+            and vectors == 1
+            and "ow" not in problem.dynamic,
         )._with_tasks(problem, target)
 
     @classmethod
-    def source(cls, problem: MapPass, target: Target) -> Self:
+    def source(cls, problem: DataPass, target: Target) -> Self:
         pixels, blocks = target.depthwise.source
         pixels = min(max(pixels // problem.phases, 1), problem.forward.window[-1].out)
         blocks = min(blocks, (target.registers - 1) // (pixels * problem.phases))
@@ -172,7 +179,7 @@ class DepthwiseSchedule(Knobs):
         passes = target.source_block // target.lanes
         return cls(pixels, blocks, passes, unroll_columns=unrolls)._with_tasks(problem, target)
 
-    def _with_tasks(self, problem: MapPass, target: Target) -> Self:
+    def _with_tasks(self, problem: DataPass, target: Target) -> Self:
         conv, tile = problem.forward, self.tile(problem, target)
         depth, height, row = conv.window
         # A copy pays where vectors would be gathered, or every tap tested against the padding.
@@ -196,7 +203,7 @@ class DepthwiseSchedule(Knobs):
         return replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
 
 
-def operands(problem: MapPass, axis: int, outputs: int) -> tuple[int, int]:
+def operands(problem: DataPass, axis: int, outputs: int) -> tuple[int, int]:
     """Return the registers that weights and shared elements take, in a tile unrolled along an axis.
 
     That is, going tap by tap through all the outputs, and going output by output.
@@ -223,6 +230,6 @@ def check_unrolled(conv: ConvGeometry, columns: bool, rows: bool) -> None:
 def unsupported_reason(conv: ConvGeometry) -> str | None:
     if not conv.groups == conv.in_channels > 1:
         return "with a depthwise schedule needs as many groups as input channels, and several"
-    if isinstance(conv, MapPass) and conv.phases > MAX_PHASES:
+    if isinstance(conv, DataPass) and conv.phases > MAX_PHASES:
         return f"with a depthwise schedule needs a stride along w of at most {MAX_PHASES}"
     return None

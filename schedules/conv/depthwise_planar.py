@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv, ConvGeometry, MapPass
+from hlprims.problems.conv import Conv, ConvGeometry, DataPass
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules.conv import depthwise
 from hlprims.schedules.conv.depthwise import MAX_UNROLLED_KERNEL
@@ -58,14 +58,14 @@ class DepthwisePlanarSchedule(Knobs):
     ) -> bool:
         return is_preferred(problem)
 
-    def check(self, problem: MapPass, target: Target) -> None:
+    def check(self, problem: DataPass, target: Target) -> None:
         check_at_most("lanes", self.lanes, target.lanes)
         vectors = self.vectors * problem.phases
         check_registers(f"{self.rows} rows by {vectors} vectors", self.rows * vectors + 1, target)
         depthwise.check_unrolled(problem, self.unroll_columns, self.unroll_rows)
 
     @classmethod
-    def default(cls, problem: MapPass, target: Target) -> Self:
+    def default(cls, problem: DataPass, target: Target) -> Self:
         conv, (_, tall, wide) = problem.forward, problem.window
         _, height, row = conv.window
         lanes = row_lanes(conv, target)
@@ -75,22 +75,21 @@ class DepthwisePlanarSchedule(Knobs):
             shared = min(depthwise.operands(problem, -2, rows)) if unrolls else 1
             return rows * problem.phases + shared <= target.registers - target.spare_registers()
 
+        # Unrolling the kernel's width keeps all its weights in registers, and so leaves fewer rows.
+        looped, unrolled = target.depthwise.planar_rows
+        pays = wide.stride > 1 or (wide.kernel <= 3 and 2 * unrolled > looped)
+        columns = pays and (
+            windows.taps(conv.window[1:]) <= 9
+            or 1 < problem.phases <= wide.kernel <= MAX_UNROLLED_KERNEL
+        )
+        sums = unrolled if columns else looped
+
         # Backward, a tile of whole strides knows at compile time which taps each row has.
         unit = 1 if isinstance(problem, Conv) or not fits(tall.stride) else tall.stride
-        most = next(
-            (
-                units
-                for units in range(target.depthwise.pixels // unit, 1, -1)
-                if fits(units * unit)
-            ),
-            1,
-        )
+        most = next((units for units in range(sums // unit, 1, -1) if fits(units * unit)), 1)
         rows = unit * even_part(ceil_div(height.out, unit), most)
         # A map with few rows gets its independent sums from several vectors along each.
-        vectors = even_part(
-            ceil_div(row.out, lanes), target.depthwise.pixels // (rows * problem.phases)
-        )
-        columns = wide.kernel <= (MAX_UNROLLED_KERNEL if wide.stride > 1 else 3)
+        vectors = even_part(ceil_div(row.out, lanes), sums // (rows * problem.phases))
         tile = cls(lanes, rows, vectors, unroll_rows=unrolls, unroll_columns=columns)
         return tile._with_tasks(conv, target)
 

@@ -132,8 +132,10 @@ class DepthwiseWeightsSchedule(TapTiles):
             fitting = (target.registers - 4) // tile.sums(problem)
             tile = replace(tile, vectors=largest_divisor(4, fitting))
         # Each pixel holds a gradient and an element. The first iteration must cover the padding.
-        spare = target.registers - tile.sums(problem) * tile.vectors - 1
-        most = min(max(spare // 2, ceil_div(row.before, row.stride)), 7)
+        spare = (
+            target.registers - tile.sums(problem) * tile.vectors - 1 - 3 * target.spare_registers()
+        )
+        most = min(max(spare // (2 + tile.vectors // 4), ceil_div(row.before, row.stride)), 7)
         pixels = row.out if row.out <= 7 else even_part(row.out, most)
         return replace(tile, pixels=pixels)._with_tasks(problem, target)
 
@@ -212,8 +214,9 @@ class DepthwisePlanarWeightsSchedule(TapTiles):
         room = target.l1_bytes // 2 // 4
         pitch = (row.reach(columns) + tile.lanes) * height.stride * depth.extent + columns
         rows = even_part(height.out, max(room // pitch, height.extent))
-        spare = target.registers - tile.sums(problem) - 2
-        pixels = largest_divisor(rows, min(spare, 7))
+        spare = target.registers - tile.sums(problem) - 2 - 3 * target.spare_registers()
+        is_masked = replace(tile, columns=columns).overhangs(problem)
+        pixels = largest_divisor(rows, min(spare - 2 * is_masked, 7))
         span = even_part(problem.out_channels, room // (pitch * rows))
         tile = replace(tile, pixels=pixels, rows=rows, columns=columns, span=span)
         return tile._with_splits(problem, ceil_div(problem.out_channels, span))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv, ConvBackwardData, MapPass
+from hlprims.problems.conv import Conv, ConvBackwardData, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
@@ -87,7 +87,7 @@ class ConvSchedule(Knobs):
         outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
         return (*outer, Digit(3), Digit(4), Digit(5), Digit(2, size=depth), Digit(1, size=tile))
 
-    def packings(self, problem: MapPass, target: Target) -> Packings:
+    def packings(self, problem: DataPass, target: Target) -> Packings:
         return packed_filters(problem, self.weight_layout(problem.forward, target), target)
 
     @classmethod
@@ -96,7 +96,7 @@ class ConvSchedule(Knobs):
 
         return direct.DEFINITION
 
-    def check(self, problem: MapPass, target: Target) -> None:
+    def check(self, problem: DataPass, target: Target) -> None:
         self.tile.check(target, "pixels")
         check_at_most("passes", self.passes, 2)
         check_at_most("unroll", self.unroll, MAX_UNROLL)
@@ -106,11 +106,11 @@ class ConvSchedule(Knobs):
             check_at_most("with skip_columns, the phases", problem.phases, MAX_SKIPPING_KERNEL)
 
     @classmethod
-    def default(cls, problem: MapPass, target: Target) -> Self:
+    def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
         most = ceil_div(max(conv.group_outputs, _out_block(conv)), target.lanes)
         candidates = [
-            cls(tile.broadcasts, tile.vectors)._with_reduction(conv, _may_skip(problem))
+            cls(tile.broadcasts, tile.vectors)._with_reduction(conv, _may_skip(problem), target)
             for tile in microkernel.fitting(
                 target.conv.tiles, target, is_long=problem.has_long_sums
             )
@@ -120,16 +120,16 @@ class ConvSchedule(Knobs):
         return best._with_tasks(conv, problem.phases, target)
 
     @classmethod
-    def source(cls, problem: MapPass, target: Target) -> Self:
+    def source(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
         block, tiles = target.source_block, target.conv.source
         pixels, blocks = tiles[largest_divisor(ceil_div(conv.group_outputs, block), len(tiles)) - 1]
         tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
-        tile = tile._with_reduction(conv, _may_skip(problem))
+        tile = tile._with_reduction(conv, _may_skip(problem), target)
         tile = tile._with_tasks(conv, problem.phases, target)
         return replace(tile, depth=min(block, conv.group_inputs))
 
-    def _with_reduction(self, conv: Conv, may_skip: bool) -> Self:
+    def _with_reduction(self, conv: Conv, may_skip: bool, target: Target) -> Self:
         row, inputs = conv.window[-1], conv.group_inputs
         block = CHANNEL_BLOCKS.get(conv.layout)
         # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
@@ -142,7 +142,12 @@ class ConvSchedule(Knobs):
         depth = min(block, inputs) if block and not copy else inputs
         # A loop of two or four iterations is mostly overhead, so a block with one tap is unrolled.
         whole = shallow or (depth == block and not skip)
-        unroll = depth if whole else largest_divisor(depth, 2 if skip and not block else 4)
+        unroll = (
+            depth
+            if whole
+            else largest_divisor(depth, target.conv.unroll // (1 + (skip and not block)))
+        )
+        unroll = self.tile.unroll(unroll, target)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
     def _can_skip(self, conv: Conv) -> bool:
@@ -219,7 +224,7 @@ class ConvSchedule(Knobs):
         return replace(self, rows=rows, columns=columns, span=span)
 
 
-def packed_filters(problem: MapPass, layout: tuple[Digit, ...], target: Target) -> Packings:
+def packed_filters(problem: DataPass, layout: tuple[Digit, ...], target: Target) -> Packings:
     """Copy the weights into a layout of (G, O, I, *kernel), which is that of a forward pass."""
     filters = problem.filters("w")
     shape = (problem.groups, problem.group_outputs, *filters.shape[1:])
@@ -229,7 +234,7 @@ def packed_filters(problem: MapPass, layout: tuple[Digit, ...], target: Target) 
     return {"w": packing(grouped, layout, target)}
 
 
-def _may_skip(problem: MapPass) -> bool:
+def _may_skip(problem: DataPass) -> bool:
     unrolled = max(problem.window[-1].kernel, problem.phases)
     return "iw" not in problem.dynamic and unrolled <= MAX_SKIPPING_KERNEL
 

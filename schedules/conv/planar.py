@@ -1,11 +1,12 @@
 """The knobs of direct convolution with vectors along a row, for plain data."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv, MapPass
+from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.schedules import cost, microkernel
@@ -50,7 +51,7 @@ class PlanarSchedule(Knobs):
             Digit(1, size=self.channels),
         )
 
-    def packings(self, problem: MapPass, target: Target) -> Packings:
+    def packings(self, problem: DataPass, target: Target) -> Packings:
         return packed_filters(problem, self.weight_layout(), target)
 
     @classmethod
@@ -59,12 +60,12 @@ class PlanarSchedule(Knobs):
 
         return planar.DEFINITION
 
-    def check(self, problem: MapPass, target: Target) -> None:
+    def check(self, problem: DataPass, target: Target) -> None:
         self.tile.check(target, "channels")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
 
     @classmethod
-    def unsupported_reason(cls, problem: MapPass) -> str | None:
+    def unsupported_reason(cls, problem: DataPass) -> str | None:
         if problem.layout != "plain" or problem.out_layout or problem.groups > 1:
             return "with a PlanarSchedule needs plain data and one group"
         if problem.phases > 1:
@@ -72,7 +73,7 @@ class PlanarSchedule(Knobs):
         return None
 
     @classmethod
-    def is_preferred(cls, problem: MapPass, target: Target, constants: Collection[str]) -> bool:
+    def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
         """Whether the lanes that idle at the end of a row cost less than transposing in and out."""
         conv = problem.forward
         row = conv.window[-1]
@@ -86,7 +87,7 @@ class PlanarSchedule(Knobs):
         return idle + unaligned + short < moves / windows.taps(conv.window)
 
     @classmethod
-    def default(cls, problem: MapPass, target: Target) -> Self:
+    def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
         depth, height, row = conv.window
         across, inputs = ceil_div(row.out, target.lanes), conv.in_channels
@@ -110,7 +111,9 @@ class PlanarSchedule(Knobs):
         together = min(target.l1_bytes // 2 // best._panel_bytes(conv, target), count // TASKS)
         return replace(
             best,
-            unroll=inputs if inputs < 8 else 1 if inputs % 4 else 4,
+            unroll=best.tile.unroll(
+                inputs if inputs < 8 else math.gcd(inputs, target.conv.unroll), target
+            ),
             columns=even_part(columns, together),
             span=ceil_div(ceil_div(conv.out_channels, best.channels), parts),
         )

@@ -77,7 +77,7 @@ class ChunkedTiles(Knobs):
         return Tile(self.channels, self.vectors)
 
     def cuts(self, height: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Return a chunk's box and the most splits along each axis, for maps of this height."""
+        """Return a chunk's box and the most splits along each axis, for outputs of this height."""
         across, down = (1, self.shares) if height > self.rows else (self.shares, 1)
         return (self.columns, self.rows, 1, self.images), (across, down, 1, self.lots)
 

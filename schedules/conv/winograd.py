@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, ConvGeometry, MapPass
+from hlprims.problems.conv import (
+    Conv,
+    ConvBackwardData,
+    ConvBackwardWeights,
+    ConvGeometry,
+    DataPass,
+)
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
 from hlprims.problems.winograd import MAX_PATCH, FilterTransform, unsupported_reason
 from hlprims.schedules import cost, microkernel
@@ -90,7 +96,7 @@ class WinogradSchedule(Knobs):
         tiles = round_up(conv.out_channels, self.channel_step(conv, target)) // tile
         return (Digit(0, tile, tiles), Digit(2), Digit(3), Digit(1), Digit(0, size=tile))
 
-    def packings(self, problem: MapPass, target: Target) -> Packings:
+    def packings(self, problem: DataPass, target: Target) -> Packings:
         filters = replace(problem.filters("w"), labels=("oc", "ic"))
         is_backward = isinstance(problem, ConvBackwardData)
         layout = self.weight_layout(problem.forward, target)
@@ -110,7 +116,7 @@ class WinogradSchedule(Knobs):
         return unsupported_reason(problem)
 
     @classmethod
-    def is_preferred(cls, problem: MapPass, target: Target, constants: Collection[str]) -> bool:
+    def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
         conv, knobs = problem.forward, cls.default(problem, target)
         ours, direct = knobs.cost(conv, target), _direct_cost(conv, target)
         if "w" not in constants:
@@ -118,7 +124,7 @@ class WinogradSchedule(Knobs):
             direct += PACK * _pairs(conv) * windows.taps(conv.window) / 2
         return ours * MARGIN < direct
 
-    def check(self, problem: MapPass, target: Target) -> None:
+    def check(self, problem: DataPass, target: Target) -> None:
         _check_tile(self.height, self.width, problem)
         self.tile.check(target, "tiles")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
@@ -130,12 +136,15 @@ class WinogradSchedule(Knobs):
 
     @classmethod
     @functools.lru_cache(maxsize=64)
-    def default(cls, problem: MapPass, target: Target) -> Self:
+    def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
         bands = [b for tile in _tiles(conv) for b in cls(*tile, 1, 1)._bands(conv, target)]
         candidates = (
             replace(
-                band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=target.winograd.unroll
+                band,
+                tiles=tile.broadcasts,
+                vectors=tile.vectors,
+                unroll=tile.unroll(math.gcd(target.winograd.unroll, conv.in_channels), target),
             )
             for band in bands
             for tile in microkernel.fitting(target.winograd.tiles, target)

@@ -235,9 +235,8 @@ class GemmSchedule(Knobs):
                 column *= 2 if is_gathered else 1.03 if knobs.columns < width else 1
             return column * ceil_div(width, knobs.columns)
 
-        # Unrolled, LLVM would keep many products in flight, each in a spare register.
-        unroll = 1 if target.spare_registers(problem.pack) else target.gemm.unroll
-        return replace(min(candidates, key=time), unroll=unroll)
+        best = min(candidates, key=time)
+        return replace(best, unroll=best.tile(problem, target).unroll(target.gemm.unroll, target))
 
     def _with_sides(self, problem: Gemm, **pairs: tuple[Any, Any]) -> Self:
         """Set knobs that are given for a tile's rows and columns, whichever of them is M."""
@@ -246,8 +245,8 @@ class GemmSchedule(Knobs):
             "panels": ("panels_m", "panels_n"),
             "copied": ("copy_a", "copy_b"),
         }
-        turn = 1 if sides_of(problem)[0].letter == "I" else -1
-        knobs = (zip(names[kind], pair[::turn], strict=True) for kind, pair in pairs.items())
+        step = 1 if sides_of(problem)[0].letter == "I" else -1
+        knobs = (zip(names[kind], pair[::step], strict=True) for kind, pair in pairs.items())
         return replace(self, **{name: value for pair in knobs for name, value in pair})
 
     def _must_copy(self, problem: Gemm) -> tuple[bool, bool]:

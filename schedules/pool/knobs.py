@@ -31,7 +31,7 @@ class PoolSchedule(Knobs):
     """A tile of the result, and the task that loops over such tiles."""
 
     pixels: int
-    """Cells along a row in a tile."""
+    """Elements along a row in a tile."""
     vectors: int = 1
     """Vectors of channels in a tile."""
     group: int = 3
@@ -101,8 +101,8 @@ class PoolSchedule(Knobs):
     def default(cls, problem: Pool, target: Target) -> Self:
         row, width = problem.window[-1], problem.outputs[0].shape[-1]
         visits = list(map(problem.visits, problem.window))
-        # Backward, which windows hold a cell repeats with the stride. A tile that starts in step
-        # with it knows them when it is compiled.
+        # Backward, the windows that hold an element repeat with the stride. A tile that starts
+        # in step with the stride knows them when it is compiled.
         period = row.stride if problem.backward and row.stride <= min(width, MAX_GROUP) else 1
         # Keeping a row costs a store and a load, so it pays from its third use.
         rings = any(ring_size(problem, a) and a.kernel > 2 * a.stride for a in problem.window[:2])
@@ -122,7 +122,8 @@ class PoolSchedule(Knobs):
             tile = replace(tile, pixels=min(round_up(pixels, period), width))
         if looped and not tile.along_rows:
             # A loop over taps needs independent chains: from channels, or else within a group.
-            chains = target.chains // tile.pixels // (1 + problem.has_long_sums)
+            # A sum in float64, or a maximum with its index, takes two registers.
+            chains = target.chains // tile.pixels // (len(problem.outputs) + problem.has_long_sums)
             vectors = largest_divisor(tile._across(problem, target), chains)
             # A maximum needs a group of two, since one comparison looks for NaN in two values.
             group = max(chains // vectors, 2 if isinstance(problem, MaxPool) else 1)

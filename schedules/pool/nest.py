@@ -78,9 +78,12 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
         func.split(c, sheet, c, knobs.sheet(pool, target)).split(c, c_tile, vector, step)
         if not knobs.along_rows:
             func.split(vector, vector, lane, lanes)
-    _split_row(func, knobs, lanes)
+    # A last vector along a row overlaps the one before, which is quicker than masking it.
+    width = loops.static_extent(out.tensor, 4, pool.dynamic) or 0
+    overlaps = knobs.along_rows and not pool.backward and width >= knobs.pixels * lanes
+    _split_row(func, knobs, lanes, SHIFT if overlaps else GUARD)
 
-    turns = {c_span.name(): knobs.spans(pool, target)}
+    counts = {c_span.name(): knobs.spans(pool, target)}
     bands = []
     for loop, size, extent, label in zip(
         (x_tile, y, z),
@@ -90,7 +93,7 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
         strict=False,
     ):
         for band in loops.split_band(func, loop, size, None if label in pool.dynamic else extent):
-            turns[band.name()] = ceil_div(extent, size)
+            counts[band.name()] = ceil_div(extent, size)
             bands.append(band)
     inner = [*TILE, c_tile, x_tile, y, z, sheet]
     outer = [c_span, *bands] if pool.layout == "channels_last" else [*bands, c_span]
@@ -98,10 +101,10 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
         loops.parallelize(func, inner, [*outer, n])
     else:
         # Halide cannot bound what two outputs share under a fused loop, so the longest has to do.
-        *rest, longest = sorted(outer, key=lambda loop: turns[loop.name()])
-        both = [n, longest] if turns[longest.name()] >= TASKS // 2 else [longest, n]
+        *rest, longest = sorted(outer, key=lambda loop: counts[loop.name()])
+        both = [n, longest] if counts[longest.name()] >= TASKS // 2 else [longest, n]
         func.reorder(*inner, *rest, *both).parallel(longest).parallel(n)
-    _separate_ends(_vectorize(func), knobs, pool)
+    _vectorize(func).partition(x_tile, hl.Partition.Auto)
 
 
 def _fill_ring(func: hl.Func, knobs: PoolSchedule, pool: Pool, target: Target) -> None:
@@ -115,13 +118,7 @@ def _fill_ring(func: hl.Func, knobs: PoolSchedule, pool: Pool, target: Target) -
     func.split(c, c_tile, vector, knobs.vectors)
     _split_row(func, knobs, lanes)
     _vectorize(func.reorder(*TILE, c_tile, x_tile, y, z, sheet))
-    _separate_ends(func, knobs, pool)
-
-
-def _separate_ends(func: hl.Func, knobs: PoolSchedule, pool: Pool) -> None:
-    # Halide fails to partition a loop whose vectors of positions are divided by a dilation.
-    if not (knobs.along_rows and pool.window[-1].dilation > 1):
-        func.partition(x_tile, hl.Partition.Auto)
+    func.partition(x_tile, hl.Partition.Auto)
 
 
 def _accumulate(fold: Fold, site: hl.LoopLevel, knobs: PoolSchedule, lanes: int) -> hl.LoopLevel:
@@ -150,10 +147,12 @@ def _in_registers(
         _vectorize(stage.reorder(*TILE, *inner, x_tile)).never_partition_all()
 
 
-def _split_row(stage: hl.Func | hl.Stage, knobs: PoolSchedule, lanes: int) -> None:
-    stage.split(x, x_tile, pixel, knobs.pixels * (lanes if knobs.along_rows else 1), GUARD)
+def _split_row(
+    stage: hl.Func | hl.Stage, knobs: PoolSchedule, lanes: int, tail: hl.TailStrategy = GUARD
+) -> None:
+    stage.split(x, x_tile, pixel, knobs.pixels * (lanes if knobs.along_rows else 1), tail)
     if knobs.along_rows:
-        # A vector's cells are `pixels` apart, so that backward they meet the stride alike.
+        # A vector's elements are `pixels` apart, so that backward they meet the stride alike.
         stage.split(pixel, lane, pixel, knobs.pixels)
 
 

@@ -21,7 +21,7 @@ def forward(
 
     parallel for each task: some boxes by a span of channels
         for each box, bin, and tile of channels
-            for each cell of the bin
+            for each element of the bin
                 one maximum for each vector
     """
     lanes, channels = knobs.lanes(roi, target), knobs.channels(roi, target)
@@ -52,7 +52,7 @@ def forward(
 def backward(
     stages: RoiStages, outputs: list[Output], knobs: RoiSchedule, roi: RoiPool, target: Target
 ) -> None:
-    """Give each task some channels of every map, so that no two add to one cell.
+    """Give each task some channels of every map, so that no two add to one element.
 
     parallel for each task: a span of channels
         for each box and bin

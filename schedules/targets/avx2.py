@@ -34,6 +34,7 @@ TARGET = Target(
         # 6 x 2 takes 15 registers, and 4 x 3 all 16. One vector is for layers of 8 channels, and
         # the widest tiles are for rows of a few pixels.
         tiles=((14, 1), (6, 2), (4, 3), (3, 4), (2, 5), (2, 6), (1, 7), (1, 8)),
+        unroll=4,  # The loop's own three instructions are then lost among 48 multiply-adds.
         planar_tiles=((12, 1), (6, 2), (4, 3), (3, 4), (2, 5), (2, 6), (1, 7), (1, 8)),
         source=((3, 1), (3, 2), (3, 3), (3, 4)),
     ),
@@ -46,6 +47,7 @@ TARGET = Target(
     winograd=Winograd(tiles=((8, 1), (6, 2), (4, 3), (3, 4)), unroll=2),
     depthwise=Depthwise(
         pixels=8,  # 8 sums, a row of 3 weights and the 3 elements that neighbours share.
+        planar_rows=(8, 4),  # Beside all 9 weights and 3 elements there is room for 4 sums.
         unrolled_taps=9,  # A weight can be the memory operand of an FMA.
         source=(4, 3),
     ),

@@ -34,11 +34,13 @@ TARGET = Target(
         # 14 x 2 takes 31 registers and divides rows of 14, 28 and 56. Past 16 pixels the code
         # grows and nothing is gained.
         tiles=((16, 1), (14, 2), (9, 3), (6, 4), (5, 5), (4, 6), (3, 7), (3, 8)),
+        unroll=4,
         planar_tiles=((12, 1), (12, 2), (9, 3), (6, 4), (5, 5), (4, 6), (3, 7), (3, 8)),
         source=((15, 1), (10, 2), (7, 3), (6, 4)),  # 31 // (blocks + 1) pixels.
     ),
     conv_weights=ConvWeights(
-        tiles=((14, 1), (14, 2), (9, 3), (6, 4), (5, 5), (4, 6)),
+        # Each broadcast may take a pointer. Past 6, LLVM loads them all first, so they must fit.
+        tiles=((14, 1), (8, 2), (7, 3), (6, 4), (5, 5), (4, 6)),
         aliasing_channels=1024,  # A vector is a whole cache line, so each load has long to arrive.
         source_inputs=8,
     ),
@@ -46,12 +48,13 @@ TARGET = Target(
     winograd=Winograd(tiles=((8, 1), (8, 2), (8, 3), (6, 4)), unroll=2),
     depthwise=Depthwise(
         pixels=8,  # Enough sums to hide the latency. The other registers go to more channels.
+        planar_rows=(8, 6),  # 6 sums and 9 weights, and the elements that LLVM loads ahead.
         unrolled_taps=9,  # All nine weights stay in registers.
         source=(6, 4),
     ),
     gemm=Gemm(
         # Each row of a tile takes a pointer, and x86 has only about 12 to give.
-        tiles=((12, 1), (12, 2), (9, 3), (6, 4), (3, 5), (3, 6), (3, 7), (3, 8)),
+        tiles=((12, 1), (12, 2), (8, 3), (6, 4), (3, 5), (3, 6), (3, 7), (3, 8)),
         unroll=2,
         dots=((8, 1), (6, 2), (6, 3), (6, 4)),  # The prefetcher follows about six streams.
     ),

@@ -29,14 +29,14 @@ TARGET = Target(
     fetch_cost=(1, 4),
     source_block=8,  # Two vectors, which the source kernels compute in turn.
     conv=Conv(
-        # The reduction is unrolled, and LLVM then keeps three products in flight. That leaves 13
-        # registers: 5 x 2 + 2 + 1, or 3 x 3 + 3 + 1, or 2 x 5 + 2 + 1.
-        tiles=((11, 1), (5, 2), (3, 3), (2, 4), (2, 5), (1, 6), (1, 7), (1, 8)),
-        planar_tiles=((11, 1), (5, 2), (3, 3), (2, 4), (2, 5), (1, 6), (1, 7), (1, 8)),
+        # 2 x 6 takes all 16 registers, and shuffles two broadcasts for twelve products.
+        tiles=((12, 1), (6, 2), (3, 3), (2, 4), (2, 5), (2, 6), (1, 7), (1, 8)),
+        unroll=1,  # Unrolled, LLVM keeps several products in flight, and spills for them.
+        planar_tiles=((12, 1), (6, 2), (3, 3), (2, 4), (2, 5), (2, 6), (1, 7), (1, 8)),
         source=((3, 1), (3, 2), (3, 3), (3, 4)),
     ),
     conv_weights=ConvWeights(
-        # The same 13 registers.
+        # Each leaves a register or two over. The channels of most layers divide by them.
         tiles=((11, 1), (5, 2), (3, 3), (2, 4), (2, 5), (1, 6)),
         aliasing_channels=256,
         source_inputs=4,
@@ -44,7 +44,8 @@ TARGET = Target(
     # Not unrolled, since that would hoist loads into registers that the tile needs.
     winograd=Winograd(tiles=((8, 1), (4, 2), (2, 3), (2, 4)), unroll=1),
     depthwise=Depthwise(
-        pixels=8,  # 8 sums, 3 weights, 3 elements and the product.
+        pixels=6,  # 6 sums, 3 weights, 3 elements, and the products that LLVM keeps in flight.
+        planar_rows=(7, 2),  # Beside 9 weights, an element and the products, 2 sums fit.
         unrolled_taps=0,  # Nine weights do not fit beside the sums, and none is a memory operand.
         source=(3, 2),
     ),

@@ -18,6 +18,8 @@ class Conv:
 
     tiles: Tiles
     """Pixels along ow, which are unrolled, by vectors of output channels."""
+    unroll: int
+    """The most input channels in an iteration of the inner loop."""
     planar_tiles: Tiles
     """For plain data: output channels by vectors along ow."""
     source: Tiles
@@ -46,7 +48,9 @@ class Depthwise:
     """No operand is shared between vectors, so this is no outer product."""
 
     pixels: int
-    """The most outputs that are unrolled along a row, or down a column for plain data."""
+    """The most outputs that are unrolled along a row."""
+    planar_rows: tuple[int, int]
+    """For plain data, the most down a column: with a loop over kw, and with kw unrolled."""
     unrolled_taps: int
     """A kernel of up to so many taps is unrolled both ways."""
     source: tuple[int, int]
@@ -121,5 +125,5 @@ class Target:
         return 1 in self.fused_packs
 
     def spare_registers(self, pack: int = 1) -> int:
-        """A product that is not fused with its sum needs a register of its own."""
-        return int(pack not in self.fused_packs)
+        """A product that is not fused with its sum needs a register, and a packed one two."""
+        return 0 if pack in self.fused_packs else min(pack, 2)

@@ -4,6 +4,7 @@ from hlprims.algorithms.base import Inputs, Stages
 from hlprims.engine.arrays import layout_of
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.engine.requests import Request, primitive
+from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.notation import parse_entries
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
@@ -14,11 +15,13 @@ __all__ = [
     "Definition",
     "Inputs",
     "Knobs",
+    "Length",
     "Option",
     "Primitive",
     "Problem",
     "Request",
     "Stages",
+    "Stair",
     "Tensor",
     "layout_of",
     "parse_entries",

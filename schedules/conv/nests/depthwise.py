@@ -16,7 +16,7 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
 from hlprims.algorithms.window import Windowed, phase, windowed
-from hlprims.problems.conv import MapPass
+from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
@@ -25,10 +25,10 @@ from hlprims.schedules.definition import Definition
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output
 from hlprims.schedules.targets import Target
 
-x_tile, pixel, lane, vector, turn = hl.vars("x_tile pixel lane vector turn")
+x_tile, pixel, lane, vector, each_pass = hl.vars("x_tile pixel lane vector pass")
 
 
-def read(inputs: Inputs, knobs: DepthwiseSchedule, problem: MapPass) -> Windowed:
+def read(inputs: Inputs, knobs: DepthwiseSchedule, problem: DataPass) -> Windowed:
     # Where a row ends only at run time, a test at each tap would cost more than a zero does.
     zeros = "xy" if knobs.copy_input else "x" if "ow" in problem.dynamic else ""
     return windowed(inputs, problem, zeros, overhang=zeros)
@@ -38,7 +38,7 @@ def nest(
     stages: DepthwiseStages,
     outputs: list[Output],
     knobs: DepthwiseSchedule,
-    problem: MapPass,
+    problem: DataPass,
     target: Target,
 ) -> None:
     (out,) = outputs
@@ -46,7 +46,7 @@ def nest(
     passes = min(knobs.passes, tile.count)
     func = out.func.never_partition_all()
     channels, c_tile = loops.tile_channels(out, tile.channels, tile.lanes)
-    func.split(c_tile, c_tile, turn, passes, GUARD).split(x, x_tile, pixel, width, GUARD)
+    func.split(c_tile, c_tile, each_pass, passes, GUARD).split(x, x_tile, pixel, width, GUARD)
     if is_light(problem.post):
         loops.unroll(func, *channels[1:], pixel)
 
@@ -57,11 +57,11 @@ def nest(
     spans = loops.split_band(func, c_tile, knobs.span, ceil_div(tile.count, passes))
     walk = [y, x_tile] if knobs.walk_down else [x_tile, y]
     tasks = spans + bands if problem.layout == "channels_last" else bands + spans
-    loops.parallelize(func, [*channels, pixel, turn, *walk, c_tile], [*tasks, n])
+    loops.parallelize(func, [*channels, pixel, each_pass, *walk, c_tile], [*tasks, n])
 
     # Give the ends of a row their own code: a smaller tile, and no taps on padding.
     loops.separate_ends(func, x_tile, None if x_bands else tiles)
-    stages.sums.compute_at(func, turn)
+    stages.sums.compute_at(func, each_pass)
     _accumulate(stages, tile, knobs, problem)
     if knobs.copy_input:
         source = stages.source.compute_at(func, c_tile).reorder_storage(c, x, y, z)
@@ -70,7 +70,7 @@ def nest(
 
 
 def _accumulate(
-    stages: DepthwiseStages, tile: ChannelTile, knobs: DepthwiseSchedule, problem: MapPass
+    stages: DepthwiseStages, tile: ChannelTile, knobs: DepthwiseSchedule, problem: DataPass
 ) -> None:
     # The last tile of channels may be short. Its sums then start early, and repeat a few.
     sums = stages.sums.split(c, c, vector, tile.channels, SHIFT if tile.ragged else ROUND_UP)

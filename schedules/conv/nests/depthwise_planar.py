@@ -15,7 +15,7 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
 from hlprims.algorithms.window import Windowed, phase, windowed
-from hlprims.problems.conv import MapPass
+from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.schedules import loops
 from hlprims.schedules.conv.depthwise import operands
@@ -27,7 +27,7 @@ from hlprims.schedules.targets import Target
 x_tile, y_tile, row, lane, vector = hl.vars("x_tile y_tile row lane vector")
 
 
-def read(inputs: Inputs, knobs: DepthwisePlanarSchedule, problem: MapPass) -> Windowed:
+def read(inputs: Inputs, knobs: DepthwisePlanarSchedule, problem: DataPass) -> Windowed:
     return windowed(inputs, problem, zeros="xy", overhang="xy")
 
 
@@ -35,7 +35,7 @@ def nest(
     stages: DepthwiseStages,
     outputs: list[Output],
     knobs: DepthwisePlanarSchedule,
-    problem: MapPass,
+    problem: DataPass,
     target: Target,
 ) -> None:
     (out,) = outputs

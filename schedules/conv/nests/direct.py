@@ -18,7 +18,7 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
 from hlprims.algorithms.window import Windowed, phase, windowed
-from hlprims.problems.conv import Conv, MapPass
+from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops, microkernel
@@ -30,7 +30,7 @@ from hlprims.schedules.targets import Target
 x_tile, pixel = hl.vars("x_tile pixel")
 
 
-def read(inputs: Inputs, knobs: ConvSchedule, problem: MapPass) -> Windowed:
+def read(inputs: Inputs, knobs: ConvSchedule, problem: DataPass) -> Windowed:
     zeros, overhang = "" if knobs.skip_columns else "x", "x" if "ow" in problem.dynamic else ""
     return windowed(inputs, problem, zeros, overhang=overhang)
 
@@ -39,7 +39,7 @@ def nest(
     stages: DirectStages,
     outputs: list[Output],
     knobs: ConvSchedule,
-    problem: MapPass,
+    problem: DataPass,
     target: Target,
 ) -> None:
     (out,), conv = outputs, problem.forward

@@ -13,7 +13,7 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
 from hlprims.algorithms.window import Windowed, windowed
-from hlprims.problems.conv import MapPass
+from hlprims.problems.conv import DataPass
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.planar import PlanarSchedule
@@ -22,7 +22,7 @@ from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
 
-def read(inputs: Inputs, knobs: PlanarSchedule, problem: MapPass) -> Windowed:
+def read(inputs: Inputs, knobs: PlanarSchedule, problem: DataPass) -> Windowed:
     return windowed(inputs, problem, zeros="x", overhang="x")
 
 
@@ -30,7 +30,7 @@ def nest(
     stages: DirectStages,
     outputs: list[Output],
     knobs: PlanarSchedule,
-    problem: MapPass,
+    problem: DataPass,
     target: Target,
 ) -> None:
     conv = problem.forward

@@ -25,7 +25,7 @@ from hlprims.algorithms.winograd import (
     weights,
     winograd,
 )
-from hlprims.problems.conv import ConvBackwardWeights, MapPass
+from hlprims.problems.conv import ConvBackwardWeights, DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import round_up
 from hlprims.problems.winograd import FilterTransform
@@ -44,7 +44,7 @@ from hlprims.schedules.targets import Target
 lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_in")
 
 
-def read(inputs: Inputs, knobs: WinogradSchedule, problem: MapPass) -> Tiled:
+def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass) -> Tiled:
     padded = vars(windowed(inputs, problem, zeros="xy", overhang="xy"))
     return Tiled(
         **padded, tile=(knobs.width, knobs.height), most_columns=knobs.columns, depth=knobs.depth
@@ -64,7 +64,7 @@ def nest(
     stages: WinogradStages,
     outputs: list[Output],
     knobs: WinogradSchedule,
-    problem: MapPass,
+    problem: DataPass,
     target: Target,
 ) -> None:
     (out,), conv = outputs, problem.forward

@@ -16,7 +16,7 @@ CACHE_LINE = 64
 
 
 class Blocked:
-    """Maps stored as `[N][ceil(C / B)][*spatial][B]`, for a block B of 8 or 16 channels.
+    """Activations stored as `[N][ceil(C / B)][*spatial][B]`, for a block B of 8 or 16 channels.
 
     `hp.reorder` makes one from any array, and `np.asarray` turns it back. The constructor wraps
     existing storage without a copy; its lanes past `channels` must be zero.
@@ -111,7 +111,7 @@ def as_writable(name: str, value: Any) -> Array:
     array = as_array(name, value)
     data = storage_of(array)
     # Whatever is not memory, such as a data set in a file, gives a new copy each time it is viewed.
-    is_copy = array is not value and data.size and not same_cells(array, as_array(name, value))
+    is_copy = array is not value and data.size and not same_elements(array, as_array(name, value))
     if is_copy or isinstance(value, list | tuple | Constant):
         raise TypeError(
             f"{name} must be memory to write to, and this {type(value).__name__} gives only a copy"
@@ -161,7 +161,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def layout_of(array: Array) -> str:
-    """Return the layout of a batch of maps, or the nearest one if it has gaps."""
+    """Return the layout of a batch of feature maps, or the nearest one if it has gaps."""
     if isinstance(array, Blocked):
         return array.layout
     steps = [abs(s) for s, n in zip(array.strides[2:], array.shape[2:], strict=True) if n > 1 and s]
@@ -242,7 +242,8 @@ def conformed_apart(array: Array, tensor: Tensor, others: Sequence[Array]) -> Ar
     The runtime compares only where arrays start and end, and would take that for an overlap.
     """
     woven = any(digit.gap for digit in tensor.digits) and any(
-        np.may_share_memory(storage_of(array), storage_of(other)) and not same_cells(array, other)
+        np.may_share_memory(storage_of(array), storage_of(other))
+        and not same_elements(array, other)
         for other in others
     )
     return copied(array, tensor) if woven else conformed(array, tensor)
@@ -271,7 +272,7 @@ def overlap(a: Array, b: Array) -> bool:
         return True
 
 
-def same_cells(a: Array, b: Array) -> bool:
+def same_elements(a: Array, b: Array) -> bool:
     """Whether the two are views of exactly the same elements."""
     a, b = storage_of(a), storage_of(b)
     return (_native.address(a), a.shape) == (_native.address(b), b.shape) and all(

@@ -177,7 +177,7 @@ def _checked_outputs(out: Any, bound: _Bound, arrays: Sequence[Array]) -> list[A
         if target.shape != tensor.shape:
             raise ValueError(f"{name} has shape {target.shape}, but the result has {tensor.shape}")
         for other, array in others:
-            itself = other.in_place and np_arrays.same_cells(array, target)
+            itself = other.in_place and np_arrays.same_elements(array, target)
             if not itself and np_arrays.overlap(array, target):
                 raise ValueError(f"{name} overlaps {other.name}; give it memory of its own")
         others.append((replace(tensor, name=name), target))

@@ -31,7 +31,7 @@ COPIES = {"256 KiB": 256 << 10, "8 MiB": 8 << 20, "256 MiB": 256 << 20}
 def heatmap(
     results: Iterable[Result], x: str, y: str, value: str = "gflops", ax: Any = None
 ) -> Any:
-    """Colour a grid of two knobs. A star marks a cell whose inner loop spills."""
+    """Colour a grid of two knobs. A star marks an element whose inner loop spills."""
     cells = _cells(results, x, y, value)
     xs, ys = (sorted({key[i] for key in cells}) for i in range(2))
     grid = np.array([[cells[a, b][value] if (a, b) in cells else np.nan for a in xs] for b in ys])

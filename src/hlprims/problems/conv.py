@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from hlprims.problems import maps, notation
+from hlprims.problems import activations, notation
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
@@ -69,11 +69,11 @@ class ConvGeometry(Problem):
         results = self.batch * self.out_channels * math.prod(windows.out_shape(self.window))
         return 2 * results * self.group_inputs * windows.taps(self.window)
 
-    def in_maps(self, name: str) -> Tensor:
+    def src(self, name: str) -> Tensor:
         shape = (self.batch, self.in_channels, *windows.in_shape(self.window))
         return Tensor(name, shape, self.layout, labels=windows.labels(self.window, "i"))
 
-    def out_maps(self, name: str) -> Tensor:
+    def dst(self, name: str) -> Tensor:
         shape = (self.batch, self.out_channels, *windows.out_shape(self.window))
         return Tensor(name, shape, self.layout, labels=windows.labels(self.window, "o"))
 
@@ -111,7 +111,7 @@ class ConvGeometry(Problem):
     def canonical_lengths(self) -> dict[str, Length]:
         if not self._is_flat():
             return self.lengths()
-        pixels = product(self.shape_of(self.in_maps("x"))[2:])
+        pixels = product(self.shape_of(self.src("x"))[2:])
         kept = {
             k: v for k, v in self.lengths().items() if k not in windows.size_labels(self.window)
         }
@@ -137,8 +137,8 @@ class ConvGeometry(Problem):
 
 
 @dataclass(frozen=True)
-class MapPass(ConvGeometry):
-    """A pass that filters one batch of maps into another, and then adds a bias and post-ops."""
+class DataPass(ConvGeometry):
+    """A pass from activations to activations: forward, or backward to the data."""
 
     bias: bool = False
     post: posts.Chain = ()
@@ -167,7 +167,7 @@ class MapPass(ConvGeometry):
 
     @abstractmethod
     def _ends(self) -> tuple[Tensor, Tensor]:
-        """Return the maps that are read and those that are written."""
+        """Return the feature maps that are read and those that are written."""
 
     def _inputs(self) -> tuple[Tensor, ...]:
         (result,) = self.outputs
@@ -195,30 +195,32 @@ class MapPass(ConvGeometry):
 
     def canonical(self) -> Self:
         flat, rank = self._is_flat(), 2 + len(self.window)
-        post = posts.reshaped(self.post, rank, maps.flattened if flat else maps.lifted)
+        post = posts.reshaped(
+            self.post, rank, activations.flattened if flat else activations.lifted
+        )
         return replace(self, post=post, **self._reshaped(flat))
 
 
 @dataclass(frozen=True)
-class Conv(MapPass):
+class Conv(DataPass):
     @property
     def forward(self) -> "Conv":
         return self
 
     def _ends(self) -> tuple[Tensor, Tensor]:
-        return self.in_maps("x"), self.out_maps("y")
+        return self.src("x"), self.dst("y")
 
 
 @dataclass(frozen=True)
-class ConvBackwardData(MapPass):
+class ConvBackwardData(DataPass):
     """The geometry is that of the forward pass, whose outputs are read and inputs written."""
 
     transposed: bool = False
-    """Whether the maps are called x and y, as `conv_transpose` does, and not dy and dx."""
+    """Whether the feature maps are called x and y, as `conv_transpose` does, and not dy and dx."""
 
     def _ends(self) -> tuple[Tensor, Tensor]:
         source, result = ("x", "y") if self.transposed else ("dy", "dx")
-        return self.out_maps(source), self.in_maps(result)
+        return self.dst(source), self.src(result)
 
     @property
     def phases(self) -> int:
@@ -238,14 +240,14 @@ class ConvBackwardWeights(ConvGeometry):
         return math.prod(windows.out_shape(self.window)) > LONG_SUM
 
     def _inputs(self) -> tuple[Tensor, ...]:
-        return self.in_maps("x"), self.out_maps("dy")
+        return self.src("x"), self.dst("dy")
 
     def _outputs(self) -> tuple[Tensor, ...]:
         return self.filters("dw"), Tensor("db", (self.out_channels,))
 
 
 def _phase(axis: Axis) -> Axis:
-    """Return the unstrided window that gives every stride-th cell of the axis's gradient."""
+    """Return the unstrided window that gives every stride-th element of the axis's gradient."""
     common = math.gcd(axis.stride, axis.dilation)
     kernel = ceil_div(axis.kernel, axis.stride // common)
     before = (axis.extent - 1 - axis.before) // axis.stride
@@ -254,7 +256,7 @@ def _phase(axis: Axis) -> Axis:
 
 
 def _rows_reversed(axis: Axis) -> Axis:
-    """Return a window with the taps of one phase, and an output for the cells of all."""
+    """Return a window with the taps of one phase, and an output for the elements of all."""
     phase = _phase(axis)
     return replace(phase, after=phase.after + axis.size - phase.out)
 

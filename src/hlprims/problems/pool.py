@@ -53,19 +53,19 @@ class Pool(Problem):
         window = notation.format_window(self.window)
         return f"mb{self.batch}ic{self.channels}_{window}{ceil} {self.layout} {self.dtype}"
 
-    def in_maps(self, name: str) -> Tensor:
+    def src(self, name: str) -> Tensor:
         shape = (self.batch, self.channels, *windows.in_shape(self.window))
         return Tensor(name, shape, self.layout, self.dtype, windows.labels(self.window, "i"))
 
-    def out_maps(self, name: str) -> Tensor:
+    def dst(self, name: str) -> Tensor:
         shape = (self.batch, self.channels, *windows.out_shape(self.window))
         return Tensor(name, shape, self.layout, self.dtype, windows.labels(self.window, "o"))
 
     def _inputs(self) -> tuple[Tensor, ...]:
-        return (self.out_maps("dy") if self.backward else self.in_maps("x"),)
+        return (self.dst("dy") if self.backward else self.src("x"),)
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        return (self.in_maps("dx") if self.backward else self.out_maps("y"),)
+        return (self.src("dx") if self.backward else self.dst("y"),)
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
         batch = sizes.get("mb", self.batch)
@@ -92,9 +92,9 @@ class Pool(Problem):
         return adds and (max(visits) > 64 or math.prod(visits) > 1024)
 
     def visits(self, axis: Axis) -> int:
-        """Return how many cells along an axis a cell of the result must look at.
+        """Return how many elements along an axis an element of the result must look at.
 
-        Forward, they are a window's taps. Backward, they are the windows that may hold the cell.
+        Forward, they are a window's taps. Backward, they are the windows that may hold the element.
         """
         if not self.backward:
             fitting = ceil_div(axis.size, axis.dilation)
@@ -114,8 +114,8 @@ class Pool(Problem):
         window = self.window
         whole = (a.kernel == a.extent == a.size and a.out == 1 and not a.before for a in window)
         if self.static and all(whole):
-            cells = math.prod(windows.in_shape(window))
-            window = (Axis(cells, cells),)
+            pixels = math.prod(windows.in_shape(window))
+            window = (Axis(pixels, pixels),)
         return replace(self, window=windows.lifted(window))
 
 
@@ -139,13 +139,13 @@ class MaxPool(Pool):
         return self.dtype == "bfloat16" and not self.indices
 
     @property
-    def index_maps(self) -> Tensor:
+    def index_tensor(self) -> Tensor:
         dtype = "int64" if self.indices == "plane" else tap_type(self.window)
-        return replace(self.out_maps("indices"), dtype=dtype)
+        return replace(self.dst("indices"), dtype=dtype)
 
     def _outputs(self) -> tuple[Tensor, ...]:
         wanted = bool(self.indices) and not self.backward
-        return super()._outputs() + (self.index_maps,) * wanted
+        return super()._outputs() + (self.index_tensor,) * wanted
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class MaxPoolBackward(MaxPool):
     backward: ClassVar[bool] = True
 
     def _inputs(self) -> tuple[Tensor, ...]:
-        return (*super()._inputs(), self.index_maps)
+        return (*super()._inputs(), self.index_tensor)
 
 
 @dataclass(frozen=True)

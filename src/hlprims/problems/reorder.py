@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from hlprims.problems import maps
+from hlprims.problems import activations
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Layout, Tensor
@@ -49,7 +49,7 @@ class Copy(Problem):
             return self
         # No named layout reorders the map, and moving a number needs only its width.
         bits = f"uint{8 * self.source.numpy_dtype.itemsize}"
-        source = replace(maps.flattened(self.source), dtype=bits)
+        source = replace(activations.flattened(self.source), dtype=bits)
         sizes = set(self.source.labels[2:]).intersection(self.dynamic)
         dynamic = [label for label in self.dynamic if label not in sizes]
         return replace(self, source=source, dynamic=(*dynamic, *source.labels[4:] * bool(sizes)))

@@ -73,7 +73,7 @@ class RoiPool(Problem):
     def rois(self) -> Tensor:
         return Tensor("rois", (self.boxes, 5), labels=("boxes",), casts=True)
 
-    def maps(self, name: str) -> Tensor:
+    def src(self, name: str) -> Tensor:
         shape = (self.batch, self.channels, *self.size)
         return Tensor(name, shape, self.layout, self.dtype, ("mb", "ic", "ih", "iw"))
 
@@ -83,7 +83,7 @@ class RoiPool(Problem):
         return Tensor(name, shape, self.layout, dtype, ("boxes", "oc"))
 
     def _inputs(self) -> tuple[Tensor, ...]:
-        return self.maps("x"), self.rois
+        return self.src("x"), self.rois
 
     def _outputs(self) -> tuple[Tensor, ...]:
         return (self.pooled("y"), *[self.pooled("indices")] * self.indices)
@@ -125,4 +125,4 @@ class RoiPoolBackward(RoiPool):
         return (self.pooled("dy"), self.rois, *[self.pooled("indices")] * (self.method == "max"))
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        return (self.maps("dx"),)
+        return (self.src("dx"),)

@@ -200,7 +200,7 @@ def _simplified(exported: Any) -> Any:
 
 
 def _keep_axes(mean: Node) -> None:
-    """Split a mean over both axes of maps into global pooling and a squeeze."""
+    """Split a mean over both axes of feature maps into global pooling and a squeeze."""
     given, value = arguments(mean), mean.meta["val"]
     if value.ndim != 2 or sorted(axis % 4 for axis in given["dim"] or ()) != [2, 3]:
         return

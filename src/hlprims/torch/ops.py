@@ -186,7 +186,7 @@ def _transposed_gradients(ctx: Any, dy: Tensor, x: Tensor, w: Tensor, *given: An
     need_x, need_w, need_bias = ctx.needs_input_grad[:3]
     stride, padding, extra, *rest = given
     db = _bias_gradient(dy) if need_bias else None
-    # The output padding takes back some of the trimming. Cells beyond that hold only the bias.
+    # The output padding takes back some of the trimming. Elements beyond that hold only the bias.
     after = [pad - more for pad, more in zip(padding, extra, strict=True)]
     dy = arranged(dy[(..., *(slice(cut if cut < 0 else None) for cut in after))], ctx.order)
     options = (stride, padding, [max(pad, 0) for pad in after], *rest)

@@ -18,7 +18,7 @@ DIRECT = 1
 
 
 def layouts(isa: str) -> list[str]:
-    """Return oneDNN's layouts for maps. With "any" it may also mix them, as for a first layer."""
+    """Return oneDNN's layouts for activations. With "any" it may mix them, as in a first layer."""
     return ["channels_last", "blocked16" if isa == "avx512" else "blocked8", "any"]
 
 
@@ -33,10 +33,10 @@ def _describe(
     """Return descriptors of the input, the weights, the bias and the output."""
     first_layer = layout.startswith("blocked") and conv.in_channels < 8 and conv.groups == 1
     return (
-        dnnl.describe(conv.in_maps("x").shape, "plain" if first_layer else layout),
+        dnnl.describe(conv.src("x").shape, "plain" if first_layer else layout),
         dnnl.describe(filter_shape(conv), "any"),
         dnnl.describe([conv.out_channels], "plain"),
-        dnnl.describe(conv.out_maps("y").shape, layout),
+        dnnl.describe(conv.dst("y").shape, layout),
     )
 
 

@@ -22,12 +22,12 @@ def _method(pool: Pool) -> int:
 
 
 def _descriptor(dnnl: onednn.OneDNN, pool: Pool, layout: str, backward: bool) -> c_void_p:
-    maps = (pool.in_maps("x"), pool.out_maps("y"))
+    ends = (pool.src("x"), pool.dst("y"))
     strides, dilations, before, _ = onednn.window_dims(pool.window).values()
     after = [max(a.after, a.reach(a.out) - a.before - a.size) for a in pool.window]
     arguments = (
         _method(pool),
-        *(dnnl.describe(tensor.shape, layout, pool.dtype) for tensor in maps),
+        *(dnnl.describe(tensor.shape, layout, pool.dtype) for tensor in ends),
         *(strides, onednn.dims(windows.kernel_shape(pool.window)), dilations),
         *(before, onednn.dims(after)),
     )
@@ -62,7 +62,7 @@ def _onednn(trial: Trial, threads: int) -> list[Contender]:
             # oneDNN's indices are its own affair, so it finds them in the same input as we did.
             inputs[onednn.WORKSPACE] = workspace = dnnl.memory_for(forward, onednn.WORKSPACE)
             given: dict[int, Any] = {onednn.SRC: trial.arrays["x"], onednn.WORKSPACE: workspace}
-            search = dnnl.contender("", forward, given, {onednn.DST: pool.out_maps("y")})
+            search = dnnl.contender("", forward, given, {onednn.DST: pool.dst("y")})
             search.run()
         describe = functools.partial(_descriptor, dnnl, pool, layout, pool.backward)
         contenders += dnnl.contenders({layout: describe}, inputs, {result: pool.outputs[0]})

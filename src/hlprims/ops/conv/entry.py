@@ -13,7 +13,7 @@ from hlprims.ops.options import LAYOUT, POST
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
-from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, DataPass
 from hlprims.problems.tensor import LAYOUTS
 from hlprims.schedules.conv.depthwise import DepthwiseSchedule
 from hlprims.schedules.conv.depthwise_planar import DepthwisePlanarSchedule
@@ -43,14 +43,14 @@ _OPTIONS = {
 
 
 def _parse(
-    kind: type[MapPass],
+    kind: type[DataPass],
     text: str,
     layout: str,
     to: str,
     filters: str,
     post: Sequence[str],
     **flags: Any,
-) -> MapPass:
+) -> DataPass:
     out_layout = one_of("to", to, LAYOUTS) if to not in ("", layout) else None
     problem = replace(
         kind.parse(text, layout), out_layout=out_layout, filter_layout=filters, **flags
@@ -65,14 +65,14 @@ def _parse_weights(text: str, layout: str, filters: str) -> ConvBackwardWeights:
 
 def _tolerance(job: Job) -> float:
     problem = job.problem
-    chain = problem.post if isinstance(problem, MapPass) else ()
+    chain = problem.post if isinstance(problem, DataPass) else ()
     if job.algorithm != "winograd":
         return 0 if posts.is_exact(chain) else 1e-5
     if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
         return 1e-5
     # The bound is on the sums, which other post-ops may squeeze to about 1. A sample's largest is
     # some five deviations of its terms, of 7 each.
-    assert isinstance(problem, MapPass)
+    assert isinstance(problem, DataPass)
     return 1e-5 * 35 * math.sqrt(problem.forward.in_channels * windows.taps(problem.window))
 
 

@@ -8,13 +8,13 @@ from hlprims.engine import chains
 from hlprims.engine.arrays import Array, layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.conv.entry import CONV, CONV_BACKWARD_DATA
-from hlprims.problems import maps
+from hlprims.problems import activations
 from hlprims.problems import window as windows
 from hlprims.problems.checks import whole
-from hlprims.problems.conv import Conv, ConvBackwardData, MapPass
+from hlprims.problems.conv import Conv, ConvBackwardData, DataPass
 from hlprims.problems.window import Axis, Padding, PerAxis, Window
 
-Pass = TypeVar("Pass", bound=MapPass)
+Pass = TypeVar("Pass", bound=DataPass)
 
 
 @primitive
@@ -85,7 +85,7 @@ def geometry(
     groups: int,
 ) -> tuple[int, int, Window, int]:
     """Return the first fields of a convolution's problem, from the shapes of input and weights."""
-    maps.check_rank(names[0], x)
+    activations.check_rank(names[0], x)
     groups = whole("groups", groups, 1)
     if len(w) != len(x):
         raise ValueError(
@@ -122,7 +122,7 @@ def _describe_transposed(
     post: Sequence[chains.Step],
 ) -> ConvBackwardData:
     x, w, groups = arrays["x"].shape, arrays["w"].shape, whole("groups", groups, 1)
-    maps.check_rank("x", x)
+    activations.check_rank("x", x)
     if len(w) != len(x) or w[0] != x[1]:
         raise ValueError(f"w must have shape ({x[1]}, O / groups, *kernel) to suit x {x}, not {w}")
     if isinstance(padding, str):
@@ -137,7 +137,7 @@ def _describe_transposed(
 
 
 def _widened(axis: Axis, extra: int) -> Axis:
-    """Return the axis that has as many outputs as this one has cells."""
+    """Return the axis that has as many outputs as this one has elements."""
     if extra >= max(axis.stride, axis.dilation):
         raise ValueError(f"output_padding must be less than stride or dilation, not {extra}")
     size = axis.reach(axis.size) + extra - axis.before - axis.after

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hlprims.ops import post_reference as post
 from hlprims.ops.window_reference import windows_of
-from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, MapPass
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, DataPass
 
 
 def conv(problem: Conv, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
@@ -19,26 +19,26 @@ def conv(problem: Conv, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any
     y = np.zeros((len(x), problem.groups, len(w) // problem.groups, int(np.prod(size))))
     for tap in np.ndindex(w.shape[2:]):
         filters = w[(..., *tap)].reshape(problem.groups, -1, w.shape[1])
-        cells = patches[(..., *tap)].reshape(len(x), problem.groups, w.shape[1], y.shape[-1])
-        y += filters @ cells
+        elements = patches[(..., *tap)].reshape(len(x), problem.groups, w.shape[1], y.shape[-1])
+        y += filters @ elements
     return _finish(problem, y.reshape(len(x), len(w), *size), arrays)
 
 
 def conv_backward_data(
     problem: ConvBackwardData, arrays: Mapping[str, NDArray[Any]]
 ) -> tuple[NDArray[Any]]:
-    """Number the input's cells, and scatter to whichever numbers the forward windows hold."""
+    """Number the input's elements, and scatter to whichever numbers the forward windows hold."""
     dy, w = (arrays[tensor.name].astype(np.float64) for tensor in problem.inputs[:2])
     batch, channels, *size = problem.outputs[0].shape
-    cells = math.prod(size)
-    numbers = windows_of(np.arange(cells).reshape(1, 1, *size), problem.window, cells)
-    dx = np.zeros((batch, channels, cells + 1))  # the last takes what falls on padding
+    elements = math.prod(size)
+    numbers = windows_of(np.arange(elements).reshape(1, 1, *size), problem.window, elements)
+    dx = np.zeros((batch, channels, elements + 1))  # the last takes what falls on padding
     dy = dy.reshape(batch, problem.groups, len(w) // problem.groups, math.prod(dy.shape[2:]))
     for tap in np.ndindex(w.shape[2:]):
         filters = w[(..., *tap)].reshape(problem.groups, -1, w.shape[1])
-        shares = (filters.mT @ dy).reshape(batch, channels, dy.shape[-1])
-        dx[..., numbers[(..., *tap)].ravel()] += shares
-    return _finish(problem, dx[..., :cells].reshape(batch, channels, *size), arrays)
+        parts = (filters.mT @ dy).reshape(batch, channels, dy.shape[-1])
+        dx[..., numbers[(..., *tap)].ravel()] += parts
+    return _finish(problem, dx[..., :elements].reshape(batch, channels, *size), arrays)
 
 
 def conv_backward_weights(
@@ -48,17 +48,17 @@ def conv_backward_weights(
     patches = windows_of(x, problem.window, 0)
     dw = np.zeros(problem.outputs[0].shape)
 
-    def by_group(maps: NDArray[Any]) -> NDArray[Any]:
-        return maps.swapaxes(0, 1).reshape(problem.groups, maps.shape[1] // problem.groups, -1)
+    def by_group(images: NDArray[Any]) -> NDArray[Any]:
+        return images.swapaxes(0, 1).reshape(problem.groups, images.shape[1] // problem.groups, -1)
 
-    errors = by_group(dy)
+    gradients = by_group(dy)
     for tap in np.ndindex(dw.shape[2:]):
-        dw[(..., *tap)] = (errors @ by_group(patches[(..., *tap)]).mT).reshape(dw.shape[:2])
-    return dw, errors.sum(-1).ravel()
+        dw[(..., *tap)] = (gradients @ by_group(patches[(..., *tap)]).mT).reshape(dw.shape[:2])
+    return dw, gradients.sum(-1).ravel()
 
 
 def _finish(
-    problem: MapPass, sums: NDArray[Any], arrays: Mapping[str, NDArray[Any]]
+    problem: DataPass, sums: NDArray[Any], arrays: Mapping[str, NDArray[Any]]
 ) -> tuple[NDArray[Any]]:
     if problem.bias:
         sums = sums + arrays["bias"].reshape(-1, *[1] * (sums.ndim - 2))

@@ -8,7 +8,7 @@ from hlprims.engine.arrays import Array, dtype_of, layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import checked_shape, flag, gradient_layout
 from hlprims.ops.pool.entry import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD
-from hlprims.problems import maps
+from hlprims.problems import activations
 from hlprims.problems import window as windows
 from hlprims.problems.pool import (
     DTYPES,
@@ -140,13 +140,13 @@ def _avg_pool_backward(
 
 
 def _forward(x: Array, geometry: Geometry) -> dict[str, Any]:
-    maps.check_rank("x", x.shape)
+    activations.check_rank("x", x.shape)
     return _fields(x.shape, geometry, layout_of(x), dtype_of("x", x, DTYPES))
 
 
 def _backward(arrays: Mapping[str, Array], input_shape: Any, geometry: Geometry) -> dict[str, Any]:
     shape = checked_shape(input_shape)
-    maps.check_rank("input_shape", shape)
+    activations.check_rank("input_shape", shape)
     return _fields(shape, geometry, gradient_layout(arrays), dtype_of("dy", arrays["dy"], DTYPES))
 
 

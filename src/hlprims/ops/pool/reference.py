@@ -24,7 +24,7 @@ def max_pool(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
         winners = ((values == y[..., None]) | np.isnan(values)) & (places >= 0)
         tap = winners.argmax(-1)
         index = tap if pool.indices == "window" else places[np.arange(len(places)), tap]
-        results.append(np.where(winners.any(-1), index, -1).astype(pool.index_maps.dtype))
+        results.append(np.where(winners.any(-1), index, -1).astype(pool.index_tensor.dtype))
     return tuple(result.reshape(pool.outputs[0].shape) for result in results)
 
 
@@ -44,8 +44,8 @@ def avg_pool(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
 
 def avg_pool_backward(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
     places = _places(pool)
-    shares = _planes(arrays["dy"]) / _divisors(pool, places)
-    return (_scatter(pool, shares[..., None].repeat(places.shape[1], -1), places),)
+    parts = _planes(arrays["dy"]) / _divisors(pool, places)
+    return (_scatter(pool, parts[..., None].repeat(places.shape[1], -1), places),)
 
 
 def _places(pool: Pool) -> NDArray[Any]:
@@ -55,8 +55,8 @@ def _places(pool: Pool) -> NDArray[Any]:
     return windows_of(plane, pool.window, PADDING, OVERHANG).reshape(-1, windows.taps(pool.window))
 
 
-def _planes(maps: NDArray[Any], dtype: type = np.float32) -> NDArray[Any]:
-    return maps.astype(dtype).reshape(*maps.shape[:2], math.prod(maps.shape[2:]))
+def _planes(images: NDArray[Any], dtype: type = np.float32) -> NDArray[Any]:
+    return images.astype(dtype).reshape(*images.shape[:2], math.prod(images.shape[2:]))
 
 
 def _divisors(pool: AvgPool, places: NDArray[Any]) -> NDArray[Any]:
@@ -65,8 +65,8 @@ def _divisors(pool: AvgPool, places: NDArray[Any]) -> NDArray[Any]:
 
 
 def _scatter(pool: Pool, gradients: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
-    """Add the gradient of each tap to the cell that it read."""
-    real, cells = places >= 0, math.prod(windows.in_shape(pool.window))
+    """Add the gradient of each tap to the element that it read."""
+    real, elements = places >= 0, math.prod(windows.in_shape(pool.window))
     targets = places[real]
-    planes = [np.bincount(targets, g[real], cells) for g in gradients.reshape(-1, *places.shape)]
+    planes = [np.bincount(targets, g[real], elements) for g in gradients.reshape(-1, *places.shape)]
     return np.reshape(planes, pool.outputs[0].shape)

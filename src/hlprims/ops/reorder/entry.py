@@ -4,7 +4,7 @@ import re
 
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.ops.reorder.reference import reorder
-from hlprims.problems import maps
+from hlprims.problems import activations
 from hlprims.problems.checks import one_of
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import LAYOUTS, Tensor
@@ -14,7 +14,7 @@ DTYPES = ("float32", "bfloat16", "float64", "int64", "int32", "int16", "uint32",
 
 
 def between(shape: tuple[int, ...], layout: str, to: str, dtype: str) -> Copy:
-    maps.check_rank("x", shape)
+    activations.check_rank("x", shape)
     source = Tensor("x", shape, one_of("layout", layout, LAYOUTS), dtype, labels=("mb", "c"))
     return Copy(source, one_of("layout", to, LAYOUTS))
 

@@ -32,7 +32,7 @@ def roi_pool(
     A row of `rois` is (image, x1, y1, x2, y2), and image -1 ends the list. "max" scales a box by
     `spatial_scale`, cuts it into bins and takes the largest value in each. Its `edges` are
     "exact", or "float" as in torchvision. "bilinear" takes coordinates from 0 to 1 and
-    interpolates one sample for each cell.
+    interpolates one sample for each element.
     """
     options = (output_size, spatial_scale, method, edges, return_indices)
     return Request(ROI_POOL, _forward, {"x": x, "rois": rois}, options, out, isa, schedule)

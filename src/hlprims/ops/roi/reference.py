@@ -27,11 +27,11 @@ def roi_pool(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
             continue
         rows, columns = (_bins(roi, *axis) for axis in zip(spans, roi.size, roi.bins, strict=True))
         for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
-            cells = x[image, row, column].reshape(-1, roi.channels)
-            if len(cells):
-                y[box, i, j] = cells.max(0)
+            elements = x[image, row, column].reshape(-1, roi.channels)
+            if len(elements):
+                y[box, i, j] = elements.max(0)
                 if roi.indices:
-                    indices[box, i, j] = places[row, column].ravel()[cells.argmax(0)]
+                    indices[box, i, j] = places[row, column].ravel()[elements.argmax(0)]
     return tuple(np.moveaxis(result, -1, 1) for result in [y, indices][: len(roi.outputs)])
 
 
@@ -45,8 +45,8 @@ def roi_pool_backward(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any]]:
         else:
             indices = arrays["indices"][box]
             real = (indices >= 0) & (indices < math.prod(roi.size))
-            cells = np.unravel_index(indices[real], roi.size)
-            np.add.at(dx[image], (np.nonzero(real)[0], *cells), dy[real])
+            elements = np.unravel_index(indices[real], roi.size)
+            np.add.at(dx[image], (np.nonzero(real)[0], *elements), dy[real])
     return (dx,)
 
 
@@ -73,7 +73,7 @@ def _bins(roi: RoiPool, span: NDArray[Any], size: int, count: int) -> list[slice
 
 @np.errstate(over="ignore", invalid="ignore")
 def _weights(span: NDArray[Any], size: int, count: int) -> NDArray[Any]:
-    """Return the matrix that interpolates `count` samples from `size` cells."""
+    """Return the matrix that interpolates `count` samples from `size` elements."""
     (first, last), top = span, np.float32(size - 1)
     if count == 1:
         samples = np.array([(first + last) * top / 2])

@@ -1,0 +1,53 @@
+"""No default schedule spills in its inner loop, on any target."""
+
+import random
+
+import pytest
+from support import LAYOUTS, X86, job_of
+
+from hlprims.generators import assembly, pipeline
+from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.targets import TARGETS
+
+SEEDS = range(30)
+PASSES = ["conv", "conv", "conv_backward_data", "conv_backward_weights"]
+
+
+def ordinary_layer(seed):
+    rng = random.Random(seed)
+    inputs, outputs = (rng.choice([8 * rng.randint(2, 150), rng.randint(16, 70)]) for _ in range(2))
+    kind, kernel = (
+        rng.choice(["dense", "dense", "depthwise", "pool", "gemm"]),
+        rng.choice([1, 3, 3, 5]),
+    )
+    if kind == "gemm":
+        options = rng.choice([{}, {"constant_b": True}, {"transposed": "b"}, {"dtype": "int16"}])
+        return "gemm", f"{rng.randint(1, 600)}x{inputs}:{inputs}x{outputs}", options
+    kernel = kernel if kind == "dense" else max(kernel, 3)
+    window = f"ih{rng.randint(7, 80)}kh{kernel}sh{rng.choice([1, 1, 2])}ph{kernel // 2}"
+    options = {"layout": rng.choice([*LAYOUTS, "channels_last"]), "dynamic": rng.random() < 0.15}
+    if kind == "pool":
+        name = rng.choice(["max_pool", "avg_pool", "avg_pool_backward"])
+        return name, f"mb1ic{inputs}{window}", options
+    channels = f"ic{inputs}oc{outputs}" if kind == "dense" else f"g{inputs}ic{inputs}oc{inputs}"
+    options["algorithm"] = rng.choice(["auto", "direct"])
+    return rng.choice(PASSES), f"mb1{channels}{window}", options
+
+
+@pytest.mark.parametrize("isa", X86)
+@pytest.mark.parametrize(
+    "layer", [("conv", "mb1ic768ih17oc160kh1", {}), *map(ordinary_layer, SEEDS)], ids=str
+)
+def test_no_default_schedule_spills_in_its_inner_loop(layer, isa):
+    name, text, options = layer
+    _, job = job_of(name, text, isa, **options)
+    loop = assembly.hottest(pipeline.emit(job.nominal(), "kernel", "assembly").decode())
+    assert loop.instructions and loop.spills == 0, job.knobs
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_every_tile_that_a_target_lists_fits_its_registers(target):
+    lists = [target.conv.tiles, target.conv.planar_tiles, target.conv_weights.tiles]
+    lists += [target.winograd.tiles, target.gemm.tiles, target.gemm.dots]
+    for tile in (Tile(*sides) for tiles in lists for sides in tiles):
+        assert tile.registers(target) <= target.registers, tile
