@@ -56,7 +56,7 @@ def images(batch=2):
     return torch.randn(batch, 3, 12, 12)
 
 
-def src(batch=2):
+def maps(batch=2):
     return torch.randn(batch, 16, 6, 6)
 
 
