@@ -99,5 +99,5 @@ def chunked(
 ) -> Chunked:
     """Cut up the outputs of the inputs' window. With a `tile`, a box counts such tiles."""
     outputs = map(ceil_div, (slide.out for slide in inputs.window.slides), (*tile, 1))
-    chunks = Chunks([*outputs, inputs.size("mb", 1)], box, most_splits, overhang)
+    chunks = Chunks([*outputs, inputs.batch], box, most_splits, overhang)
     return Chunked(**vars(inputs), chunks=chunks)

@@ -10,7 +10,7 @@ import halide as hl
 
 from hlprims.algorithms import dtypes, post
 from hlprims.algorithms.base import Inputs, Stages, c, g, n, x, y, z
-from hlprims.algorithms.window import Windowed, phase
+from hlprims.algorithms.window import Windowed, interleaved, phase
 from hlprims.problems.conv import Conv, DataPass
 
 
@@ -34,15 +34,15 @@ def direct(problem: DataPass, inputs: Windowed) -> DirectStages:
     ic, *tap = taps.x, taps.y, taps.z, taps.w
 
     source[x, y, z, c, n] = window.padded(inputs[problem.inputs[0].name], c, n)
-    element = source[*window.positions(taps, (x, y, z), tap), g * conv.group_inputs + ic, n]
+    element = window.read(source, taps, tap, g * conv.group_inputs + ic, n)
     weight = inputs["w"][*tap, *((ic, c) if isinstance(problem, Conv) else (c, ic)), g]
 
     accumulator[here] = dtypes.term(0.0, problem)
     accumulator[here] += dtypes.term(weight * element, problem)
     sums[here] = hl.f32(accumulator[here])
 
-    column = (x // problem.phases, x % problem.phases)
-    result[x, y, z, c, n] = finished(problem, sums[*column, y, z, *_in_group(conv), n], inputs)
+    total = interleaved(sums, problem.phases, *_in_group(conv), n)
+    result[x, y, z, c, n] = finished(problem, total, inputs)
     return DirectStages((result,), source, accumulator, sums, taps)
 
 

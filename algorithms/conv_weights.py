@@ -62,7 +62,7 @@ def bias_gradient(conv: ConvBackwardWeights, inputs: Windowed) -> tuple[hl.Func,
     # Up to 256 pixels are summed in float32, which loses nothing that matters, and then in float64.
     _, height, width = out_shape(conv.window)
     box = (min(width, 256), min(height, max(256 // width, 1)), 1, 1)
-    sizes = [*(slide.out for slide in inputs.window.slides), inputs.size("mb", conv.batch)]
+    sizes = [*(slide.out for slide in inputs.window.slides), inputs.batch]
     chunks = Chunks(sizes, box, most_splits=(4, 4, 1, 4))
     pixels, (*output, image) = chunks.pixels("db_cell")
 

@@ -10,7 +10,7 @@ import halide as hl
 
 from hlprims.algorithms import dtypes, post
 from hlprims.algorithms.base import Stages, c, n, x, y, z
-from hlprims.algorithms.window import Windowed, phase
+from hlprims.algorithms.window import Windowed, interleaved, phase
 from hlprims.problems.conv import DataPass
 
 member = hl.Var("member")
@@ -37,14 +37,14 @@ def depthwise(problem: DataPass, inputs: Windowed) -> DepthwiseStages:
 
     channel = _real_channel(problem) // conv.group_outputs * conv.group_inputs + member
     source[x, y, z, c, member, n] = window.padded(inputs[problem.inputs[0].name], channel, n)
-    element = source[*window.positions(taps, (x, y, z), tap), c, m, n]
+    element = window.read(source, taps, tap, c, m, n)
     weight = inputs["w"][*tap, 0, c * conv.group_inputs + m]
 
     accumulator[here] = dtypes.term(inputs["bias"][c] if problem.bias else 0.0, problem)
     accumulator[here] += dtypes.term(weight * element, problem)
     sums[here] = hl.f32(accumulator[here])
 
-    value = sums[x // problem.phases, x % problem.phases, y, z, c, n]
+    value = interleaved(sums, problem.phases, c, n)
     result[x, y, z, c, n] = post.apply(problem.post, value, (x, y, z, c, n), inputs)
     return DepthwiseStages((result,), source, accumulator, sums, taps)
 

@@ -58,7 +58,7 @@ def quotient(dividend: hl.Expr, divisor: hl.Expr) -> hl.Expr:
 
 def as_index(stored: hl.Expr) -> hl.Expr:
     """Return an index in 32 bits. One that is too large stays out of range."""
-    return hl.saturating_cast(hl.Int(32), stored + 0)
+    return hl.saturating_cast(hl.Int(32), stored + 0)  # Adding 0 makes a Func's element an Expr.
 
 
 def bits_of(value: hl.Expr) -> hl.Expr:

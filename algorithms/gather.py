@@ -1,4 +1,4 @@
-"""The one re-export that keeps a released import path: schedules import `phase` from here."""
+"""A released import path: users' schedules take `phase` from here."""
 
 from hlprims.algorithms.window import phase
 

@@ -6,11 +6,10 @@ import halide as hl
 
 from hlprims.algorithms import dtypes, post
 from hlprims.algorithms.base import Size, Stages, ceil_div
-from hlprims.algorithms.panels import Paneled, batch_axes, half, line, step, strip
+from hlprims.algorithms.panels import Paneled, batch_axes, half, line, step, strip  # noqa: F401
 from hlprims.problems.gemm import Gemm
 
-__all__ = ["GemmStages", "gemm", "half", "i", "j", "line", "step", "strip"]
-
+# The panels' variables are imported for users' schedules, which take them from here.
 i, j = hl.vars("i j")
 """A row of the result, and a column."""
 

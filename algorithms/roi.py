@@ -164,7 +164,7 @@ def _bins(roi: RoiPool, boxes: Boxes, side: Side, name: str) -> hl.Func:
             found = first + hl.f64(whole(hl.min(hl.f32(i) * step, LARGEST)))
         else:
             # This is first + i * length / bins. Both products are exact in float64, and so is
-            # their sum wherever it is near the map, however large the box.
+            # their sum wherever it is near the image, however large the box.
             weighted = first * hl.f64(side.bins - i) + last * hl.f64(i) + hl.f64(i)
             found = whole(weighted / hl.f64(side.bins))
         return hl.i32(hl.strict_float(hl.clamp(found, hl.f64(0), hl.f64(side.size))))

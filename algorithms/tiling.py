@@ -42,7 +42,7 @@ class Tiled(Windowed):
     def place(self) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
         """Return the column, row and image of tile `t` of `strip`."""
         row, rows = t // self.columns, self.grid[1]
-        image = hl.min(row // rows, self.size("mb", 1) - 1)
+        image = hl.min(row // rows, self.batch - 1)
         return strip * self.columns + t % self.columns, row % rows, image
 
     def number(self, column: hl.Expr, row: hl.Expr) -> tuple[hl.Expr, hl.Expr]:

@@ -132,15 +132,15 @@ class Reversed(Slide):
 
     def visit(self, output: hl.Expr, i: hl.Expr, visits: int) -> Tap:
         """Return window `i` of the `visits` that may hold an element, and which tap that is."""
-        axis, padded = self.axis, output + self.before
+        axis, shifted = self.axis, output + self.before
         if axis.dilation > 1:
-            start = padded - i * axis.dilation
+            start = shifted - i * axis.dilation
             window, number, real = start // axis.stride, i, start % axis.stride == 0
         elif visits < ceil_div(axis.kernel, axis.stride):
-            window, number = i, padded - i * axis.stride
+            window, number = i, shifted - i * axis.stride
             real = (number >= 0) & (number < axis.kernel)
         else:
-            window, number = padded // axis.stride - i, padded % axis.stride + i * axis.stride
+            window, number = shifted // axis.stride - i, shifted % axis.stride + i * axis.stride
             real = number < axis.kernel
         position = hl.clamp(hl.likely(window), 0, self.size - 1)
         return Tap(position, number, real & self.inside(window))
@@ -159,6 +159,11 @@ class ReversedByPhase(Reversed):
 
     def _distance(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
         return super()._distance(phase, tap)
+
+
+def interleaved(sums: hl.Func, phases: int, *rest: hl.Expr) -> hl.Expr:
+    """Return column `x` of sums that are indexed by `x` and `phase`."""
+    return sums[x // phases, x % phases, y, z, *rest]
 
 
 def slides(axes: Sequence[Axis], inputs: Inputs) -> list[Slide]:
@@ -189,6 +194,12 @@ class Window:
                 value = hl.select(slide.inside(position), hl.likely(value), zero)
         return value
 
+    def read(
+        self, source: hl.Func, taps: hl.RDom, tap: Sequence[hl.Expr], *rest: hl.Expr
+    ) -> hl.Expr:
+        """Return the element of a `padded` source under a tap of the window at `[x, y, z]`."""
+        return source[*self.positions(taps, (x, y, z), tap), *rest]
+
     def positions(
         self,
         domain: hl.RDom,
@@ -196,7 +207,7 @@ class Window:
         taps: Sequence[hl.Expr],
         always: hl.Expr | None = None,
     ) -> list[hl.Expr]:
-        """Return where in the `padded` map a tap reads, and take skipped taps out of `domain`.
+        """Return where in the `padded` image a tap reads, and take skipped taps out of `domain`.
 
         Where `always` holds, nothing is skipped.
         """
@@ -213,7 +224,7 @@ class Window:
         return positions
 
     def over_outputs(self) -> Self:
-        """Return a window that pads the outputs' map, such as `dy`, in place of the input's."""
+        """Return a window that pads the outputs' image, such as `dy`, in place of the input's."""
         return replace(self, slides=[replace(s, size=s.out, step=1) for s in self.slides])
 
     def _promised(self, position: hl.Expr, size: Size) -> hl.Expr:
@@ -229,6 +240,7 @@ class Window:
 @dataclass(frozen=True)
 class Windowed(Inputs):
     window: Window
+    batch: Size
 
 
 def windowed(
@@ -247,4 +259,5 @@ def windowed(
     named = zip("xyz", axes, strict=True)
     axes = [replace(slide, padded=slide.padded or name in overhang) for name, slide in named]
     skips += "".join(name for name in "xyz" if name not in zeros)
-    return Windowed(**vars(inputs), window=Window(axes, zeros, skips, inputs.origin))
+    window = Window(axes, zeros, skips, inputs.origin)
+    return Windowed(**vars(inputs), window=window, batch=inputs.size("mb", conv.batch))

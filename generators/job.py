@@ -19,7 +19,7 @@ class Job:
     target: Target
     custom: CustomNest | None = None
     """A user's loop nest, in place of the algorithm's."""
-    edition: str = ""
+    digest: str = ""
     """For a primitive from outside hlprims, a digest of the code that defines it."""
     origin: str = field(default="given", repr=False, compare=False)
     """Where the knobs came from, for people to read."""
@@ -41,7 +41,7 @@ class Job:
     @functools.cached_property
     def packings(self) -> dict[str, "Job"]:
         packings = self.knobs.packings(self.problem, self.target).items()
-        return {name: Job(*parts, self.target, edition=self.edition) for name, parts in packings}
+        return {name: Job(*parts, self.target, digest=self.digest) for name, parts in packings}
 
     @functools.cached_property
     def inputs(self) -> tuple[Tensor, ...]:

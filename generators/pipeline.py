@@ -81,6 +81,7 @@ def connect(
     if definition.read:
         inputs = definition.read(inputs, job.knobs, job.problem)
     stages = definition.algorithm(job.problem, inputs)
+    _check_results(stages, job.problem)
     outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
     return Pipeline(job, sources, stages, outputs, sized.dynamic_sizes)
 
@@ -118,6 +119,15 @@ def emit(job: Job, name: str, kind: str = "object") -> bytes:
     if kind == "object":
         linker.check_symbols(code)
     return code
+
+
+def _check_results(stages: Stages, problem: Problem) -> None:
+    results = getattr(stages, "results", None)
+    if not isinstance(results, tuple | list):
+        raise TypeError("an algorithm must return Stages with a tuple of Funcs: Stages((result,))")
+    found, wanted = [r.dimensions() for r in results], [len(t.shape) for t in problem.outputs]
+    if found != wanted:
+        raise TypeError(f"the algorithm's results have {found} axes, but the outputs have {wanted}")
 
 
 def _compiled(module: hl.Module, kind: str) -> bytes:

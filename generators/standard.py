@@ -11,6 +11,7 @@ from typing import Any
 
 import halide as hl
 
+from hlprims.algorithms.base import ceil_div
 from hlprims.algorithms.dtypes import halide_type
 from hlprims.engine.recipe import COMMON_OPTIONS, Recipe
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive
@@ -100,17 +101,22 @@ def _store_whole(func: hl.Func, tensor: Tensor, sizes: Mapping[str, hl.Expr]) ->
     func.compute_root()
     for var, digit in zip(func.args(), reversed(tensor.digits), strict=True):
         size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
-        func.bound(var, 0, digit.size or (size + digit.step - 1) // digit.step)
+        func.bound(var, 0, digit.size or ceil_div(size, digit.step))
 
 
 def _nearest_target(given: hl.Target) -> Target:
     """Return the target whose schedules suit Halide's, which is the one that is compiled for."""
-    features = str(given).split("-")
+    features = set(str(given).split("-"))
     if any(re.match("avx512_(?!knl)|avx10", feature) for feature in features):
-        return TARGETS["avx512"]
-    if any(re.match("avx2|avx512|avxvnni", feature) for feature in features):
-        return TARGETS["avx2"]
-    return TARGETS["sse41" if given.arch == hl.TargetArch.X86 else "generic"]
+        features.add("avx512_skylake")
+    if features & {"avx512", "avx512_knl", "avxvnni"}:
+        features.add("avx2")
+    # Halide's features imply earlier ones without naming them, so a target goes by its newest.
+    suited = [t for t in TARGETS.values() if t.features.rpartition("-")[2] in features]
+    oldest = (
+        t for t in TARGETS.values() if bool(t.cpu_features) == (given.arch == hl.TargetArch.X86)
+    )
+    return suited[-1] if suited and suited[-1].cpu_features else next(oldest)
 
 
 def _value(key: str, text: str, option: Option) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import halide as hl
 
-from hlprims.algorithms.base import Size
+from hlprims.algorithms.base import Size, ceil_div
 from hlprims.algorithms.dtypes import halide_type
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.knobs import CACHE_LINE
@@ -35,7 +35,7 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
     stride: Size = 1
     for i, digit in enumerate(reversed(tensor.digits)):
         size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
-        extent = digit.size or (size + digit.step - 1) // digit.step
+        extent = digit.size or ceil_div(size, digit.step)
         if digit.gap:
             stride = stride + digit.gap
         buffer.dim(i).set_bounds(0, extent).set_stride(stride)

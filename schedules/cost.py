@@ -3,6 +3,8 @@
 The unit is the issue of one vector multiply-add, which is half a cycle on a core with two ports.
 """
 
+from dataclasses import replace
+
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
@@ -23,5 +25,5 @@ def step(tile: Tile, target: Target, fetch: float = 0) -> float:
 def sweep(tile: Tile, count: int, target: Target, fetch: float = 0, tail: float = 1) -> float:
     """Return the time of a step for `count` broadcasts, whose last tile may be smaller."""
     whole, left = divmod(count, tile.broadcasts)
-    last = step(Tile(left, tile.vectors), target, fetch) if left else 0
+    last = step(replace(tile, broadcasts=left), target, fetch) if left else 0
     return whole * step(tile, target, fetch) + tail * last

@@ -29,6 +29,7 @@ class Tile:
         """Count the sums, the shorter side of the outer product, and one value of the longer."""
         sums = self.broadcasts * self.vectors
         held = sums + min(self.broadcasts, self.vectors) + 1
+        # A float64 sum takes a second register, and a product two more while it is converted.
         return held + target.spare_registers(self.pack) + (sums + 2) * self.is_long
 
     def unroll(self, most: int, target: Target) -> int:
@@ -107,6 +108,30 @@ def schedule(
     product = [vector, row, *others] if is_tall else [row, *others, vector]
     inside, outside = [] if pack is None else [pack], [first] * ragged
     update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *outside)
-    if tile.pack > 1:
-        # Halide turns a sum that is vectorised within the lanes into a dot product.
+    _as_dot_product(update, tile, pack)
+
+
+def schedule_dots(
+    sums: "hl.Func",
+    tile: Tile,
+    *,
+    lanes: "hl.Var",
+    vectors: "hl.Var",
+    broadcasts: "hl.Var",
+    steps: "hl.RVar",
+    pack: "hl.RVar | None" = None,
+) -> None:
+    """Keep a tile whose lanes lie along the reduction, so that both sides load vectors."""
+    axes = (lanes, vectors, broadcasts)
+    sums.reorder_storage(*axes).reorder(*axes)
+    sums.bound_extent(broadcasts, tile.broadcasts).bound_extent(vectors, tile.vectors)
+    update = sums.update().reorder(*([] if pack is None else [pack]), *axes, steps)
+    for stage in (sums, update):
+        stage.vectorize(lanes).unroll(vectors).unroll(broadcasts)
+    _as_dot_product(update, tile, pack)
+
+
+def _as_dot_product(update: "hl.Stage", tile: Tile, pack: "hl.RVar | None") -> None:
+    # Halide turns a sum that is vectorised within the lanes into a dot-product instruction.
+    if tile.pack > 1 and pack is not None:
         update.atomic().vectorize(pack)

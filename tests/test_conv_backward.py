@@ -1,10 +1,15 @@
 """The backward passes of dense and grouped convolution, and the transposed convolution."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import X86, check, inner_loops, integers, job_of, nans, row
 
 import hlprims as hp
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.measure.trial import Trial
 from hlprims.schedules import ConvWeightsSchedule
 
 PASSES = ("conv_backward_data", "conv_backward_weights")
@@ -130,3 +135,10 @@ def test_bad_arguments(call, message):
 def test_weight_sums_stay_in_registers(isa):
     loops = inner_loops("conv_backward_weights", "ic128ih14oc96kh3ph1", isa, algorithm="direct")
     assert loops and not any(loop.spills for loop in loops)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize("name", ["conv", "conv_backward_weights"])
+def test_a_batch_that_is_compiled_in_counts_every_image(name, algorithm):
+    problem = replace(PRIMITIVES[name].problem("mb3ic8ih6oc8kh3"), dynamic=())
+    Trial(Recipe(name, problem, algorithm)).check()

@@ -16,6 +16,10 @@ CALL = """
 x = np.arange(8, dtype="f").reshape(1, 4, 1, 2)
 print(pixel_shuffle(x, 2).ravel().astype(int).tolist())
 """
+BY_WORKERS = """
+from functools import partial
+list(hp.plan_all([partial(pixel_shuffle, np.ones((1, 4, 1, 2), "f"), 2)]))
+"""
 SHUFFLED, TRANSPOSED = "[0, 2, 1, 3, 4, 6, 5, 7]", "[0, 4, 1, 5, 2, 6, 3, 7]"
 RIGHT, WRONG = "(c * r + y % r) * r + x % r", "(c * r + x % r) * r + y % r"
 EVERYTHING = """
@@ -81,3 +85,56 @@ def test_a_notebook_that_redefines_the_algorithm_is_checked_afresh():
 def test_a_bad_entry_is_refused(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         extend.register(replace(PRIMITIVES["reorder"], **changes))
+
+
+def test_two_primitives_with_the_same_class_names_keep_their_own_kernels(tmp_path):
+    source = EXAMPLE.read_text()
+    (tmp_path / "one.py").write_text(source)
+    (tmp_path / "two.py").write_text(
+        source.replace(RIGHT, WRONG).replace('"pixel_shuffle"', '"two"')
+    )
+    code = f"from one import *{CALL}from two import *{CALL}"
+    assert python(code, PYTHONPATH=path_with(tmp_path)).stdout.splitlines() == [
+        SHUFFLED,
+        TRANSPOSED,
+    ]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        CALL,
+        BY_WORKERS,
+    ],
+    ids=["here", "by workers"],
+)
+def test_an_edit_between_import_and_call_does_not_reach_the_cache(call, tmp_path):
+    path, source = tmp_path / "pixel_shuffle.py", EXAMPLE.read_text()
+    where = {
+        "PYTHONPATH": path_with(tmp_path),
+        "HLPRIMS_CACHE_DIR": tmp_path,
+        "PYTHONDONTWRITEBYTECODE": 1,
+    }
+    path.write_text(source)
+    edit = f"open({str(path)!r}, 'w').write({source.replace(RIGHT, WRONG)!r})"
+    python(f"from pixel_shuffle import *\n{edit}\n{call}", **where)
+    assert python("from pixel_shuffle import *" + CALL, **where).stdout.strip() == TRANSPOSED
+    path.write_text(source)
+    assert python("from pixel_shuffle import *" + CALL, **where).stdout.strip() == SHUFFLED
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("Stages((result,))", "Stages((result, result))", "results have [4, 4] axes"),
+        ("extend.Stages((result,))", "result", "must return Stages"),
+        ('{"x": x}, (', '{"x": x, "w": x}, (', "must have the arrays ['x']"),
+        ("factor: int\n", "factor: int = field(repr=False)\n", "PixelShuffle.factor needs a repr"),
+        ('shape), labels=("mb",)', 'shape), labels="mb"', "with labels such as"),
+        ("def default(", "def rule(", "ShuffleSchedule lacks default"),
+        ("extend.register(", "(", "pass its entry to register"),
+    ],
+)
+def test_a_newcomers_slip_is_named(right, wrong, message):
+    source = "from dataclasses import field\n" + EXAMPLE.read_text().replace(right, wrong)
+    assert message in python(source + CALL, check=False).stderr

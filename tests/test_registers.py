@@ -12,6 +12,14 @@ from hlprims.schedules.targets import TARGETS
 SEEDS = range(30)
 PASSES = ["conv", "conv", "conv_backward_data", "conv_backward_weights"]
 
+NAMED = [
+    ("conv", "mb1ic768ih17oc160kh1", {}),
+    ("conv", "mb1ic3ih224oc64kh7sh2ph3", {"algorithm": "direct", "bias": True, "post": ["relu"]}),
+    ("conv", "g4mb1ic128ih28oc128kh3ph1", {"post": ["add", "gelu"]}),
+    ("conv", "mb1ic8192ih7oc64kh3ph1", {"algorithm": "direct"}),
+    ("roi_pool", "mb1ic256ih50oh7rois16", {}),
+]
+
 
 def ordinary_layer(seed):
     rng = random.Random(seed)
@@ -27,7 +35,7 @@ def ordinary_layer(seed):
     window = f"ih{rng.randint(7, 80)}kh{kernel}sh{rng.choice([1, 1, 2])}ph{kernel // 2}"
     options = {"layout": rng.choice([*LAYOUTS, "channels_last"]), "dynamic": rng.random() < 0.15}
     if kind == "pool":
-        name = rng.choice(["max_pool", "avg_pool", "avg_pool_backward"])
+        name = rng.choice(["max_pool", "avg_pool", "avg_pool_backward", "max_pool_backward"])
         return name, f"mb1ic{inputs}{window}", options
     channels = f"ic{inputs}oc{outputs}" if kind == "dense" else f"g{inputs}ic{inputs}oc{inputs}"
     options["algorithm"] = rng.choice(["auto", "direct"])
@@ -35,9 +43,7 @@ def ordinary_layer(seed):
 
 
 @pytest.mark.parametrize("isa", X86)
-@pytest.mark.parametrize(
-    "layer", [("conv", "mb1ic768ih17oc160kh1", {}), *map(ordinary_layer, SEEDS)], ids=str
-)
+@pytest.mark.parametrize("layer", [*NAMED, *map(ordinary_layer, SEEDS)], ids=str)
 def test_no_default_schedule_spills_in_its_inner_loop(layer, isa):
     name, text, options = layer
     _, job = job_of(name, text, isa, **options)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import Conv, ConvGeometry, DataPass
+from hlprims.problems.conv import ConvBackwardData, ConvGeometry, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
 from hlprims.problems.window import Window
 from hlprims.schedules.knobs import (
+    CACHE_LINE,
     TASK_STEPS,
     TASKS,
     Knobs,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 MAX_UNROLLED_KERNEL = 11
 MAX_PHASES = 8
 """Backward, a tile holds a sum for each phase of the stride along w."""
-LINE = 16
+LINE = CACHE_LINE // 4
 """float32 numbers in a cache line."""
 
 
@@ -139,13 +140,7 @@ class DepthwiseSchedule(Knobs):
         unrolls = row.kernel <= MAX_UNROLLED_KERNEL
         # The vectors that are used at each pixel before going on: a block, or four cache lines.
         run = max(CHANNEL_BLOCKS.get(problem.layout, 4 * LINE) // one.lanes, 1)
-        # Without FMA, LLVM adds up a row's products as a tree, which grows if the row is long or
-        # is read backward.
-        products = 3 if row.kernel <= 3 and isinstance(problem, Conv) else 5
-        width = problem.forward.window[-1].out
-        budget = (
-            target.registers - products * target.spare_registers() - 3 * ("ow" in problem.dynamic)
-        )
+        width, budget = problem.forward.window[-1].out, usable_registers(problem, target)
 
         # Take the most vectors that leave the tile wider than the kernel, so that its windows share
         # their loads. A row of run-time length needs masks too, and leaves room for only one.
@@ -203,6 +198,13 @@ class DepthwiseSchedule(Knobs):
         return replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
 
 
+def usable_registers(conv: ConvGeometry, target: Target) -> int:
+    """Return the registers for a tile's sums and operands. Masks for a row's end take three."""
+    short, long = target.depthwise.registers
+    is_short = conv.window[-1].kernel <= 3 and not isinstance(conv, ConvBackwardData)
+    return (short if is_short else long) - 3 * ("ow" in conv.dynamic)
+
+
 def operands(problem: DataPass, axis: int, outputs: int) -> tuple[int, int]:
     """Return the registers that weights and shared elements take, in a tile unrolled along an axis.
 
@@ -214,7 +216,7 @@ def operands(problem: DataPass, axis: int, outputs: int) -> tuple[int, int]:
 
 
 def is_compact(window: Window) -> bool:
-    """Whether the windows read enough of the padded map for a copy of it to be of use."""
+    """Whether the windows read enough of the padded image for a copy of it to be of use."""
     covered = math.prod(axis.reach(axis.out + 1) for axis in window)
     return covered <= 64 * windows.taps(window) * math.prod(windows.out_shape(window))
 

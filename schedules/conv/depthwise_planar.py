@@ -73,7 +73,7 @@ class DepthwisePlanarSchedule(Knobs):
 
         def fits(rows: int) -> bool:
             shared = min(depthwise.operands(problem, -2, rows)) if unrolls else 1
-            return rows * problem.phases + shared <= target.registers - target.spare_registers()
+            return rows * problem.phases + shared <= depthwise.usable_registers(problem, target)
 
         # Unrolling the kernel's width keeps all its weights in registers, and so leaves fewer rows.
         looped, unrolled = target.depthwise.planar_rows
@@ -88,7 +88,7 @@ class DepthwisePlanarSchedule(Knobs):
         unit = 1 if isinstance(problem, Conv) or not fits(tall.stride) else tall.stride
         most = next((units for units in range(sums // unit, 1, -1) if fits(units * unit)), 1)
         rows = unit * even_part(ceil_div(height.out, unit), most)
-        # A map with few rows gets its independent sums from several vectors along each.
+        # An image with few rows gets its independent sums from several vectors along each.
         vectors = even_part(ceil_div(row.out, lanes), sums // (rows * problem.phases))
         tile = cls(lanes, rows, vectors, unroll_rows=unrolls, unroll_columns=columns)
         return tile._with_tasks(conv, target)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry
-from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.schedules.conv import depthwise, depthwise_planar
 from hlprims.schedules.conv.depthwise import LINE, MAX_UNROLLED_KERNEL, ChannelTile, is_compact
 from hlprims.schedules.conv.depthwise_planar import row_lanes
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 MAX_PIXELS = 15
 MAX_COLUMNS = 1024
 MAX_SPLITS = 64
+OPERANDS = 4
+"""The registers for the gradients and the elements of two pixels."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class TapTiles(Knobs):
         return self.columns, self.rows, 1, 1
 
     def splits(self, conv: ConvBackwardWeights) -> tuple[int, ...]:
-        """The most splits along each axis. A map of one row is split along it."""
+        """The most splits along each axis. An image of one row is split along it."""
         across, down = (self.shares, 1) if conv.window[-2].out == 1 else (1, self.shares)
         return across, down, 1, self.lots
 
@@ -73,11 +75,11 @@ class TapTiles(Knobs):
 
     @classmethod
     def _fitting(cls, conv: ConvBackwardWeights, registers: int) -> tuple[int, int]:
-        """Return the rows and columns of a tile that leaves four registers for its operands."""
+        """Return the rows and columns of a tile that leaves room for its operands and the bias."""
         _, height, width = windows.kernel_shape(conv.window)
         if width > MAX_UNROLLED_KERNEL:
             return 1, 8
-        return largest_divisor(height, (registers - 5) // width), width
+        return largest_divisor(height, (registers - OPERANDS - 1) // width), width
 
     def _with_splits(self, conv: ConvBackwardWeights, spans: int) -> Self:
         """Split the sum over pixels only as far as the channels make too few tasks."""
@@ -129,14 +131,13 @@ class DepthwiseWeightsSchedule(TapTiles):
             # Pixels this far apart share a few sets of L1, where the rows of a window cannot stay.
             # So take one row at a time, and more of each pixel.
             tile = replace(tile, tap_rows=1)
-            fitting = (target.registers - 4) // tile.sums(problem)
+            fitting = (target.registers - OPERANDS) // tile.sums(problem)
             tile = replace(tile, vectors=largest_divisor(4, fitting))
         # Each pixel holds a gradient and an element. The first iteration must cover the padding.
-        spare = (
-            target.registers - tile.sums(problem) * tile.vectors - 1 - 3 * target.spare_registers()
-        )
-        most = min(max(spare // (2 + tile.vectors // 4), ceil_div(row.before, row.stride)), 7)
-        pixels = row.out if row.out <= 7 else even_part(row.out, most)
+        spare = depthwise.usable_registers(problem, target) - tile.sums(problem) * tile.vectors - 1
+        limit = target.depthwise.gradient_pixels
+        most = min(max(spare // (2 + tile.vectors // 4), ceil_div(row.before, row.stride)), limit)
+        pixels = row.out if row.out <= limit else even_part(row.out, most)
         return replace(tile, pixels=pixels)._with_tasks(problem, target)
 
     @classmethod
@@ -157,7 +158,7 @@ class DepthwiseWeightsSchedule(TapTiles):
         columns = row.out if row.out <= MAX_COLUMNS else round_up(MAX_COLUMNS // 4, self.pixels)
 
         # A task takes whole blocks or, channels-last, runs that are long enough to be prefetched.
-        run = {"blocked8": 8, "blocked16": 16, "channels_last": 16 * LINE}.get(conv.layout, 1)
+        run = 16 * LINE if conv.layout == "channels_last" else CHANNEL_BLOCKS.get(conv.layout, 1)
         span = largest_divisor(tile.count, min(run, tile.stored) // tile.channels)
         # Every tile of taps, and of channels in a run, finds the chunk still in the cache.
         row_bytes = 4 * span * tile.channels * columns * (1 + row.stride * height.stride)
@@ -214,9 +215,9 @@ class DepthwisePlanarWeightsSchedule(TapTiles):
         room = target.l1_bytes // 2 // 4
         pitch = (row.reach(columns) + tile.lanes) * height.stride * depth.extent + columns
         rows = even_part(height.out, max(room // pitch, height.extent))
-        spare = target.registers - tile.sums(problem) - 2 - 3 * target.spare_registers()
+        spare = depthwise.usable_registers(problem, target) - tile.sums(problem) - 2
         is_masked = replace(tile, columns=columns).overhangs(problem)
-        pixels = largest_divisor(rows, min(spare - 2 * is_masked, 7))
+        pixels = largest_divisor(rows, min(spare - 2 * is_masked, target.depthwise.gradient_pixels))
         span = even_part(problem.out_channels, room // (pitch * rows))
         tile = replace(tile, pixels=pixels, rows=rows, columns=columns, span=span)
         return tile._with_splits(problem, ceil_div(problem.out_channels, span))

@@ -122,8 +122,8 @@ class ConvSchedule(Knobs):
     @classmethod
     def source(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
-        block, tiles = target.source_block, target.conv.source
-        pixels, blocks = tiles[largest_divisor(ceil_div(conv.group_outputs, block), len(tiles)) - 1]
+        block, count = target.source_block, ceil_div(conv.group_outputs, target.source_block)
+        blocks, pixels = max((b, p) for p, b in target.conv.source if count % b == 0)
         tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
         tile = tile._with_reduction(conv, _may_skip(problem), target)
         tile = tile._with_tasks(conv, problem.phases, target)
@@ -140,14 +140,15 @@ class ConvSchedule(Knobs):
         )
         copy = copy or (conv.layout == "plain" and not shallow)
         depth = min(block, inputs) if block and not copy else inputs
-        # A loop of two or four iterations is mostly overhead, so a block with one tap is unrolled.
-        whole = shallow or (depth == block and not skip)
-        unroll = (
-            depth
-            if whole
-            else largest_divisor(depth, target.conv.unroll // (1 + (skip and not block)))
-        )
-        unroll = self.tile.unroll(unroll, target)
+        if shallow or (depth == block and not skip):
+            unroll = depth  # A loop over one block would be mostly overhead.
+        elif skip and not block:
+            unroll = largest_divisor(
+                depth, target.conv.unroll // 2
+            )  # There is a loop for each tap.
+        else:
+            unroll = largest_divisor(depth, target.conv.unroll)
+        unroll = self.tile.unroll(1 if conv.has_long_sums else unroll, target)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
     def _can_skip(self, conv: Conv) -> bool:
@@ -163,7 +164,7 @@ class ConvSchedule(Knobs):
     def _cost(self, conv: Conv, target: Target) -> float:
         """Estimate the time for a row of output, for each tap and input channel."""
         weight_bytes = 4 * self.channels(target) * conv.group_inputs * windows.taps(conv.window)
-        fetch = target.fetch_cost[weight_bytes >= target.l2_bytes]
+        fetch = target.l2_fetch if weight_bytes < target.l2_bytes else target.memory_fetch
 
         def step(pixels: int) -> float:
             return cost.step(Tile(pixels, self.vectors), target, fetch)

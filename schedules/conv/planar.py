@@ -94,7 +94,7 @@ class PlanarSchedule(Knobs):
 
         def time(knobs: Self) -> float:
             # A panel too large for L1 streams from L2.
-            fetch = target.fetch_cost[0] * (knobs._panel_bytes(conv, target) > target.l1_bytes)
+            fetch = target.l2_fetch * (knobs._panel_bytes(conv, target) > target.l1_bytes)
             step = cost.step(knobs.tile, target, fetch) + fetch * knobs.vectors / 8
             return (
                 step * ceil_div(across, knobs.vectors) * ceil_div(conv.out_channels, knobs.channels)

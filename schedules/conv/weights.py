@@ -31,7 +31,7 @@ SPLIT_PIXELS = 512
 
 
 @dataclass(frozen=True)
-class ChunkedTiles(Knobs):
+class WeightTiles(Knobs):
     """A register tile of weights, the task that holds such tiles, and the cuts in their sum."""
 
     vectors: int
@@ -117,7 +117,7 @@ class ChunkedTiles(Knobs):
 
 
 @dataclass(frozen=True)
-class ConvWeightsSchedule(ChunkedTiles):
+class ConvWeightsSchedule(WeightTiles):
     """The direct gradient's tiles, chunks and copies."""
 
     swap: bool = False

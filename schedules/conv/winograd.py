@@ -18,7 +18,7 @@ from hlprims.problems.conv import (
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
 from hlprims.problems.winograd import MAX_PATCH, FilterTransform, unsupported_reason
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.conv.weights import ChunkedTiles
+from hlprims.schedules.conv.weights import WeightTiles
 from hlprims.schedules.knobs import MAX_UNROLL, Knobs, Packings, check_at_most, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
@@ -194,7 +194,7 @@ class WinogradSchedule(Knobs):
 
 
 @dataclass(frozen=True)
-class WinogradWeightsSchedule(ChunkedTiles):
+class WinogradWeightsSchedule(WeightTiles):
     """As for the direct gradient, with chunks counted in tiles of outputs."""
 
     algorithm: ClassVar[str] = "winograd"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import microkernel
-from hlprims.schedules.gemm.tiles import MAX_BLOCK, TASK_STEPS, Side, full_lanes, sides_of
-from hlprims.schedules.knobs import TASKS, Knobs, check_at_most, even_part
+from hlprims.schedules.gemm.tiles import MAX_BLOCK, Side, full_lanes, sides_of
+from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, check_at_most, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
@@ -61,11 +61,11 @@ class DotSchedule(Knobs):
     @classmethod
     def default(cls, problem: Gemm, target: Target) -> Self:
         long, short = long_and_short(problem)
-        across = even_part(short.size, len(target.gemm.dots))
+        across = even_part(short.size, max(vectors for _, vectors in target.gemm.dots))
         tiles = microkernel.fitting(target.gemm.dots, target, problem.pack)
-        along = max(tile.broadcasts for tile in tiles if tile.vectors == across)
+        along = max(tile.broadcasts for tile in tiles if tile.vectors >= across)
         along = even_part(long.size, along) if long.static else along
         steps = along * short.size * ceil_div(problem.k or 1, full_lanes(problem, target))
         return cls(
-            along, across, max(ceil_div(long.size, along * TASKS), ceil_div(TASK_STEPS, steps))
+            along, across, max(ceil_div(long.size, along * TASKS), ceil_div(2 * TASK_STEPS, steps))
         )

@@ -12,6 +12,7 @@ from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
     CACHE_LINE,
     MAX_UNROLL,
+    TASK_STEPS,
     TASKS,
     Knobs,
     Packings,
@@ -39,8 +40,6 @@ SOURCE_BLOCK = 32
 PAGE = 4096
 WIDTH = 64
 """Columns in a block. The other operand then arrives at about a byte a cycle, as memory can do."""
-TASK_STEPS = 8192
-"""The vector multiply-adds that make a task worth handing out: about two microseconds."""
 
 
 @dataclass(frozen=True)
@@ -354,7 +353,7 @@ class GemmSchedule(Knobs):
         """Return how many tasks one matrix of the stack should make."""
         steps = problem.flops // 2 // full_lanes(problem, target)
         matrices = math.prod(problem.y.shape[:-2]) or 1
-        return ceil_div(max(min(TASKS, steps // TASK_STEPS), 1), matrices)
+        return ceil_div(max(min(TASKS, steps // (2 * TASK_STEPS)), 1), matrices)
 
 
 def _power_of_two(most: int) -> int:

@@ -118,7 +118,8 @@ class PoolSchedule(Knobs):
             tile = replace(tile, vectors=vectors)
         else:
             # Neighbouring windows overlap, so a tile along the row loads each column once.
-            pixels = next((p for p in target.pool.pixels if width % p == 0), target.pool.pixels[1])
+            most = target.pool.pixels
+            pixels = next((p for p in range(most, 2, -1) if width % p == 0), most - 1)
             tile = replace(tile, pixels=min(round_up(pixels, period), width))
         if looped and not tile.along_rows:
             # A loop over taps needs independent chains: from channels, or else within a group.
@@ -139,9 +140,11 @@ class PoolSchedule(Knobs):
         """A row of accumulators for one block, which visit every tap of their windows."""
         blocking = target.pool
         if isinstance(problem, MaxPool):
-            pixels = blocking.source_max[2 if problem.backward else bool(problem.indices)]
+            inference, with_indices, backward = blocking.source_max
+            forward = with_indices if problem.indices else inference
         else:
-            pixels = blocking.source_avg[problem.backward]
+            forward, backward = blocking.source_avg
+        pixels = backward if problem.backward else forward
         pixels -= blocking.source_bfloat16_fewer * (problem.dtype == "bfloat16")
         tile = cls(min(pixels, problem.outputs[0].shape[-1]), group=1, rows=1)
         span = 1

@@ -71,7 +71,7 @@ class RoiSchedule(Knobs):
         lanes = cls(1).lanes(problem, target)
         unit = CHANNEL_BLOCKS.get(problem.layout, lanes)
         if problem.backward:
-            # Sixteen channels for each element of the map leave the most tasks.
+            # A task takes a cache line of channels, the fewest that it need share with no other.
             return cls(16 // lanes)
         units = ceil_div(problem.channels, unit)
         most = target.roi.vectors // len(problem.outputs) * lanes // unit

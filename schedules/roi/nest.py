@@ -52,7 +52,7 @@ def forward(
 def backward(
     stages: RoiStages, outputs: list[Output], knobs: RoiSchedule, roi: RoiPool, target: Target
 ) -> None:
-    """Give each task some channels of every map, so that no two add to one element.
+    """Give each task some channels of every image, so that no two add to one element.
 
     parallel for each task: a span of channels
         for each box and bin

@@ -12,10 +12,11 @@ __all__ = ["TARGETS", "Target"]
 def _discover() -> list[Target]:
     names = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
     found = [m.TARGET for m in map(importlib.import_module, names) if hasattr(m, "TARGET")]
-    return sorted(found, key=lambda target: (len(target.cpu_features), target.name))
+    found.sort(key=lambda target: (len(target.cpu_features), target.name))
+    for target in found:
+        cpu.add_isa(target.name, target.cpu_features)
+    return found
 
 
 TARGETS = {target.name: target for target in _discover()}
 """The best comes last: that which asks the most of a CPU."""
-
-cpu.ISAS.update({name: target.cpu_features for name, target in TARGETS.items()})

@@ -28,40 +28,44 @@ TARGET = Target(
     l1_bytes=32 << 10,
     l2_bytes=1024 << 10,
     broadcast_cost=0,  # A load port does it.
-    fetch_cost=(4, 8),
+    l2_fetch=4,  # L2 gives about 32 bytes a cycle beside other work, and L3 half of that.
+    memory_fetch=8,
+    chains=9,  # Two ports of four cycles' latency need 8, and with just 8 any hiccup stalls one.
     source_block=16,
     conv=Conv(
         # 14 x 2 takes 31 registers and divides rows of 14, 28 and 56. Past 16 pixels the code
         # grows and nothing is gained.
         tiles=((16, 1), (14, 2), (9, 3), (6, 4), (5, 5), (4, 6), (3, 7), (3, 8)),
-        unroll=4,
+        unroll=4,  # 96 multiply-adds, which still fit the cache of decoded instructions.
         planar_tiles=((12, 1), (12, 2), (9, 3), (6, 4), (5, 5), (4, 6), (3, 7), (3, 8)),
         source=((15, 1), (10, 2), (7, 3), (6, 4)),  # 31 // (blocks + 1) pixels.
     ),
     conv_weights=ConvWeights(
-        # Each broadcast may take a pointer. Past 6, LLVM loads them all first, so they must fit.
+        # Each broadcast may take a pointer. Past 6 of them LLVM loads them all first, so they must
+        # fit at once: 7 x 3 + 7 + 3 = 31.
         tiles=((14, 1), (8, 2), (7, 3), (6, 4), (5, 5), (4, 6)),
         aliasing_channels=1024,  # A vector is a whole cache line, so each load has long to arrive.
-        source_inputs=8,
+        source_inputs=8,  # 3 taps by 8 channels are 24 sums.
     ),
     # A band has a few dozen patches, so more than 8 in a tile would leave a large remainder.
     winograd=Winograd(tiles=((8, 1), (8, 2), (8, 3), (6, 4)), unroll=2),
     depthwise=Depthwise(
         pixels=8,  # Enough sums to hide the latency. The other registers go to more channels.
         planar_rows=(8, 6),  # 6 sums and 9 weights, and the elements that LLVM loads ahead.
+        registers=(32, 32),  # An FMA needs none of its own.
+        gradient_pixels=7,  # 10 sums, and a gradient and two elements for each pixel.
         unrolled_taps=9,  # All nine weights stay in registers.
-        source=(6, 4),
+        source=(6, 4),  # 24 sums, a weight and an element.
     ),
     gemm=Gemm(
-        # Each row of a tile takes a pointer, and x86 has only about 12 to give.
+        # Each row of a tile takes a pointer, and x86 has only about 12 to give. Rows of 5 to 8
+        # vectors are only for products with fewer than 4 rows.
         tiles=((12, 1), (12, 2), (8, 3), (6, 4), (3, 5), (3, 6), (3, 7), (3, 8)),
-        unroll=2,
-        dots=((8, 1), (6, 2), (6, 3), (6, 4)),  # The prefetcher follows about six streams.
+        unroll=2,  # K is often short, or odd, so more would seldom divide it.
+        dots=((8, 1), (6, 2), (6, 3), (6, 4)),  # Each line is a stream, and 10 are plenty.
     ),
-    # Five windows of three taps load seven columns, and no result outlives its store.
-    pool=Pool(
-        pixels=(5, 4, 3), source_max=(16, 9, 6), source_avg=(24, 12), source_bfloat16_fewer=4
-    ),
+    # Five windows of three taps load 7 columns. A longer tile would fit, but save few more loads.
+    pool=Pool(pixels=5, source_max=(16, 9, 6), source_avg=(24, 12), source_bfloat16_fewer=4),
     # Eight maxima hide each other's latency.
     roi=Roi(vectors=8, source_blocks=15),
 )

@@ -1,4 +1,7 @@
-"""Any other CPU: SSE4.1's schedules, on whatever 128-bit vectors the architecture has."""
+"""Any other CPU: SSE4.1's schedules, on whatever 128-bit vectors the architecture has.
+
+They use only 16 registers, since nothing here is tuned for a CPU with more.
+"""
 
 import platform
 from dataclasses import replace

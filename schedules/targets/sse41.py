@@ -25,29 +25,35 @@ TARGET = Target(
     fused_packs=(),
     l1_bytes=32 << 10,
     l2_bytes=256 << 10,
-    broadcast_cost=2 / 3,
-    fetch_cost=(1, 4),
+    broadcast_cost=2 / 3,  # Its two instructions, against the three of a product.
+    l2_fetch=1,  # A vector is a quarter of a cache line, and its arithmetic is slow beside it.
+    memory_fetch=4,
+    chains=9,  # Two adders of four cycles' latency need 8, and with just 8 any hiccup stalls one.
     source_block=8,  # Two vectors, which the source kernels compute in turn.
     conv=Conv(
         # 2 x 6 takes all 16 registers, and shuffles two broadcasts for twelve products.
         tiles=((12, 1), (6, 2), (3, 3), (2, 4), (2, 5), (2, 6), (1, 7), (1, 8)),
         unroll=1,  # Unrolled, LLVM keeps several products in flight, and spills for them.
         planar_tiles=((12, 1), (6, 2), (3, 3), (2, 4), (2, 5), (2, 6), (1, 7), (1, 8)),
-        source=((3, 1), (3, 2), (3, 3), (3, 4)),
+        source=((3, 1), (3, 2), (3, 3), (3, 4)),  # AVX2's 12 sums, for half a block at a time.
     ),
     conv_weights=ConvWeights(
-        # Each leaves a register or two over. The channels of most layers divide by them.
+        # Up to 10 sums: with 12, the copy for each product would have no register to spare.
         tiles=((11, 1), (5, 2), (3, 3), (2, 4), (2, 5), (1, 6)),
-        aliasing_channels=256,
-        source_inputs=4,
+        aliasing_channels=256,  # As on AVX2, since a tile reads no more of each cache line.
+        source_inputs=4,  # AVX2's, since there is no such kernel for SSE4.1.
     ),
     # Not unrolled, since that would hoist loads into registers that the tile needs.
     winograd=Winograd(tiles=((8, 1), (4, 2), (2, 3), (2, 4)), unroll=1),
     depthwise=Depthwise(
         pixels=6,  # 6 sums, 3 weights, 3 elements, and the products that LLVM keeps in flight.
         planar_rows=(7, 2),  # Beside 9 weights, an element and the products, 2 sums fit.
+        # LLVM adds up a row's products as a tree. It takes 3 registers, or 5 if the row is long or
+        # is read backward.
+        registers=(13, 11),
+        gradient_pixels=7,  # Beside 10 sums only one fits, but a single row has 4 sums.
         unrolled_taps=0,  # Nine weights do not fit beside the sums, and none is a memory operand.
-        source=(3, 2),
+        source=(3, 2),  # 6 sums, for half a block at a time.
     ),
     gemm=Gemm(
         # Not unrolled, so one register for the product is enough: 6 x 2 + 2 + 1 + 1 = 16.
@@ -55,8 +61,8 @@ TARGET = Target(
         unroll=1,
         dots=((8, 1), (5, 2), (3, 3)),  # Both operands are loaded, and each product copies one.
     ),
-    # Five windows of three taps load seven columns, and no result outlives its store.
-    pool=Pool(pixels=(5, 4, 3), source_max=(4, 3, 3), source_avg=(12, 6)),
+    # Five windows of three taps hold 7 columns, 5 results and the mask for NaN: 13 registers.
+    pool=Pool(pixels=5, source_max=(4, 3, 3), source_avg=(12, 6)),
     # Eight maxima hide each other's latency, and leave registers to look for NaN.
     roi=Roi(vectors=8, source_blocks=7),
 )

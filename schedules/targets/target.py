@@ -51,6 +51,10 @@ class Depthwise:
     """The most outputs that are unrolled along a row."""
     planar_rows: tuple[int, int]
     """For plain data, the most down a column: with a loop over kw, and with kw unrolled."""
+    registers: tuple[int, int]
+    """Those left for sums and operands: forward with up to three taps in a row, and otherwise."""
+    gradient_pixels: int
+    """For the weights' gradient, the most pixels in an iteration."""
     unrolled_taps: int
     """A kernel of up to so many taps is unrolled both ways."""
     source: tuple[int, int]
@@ -68,8 +72,8 @@ class Gemm:
 
 @dataclass(frozen=True)
 class Pool:
-    pixels: tuple[int, ...]
-    """The outputs along a row that share their loads, best first."""
+    pixels: int
+    """The most outputs along a row that share their loads."""
     source_max: tuple[int, int, int]
     """Pixels: in inference, with indices, and backward."""
     source_avg: tuple[int, int]
@@ -101,24 +105,22 @@ class Target:
     """The smallest caches that are usual. A call replaces both with those of its CPU."""
     broadcast_cost: float
     """The arithmetic that a broadcast displaces, in the unit of `cost`."""
-    fetch_cost: tuple[float, float]
+    l2_fetch: float
+    memory_fetch: float
     """The time to stream a vector from L2, and from beyond it."""
+    chains: int
+    """The independent sums that keep the arithmetic busy through its latency."""
     source_block: int
     """The channels in a block of the source kernels' layout."""
 
     # A kernel is known by the knobs that these led to, so they are no part of its key.
-    conv: Conv = field(repr=False, compare=False)
-    conv_weights: ConvWeights = field(repr=False, compare=False)
-    winograd: Winograd = field(repr=False, compare=False)
-    depthwise: Depthwise = field(repr=False, compare=False)
-    gemm: Gemm = field(repr=False, compare=False)
-    pool: Pool = field(repr=False, compare=False)
-    roi: Roi = field(repr=False, compare=False)
-
-    @property
-    def chains(self) -> int:
-        """The independent sums that keep two ports busy through four cycles' latency, plus one."""
-        return 9
+    conv: Conv = field(repr=False)
+    conv_weights: ConvWeights = field(repr=False)
+    winograd: Winograd = field(repr=False)
+    depthwise: Depthwise = field(repr=False)
+    gemm: Gemm = field(repr=False)
+    pool: Pool = field(repr=False)
+    roi: Roi = field(repr=False)
 
     @property
     def fma(self) -> bool:

@@ -89,7 +89,9 @@ def _accumulate(
     )
     update = accumulator.update().split(ic, block, ic, depth, GUARD)
     microkernel.schedule(
-        *(accumulator, knobs.tile, target.lanes),
+        accumulator,
+        knobs.tile,
+        target.lanes,
         vectors=c,
         broadcasts=[x],
         steps=[ic, kx, ky, kz, block],

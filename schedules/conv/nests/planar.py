@@ -52,7 +52,9 @@ def nest(
     loops.unroll(func.vectorize(lane), vector, channel)
 
     microkernel.schedule(
-        *(stages.accumulator.compute_at(func, x_tile), knobs.tile, target.lanes),
+        stages.accumulator.compute_at(func, x_tile),
+        knobs.tile,
+        target.lanes,
         vectors=x,
         broadcasts=[c],
         steps=loops.axes_of(stages.taps),

@@ -20,7 +20,7 @@ from hlprims.algorithms.window import windowed
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry, channel_run
 from hlprims.problems.tensor import CHANNEL_BLOCKS
 from hlprims.schedules import loops, microkernel
-from hlprims.schedules.conv.weights import ChunkedTiles, ConvWeightsSchedule
+from hlprims.schedules.conv.weights import ConvWeightsSchedule, WeightTiles
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output, axes_of
 from hlprims.schedules.microkernel import Tile
@@ -35,7 +35,8 @@ ODD_ROW = 48
 
 def read(inputs: Inputs, knobs: ConvWeightsSchedule, conv: ConvBackwardWeights) -> Chunked:
     # A tile of one tap skips the columns of padding, but a copy of whole rows still needs zeros.
-    zeros, skips = "x" * (knobs.whole_rows or knobs.copy_input), "x" * (not knobs.whole_rows)
+    zeros = "x" if knobs.whole_rows or knobs.copy_input else ""
+    skips = "" if knobs.whole_rows else "x"
     return chunked(windowed(inputs, conv, zeros, skips), *knobs.cuts(conv.window[-2].out))
 
 
@@ -68,7 +69,7 @@ def accumulate(
     stages: WeightsStages,
     order: list[hl.Var],
     taps: list[hl.Var],
-    knobs: ChunkedTiles,
+    knobs: WeightTiles,
     target: Target,
 ) -> hl.RVar:
     """Add each chunk to the running sums, in tiles that span `taps` and are visited in `order`.
@@ -87,7 +88,8 @@ def accumulate(
 
     microkernel.schedule(
         one_chunk(stages.accumulator).compute_at(running, order[0]),
-        *(Tile(knobs.channels, knobs.vectors), target.lanes),
+        Tile(knobs.channels, knobs.vectors),
+        target.lanes,
         vectors=wide,
         broadcasts=[narrow, *taps],
         steps=axes_of(stages.cells),
@@ -99,7 +101,7 @@ def distribute(
     total: Total,
     dw: Output,
     order: list[hl.Var],
-    knobs: ChunkedTiles,
+    knobs: WeightTiles,
     conv: ConvBackwardWeights,
     target: Target,
 ) -> None:

@@ -151,7 +151,9 @@ def _multiply(
     loops.unroll(last.vectorize(lane), vector, t_in)
 
     microkernel.schedule(
-        *(stages.accumulator.compute_at(product, t_run), knobs.tile, target.lanes),
+        stages.accumulator.compute_at(product, t_run),
+        knobs.tile,
+        target.lanes,
         vectors=c,
         broadcasts=[t],
         steps=[stages.channels.x],

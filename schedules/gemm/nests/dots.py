@@ -11,14 +11,15 @@ parallel for each task
 import halide as hl
 
 from hlprims.algorithms.base import Inputs
-from hlprims.algorithms.gemm import GemmStages, gemm, half, line, step, strip
-from hlprims.algorithms.panels import Paneled, paneled
+from hlprims.algorithms.gemm import GemmStages, gemm
+from hlprims.algorithms.panels import Paneled, half, line, paneled, step, strip
 from hlprims.problems.gemm import Gemm
-from hlprims.schedules import loops
+from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.dots import DotSchedule, long_and_short
 from hlprims.schedules.gemm.tiles import SHORT_SUM, full_lanes, sides_of
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 
@@ -59,13 +60,15 @@ def nest(
         )
         levels += [(outer, blocks), (inner.compute_at(outer, blocks), k.y)]
     for func, along in levels:
-        func.reorder_storage(lane, short, long).reorder(lane, short, long)
-        func.bound_extent(long, knobs.long).bound_extent(short, knobs.short)
-        for stage in (func, func.update().reorder(lane, short, long, along)):
-            loops.unroll(stage.vectorize(lane), short, long)
-    update = levels[-1][0].update().reorder(k.x, lane, short, long, k.y)
-    if problem.pack > 1:
-        update.atomic().vectorize(k.x)
+        microkernel.schedule_dots(
+            func,
+            Tile(knobs.long, knobs.short, problem.pack),
+            lanes=lane,
+            vectors=short,
+            broadcasts=long,
+            steps=along,
+            pack=k.x if func is levels[-1][0] else None,
+        )
 
     if short_side.dense:
         copy = stages.strips[short_side.operand].compute_root()

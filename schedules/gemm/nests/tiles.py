@@ -21,9 +21,9 @@ from typing import TypeAlias
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size
-from hlprims.algorithms.gemm import GemmStages, gemm, half, line, step, strip
-from hlprims.algorithms.panels import Paneled, paneled
+from hlprims.algorithms.base import Inputs, Size, ceil_div
+from hlprims.algorithms.gemm import GemmStages, gemm
+from hlprims.algorithms.panels import Paneled, half, line, paneled, step, strip
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.post import is_light
 from hlprims.schedules import loops, microkernel
@@ -147,7 +147,7 @@ def _group(nest: _Nest, func: hl.Func, blocks: Blocks) -> list[hl.Var]:
         if side.panels > 1 or nest.knobs.order.startswith("K"):
             last, stack = blocks[side.letter][-1], nest.stack_of(side)
             size = nest.stages.sizes[(nest.var(side) if stack is None else stack).name()]
-            count = (size + side.block - 1) // side.block if stack is None else size
+            count = ceil_div(size, side.block) if stack is None else size
             panels.append(hl.Var(f"{side.letter}_panel"))
             func.split(last, panels[-1], last, _part(count, side.panels), GUARD)
     return panels
@@ -158,7 +158,7 @@ def _pick(blocks: Blocks, letters: str) -> list[hl.Var]:
 
 
 def _part(count: Size, parts: int) -> Size:
-    size = (count + parts - 1) // parts
+    size = ceil_div(count, parts)
     return max(size, 1) if isinstance(size, int) else hl.max(size, 1)
 
 
@@ -186,7 +186,7 @@ def _split_k(nest: _Nest, out: hl.Func) -> tuple[Size, hl.Func]:
     """Make the output add up the panels along K. Return the steps in each, and their sums."""
     knobs, problem, sums = nest.knobs, nest.problem, nest.stages.sums
     block = knobs.k_block(problem) // problem.pack
-    steps = _part((nest.stages.sizes["step"] + block - 1) // block, knobs.panels_k) * block
+    steps = _part(ceil_div(nest.stages.sizes["step"], block), knobs.panels_k) * block
     panels = sums.update().split(nest.k, k_panel, nest.k, steps, GUARD).rfactor(k_panel, part)
 
     across, down = nest.var(nest.columns), nest.var(nest.rows)
@@ -219,7 +219,9 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
         tile.update().split(terms.y, k_block, terms.y, length, GUARD)
         along.append(k_block)
     microkernel.schedule(
-        *(tile, knobs.tile(problem, nest.target), nest.lanes),
+        tile,
+        knobs.tile(problem, nest.target),
+        nest.lanes,
         vectors=nest.var(nest.columns),
         broadcasts=[nest.var(nest.rows)],
         steps=along,

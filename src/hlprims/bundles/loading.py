@@ -238,6 +238,10 @@ def _choose_target(manifest: Manifest, isa: str | None) -> str:
     for usable in reversed(cpu.usable_isas()):
         if usable in manifest.targets:
             return usable
+    if manifest.targets[0] not in cpu.ISAS:
+        raise RuntimeError(
+            f"the bundle {manifest.name} is for {manifest.targets[0]}, which hlprims lacks"
+        )
     raise RuntimeError(
         f"the bundle {manifest.name} needs {manifest.targets[0]}, "
         f"but this CPU and HLPRIMS_MAX_ISA allow at most {cpu.usable_isas()[-1]}"

@@ -82,7 +82,7 @@ def store(key: str, library: bytes, description: str) -> _native.Kernel:
             "set HLPRIMS_CACHE_DIR to a folder of your own",
             stacklevel=1,
         )
-        return _open_in_memory(key, library)
+        return open_in_memory(key, library)
     _evict()
     return kernel
 
@@ -106,11 +106,11 @@ def clear() -> int:
 
 def _open(path: Path) -> _native.Kernel:
     if os.statvfs(path).f_flag & os.ST_NOEXEC:
-        return _open_in_memory(path.stem, path.read_bytes())
+        return open_in_memory(path.stem, path.read_bytes())
     return _native.load(path, f"{ENTRY_POINT}_argv")
 
 
-def _open_in_memory(key: str, library: bytes) -> _native.Kernel:
+def open_in_memory(key: str, library: bytes) -> _native.Kernel:
     with open(os.memfd_create(key), "wb") as file, tempfile.TemporaryDirectory() as spare:
         file.write(library)
         file.flush()

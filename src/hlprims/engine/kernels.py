@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hlprims.engine import cache
-from hlprims.generators.editions import source_digest
+from hlprims.generators import digests
 from hlprims.generators.importing import import_halide
 from hlprims.generators.job import Job
 from hlprims.generators.workers import Workers
 from hlprims.runtime import _native, linker
 from hlprims.schedules.targets import TARGETS, Target
 
+_OUR_DIGEST = digests.as_imported(Job)
 _compiling: dict[str, threading.RLock] = {}
 """A lock for each kernel that is being compiled, so that other threads wait for it."""
 os.register_at_fork(after_in_child=_compiling.clear)
@@ -67,7 +68,17 @@ def _loaded(order: _Order) -> _native.Kernel:
         return kernel
     linker.find_linker()
     library = linker.link(order.emit(order.job, cache.ENTRY_POINT))
+    if not _is_as_on_disk(order.job):
+        return cache.open_in_memory(order.key, library)
     return cache.store(order.key, library, str(order.job))
+
+
+def _is_as_on_disk(job: Job) -> bool:
+    """Another process, or a late import, compiles the files as they are now, whatever the key."""
+    kinds: list[type] = [type(job.problem), type(job.knobs)]
+    outside = [kind for kind in kinds if digests.digest_of(kind)]
+    is_ours = all(digests.as_imported(k) in job.digest for k in outside if digests.has_file(k))
+    return is_ours and not any(digests.is_edited(kind) for kind in [*outside, Job])
 
 
 def _parts(job: Job) -> dict[str, Job]:
@@ -93,4 +104,4 @@ def _key(job: Job) -> str:
 @functools.cache
 def _toolchain() -> str:
     halide = importlib.metadata.version("halide")
-    return f"{source_digest(Job)} {halide} {os.environ.get('HL_LLVM_ARGS')}"
+    return f"{_OUR_DIGEST} {halide} {os.environ.get('HL_LLVM_ARGS')}"

@@ -1,5 +1,6 @@
 """The registry: all that builds, tests, benchmarks and the command line know of each primitive."""
 
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import tuning_log
-from hlprims.generators.editions import edition_of
+from hlprims.generators.digests import digest_of
 from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
 from hlprims.problems.problem import Problem
@@ -100,8 +101,7 @@ class Primitive:
 
         nominal = problem.planned()
         able = self.able(nominal, algorithm, None if isinstance(given, str | None) else kind)
-        # Neither a source kernel nor a user's function makes such choices, so they go to a
-        # schedule that is good for every problem.
+        # A source kernel's blocking, or a user's function, goes to the first general schedule.
         preferred = (
             k
             for k in able
@@ -133,8 +133,10 @@ class Primitive:
             except (TypeError, ValueError) as error:
                 warnings.warn(f"{log}: an entry for {problem} is not used: {error}", stacklevel=1)
                 continue
-            # Its time leaves out the packing of weights, which may be why the rule passed it over.
-            if packs_once or not (switches and not job.knobs.is_general and job.packings):
+            # A logged time leaves out the packing of weights, whose cost may be why the rule chose
+            # another algorithm.
+            may_lose = switches and job.packings and not job.knobs.is_general
+            if packs_once or not may_lose:
                 latest[entry.among] = entry.speedup, job
         return max(latest.values(), key=lambda pair: pair[0])[1] if latest else None
 
@@ -177,10 +179,18 @@ def register(primitive: Primitive) -> Primitive:
     kinds = primitive.schedules if isinstance(primitive.schedules, tuple | list) else ()
     if not (kinds and all(isinstance(k, type) and issubclass(k, Knobs) for k in kinds)):
         raise TypeError(f"schedules must be a tuple of classes of Knobs, not {primitive.schedules}")
+    if primitive.tolerance is not None and not callable(primitive.tolerance):
+        raise TypeError("tolerance must be a function of the job, such as lambda job: 1e-6")
+    for kind in kinds:
+        if inspect.isabstract(kind):
+            raise TypeError(
+                f"{kind.__name__} lacks {' and '.join(sorted(kind.__abstractmethods__))}"
+            )
+        digest_of(kind)  # now, while its files are as they were imported
     PRIMITIVES[primitive.name] = primitive
     return primitive
 
 
 def _job(problem: Problem, knobs: Knobs, target: Target, **more: Any) -> Job:
-    edition = edition_of(type(problem)) + edition_of(type(knobs))
-    return Job(problem.canonical(), knobs, target, edition=edition, **more)
+    digest = digest_of(type(problem)) + digest_of(type(knobs))
+    return Job(problem.canonical(), knobs, target, digest=digest, **more)

@@ -16,9 +16,10 @@ from hlprims.engine import kernels
 from hlprims.engine.arrays import Array, Blocked, Constant, as_array, dtype_of
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
-from hlprims.engine.registry import Primitive
+from hlprims.engine.registry import PRIMITIVES, Primitive
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
+from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.runtime import cpu
 from hlprims.schedules.custom import CustomSchedule
@@ -87,7 +88,7 @@ def plan(
 
     Arrays wrapped in `hp.constant` become part of the plan. The others are only examples of shape,
     type and layout, and the plan takes them at each call, in order, with any batch size. With
-    `dynamic=True` it takes any size of map too, or with a list such as `["ih"]` only those sizes.
+    `dynamic=True` it takes any size of image too, or with a list such as `["ih"]` only those sizes.
     """
     if isinstance(function, Precompiled):
         return function._plan(args, dynamic, **kwargs)
@@ -170,7 +171,11 @@ def _kernels_of(job: Job) -> frozenset[Job]:
 def _recipe(request: Request) -> Recipe:
     arrays = {name: as_array(name, value) for name, value in request.arrays.items()}
     out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked) else {}
+    if PRIMITIVES.get(request.primitive.name) is None:
+        raise ValueError(f"{request.primitive.name} is unknown; pass its entry to register first")
     problem = request.describe(arrays | out, *request.options)
+    if list(arrays) != (names := [t.name for t in problem.inputs if t.name != PREVIOUS_OUT]):
+        raise TypeError(f"a Request must have the arrays {names} in that order, not {list(arrays)}")
     check_examples(problem, arrays)
     schedule = request.schedule
     if callable(schedule) and not isinstance(schedule, type):

@@ -61,7 +61,11 @@ class Trial:
 
     @functools.cached_property
     def expected(self) -> tuple[NDArray[Any], ...]:
-        return self.primitive.reference(self.problem, self.arrays)
+        results = self.primitive.reference(self.problem, self.arrays)
+        shapes = [tensor.shape for tensor in self.problem.outputs]
+        if not isinstance(results, tuple | list) or list(map(np.shape, results)) != shapes:
+            raise TypeError(f"the reference must return a tuple of arrays with shapes {shapes}")
+        return results
 
     def poison(self) -> None:
         for output in self.outputs:

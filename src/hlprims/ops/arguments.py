@@ -22,7 +22,7 @@ def checked_shape(input_shape: Any) -> tuple[int, ...]:
 
 
 def gradient_layout(arrays: Mapping[str, Array]) -> str:
-    """Return the layout of `dy`. A map of one pixel is in two at once, so look for other signs."""
+    """Return the layout of `dy`. One pixel is in two at once, so look for other signs."""
     dy, out = arrays["dy"], arrays.get("out")
     if not isinstance(dy, np.ndarray) or any(size > 1 for size in dy.shape[2:]):
         return layout_of(dy)

@@ -25,7 +25,7 @@ def lifted(tensor: Tensor) -> Tensor:
 
 
 def flattened(tensor: Tensor) -> Tensor:
-    """Return the same bytes with each map as one row."""
+    """Return the same bytes with each image as one row."""
     shape = (*tensor.shape[:2], 1, 1, math.prod(tensor.shape[2:]))
     # The row takes the label of the last axis: "ow", say, or none if the tensor broadcasts.
     labels = (tensor.label(0), tensor.label(1), "", "", "".join(tensor.labels[2:])[-2:-1] + "w")

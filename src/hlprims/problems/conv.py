@@ -87,7 +87,7 @@ class ConvGeometry(Problem):
 
     @property
     def pointwise(self) -> bool:
-        """Whether each pixel depends on itself alone, so that the map's shape is of no account."""
+        """Whether each pixel depends on itself alone, so that an image's shape is of no account."""
         return all(axis.pointwise for axis in self.window)
 
     def with_dynamic_sizes(self) -> Self:
@@ -122,7 +122,7 @@ class ConvGeometry(Problem):
         return self.pointwise
 
     def _reshaped(self, flat: bool) -> dict[str, Any]:
-        """Return the fields of the canonical form, in which a flat map is one long row."""
+        """Return the fields of the canonical form, in which a flat image is one long row."""
         fields: dict[str, Any] = {"window": windows.lifted(self.window)}
         if 1 in (self.group_inputs, windows.taps(self.window)):
             fields["filter_layout"] = "plain"
@@ -187,7 +187,7 @@ class DataPass(ConvGeometry):
         return replace(self, window=window, batch=sizes.get("mb", self.batch), post=post)
 
     def _is_flat(self) -> bool:
-        # An operand that varies along one axis only needs the map to keep its shape.
+        # An operand that varies along one axis only needs the image to keep its shape.
         (result,), rank = self.outputs, 2 + len(self.window)
         axes = [a for a in range(2, rank) if result.shape[a] > 1 or result.label(a) in self.dynamic]
         operands = [posts.aligned(op, rank) for op in self.post if op.operand]

@@ -82,7 +82,7 @@ class Pool(Problem):
 
     @property
     def static(self) -> bool:
-        """Whether the map's size is known when compiling."""
+        """Whether the image's size is known when compiling."""
         return "iw" not in self.dynamic
 
     def _sums_are_long(self) -> bool:
@@ -110,7 +110,7 @@ class Pool(Problem):
         return max(axis.before, axis.after) >= axis.extent or steps_over
 
     def canonical(self) -> Self:
-        """Global pooling sees each map as one row. Its taps keep their numbers."""
+        """Global pooling sees each image as one row. Its taps keep their numbers."""
         window = self.window
         whole = (a.kernel == a.extent == a.size and a.out == 1 and not a.before for a in window)
         if self.static and all(whole):

@@ -40,11 +40,11 @@ class Problem(ABC):
     @functools.cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         """The arrays that a call takes, in order."""
-        return self._inputs()
+        return _tensors("_inputs", self._inputs())
 
     @functools.cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self._outputs()
+        return _tensors("_outputs", self._outputs())
 
     @property
     def flops(self) -> int:
@@ -109,7 +109,7 @@ class Problem(ABC):
         return self.nominal()
 
     def with_dynamic_sizes(self) -> Self:
-        """Return the problem with its map sizes left to run time, like its batch."""
+        """Return the problem with its image sizes left to run time, like its batch."""
         return self
 
     def _typical(self, label: str) -> int:
@@ -129,3 +129,9 @@ class Problem(ABC):
     def check_sizes(self) -> None:
         for tensor in self.inputs + self.outputs:
             tensor.check_size()
+
+
+def _tensors(method: str, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if not isinstance(tensors, tuple) or any(isinstance(t.labels, str) for t in tensors):
+        raise TypeError(f'{method} must return a tuple of Tensors, with labels such as ("mb",)')
+    return tensors

@@ -47,7 +47,7 @@ class Copy(Problem):
     def canonical(self) -> Self:
         if not (isinstance(self.layout, str) and isinstance(self.source.layout, str)):
             return self
-        # No named layout reorders the map, and moving a number needs only its width.
+        # No named layout reorders the image, and moving a number needs only its width.
         bits = f"uint{8 * self.source.numpy_dtype.itemsize}"
         source = replace(activations.flattened(self.source), dtype=bits)
         sizes = set(self.source.labels[2:]).intersection(self.dynamic)

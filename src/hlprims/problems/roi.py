@@ -16,7 +16,7 @@ METHODS = ("max", "bilinear")
 EDGES = ("exact", "float")
 END_OF_LIST = -1
 MAX_SIDE = 2**24
-"""The limit on a side of the map or the bins, up to which float32 holds every position."""
+"""The limit on a side of the image or the bins, up to which float32 holds every position."""
 
 _TYPICAL = {"boxes": 256, "ih": 48, "iw": 48}
 
@@ -25,7 +25,7 @@ _TYPICAL = {"boxes": 256, "ih": 48, "iw": 48}
 class RoiPool(Problem):
     channels: int
     size: tuple[int, int]
-    """The map's height and width."""
+    """The image's height and width."""
     bins: tuple[int, int]
     boxes: int
     method: str = "max"

@@ -54,7 +54,15 @@ FEATURES = frozenset(
 """Those of this CPU."""
 
 ISAS: dict[str, frozenset[str]] = {}
-"""The features that each target needs, the best last. `schedules.targets` fills it in."""
+"""The features that each target needs, the best last. Each is added by `add_isa`."""
+
+
+def add_isa(name: str, features: frozenset[str]) -> None:
+    if name in ISAS:
+        raise ValueError(f"two targets are named {name!r}")
+    for feature in features:
+        one_of(f"a CPU feature of {name}", feature, [known for bits in _BITS for known in bits])
+    ISAS[name] = features
 
 
 def feature_words(features: Collection[str]) -> list[int]:

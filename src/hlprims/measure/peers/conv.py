@@ -13,13 +13,14 @@ from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, 
 from hlprims.measure.trial import Trial
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, ConvGeometry
 from hlprims.problems.tensor import Tensor
+from hlprims.schedules.targets import TARGETS
 
 DIRECT = 1
 
 
 def layouts(isa: str) -> list[str]:
     """Return oneDNN's layouts for activations. With "any" it may mix them, as in a first layer."""
-    return ["channels_last", "blocked16" if isa == "avx512" else "blocked8", "any"]
+    return ["channels_last", f"blocked{TARGETS[isa].source_block}", "any"]
 
 
 def filter_shape(conv: ConvGeometry) -> tuple[int, ...]:

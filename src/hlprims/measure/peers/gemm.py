@@ -18,7 +18,8 @@ from hlprims.problems.gemm import Gemm
 from hlprims.schedules.knobs import largest_divisor
 
 _LIBXSMM_TYPES = {"float64": 0, "float32": 1}
-_LIBXSMM_TARGETS = {"generic": b"sse4", "sse41": b"sse4", "avx2": b"hsw", "avx512": b"skx"}
+_LIBXSMM_TARGETS = {4: b"sse4", 8: b"hsw", 16: b"skx"}
+"""By the lanes in a vector."""
 
 
 def _bare_product(trial: Trial, peer: str) -> Gemm:
@@ -111,7 +112,7 @@ def _libxsmm(trial: Trial, threads: int) -> list[Contender]:
     assert isinstance(problem, BlockedGemm)
     if problem.dtype not in _LIBXSMM_TYPES or (problem.alpha, problem.beta) != (1, 1):
         raise PeerUnavailableError("the LIBXSMM peer adds a product of floats to c; give --beta 1")
-    xsmm.libxsmm_set_target_arch(_LIBXSMM_TARGETS[trial.job.target.name])
+    xsmm.libxsmm_set_target_arch(_LIBXSMM_TARGETS[trial.job.target.lanes])
     a, b, c = (np.asarray(np_arrays.copied(trial.arrays[t.name], t)) for t in problem.inputs)
     kind, one = _LIBXSMM_TYPES[problem.dtype], np.ones(1, problem.dtype)
 

@@ -15,6 +15,7 @@ from hlprims.measure.peers import Contender, PeerUnavailableError
 from hlprims.problems.post import Chain
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.window import Window
+from hlprims.runtime import cpu
 
 # From dnnl_types.h.
 TRAINING, INFERENCE = 64, 96
@@ -25,7 +26,8 @@ _ANY, _BLOCKED = 1, {"blocked8": (69, 102, 142), "blocked16": (56, 78, 121)}
 _QUERY_NAME, _QUERY_ARGUMENT = 8, 255
 _CPU, _IN_ORDER, _UNIMPLEMENTED, _RELU, _CLIP = 1, 1, 3, 32, 46
 _ALLOCATE = c_void_p(-1)
-_ISA_NAMES = {"generic": "SSE41", "sse41": "SSE41", "avx2": "AVX2", "avx512": "ALL"}
+_CAPS = {"avx512f": "ALL", "avx2": "AVX2"}
+"""oneDNN's name for the best that a target with such a feature may use."""
 
 
 class _Argument(ctypes.Structure):
@@ -49,7 +51,9 @@ class OneDNN:
     """The library, with an engine and a stream. Get it from `load`."""
 
     def __init__(self, isa: str) -> None:
-        os.environ["ONEDNN_MAX_CPU_ISA"] = _ISA_NAMES[isa]
+        os.environ["ONEDNN_MAX_CPU_ISA"] = next(
+            (_CAPS[f] for f in _CAPS if f in cpu.ISAS[isa]), "SSE41"
+        )
         try:
             self.c = ctypes.CDLL("libdnnl.so.3")
         except OSError as error:

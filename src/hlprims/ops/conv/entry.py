@@ -70,8 +70,8 @@ def _tolerance(job: Job) -> float:
         return 0 if posts.is_exact(chain) else 1e-5
     if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
         return 1e-5
-    # The bound is on the sums, which other post-ops may squeeze to about 1. A sample's largest is
-    # some five deviations of its terms, of 7 each.
+    # The bound is on the sums, which other post-ops may squeeze to about 1. A sample's products
+    # have a standard deviation of 7, so its largest sum is about 5 x 7 x sqrt(terms).
     assert isinstance(problem, DataPass)
     return 1e-5 * 35 * math.sqrt(problem.forward.in_channels * windows.taps(problem.window))
 

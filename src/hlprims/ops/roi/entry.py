@@ -22,7 +22,7 @@ _OPTIONS = {
 
 
 def _sample(roi: RoiPool, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
-    """Put the corners of each box anywhere in the map."""
+    """Put the corners of each box anywhere in the image."""
     arrays = small_integers(roi, rng)
     corners = np.sort(rng.random((roi.boxes, 2, 2)), axis=1)
     if roi.method == "max":

@@ -54,7 +54,7 @@ def roi_pool_backward(
 ) -> Request:
     """Return the gradient of `roi_pool`'s input, from that of its result.
 
-    "max" needs the `indices` of the forward pass. One outside the map passes no gradient.
+    "max" needs the `indices` of the forward pass. One outside the image passes no gradient.
     """
     arrays = {"dy": dy, "rois": rois} | ({} if indices is None else {"indices": indices})
     options = (input_shape, spatial_scale, method, edges)
