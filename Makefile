@@ -46,6 +46,7 @@ classify: .venv/with-examples
 
 # `make bench ONLY=conv` runs the suites whose names start so.
 bench: .venv/with-bench .peers/onednn .peers/libxsmm
+	$(BIN)/python -m pip install --quiet --no-deps ncnn pnnx
 	LD_LIBRARY_PATH="$(CURDIR)/.peers/onednn/lib:$(CURDIR)/.peers/libxsmm/lib" \
 		$(BIN)/python benchmarks/run.py $(ONLY)
 

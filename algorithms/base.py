@@ -22,6 +22,8 @@ class Inputs:
 
     views: Mapping[str, hl.Func]
     dynamic_sizes: Mapping[str, hl.Expr]
+    buffers: Mapping[str, hl.ImageParam]
+    """What lies behind the views, for a schedule to prefetch."""
     origin: hl.Expr
     """Zero, which Halide learns only after it has worked out what each stage reads."""
 

@@ -39,6 +39,8 @@ class Chunks:
     most_splits: Sequence[int]
     overhang: bool = False
     """Whether the last box of a row is whole too. What lies past the row must then be `masked`."""
+    is_overread: bool = False
+    """Whether a copy may read past the end of a row, though the sum does not."""
 
     def pixels(self, name: str) -> tuple[hl.RDom, list[hl.Expr]]:
         """Return a domain over the box at `CHUNK`, and the coordinates of its pixels."""
@@ -54,7 +56,11 @@ class Chunks:
         return domain, coordinates
 
     def clamped(self, column: hl.Expr) -> hl.Expr:
-        return hl.min(hl.likely(column), self.sizes[0] - 1) if self.overhang else column
+        return (
+            hl.min(hl.likely(column), self.sizes[0] - 1)
+            if self.overhang or self.is_overread
+            else column
+        )
 
     def masked(self, column: hl.Expr, value: hl.Expr) -> hl.Expr:
         return hl.select(column < self.sizes[0], value, 0.0) if self.overhang else value
@@ -96,8 +102,9 @@ def chunked(
     most_splits: Sequence[int],
     overhang: bool = False,
     tile: tuple[int, int] = (1, 1),
+    is_overread: bool = False,
 ) -> Chunked:
     """Cut up the outputs of the inputs' window. With a `tile`, a box counts such tiles."""
     outputs = map(ceil_div, (slide.out for slide in inputs.window.slides), (*tile, 1))
-    chunks = Chunks([*outputs, inputs.batch], box, most_splits, overhang)
+    chunks = Chunks([*outputs, inputs.batch], box, most_splits, overhang, is_overread)
     return Chunked(**vars(inputs), chunks=chunks)

@@ -41,7 +41,7 @@ def direct(problem: DataPass, inputs: Windowed) -> DirectStages:
     accumulator[here] += dtypes.term(weight * element, problem)
     sums[here] = hl.f32(accumulator[here])
 
-    total = interleaved(sums, problem.phases, *_in_group(conv), n)
+    total = interleaved(sums, problem.phases, *in_group(conv), n)
     result[x, y, z, c, n] = finished(problem, total, inputs)
     return DirectStages((result,), source, accumulator, sums, taps)
 
@@ -53,7 +53,7 @@ def finished(problem: DataPass, value: hl.Expr, inputs: Inputs) -> hl.Expr:
     return post.apply(problem.post, value, (x, y, z, c, n), inputs)
 
 
-def _in_group(conv: Conv) -> tuple[hl.Expr, hl.Expr]:
+def in_group(conv: Conv) -> tuple[hl.Expr, hl.Expr]:
     """Return output channel `c` as its number within its group, and the group."""
     if conv.groups == 1:
         return c, hl.i32(0)

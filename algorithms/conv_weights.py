@@ -44,7 +44,9 @@ def direct(conv: ConvBackwardWeights, inputs: Chunked) -> WeightsStages:
     pixels, (*output, image) = inputs.chunks.pixels("cell")
 
     source[i, x, y, z, n, g] = window.padded(inputs["x"], channel(i, conv.group_inputs), n)
-    dy[o, x, y, z, n, g] = inputs["dy"][x, y, z, channel(o, conv.group_outputs), n]
+    dy[o, x, y, z, n, g] = inputs["dy"][
+        inputs.chunks.clamped(x), y, z, channel(o, conv.group_outputs), n
+    ]
     element = source[i, *window.positions(pixels, output, (kx, ky, kz)), image, g]
 
     accumulator[*axes, *CHUNK] = 0.0

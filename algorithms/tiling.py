@@ -2,16 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import halide as hl
 
-from hlprims.algorithms.base import Size, ceil_div, sum_of
+from hlprims.algorithms.base import Size, c, ceil_div, func, sum_of, x, y
 from hlprims.algorithms.chunks import Chunked
 from hlprims.algorithms.window import Windowed
-from hlprims.problems.winograd import Matrix, Transforms, transforms
+from hlprims.problems.conv import channel_run
+from hlprims.problems.window import Axis
+from hlprims.problems.winograd import Matrix, Transforms, phases, taps, transforms
 
 a, b, t, strip, block = hl.vars("a b t strip block")
 """A point's column and row in a patch; a tile's number in its strip; a block of input channels."""
+
+Grid: TypeAlias = Callable[[hl.Expr, hl.Expr], hl.Expr]
+"""Gives the value at a column and a row of a patch, a filter or a tile."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,10 @@ class Tiled(Windowed):
     """Tiles across a strip."""
     depth: int
     """Input channels in a block. Summing by blocks keeps the error from growing with them."""
+    is_copied: bool
+    """Whether the patches are read from a padded copy, in which the images lie below each other."""
+    filter: "Transform | None"
+    """The transform of the weights, unless they come transformed."""
 
     @property
     def grid(self) -> list[Size]:
@@ -44,6 +54,25 @@ class Tiled(Windowed):
         row, rows = t // self.columns, self.grid[1]
         image = hl.min(row // rows, self.batch - 1)
         return strip * self.columns + t % self.columns, row % rows, image
+
+    def patches(self, name: str, channels: int) -> tuple[hl.Func, Grid]:
+        """Return the copy, and the elements that tile `t` reads in channel `c` of all phases."""
+        column, row, image = self.place()
+        (width, height), axes = self.tile, [slide.axis for slide in self.window.slides[:2]]
+        halo, count = taps(axes[1]) - 1, channels * phases(axes[0]) * phases(axes[1])
+        pitch, last = self.grid[1] * height + halo, self.batch - 1
+        within, *phase = phase_of(hl.min(c, count - 1), channels, axes)
+        element = _element(self, name, within, (x, y % pitch), hl.min(y // pitch, last), phase)
+        copy = func("source", (c, x, y), hl.select(c < count, element, 0.0))
+        if not self.is_copied:
+            within, *phase = phase_of(c, channels, axes)
+            return copy, patch_of(self, name, within, (column, row, image), phase)
+        top = t // self.columns * height + t // self.columns // self.grid[1] * halo
+        return copy, lambda u, v: copy[c, column * width + u, top + v]
+
+    def weights(self, channel: hl.Expr) -> hl.Expr:
+        """Return the weight from an input channel to channel `c`, at the point `[a, b]`."""
+        return self.filter.whole[c, a, b, channel] if self.filter else self["w"][a, b, channel, c]
 
     def number(self, column: hl.Expr, row: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
         """Undo `place`, for a row that runs on through the batch."""
@@ -70,24 +99,54 @@ class Transform:
 
 def matrices(inputs: Tiled | ChunkedTiles) -> list[Transforms]:
     """Return the matrices along x and along y."""
-    return list(map(transforms, inputs.tile, (s.axis.kernel for s in inputs.window.slides)))
+    is_scaled = not (isinstance(inputs, Tiled) and inputs.filter)
+    axes = zip(inputs.tile, inputs.window.slides, strict=False)
+    return [transforms(outputs, taps(slide.axis), is_scaled) for outputs, slide in axes]
+
+
+def phase_of(channel: hl.Expr, channels: int, axes: Sequence[Axis]) -> list[hl.Expr]:
+    """Take a channel of a strided layer apart: the input's own, and the phase along x and y."""
+    across, down = map(phases, axes)
+    if across == down == 1:
+        return [channel, 0, 0]
+    # Counted in runs, a vector of channels is seen to lie in one phase.
+    run = channel_run(channels)
+    phase, first = channel // run // (channels // run), channel // run % (channels // run) * run
+    return [first + channel % run, phase % across, phase // across]
 
 
 def patch_of(
-    inputs: Tiled | ChunkedTiles, name: str, channel: hl.Expr, place: Sequence[hl.Expr]
-) -> Callable[[hl.Expr, hl.Expr], hl.Expr]:
+    inputs: Tiled | ChunkedTiles,
+    name: str,
+    channel: hl.Expr,
+    place: Sequence[hl.Expr],
+    phase: Sequence[hl.Expr] = (0, 0),
+) -> Grid:
     """Return the elements that the tile at a column, row and image reads."""
-    window, (*tile, image) = inputs.window, place
-    axes = zip(tile, inputs.tile, window.slides, strict=False)
-    left, top = (number * size - slide.lead for number, size, slide in axes)
-    return lambda u, v: window.padded(inputs[name], channel, image, (left + u, top + v, 0))
+    (column, row, image), (width, height) = place, inputs.tile
+    return lambda u, v: _element(
+        inputs, name, channel, (column * width + u, row * height + v), image, phase
+    )
+
+
+def _element(
+    inputs: Windowed,
+    name: str,
+    channel: hl.Expr,
+    at: Sequence[hl.Expr],
+    image: hl.Expr,
+    phase: Sequence[hl.Expr],
+) -> hl.Expr:
+    axes = zip(at, phase, inputs.window.slides, strict=False)
+    there = (position * slide.axis.stride + offset - slide.lead for position, offset, slide in axes)
+    return inputs.window.padded(inputs[name], channel, image, (*there, 0))
 
 
 def transform(
     name: str,
     along: Sequence[Matrix],
     axes: Sequence[hl.Var],
-    grid: Callable[[hl.Expr, hl.Expr], hl.Expr],
+    grid: Grid,
 ) -> Transform:
     """Index the result by the first of `axes`, then `a` and `b`, and then the others."""
     half, whole, (first, *rest) = hl.Func(f"{name}_half"), hl.Func(name), axes
@@ -111,7 +170,7 @@ def _times(matrix: Matrix, row: hl.Var, column: Callable[[int], hl.Expr]) -> hl.
         parts = []
         for group in groups:
             if terms := [j for j in group if numbers[j]]:
-                lead = numbers[terms[-1]]
+                lead = 1 if 1 in numbers[terms] else numbers[terms[-1]]
                 shared = sum_of([hl.f32(float(numbers[j] / lead)) * column(j) for j in terms])
                 parts.append(hl.f32(float(lead)) * shared)
         return sum_of(parts)

@@ -68,6 +68,11 @@ class Slide:
     def inside(self, position: hl.Expr) -> hl.Expr:
         return (position >= 0) & (position < self.size)
 
+    def holds(self, output: hl.Expr, position: hl.Expr) -> hl.Expr:
+        """Whether some tap of a window lies on a position."""
+        offset = position - self.position(output, 0)
+        return (offset >= 0) & (offset < self.axis.extent) & (offset % self.axis.dilation == 0)
+
     def clamp(self, position: hl.Expr) -> hl.Expr:
         """Keep a position in bounds. `likely` lets a schedule split the borders off a loop."""
         return hl.clamp(hl.likely(position), 0, self.size - 1) if self.padded else position
@@ -159,6 +164,48 @@ class ReversedByPhase(Reversed):
 
     def _distance(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
         return super()._distance(phase, tap)
+
+
+@dataclass(frozen=True)
+class ReversedByWindow(Reversed):
+    """Backward without dilation, counting only the windows that may hold an element."""
+
+    @property
+    def taps(self) -> int:
+        return ceil_div(self.axis.kernel, self.axis.stride)
+
+    def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        return (output + self.before) // self.axis.stride - tap
+
+    def number(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        """Return which of that window's taps lies on the element."""
+        return (output + self.before) % self.axis.stride + tap * self.axis.stride
+
+    def lands(self, output: hl.Expr, tap: hl.Expr) -> list[hl.Expr]:
+        is_uneven = self.axis.kernel % self.axis.stride
+        return [self.number(output, tap) < self.axis.kernel] if is_uneven else []
+
+
+@dataclass(frozen=True)
+class ReversedByPeriod(ReversedByWindow):
+    """Likewise for a row, in a form which shows that all the phases read the same windows."""
+
+    windows: range = range(1)
+    """Those that may hold an element of the first stride."""
+
+    @property
+    def taps(self) -> int:
+        return len(self.windows)
+
+    def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        return output + self.windows.start + tap
+
+    def number(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        """It is out of range for a phase that the window does not hold."""
+        return phase + self.before - (self.windows.start + tap) * self.axis.stride
+
+    def lands(self, output: hl.Expr, tap: hl.Expr) -> list[hl.Expr]:
+        return []
 
 
 def interleaved(sums: hl.Func, phases: int, *rest: hl.Expr) -> hl.Expr:

@@ -3,6 +3,9 @@
 A patch of the input and a filter are each transformed, multiplied point by point, summed over the
 channels and transformed back into a tile of the output. The gradient for the weights is the same
 three-way product, with the tile given and the filter sought.
+
+A strided layer is a sum of unstrided ones: each phase of the input, such as the even columns of
+the odd rows, meets only its own few taps. So its phases count as further input channels.
 """
 
 from dataclasses import dataclass
@@ -22,12 +25,13 @@ from hlprims.algorithms.tiling import (
     block,
     matrices,
     patch_of,
+    phase_of,
     strip,
     t,
     transform,
 )
 from hlprims.problems.conv import ConvBackwardWeights, DataPass
-from hlprims.problems.winograd import FilterTransform, transforms
+from hlprims.problems.winograd import FilterTransform, by_phase, taps, transforms
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ class WinogradStages(Stages):
     blocks: hl.RDom
     columns: Size
     """The tiles across a strip."""
+    source: hl.Func
+    """The padded input, indexed `[c, x, y]`, for a schedule that copies it."""
+    weights: hl.ImageParam
+    filter: Transform | None
+    """Indexed `[c, a, b, input channel]`, if the weights are transformed on the way."""
 
 
 @dataclass(frozen=True)
@@ -62,17 +71,19 @@ class FilterStages(Stages):
 
 
 def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
-    """The forward pass, or that to the data, on weights that `filters` has transformed."""
+    """The forward pass, or that to the data."""
     accumulator, product, sums, result = hl.funcs("accumulator product sums result")
     along, (width, height), point = matrices(inputs), inputs.tile, (c, a, b, t, strip)
 
-    elements = patch_of(inputs, problem.inputs[0].name, c, inputs.place())
+    source, elements = inputs.patches(problem.inputs[0].name, problem.forward.in_channels)
     patch = transform("patch", [m.patch for m in along], (c, t, strip), elements)
 
-    channels, blocks, ic = _blocks(problem.forward.in_channels, inputs.depth)
+    count = by_phase(problem.forward).in_channels
+    channels, blocks, ic = _blocks(count, inputs.depth)
+    _skip_missing_taps(blocks, problem.forward.in_channels, inputs)
     accumulator[*point, block] = 0.0
-    accumulator[*point, block] += inputs["w"][a, b, ic, c] * patch.whole[ic, a, b, t, strip]
-    if problem.forward.in_channels > inputs.depth:
+    accumulator[*point, block] += inputs.weights(ic) * patch.whole[ic, a, b, t, strip]
+    if count > inputs.depth:
         product[point] = 0.0
         product[point] += accumulator[*point, blocks.x]
     else:
@@ -86,18 +97,34 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
     sums[x, y, z, c, n] = tile.whole[c, x % width, y % height, x // width, row]
     result[x, y, z, c, n] = finished(problem, sums[x, y, z, c, n], inputs)
     return WinogradStages(
-        (result,), patch, accumulator, product, tile, sums, channels, blocks, inputs.columns
+        (result,),
+        patch,
+        accumulator,
+        product,
+        tile,
+        sums,
+        channels,
+        blocks,
+        inputs.columns,
+        source,
+        inputs.buffers["w"],
+        inputs.filter,
     )
 
 
 def filters(problem: FilterTransform, inputs: Inputs) -> FilterStages:
-    *_, height, width = problem.source.shape
-    w, result = inputs["w"], hl.Func("result")
+    axes, result = problem.axes[::-1], hl.Func("result")
+    (width, height), w = (axis.kernel for axis in axes), inputs["w"]
 
     def tap(u: hl.Expr, v: hl.Expr) -> hl.Expr:
-        return w[width - 1 - u, height - 1 - v, 0, o, i] if problem.backward else w[u, v, 0, i, o]
+        if problem.backward:
+            return w[width - 1 - u, height - 1 - v, 0, o, i]
+        within, across, down = phase_of(i, problem.source.shape[1], axes)
+        u, v = hl.i32(u * axes[0].stride + across), hl.i32(v * axes[1].stride + down)
+        weight = w[hl.min(u, width - 1), hl.min(v, height - 1), 0, within, o]
+        return hl.select((u < width) & (v < height), weight, 0.0)
 
-    along = map(transforms, problem.tile[::-1], (width, height))
+    along = map(transforms, problem.tile[::-1], map(taps, axes), [problem.is_scaled] * 2)
     evaluated = transform("filter", [m.filter for m in along], (o, i), tap)
     result[a, b, i, o] = evaluated.whole[o, a, b, i]
     return FilterStages((result,), evaluated)
@@ -139,3 +166,12 @@ def _blocks(count: int, depth: int) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
         channels.where(ic < count)
         ic = hl.unsafe_promise_clamped(ic, 0, count - 1)
     return channels, hl.RDom([(0, ceil_div(count, depth))], "blocks"), ic
+
+
+def _skip_missing_taps(blocks: hl.RDom, channels: int, inputs: Tiled) -> None:
+    """A filter's last point is its last tap, which some phases lack. Their products are all 0."""
+    axes = [slide.axis for slide in inputs.window.slides[:2]]
+    _, *phase = phase_of(blocks.x * inputs.depth, channels, axes)
+    for axis, point, outputs, offset in zip(axes, (a, b), inputs.tile, phase, strict=True):
+        if axis.kernel > axis.stride and axis.kernel % axis.stride and channels % inputs.depth == 0:
+            blocks.where((offset < axis.kernel % axis.stride) | (point < outputs + taps(axis) - 2))

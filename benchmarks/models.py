@@ -72,6 +72,10 @@ def resnet18() -> nn.Module:
     return resnet((2, 2, 2, 2), bottleneck=False)
 
 
+def resnet34() -> nn.Module:
+    return resnet((3, 4, 6, 3), bottleneck=False)
+
+
 def resnet50() -> nn.Module:
     return resnet((3, 4, 6, 3), bottleneck=True)
 

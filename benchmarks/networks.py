@@ -1,4 +1,4 @@
-"""Whole networks: inference beside OpenVINO and ONNX Runtime, training beside PyTorch."""
+"""Whole networks: inference beside OpenVINO, ONNX Runtime and ncnn, training beside PyTorch."""
 
 import argparse
 import copy
@@ -25,6 +25,7 @@ from hlprims.cli.display import print_table
 
 NETWORKS = {
     "resnet18": models.resnet18,
+    "resnet34": models.resnet34,
     "vgg16": models.vgg16,
     "resnet50": models.resnet50,
     "mobilenet_v2": models.mobilenet_v2,
@@ -74,6 +75,32 @@ def peers(model: nn.Module, x: Tensor, threads: int) -> dict[str, Run]:
     }
 
 
+def ncnn_peer(model: nn.Module, x: Tensor, threads: int) -> Run:
+    """Convert the model with pnnx, and run it in float32 with all of ncnn's other defaults."""
+    import ncnn
+    import pnnx
+
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{option}", False)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.jit.trace(model, x).save(f"{folder}/net.pt")
+        shape = ",".join(map(str, x.shape))
+        command = [pnnx.EXEC_PATH, "net.pt", f"inputshape=[{shape}]", "fp16=0"]
+        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        net.load_param(f"{folder}/net.ncnn.param")
+        net.load_model(f"{folder}/net.ncnn.bin")
+    image = ncnn.Mat(x[0].numpy()).clone()
+
+    def run() -> Any:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", image)
+            return np.array(extractor.extract("out0")[1])
+
+    return run
+
+
 def inference(name: str, threads: int) -> dict[str, Run]:
     model, x = models.initialised(NETWORKS[name]()).eval(), torch.randn(1, 3, 224, 224)
     model.requires_grad_(False)
@@ -83,7 +110,7 @@ def inference(name: str, threads: int) -> dict[str, Run]:
         model, last = (part.to(memory_format=torch.channels_last) for part in (model, x))
         runs["PyTorch"] = lambda: model(last)
     else:
-        runs |= peers(model, x, threads)
+        runs |= peers(model, x, threads) | {"ncnn": ncnn_peer(model, x, threads)}
     for contender, run in runs.items():
         check(contender, run(), expected)
     return runs

@@ -14,6 +14,7 @@ Results = Mapping[str, Any]
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse41": "SSE4.1"}
 NETWORKS = {
     "resnet18": "ResNet-18",
+    "resnet34": "ResNet-34",
     "resnet50": "ResNet-50",
     "vgg16": "VGG-16",
     "mobilenet_v2": "MobileNetV2",
@@ -65,13 +66,13 @@ def draw_chart(results: Results, path: Path) -> None:
     }
     for record in results.get("networks 1", []):
         if record["case"] in NETWORKS:
-            bars[f"{NETWORKS[record['case']]} (OpenVINO, ONNX Runtime)"] = record["ratio"]
+            bars[f"{NETWORKS[record['case']]} (OpenVINO, ONNX Runtime, ncnn)"] = record["ratio"]
     figure = Figure(figsize=(7.5, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), list(bars.values()), color="#3b75af")
     axes.bar_label(drawn, fmt="%.2fx", label_type="center", color="white")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_xlabel(f"Speed over the faster peer in brackets\nfloat32, {_heading(*column)}")
+    axes.set_xlabel(f"Speed over the fastest peer in brackets\nfloat32, {_heading(*column)}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hlprims"}):

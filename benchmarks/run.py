@@ -36,6 +36,7 @@ def output_of(arguments: list[str]) -> Any:
     # A forced core type would keep OpenBLAS from its best kernels.
     env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     env["HLPRIMS_TUNING_LOG"] = os.devnull  # the page is about the default rules
+    env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # our arrays get huge pages, so theirs do
     output = subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=env)
     return json.loads(output, parse_float=lambda text: float(f"{float(text):.4g}"))
 

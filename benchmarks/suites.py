@@ -3,8 +3,11 @@
 import re
 from dataclasses import dataclass
 
+import sweep
+
 COLUMNS = (("avx512", 1), ("avx512", 2), ("avx2", 1), ("sse41", 1))
 WIDEST = COLUMNS[:2]
+ALONE = (COLUMNS[0], *COLUMNS[2:])
 
 
 @dataclass(frozen=True)
@@ -12,20 +15,22 @@ class Suite:
     name: str
     title: str
     arguments: str
-    """For `hlprims bench`, with `@name` for `--batch benchmarks/shapes/name.txt`, and
-    `BLOCKED` for the target's own blocked layout."""
+    """For `hlprims bench`, with `@name` for `--batch benchmarks/shapes/name.txt`, `RANDOM` for
+    the layers of `sweep.py`, and `BLOCKED` for the target's own blocked layout."""
     columns: tuple[tuple[str, int], ...] = COLUMNS
     charted: str = ""
     """Its label in the README's chart, if it is there."""
 
     @property
     def words(self) -> list[str]:
-        return re.sub(r"@(\w+)", r"--batch benchmarks/shapes/\1.txt", self.arguments).split()
+        text = self.arguments.replace("RANDOM", " ".join(sweep.layers()))
+        return re.sub(r"@(\w+)", r"--batch benchmarks/shapes/\1.txt", text).split()
 
 
 FUSED = "--bias --post relu"
 DIRECT = f"conv @resnet50 @vgg16 {FUSED} --algorithm direct"
 ONEDNN = "--peer onednn"
+EAGER = "--layout plain --peer torch"
 BACKWARD = {"data": "conv_backward_data", "weights": "conv_backward_weights"}
 PASSES = {"forward": f"conv {FUSED}", **{f"backward {k}": op for k, op in BACKWARD.items()}}
 POOLS = {
@@ -37,13 +42,13 @@ POOLS = {
 
 
 def _slug(text: str) -> str:
-    return text.replace(" ", "-")
+    return re.sub(r"\W+", "-", text)
 
 
 DENSE = [
     Suite("conv", "Forward", f"{DIRECT} {ONEDNN}", charted="Direct convolution (oneDNN)"),
     Suite("conv-16", "Forward, batch 16", f"{DIRECT} --mb 16 {ONEDNN}", WIDEST[:1]),
-    Suite("conv-plain", "Forward, plain data", f"{DIRECT} --layout plain --peer torch", WIDEST),
+    Suite("conv-plain", "Forward, plain data", f"{DIRECT} {EAGER}", WIDEST),
     *(
         Suite(
             f"conv-{side}{suffix}",
@@ -54,6 +59,24 @@ DENSE = [
         for side, op in BACKWARD.items()
         for batch, suffix, columns in [(1, "", COLUMNS), (16, "-16", WIDEST)]
     ),
+]
+
+SWEEP = [
+    Suite(
+        f"sweep-{_slug(name)}",
+        name.capitalize(),
+        f"{op} RANDOM --algorithm direct {ONEDNN}",
+        ALONE,
+    )
+    for name, op in PASSES.items()
+]
+
+UNUSUAL = [
+    Suite(f"unusual-{_slug(name)}", name.capitalize(), f"{op} {EAGER}", WIDEST[:1])
+    for name, op in {
+        **{name: f"{op.split()[0]} @unusual" for name, op in PASSES.items()},
+        **{f"pooling, {name}": f"{op} @unusual_pool" for name, op in POOLS.items()},
+    }.items()
 ]
 
 WINOGRAD = [
@@ -81,26 +104,27 @@ DEPTHWISE = [
     Suite(
         f"depthwise-{_slug(name)}{suffix}",
         f"{name.capitalize()}{variant}",
-        f"{op} @depthwise{'3x3' * ('weights' in op)} {flags}",
+        f"{op} @depthwise3x3 {flags}",
         columns,
-        "Depthwise convolution (oneDNN)" * (name == "forward" and not suffix),
+        "3x3 depthwise convolution (oneDNN)" * (name == "forward" and not suffix),
     )
     for name, op in PASSES.items()
     for suffix, variant, flags, columns in [
         ("", "", f"--layout BLOCKED {ONEDNN}", COLUMNS),
         ("-16", ", batch 16", f"--layout BLOCKED --mb 16 {ONEDNN}", WIDEST),
         ("-last", ", both channels-last", "--peer onednn-channels-last", WIDEST),
-        ("-plain", ", plain data", "--layout plain --peer torch", WIDEST),
+        ("-plain", ", plain data", EAGER, WIDEST),
     ]
 ]
-DEPTHWISE.append(
+DEPTHWISE += [
     Suite(
-        "depthwise-every-kernel",
-        "Backward weights, with 5x5 and 7x7",
-        f"conv_backward_weights @depthwise --layout BLOCKED {ONEDNN}",
-        WIDEST,
+        f"depthwise-{_slug(name)}-every-kernel",
+        f"{name.capitalize()}, with 5x5 and 7x7",
+        f"{op} @depthwise --layout BLOCKED {ONEDNN}",
+        WIDEST[:1],
     )
-)
+    for name, op in PASSES.items()
+]
 
 POOLING = [
     *(
@@ -149,12 +173,14 @@ GEMM = [
         "gemm-peak",
         "Share of the FMA peak",
         "gemm 1024x1024:1024x1024 2048x2048:2048x2048 4096x4096:4096x4096",
-        (COLUMNS[0], *COLUMNS[2:]),
+        ALONE,
     ),
 ]
 
 TABLES = {
     "dense": DENSE,
+    "sweep": SWEEP,
+    "unusual": UNUSUAL,
     "winograd": WINOGRAD,
     "depthwise": DEPTHWISE,
     "pooling": POOLING,

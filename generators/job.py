@@ -61,6 +61,13 @@ class Job:
         """Return the job that is compiled, which is the same for all sizes of the dynamic axes."""
         return replace(self, problem=self.problem.nominal())
 
+    def resized(self, problem: Problem) -> "Job":
+        """Return the job at other run-time sizes. Packings that have none stay as they are."""
+        job = replace(self, problem=problem.canonical())
+        if not any(packing.problem.dynamic for packing in self.packings.values()):
+            vars(job)["packings"] = self.packings
+        return job
+
     def with_packings(self) -> list["Job"]:
         """Return every job that a call needs, in the order in which they run."""
         return [*self.packings.values(), self]

@@ -65,7 +65,7 @@ def constrain(
         sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
     for tensor, buffer in zip(tensors, buffers, strict=True):
         storage.constrain(buffer, tensor, sizes)
-    return Inputs({}, sizes, origin=buffers[-1].dim(0).min())
+    return Inputs({}, sizes, {}, origin=buffers[-1].dim(0).min())
 
 
 def connect(
@@ -77,7 +77,7 @@ def connect(
         for tensor, source in zip(job.inputs, sources, strict=True)
     }
     definition = job.knobs.definition(job.problem)
-    inputs = replace(sized, views=views)
+    inputs = replace(sized, views=views, buffers=dict(zip(views, sources, strict=True)))
     if definition.read:
         inputs = definition.read(inputs, job.knobs, job.problem)
     stages = definition.algorithm(job.problem, inputs)

@@ -12,12 +12,15 @@ from hlprims.schedules.conv.depthwise_weights import (
 )
 from hlprims.schedules.conv.direct import ConvSchedule
 from hlprims.schedules.conv.planar import PlanarSchedule
+from hlprims.schedules.conv.subpixel import SubpixelSchedule
 from hlprims.schedules.conv.weights import ConvWeightsSchedule
-from hlprims.schedules.conv.winograd import WinogradSchedule, WinogradWeightsSchedule
+from hlprims.schedules.conv.winograd import PolyphaseSchedule, WinogradSchedule
+from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
-from hlprims.schedules.pool.knobs import PoolSchedule
+from hlprims.schedules.pool.scatter import ScatterSchedule
+from hlprims.schedules.pool.windows import PoolSchedule
 from hlprims.schedules.roi.knobs import RoiSchedule
 
 __all__ = [
@@ -31,8 +34,11 @@ __all__ = [
     "DotSchedule",
     "GemmSchedule",
     "PlanarSchedule",
+    "PolyphaseSchedule",
     "PoolSchedule",
     "RoiSchedule",
+    "ScatterSchedule",
+    "SubpixelSchedule",
     "WinogradSchedule",
     "WinogradWeightsSchedule",
 ]

@@ -27,3 +27,20 @@ def sweep(tile: Tile, count: int, target: Target, fetch: float = 0, tail: float 
     whole, left = divmod(count, tile.broadcasts)
     last = step(replace(tile, broadcasts=left), target, fetch) if left else 0
     return whole * step(tile, target, fetch) + tail * last
+
+
+def best(target: Target) -> float:
+    """Return the time of a multiply-add in the best tile of direct convolution."""
+    tiles = (Tile(*sides) for sides in target.conv.tiles)
+    return min(step(tile, target) / (tile.broadcasts * tile.vectors) for tile in tiles)
+
+
+def streamed(arithmetic: float, fetch: float, prefetched: int | None = None) -> float:
+    """Return the time of arithmetic on weights that take `fetch` to arrive.
+
+    A weight serves several tiles in turn. Left to the hardware, the first of them waits for it, and
+    then nothing is fetched while the others run. Weights that are `prefetched` in blocks of so many
+    steps come the more evenly, the shorter the blocks.
+    """
+    exposed = min(0.1 + prefetched / 320, 0.7) if prefetched else 0.7
+    return max(arithmetic, fetch) + exposed * min(arithmetic, fetch)

@@ -19,6 +19,8 @@ threads there are, so that one kernel, with one result, serves them all."""
 TASK_STEPS = 4096
 """The vector multiply-adds that make a task worth handing out: about a microsecond."""
 CACHE_LINE = 64
+LINE = CACHE_LINE // 4
+"""float32 numbers in a cache line."""
 MAX_UNROLL = 16
 
 Packings: TypeAlias = "dict[str, tuple[Problem, Knobs]]"

@@ -9,6 +9,7 @@ import halide as hl
 
 from hlprims.algorithms.base import c
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, ceil_div
+from hlprims.schedules.targets import Target
 
 GUARD = hl.TailStrategy.GuardWithIf
 """The tail for an output. Shifting inwards would write twice, which is wrong in place."""
@@ -90,6 +91,26 @@ def separate_ends(stage: hl.Func | hl.Stage, loop: Loop, extent: int | None) -> 
         stage.unroll(loop)
     else:
         stage.partition(loop, hl.Partition.Auto)
+
+
+def transposed(
+    source: hl.Func, dense: hl.Var, along: hl.Var, target: Target, tail: hl.TailStrategy = ROUND_UP
+) -> hl.Func:
+    """Return a copy of `source` that is written along `dense`, from an input that runs `along`.
+
+    It moves whole squares through registers, so `source` must be safe to read past its end.
+    """
+    copy, side, (lane, line) = source.in_(), square_side(target), hl.vars("lane line")
+    copy.split(dense, dense, lane, side, tail).split(along, along, line, side, ROUND_UP)
+    copy.reorder(lane, line, along, dense).vectorize(lane).unroll(line)
+    source.compute_at(copy, along).reorder_storage(along, dense).reorder(along, dense)
+    source.bound_extent(along, side).bound_extent(dense, side).vectorize(along).unroll(dense)
+    return copy
+
+
+def square_side(target: Target) -> int:
+    """LLVM finds good shuffles to transpose vectors of up to 256 bits."""
+    return min(target.lanes, 8)
 
 
 def axes_of(domain: hl.RDom) -> list[hl.RVar]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from hlprims.schedules.knobs import check_registers
+from hlprims.schedules.knobs import LINE, check_registers
 from hlprims.schedules.targets import Target
 
 if TYPE_CHECKING:
@@ -41,6 +41,10 @@ class Tile:
         may_move = self.vectors == 1 or target.spare_registers(self.pack)
         return 1 if may_move and 2 * self.broadcasts * self.vectors >= target.registers else most
 
+    def can_prefetch(self, target: Target) -> bool:
+        """Halide fetches every fourth cache line, so steps of an even number leave some out."""
+        return self.vectors * target.lanes % (2 * LINE) > 0
+
     def check(self, target: Target, broadcasts: str, vectors: str = "vectors") -> None:
         """Refuse a tile whose operands cannot fit. It may do without the spare registers."""
         needed = self.registers(target) - target.spare_registers(self.pack)
@@ -71,44 +75,70 @@ def schedule(
     steps: Sequence["hl.RVar"],
     unroll: int = 1,
     pack: "hl.RVar | None" = None,
+    apart: int = 1,
     passes: int = 1,
     ragged: bool = False,
-) -> None:
-    """Keep `sums`, which is computed a tile at a time, in registers.
+    prefetch: "tuple[hl.ImageParam, int] | None" = None,
+) -> "hl.Func":
+    """Keep `sums`, which is computed a tile at a time, in registers. Return the Func that loops.
 
     `vectors` and `broadcasts` are its axes, and `steps` the loops of its reduction, innermost
     first. The first is unrolled `unroll` times. With several `passes`, interleaved tiles each run
     the whole reduction in turn. A `ragged` tile may have fewer broadcasts than it has room for.
+
+    A `pack` of steps is one dot product, unless its terms are kept `apart` in so many lanes of
+    their own. Those are added up at the end, and a vector then has `lanes` x `apart` numbers.
+    `prefetch` names the buffer of the vectors, and how many steps ahead to fetch it.
     """
     import halide as hl
 
-    lane, vector, each_pass, row = hl.vars("lane vector pass row")
+    lane, vector, each_pass, row, term = hl.vars("lane vector pass row term")
     first, *others = broadcasts
-    sums.reorder_storage(vectors, first).bound_extent(vectors, tile.vectors * passes * lanes)
-    update = sums.update()
-    for stage in (sums, update):
-        stage.split(vectors, vector, lane, lanes).split(vector, vector, each_pass, passes)
-        if ragged:
-            stage.split(first, first, row, tile.broadcasts, hl.TailStrategy.GuardWithIf)
-        else:
-            stage.rename(first, row)
-        stage.vectorize(lane).never_partition_all()
-        for loop in (each_pass, vector, row, *others):
-            stage.unroll(loop)
-    if ragged:
-        sums.bound_storage(first, tile.broadcasts)
-    elif not others:
-        sums.bound_extent(first, tile.broadcasts)
-    sums.reorder(lane, each_pass, vector, row)
 
-    unrolled = hl.RVar("unrolled")
+    def cut(func: hl.Func, *inner: hl.Var) -> None:
+        func.reorder_storage(*inner, vectors, first)
+        func.bound_extent(vectors, tile.vectors * passes * lanes)
+        if ragged:
+            func.bound_storage(first, tile.broadcasts)
+        elif not others:
+            func.bound_extent(first, tile.broadcasts)
+        for stage in (func, func.update()):
+            stage.split(vectors, vector, lane, lanes).split(vector, vector, each_pass, passes)
+            if ragged:
+                stage.split(first, first, row, tile.broadcasts, hl.TailStrategy.GuardWithIf)
+            else:
+                stage.rename(first, row)
+            stage.never_partition_all()
+            for loop in (*inner, lane):
+                stage.vectorize(loop)
+            for loop in (each_pass, vector, row, *others):
+                stage.unroll(loop)
+        func.reorder(*inner, lane, each_pass, vector, row)
+
+    inside: list[hl.Var | hl.RVar] = [] if pack is None else [pack]
+    if apart > 1:
+        terms = sums.update().rfactor(pack, term)
+        cut(sums)
+        sums.update().reorder(pack, lane, vector, row).atomic().vectorize(pack)
+        sums, inside = terms.compute_at(sums, hl.Var.outermost()), [term]
+        cut(sums, term)
+    else:
+        cut(sums)
+
+    update, unrolled = sums.update(), hl.RVar("unrolled")
     update.split(steps[0], steps[0], unrolled, unroll, hl.TailStrategy.GuardWithIf).unroll(unrolled)
     # The inner side of the outer product is the one that stays in registers.
     is_tall = tile.vectors <= tile.broadcasts
     product = [vector, row, *others] if is_tall else [row, *others, vector]
-    inside, outside = [] if pack is None else [pack], [first] * ragged
-    update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *outside)
+    update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *[first] * ragged)
     _as_dot_product(update, tile, pack)
+    if prefetch:
+        buffer, ahead = prefetch
+        # By position an ImageParam is taken for its inlined Func, whose prefetch Halide drops.
+        named = {"func" if isinstance(buffer, hl.Func) else "image": buffer, "from": steps[0]}
+        unchecked = hl.PrefetchBoundStrategy.NonFaulting
+        update.prefetch(**named, at=unrolled, offset=ahead // unroll, strategy=unchecked)
+    return sums
 
 
 def schedule_dots(

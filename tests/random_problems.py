@@ -11,6 +11,7 @@ from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import job_for
 from hlprims.problems import sizes
 from hlprims.runtime import cpu
+from hlprims.schedules import PolyphaseSchedule
 
 MAX_FLOPS = 2e8
 MAX_BYTES = 4 << 20
@@ -136,6 +137,8 @@ def draw(name, seed):
         is_pointwise = all(axis.kernel == 1 for axis in getattr(problem, "window", ()))
         if is_small(problem) and not (algorithm == "winograd" and is_pointwise):
             break
+    if name == "conv" and not PolyphaseSchedule.unsupported_reason(problem.canonical()):
+        algorithm = rng.choice([algorithm, "polyphase", "polyphase"])
     isas = cpu.usable_isas()
     recipe = Recipe(name, problem, algorithm, rng.choice([*isas, *isas[1:], isas[-1]]))
     job = job_for(recipe)

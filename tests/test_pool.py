@@ -299,3 +299,16 @@ def test_a_nan_with_every_bit_set_stays_nan_in_bfloat16():
     ones = np.full((1, 2, 2), 0xFFFF, np.uint16).view("bfloat16")
     for pool in (hp.avg_pool, hp.max_pool):
         assert np.isnan(pool(ones, 2)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "dynamic"),
+    [
+        ("avg_pool_backward", "mb2ic5_id4od6kd4pd4_ih2oh3kh4ph2_iw3ow1kw4sw4pw1", False),
+        ("avg_pool_backward", "mb1ic18_id3od1kd3sd3pd0_ih5oh5kh3sh1ph1_iw2ow1kw1sw4pw0", True),
+        ("avg_pool_backward", "mb1ic20_id13od1kd4dd3pd0_ih4oh6kh4dh0ph3_iw4ow1kw4sw4pw0", True),
+        ("max_pool", "mb1ic32_id3od1kd3sd3pd1_ih10oh13kh4sh1ph2_iw3ow1kw2sw2pw0", True),
+    ],
+)
+def test_rings_of_rows_and_planes_hold_what_is_read(name, text, dynamic):
+    check(name, text, dynamic=dynamic)

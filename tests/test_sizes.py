@@ -40,7 +40,7 @@ def channels_last(*shape):
 )
 def test_every_small_size_and_some_large(isa, text, options):
     first = trial_of("conv", text.replace("ih", "mb1ih", 1), isa, dynamic=True, **options)
-    least = first.problem.least("ih")
+    least = first.problem.least_sizes()["ih"]
     for size in [*range(least, least + 8), 13, 48, 49, 131]:
         for shape in (f"ih{size}iw{least + 2}", f"ih{least}iw{size}"):
             sized = text[: text.index("ih")] + f"mb1{shape}" + text[text.index("kh") :]
@@ -127,7 +127,9 @@ def test_declared_lengths_are_the_shapes_at_other_sizes(name):
         values = {}
         for label in sizes.free_labels(problem):
             leader = sizes.leader(problem, label)
-            values[label] = values[leader] if leader else problem.least(label) + rng.randint(0, 9)
+            values[label] = (
+                values[leader] if leader else problem.least_sizes()[label] + rng.randint(0, 9)
+            )
         resized = problem.resized(values)
         forms = [
             (problem, resized, problem.lengths()),

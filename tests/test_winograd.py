@@ -44,6 +44,26 @@ def test_post_ops_and_strips(layout, post):
     check("conv", "mb2ic20ih15iw23oc48kh3ph1", schedule=knobs, layout=layout, bias=True, post=post)
 
 
+@pytest.mark.parametrize("name", PASSES[:2])
+@pytest.mark.parametrize("knob", ["copy_input", "transform_weights", "prefetch"])
+def test_each_way_to_bring_in_the_data_and_the_weights(name, knob):
+    knobs = WinogradSchedule(4, 3, tiles=3, vectors=1, depth=16, **{knob: True})
+    assert 0 < check(name, "mb2ic40ih9iw11oc35kh3ph1", schedule=knobs) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("text", "isa", "options"),
+    [
+        ("mb2ic3ih37oc32kh7sh2ph3", "avx512", {"layout": "plain", "to": "channels_last"}),
+        ("mb1ic32ih14oc24kh3sh2ph1", "avx2", {"bias": True, "post": ["relu"]}),
+        ("mb2ic20ih11iw30oc9kh3kw11sh1sw4ph1pw2", "sse41", {"layout": "blocked8"}),
+        ("mb1ic16iw41oc16kw5sw3pw2", "avx2", {"dynamic": True}),
+    ],
+)
+def test_a_strided_layer_by_its_phases(text, isa, options):
+    assert 0 <= check("conv", text, isa, algorithm="polyphase", **options) < 1e-5
+
+
 def test_every_cut_of_the_weight_gradient():
     cuts = {"inputs": 16, "outputs": 7, "columns": 2, "rows": 2, "shares": 2, "lots": 2}
     knobs = WinogradWeightsSchedule(1, 3, height=2, width=3, **cuts)
@@ -79,7 +99,8 @@ def test_a_plan_shows_the_choice_and_serves_any_batch_and_threads(threads):
         ("mb1ic128ih28oc128kh3ph1", (), "winograd"),
         ("mb1ic3ih224oc64kh3ph1", ("w",), "direct"),  # the transforms would outweigh the sums
         ("mb1ic512ih2oc512kh3ph1", ("w",), "direct"),
-        ("mb1ic512ih7oc512kh3ph1", (), "direct"),  # and here, that of the weights
+        ("mb1ic512ih7oc512kh3ph1", ("w",), "winograd"),
+        ("mb1ic3ih224oc64kh7sh2ph3", ("w",), "polyphase"),
         ("mb16ic512ih7oc512kh3ph1", (), "winograd"),
     ],
 )

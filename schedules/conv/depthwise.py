@@ -9,7 +9,7 @@ from hlprims.problems.conv import ConvBackwardData, ConvGeometry, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
 from hlprims.problems.window import Window
 from hlprims.schedules.knobs import (
-    CACHE_LINE,
+    LINE,
     TASK_STEPS,
     TASKS,
     Knobs,
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 MAX_UNROLLED_KERNEL = 11
 MAX_PHASES = 8
 """Backward, a tile holds a sum for each phase of the stride along w."""
-LINE = CACHE_LINE // 4
-"""float32 numbers in a cache line."""
 
 
 @dataclass(frozen=True)

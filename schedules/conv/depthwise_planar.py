@@ -53,10 +53,9 @@ class DepthwisePlanarSchedule(Knobs):
         return unsupported_reason(problem)
 
     @classmethod
-    def is_preferred(
-        cls, problem: ConvGeometry, target: Target, constants: Collection[str]
-    ) -> bool:
-        return is_preferred(problem)
+    def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
+        # Interleaving more than two phases takes more shuffles than a transpose does.
+        return is_preferred(problem) and (problem.phases <= 2 or problem.in_channels < target.lanes)
 
     def check(self, problem: DataPass, target: Target) -> None:
         check_at_most("lanes", self.lanes, target.lanes)
@@ -78,10 +77,8 @@ class DepthwisePlanarSchedule(Knobs):
         # Unrolling the kernel's width keeps all its weights in registers, and so leaves fewer rows.
         looped, unrolled = target.depthwise.planar_rows
         pays = wide.stride > 1 or (wide.kernel <= 3 and 2 * unrolled > looped)
-        columns = pays and (
-            windows.taps(conv.window[1:]) <= 9
-            or 1 < problem.phases <= wide.kernel <= MAX_UNROLLED_KERNEL
-        )
+        columns = pays and (windows.taps(conv.window[1:]) <= 9 or 1 < problem.phases <= wide.kernel)
+        columns = columns and wide.kernel <= MAX_UNROLLED_KERNEL
         sums = unrolled if columns else looped
 
         # Backward, a tile of whole strides knows at compile time which taps each row has.

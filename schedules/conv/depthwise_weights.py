@@ -8,9 +8,10 @@ from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.schedules.conv import depthwise, depthwise_planar
-from hlprims.schedules.conv.depthwise import LINE, MAX_UNROLLED_KERNEL, ChannelTile, is_compact
+from hlprims.schedules.conv.depthwise import MAX_UNROLLED_KERNEL, ChannelTile, is_compact
 from hlprims.schedules.conv.depthwise_planar import row_lanes
 from hlprims.schedules.knobs import (
+    LINE,
     TASKS,
     Knobs,
     check_at_most,

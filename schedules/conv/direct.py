@@ -57,13 +57,19 @@ class ConvSchedule(Knobs):
     """Whether a task first copies its input, padded and with channels innermost."""
     skip_columns: bool = False
     """Whether tiles at the ends of a row leave out their padding taps. Rows always do."""
+    pack: int = 1
+    """Input channels that lie side by side in a vector, which then has fewer output channels."""
 
     @property
     def tile(self) -> Tile:
         return Tile(self.pixels, self.vectors)
 
     def channels(self, target: Target) -> int:
-        return self.vectors * self.passes * target.lanes
+        return self.vectors * self.passes * self.lanes(target)
+
+    def lanes(self, target: Target) -> int:
+        """The output channels in a vector."""
+        return target.lanes // self.pack
 
     def stores_tiles(self, conv: Conv, target: Target) -> bool:
         """Whether a tile can go from its registers straight to the output, as whole vectors."""
@@ -71,7 +77,7 @@ class ConvSchedule(Knobs):
         if conv.groups > 1 or layout == "plain":
             return False
         if layout == "channels_last":
-            return conv.out_channels % target.lanes == 0
+            return conv.out_channels % self.lanes(target) == 0
         return self.channels(target) % _out_block(conv) == 0
 
     def channel_step(self, conv: Conv, target: Target) -> int:
@@ -85,7 +91,8 @@ class ConvSchedule(Knobs):
         step = tile if conv.groups > 1 else self.channel_step(conv, target)
         tiles = round_up(conv.group_outputs, step) // tile
         outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
-        return (*outer, Digit(3), Digit(4), Digit(5), Digit(2, size=depth), Digit(1, size=tile))
+        steps = (Digit(3), Digit(4), Digit(5), Digit(2, self.pack, depth // self.pack))
+        return (*outer, *steps, Digit(1, size=tile), *[Digit(2, size=self.pack)] * (self.pack > 1))
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
         return packed_filters(problem, self.weight_layout(problem.forward, target), target)
@@ -100,6 +107,13 @@ class ConvSchedule(Knobs):
         self.tile.check(target, "pixels")
         check_at_most("passes", self.passes, 2)
         check_at_most("unroll", self.unroll, MAX_UNROLL)
+        inputs = problem.forward.group_inputs
+        if math.gcd(target.lanes, inputs, min(self.depth, inputs)) % self.pack:
+            raise ValueError(
+                f"pack={self.pack} must divide the lanes, the input channels and depth"
+            )
+        if self.pack > 1 and problem.outputs[0].layout in CHANNEL_BLOCKS:
+            raise ValueError("pack must be 1 for blocked data, whose spare lanes are stored")
         if self.skip_columns:
             width = problem.window[-1].kernel
             check_at_most("with skip_columns, the kernel's width", width, MAX_SKIPPING_KERNEL)
@@ -108,13 +122,16 @@ class ConvSchedule(Knobs):
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
-        most = ceil_div(max(conv.group_outputs, _out_block(conv)), target.lanes)
+        tiles = microkernel.fitting(target.conv.tiles, target, is_long=problem.has_long_sums)
         candidates = [
-            cls(tile.broadcasts, tile.vectors)._with_reduction(conv, _may_skip(problem), target)
-            for tile in microkernel.fitting(
-                target.conv.tiles, target, is_long=problem.has_long_sums
+            cls(tile.broadcasts, tile.vectors, pack=pack)._with_reduction(
+                conv, _may_skip(problem), target
             )
-            if tile.vectors <= most and tile.broadcasts <= _width(conv)
+            for pack in _packs(conv, target)
+            for tile in tiles
+            if tile.broadcasts <= _width(conv)
+            if tile.vectors
+            <= ceil_div(max(conv.group_outputs, _out_block(conv)) * pack, target.lanes)
         ]
         best = min(candidates, key=lambda knobs: knobs._cost(conv, target))
         return best._with_tasks(conv, problem.phases, target)
@@ -148,6 +165,7 @@ class ConvSchedule(Knobs):
             )  # There is a loop for each tap.
         else:
             unroll = largest_divisor(depth, target.conv.unroll)
+        unroll = math.gcd(unroll, depth // self.pack)
         unroll = self.tile.unroll(1 if conv.has_long_sums else unroll, target)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
@@ -164,7 +182,7 @@ class ConvSchedule(Knobs):
     def _cost(self, conv: Conv, target: Target) -> float:
         """Estimate the time for a row of output, for each tap and input channel."""
         weight_bytes = 4 * self.channels(target) * conv.group_inputs * windows.taps(conv.window)
-        fetch = target.l2_fetch if weight_bytes < target.l2_bytes else target.memory_fetch
+        fetch = target.l2_fetch if weight_bytes < target.l2_bytes else target.l3_fetch
 
         def step(pixels: int) -> float:
             return cost.step(Tile(pixels, self.vectors), target, fetch)
@@ -179,9 +197,11 @@ class ConvSchedule(Knobs):
                 time -= (step(end) - step(end - 1)) * row.before / row.kernel
         # A tile that goes through a buffer in memory costs about four more taps.
         buffered = not self.stores_tiles(conv, target)
-        overhead = (1 + 4 * buffered) / (conv.group_inputs * windows.taps(conv.window))
+        # Adding up a pack's lanes is a shuffle and an addition for each halving, and half a store.
+        ends = 1 + 4 * buffered + 4 * math.log2(self.pack)
+        overhead = ends * self.pack / (conv.group_inputs * windows.taps(conv.window))
         time *= 1 + overhead + 0.02 * self.copy_input
-        return time * ceil_div(conv.group_outputs, self.channels(target))
+        return time / self.pack * ceil_div(conv.group_outputs, self.channels(target))
 
     def _with_tasks(self, conv: Conv, phases: int, target: Target) -> Self:
         """Size a task's band of pixels so that what it reuses stays in cache."""
@@ -233,6 +253,16 @@ def packed_filters(problem: DataPass, layout: tuple[Digit, ...], target: Target)
     if isinstance(problem, ConvBackwardData):
         layout = tuple(replace(d, axis={1: 2, 2: 1}.get(d.axis, d.axis)) for d in layout)
     return {"w": packing(grouped, layout, target)}
+
+
+def _packs(conv: Conv, target: Target) -> list[int]:
+    """Return 1, and the packs that leave fewer lanes idle, if the channels lie side by side."""
+    inputs, outputs = conv.group_inputs, conv.group_outputs
+    if conv.layout in CHANNEL_BLOCKS or _out_block(conv) > 1 or inputs < 8 or conv.has_long_sums:
+        return [1]
+    # There is no more to gain once the output channels make whole vectors.
+    most = min(math.gcd(target.lanes, inputs), target.lanes // math.gcd(target.lanes, outputs))
+    return [1 << power for power in range(most.bit_length())]
 
 
 def _may_skip(problem: DataPass) -> bool:

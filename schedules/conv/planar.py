@@ -11,7 +11,15 @@ from hlprims.problems.post import is_light
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.conv.direct import packed_filters
-from hlprims.schedules.knobs import MAX_UNROLL, TASKS, Knobs, Packings, check_at_most, even_part
+from hlprims.schedules.knobs import (
+    LINE,
+    MAX_UNROLL,
+    TASKS,
+    Knobs,
+    Packings,
+    check_at_most,
+    even_part,
+)
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
@@ -68,8 +76,10 @@ class PlanarSchedule(Knobs):
     def unsupported_reason(cls, problem: DataPass) -> str | None:
         if problem.layout != "plain" or problem.out_layout or problem.groups > 1:
             return "with a PlanarSchedule needs plain data and one group"
-        if problem.phases > 1:
-            return "with a PlanarSchedule cannot go backward through a stride along a row"
+        if problem.phases > 1 and max(problem.phases, problem.window[-1].kernel) > MAX_UNROLL:
+            return (
+                f"with a PlanarSchedule needs a stride and kernel of at most {MAX_UNROLL} along w"
+            )
         return None
 
     @classmethod
@@ -77,14 +87,16 @@ class PlanarSchedule(Knobs):
         """Whether the lanes that idle at the end of a row cost less than transposing in and out."""
         conv = problem.forward
         row = conv.window[-1]
-        if not is_light(problem.post) or (row.stride > 1 and row.kernel > 1):
+        is_thin = 2 * conv.out_channels <= target.lanes
+        if not is_thin and (not is_light(problem.post) or (row.stride > 1 and row.kernel > 1)):
             return False
         idle = round_up(row.out, cls.default(conv, target).vectors * target.lanes) / row.out - 1
         # Moving a number takes about as long as three multiply-adds of a whole vector.
         moves = 3 * target.lanes * (1 / conv.in_channels + 1 / conv.out_channels)
         unaligned = 0.05 * (row.kernel > 1)
         short = 0.1 * (row.out < 3 * target.lanes)
-        return idle + unaligned + short < moves / windows.taps(conv.window)
+        theirs = round_up(conv.out_channels, target.lanes) / conv.out_channels - 1
+        return idle + unaligned + short < theirs + moves / windows.taps(conv.window)
 
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:
@@ -109,6 +121,10 @@ class PlanarSchedule(Knobs):
         parts = min(ceil_div(TASKS, count), ceil_div(conv.out_channels, 256))
         # Several tiles together write longer runs, if their input stays in L1.
         together = min(target.l1_bytes // 2 // best._panel_bytes(conv, target), count // TASKS)
+        # A short run from each of many planes is too little for the prefetcher to follow.
+        run = ceil_div(8 * LINE, best.vectors * target.lanes)
+        room = target.l2_bytes // 2 // best._panel_bytes(conv, target)
+        together = max(together, min(run, room, count // TASKS))
         return replace(
             best,
             unroll=best.tile.unroll(

@@ -56,6 +56,11 @@ class WeightTiles(Knobs):
         """The step that puts a pair (input, output) in the order (vectors, broadcast)."""
         return 1
 
+    @property
+    def wide(self) -> str:
+        """The axis that is loaded as vectors."""
+        return "i" if self.direction > 0 else "o"
+
     def tile(self, target: Target) -> tuple[int, ...]:
         """The input and the output channels in a tile."""
         return (self.vectors * target.lanes, self.channels)[:: self.direction]
@@ -128,15 +133,34 @@ class ConvWeightsSchedule(WeightTiles):
     """Whether a task first copies its chunk of `x`, padded and with channels innermost."""
     copy_errors: bool = True
     """Likewise for the output gradient `dy`."""
+    taps: int = 1
+    """Columns of the kernel in a tile that does not span them all."""
+    along_taps: bool = False
+    """Whether the vectors lie along the kernel's width, and a tile has one input channel."""
 
     @property
     def direction(self) -> int:
-        return -1 if self.swap else 1
+        return -1 if self.swap and not self.along_taps else 1
+
+    @property
+    def wide(self) -> str:
+        return "kx" if self.along_taps else super().wide
+
+    def tile(self, target: Target) -> tuple[int, ...]:
+        return (1, self.channels) if self.along_taps else super().tile(target)
+
+    def columns_in_tile(self, conv: ConvBackwardWeights) -> int:
+        if self.along_taps:
+            return 1
+        return conv.window[-1].kernel if self.whole_rows else min(self.taps, conv.window[-1].kernel)
 
     def register_tile(self, conv: ConvBackwardWeights) -> Tile:
-        return Tile(
-            self.channels * (conv.window[-1].kernel if self.whole_rows else 1), self.vectors
-        )
+        return Tile(self.channels * self.columns_in_tile(conv), self.vectors)
+
+    def pixel_cost(self, conv: ConvBackwardWeights, target: Target) -> float:
+        width = conv.window[-1].kernel
+        columns = self.vectors * target.lanes if self.along_taps else self.columns_in_tile(conv)
+        return super().pixel_cost(conv, target) * ceil_div(width, columns) / width
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -148,6 +172,17 @@ class ConvWeightsSchedule(WeightTiles):
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         tiles = cls.fitting(target)
         tiles += [replace(tile, swap=True) for tile in tiles]
+        if (few := problem.group_inputs) < 8:
+            # With so few input channels, the other broadcasts are neighbouring taps.
+            tiles += [
+                replace(tile, channels=channels, taps=tile.channels // channels)
+                for tile in tiles
+                for channels in {1, few}
+                if tile.swap and 1 < tile.channels / channels <= problem.window[-1].kernel
+                if tile.channels % channels == 0
+            ]
+        if problem.window[-1].dilation == 1 and (problem.layout == "plain" or few == 1):
+            tiles += [replace(tile, along_taps=True) for tile in cls.fitting(target)]
         return min(tiles, key=lambda t: t.pixel_cost(problem, target))._with_tasks(problem, target)
 
     @classmethod
@@ -179,11 +214,14 @@ class ConvWeightsSchedule(WeightTiles):
         copy_wide = aliased or wide % target.lanes > 0 or conv.layout != "channels_last"
         copy_narrow = conv.layout in CHANNEL_BLOCKS or (narrow >= 1024 and wide * taps >= often)
         copies = (copy_wide, copy_narrow)[:: self.direction]
-        knobs = replace(self, copy_input=copies[0] or self.whole_rows, copy_errors=copies[1])
+        copies = (True, conv.layout != "plain" and copy_narrow) if self.along_taps else copies
+        knobs = replace(
+            self, copy_input=copies[0] or self.columns_in_tile(conv) > 1, copy_errors=copies[1]
+        )
 
         # Each side's numbers are used once for each tap and channel of the other side.
         least = [ceil_div(REUSE * (4 if copy else 1), min(taps, 8)) for copy in copies[::-1]]
-        steps = self.steps(target)
+        steps = list(self.tile(target)) if self.along_taps else self.steps(target)
         spans = list(map(round_up, counts, steps))
         # A batch comes from memory, so it is better split than read by several tasks.
         lots = ceil_div(conv.batch, self.images)

@@ -11,16 +11,30 @@ from hlprims.problems import window as windows
 from hlprims.problems.conv import (
     Conv,
     ConvBackwardData,
-    ConvBackwardWeights,
     ConvGeometry,
     DataPass,
 )
-from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
-from hlprims.problems.winograd import MAX_PATCH, FilterTransform, unsupported_reason
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, ceil_div, round_up
+from hlprims.problems.winograd import (
+    MAX_PATCH,
+    FilterTransform,
+    by_phase,
+    phases,
+    taps,
+    unsupported_reason,
+)
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.conv.weights import WeightTiles
-from hlprims.schedules.knobs import MAX_UNROLL, Knobs, Packings, check_at_most, even_part
+from hlprims.schedules.knobs import (
+    LINE,
+    MAX_UNROLL,
+    Knobs,
+    Packings,
+    check_at_most,
+    even_part,
+    largest_divisor,
+)
 from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
 
 if TYPE_CHECKING:
@@ -31,17 +45,19 @@ ACCURATE_PATCH = 7
 MAX_BAND = 1024
 BAND_TILES = 56
 """The uses of each weight that hide its fetch from memory."""
-SPAN = 128
-"""The channels that use each transformed number enough to repay its transform."""
+SHALLOW = 32
+"""The input channels in a block that is prefetched: short enough for the fetch to run evenly."""
 
-# These are in the unit of `cost`.
+# These are in the unit of `cost`, for a vector at one point.
 TRANSFORM = 8
-"""To transform a vector for one point, on the way in or out."""
-FETCH = 0.6
-"""To bring a lane's worth of weights from beyond L2."""
-PACK = 4
-"""To gather and store a lane's worth of weights, with no arithmetic to hide behind."""
-MARGIN = 1.15
+"""To transform it, on the way in or out."""
+TRANSPOSE = 8
+"""To bring it from plain data, or to take it there."""
+FILTER = 3.5
+"""To transform it from weights that lie in L1."""
+PACK = 2
+"""To gather and store each of its weights, with no arithmetic to hide behind."""
+MARGIN = 1.08
 """How far ahead the model must put Winograd, to be sure that it is not behind."""
 
 
@@ -69,6 +85,12 @@ class WinogradSchedule(Knobs):
     images: int = 1
     shared: bool = False
     """Whether all threads work on one band at a time, and so divide the weights between them."""
+    copy_input: bool = False
+    """Whether a band's input is first copied, padded and with channels innermost."""
+    transform_weights: bool = False
+    """Whether the weights stay as small as they came, and each band transforms them again."""
+    prefetch: bool = False
+    """Whether transformed weights are fetched two blocks of `depth` ahead."""
 
     def channels(self, target: Target) -> int:
         return self.vectors * target.lanes
@@ -90,20 +112,34 @@ class WinogradSchedule(Knobs):
     def tile(self) -> Tile:
         return Tile(self.tiles, self.vectors)
 
-    def weight_layout(self, conv: Conv, target: Target) -> tuple[Digit, ...]:
-        """Lay (O, I, rows of points, columns of points) out in the order of the loops."""
-        tile = self.channels(target)
-        tiles = round_up(conv.out_channels, self.channel_step(conv, target)) // tile
-        return (Digit(0, tile, tiles), Digit(2), Digit(3), Digit(1), Digit(0, size=tile))
+    def filter_transform(self, problem: DataPass, layout: Layout = "plain") -> FilterTransform:
+        filters = replace(problem.filters("w"), labels=("oc", "ic"))
+        tile, (_, down, across) = (self.height, self.width), problem.window
+        is_backward = isinstance(problem, ConvBackwardData)
+        return FilterTransform(
+            filters,
+            tile,
+            is_backward,
+            layout,
+            (down.stride, across.stride),
+            not self.transform_weights,
+            dynamic=(),
+        )
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
-        filters = replace(problem.filters("w"), labels=("oc", "ic"))
-        is_backward = isinstance(problem, ConvBackwardData)
-        layout = self.weight_layout(problem.forward, target)
-        transform = FilterTransform(
-            filters, (self.height, self.width), is_backward, layout, dynamic=()
-        )
-        return {"w": (transform, FilterSchedule())}
+        """Lay the weights out in the order of the loops, a tile of output channels at a time."""
+        conv, tile = problem.forward, self.channels(target)
+        tiles = round_up(conv.out_channels, self.channel_step(conv, target)) // tile
+        if self.transform_weights:
+            outputs, inputs = (1, 0) if isinstance(problem, ConvBackwardData) else (0, 1)
+            layout = (
+                Digit(outputs, tile, tiles),
+                *map(Digit, (inputs, 2, 3, 4)),
+                Digit(outputs, size=tile),
+            )
+            return {"w": packing(problem.filters("w"), layout, target)}
+        layout = (Digit(0, tile, tiles), *map(Digit, (2, 3, 1)), Digit(0, size=tile))
+        return {"w": (self.filter_transform(problem, layout), FilterSchedule())}
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -118,14 +154,15 @@ class WinogradSchedule(Knobs):
     @classmethod
     def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
         conv, knobs = problem.forward, cls.default(problem, target)
-        ours, direct = knobs.cost(conv, target), _direct_cost(conv, target)
+        ours, direct = knobs.time(conv, target), direct_cost(conv, target)
         if "w" not in constants:
-            ours += PACK * _pairs(conv) * _points(knobs.height, knobs.width, conv) / 2
-            direct += PACK * _pairs(conv) * windows.taps(conv.window) / 2
+            raw = PACK * _pairs(conv) * windows.taps(conv.window)
+            ours += raw if knobs.transform_weights else PACK * _pairs(conv) * knobs._products(conv)
+            direct += raw
         return ours * MARGIN < direct
 
     def check(self, problem: DataPass, target: Target) -> None:
-        _check_tile(self.height, self.width, problem)
+        check_tile(self.height, self.width, by_phase(problem.forward))
         self.tile.check(target, "tiles")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_BAND)
@@ -138,124 +175,96 @@ class WinogradSchedule(Knobs):
     @functools.lru_cache(maxsize=64)
     def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
-        bands = [b for tile in _tiles(conv) for b in cls(*tile, 1, 1)._bands(conv, target)]
-        candidates = (
-            replace(
-                band,
-                tiles=tile.broadcasts,
-                vectors=tile.vectors,
-                unroll=tile.unroll(math.gcd(target.winograd.unroll, conv.in_channels), target),
-            )
-            for band in bands
-            for tile in microkernel.fitting(target.winograd.tiles, target)
-            if tile.broadcasts > 1
-        )
-        return min(candidates, key=lambda knobs: knobs.cost(conv, target))
+        tiles = [t for t in microkernel.fitting(target.winograd.tiles, target) if t.broadcasts > 1]
+        candidates = []
+        for height, width in accurate_tiles(by_phase(conv)):
+            for band in cls(height, width, 1, 1)._bands(conv, target):
+                # The best register tile depends only on how well it divides the band.
+                count = min(band.columns * band.rows * band.images, band._count(conv))
+                usable = (t for t in tiles if t.can_prefetch(target) or not band.prefetch)
+                tile = min(usable, key=lambda tile: _sweep(tile, count, conv, target))
+                unroll = tile.unroll(math.gcd(target.winograd.unroll, conv.in_channels), target)
+                candidates.append(
+                    replace(band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=unroll)
+                )
+        return min(candidates, key=lambda knobs: knobs.time(conv, target))
 
-    def _bands(self, conv: Conv, target: Target) -> Iterator[Self]:
+    def _bands(self, strided: Conv, target: Target) -> Iterator[Self]:
         """Yield a few shapes of band: small if the weights stay in L2, and else large."""
-        down, across = _grid(self.height, self.width, conv)
-        weight_bytes = 4 * _points(self.height, self.width, conv) * _pairs(conv)
-        most = BAND_TILES // 2 if weight_bytes <= target.l2_bytes * 3 // 4 else BAND_TILES
+        conv = by_phase(strided)
+        down, across = grid_of(self.height, self.width, conv)
+        is_near = 4 * self._products(strided) * _pairs(strided) <= target.l2_bytes * 3 // 4
+        most = BAND_TILES // 2 if is_near else BAND_TILES
         # The longest patches magnify the rounding of the sums most, so they keep theirs short.
         depth = 64 if ACCURATE_PATCH in _patch(self.height, self.width, conv) else 128
-        depth = even_part(ceil_div(conv.in_channels, 16), depth // 16) * 16
+        # Few channels would make short vectors, and plain data gathered ones.
+        copy = conv.layout == "plain" or strided.in_channels < target.lanes
         for size in (most, most * 3 // 4, most * 5 // 4):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
             if "ow" in conv.dynamic:
                 # The last band across is computed whole, so keep it as narrow as the weights allow.
-                columns = 8 if most == BAND_TILES else 2
+                columns = 2 if is_near else 8
                 rows = size // columns
             images = max(size // (down * across), 1) if "ih" not in conv.dynamic else 1
             bands = ceil_div(down, rows) * ceil_div(across, columns) * ceil_div(conv.batch, images)
             shared = bands < 8 and conv.out_channels >= 128
-            yield replace(
-                self, depth=depth, columns=columns, rows=rows, images=images, shared=shared
+            band = replace(
+                self, columns=columns, rows=rows, images=images, shared=shared, copy_input=copy
+            )
+            yield replace(band, depth=_even_depth(depth, strided))
+            if not is_near:
+                for short in (SHALLOW, 2 * SHALLOW):
+                    yield replace(band, depth=_even_depth(short, strided), prefetch=True)
+                yield replace(band, depth=_even_depth(SHALLOW, strided), transform_weights=True)
+
+    def _count(self, conv: Conv) -> int:
+        return conv.batch * math.prod(grid_of(self.height, self.width, conv))
+
+    def _products(self, conv: Conv) -> int:
+        """Count a tile's products for a pair of channels: a point for each output and real tap."""
+        axes = zip((self.height, self.width), conv.window[1:], strict=True)
+        if conv.in_channels % self.depth:
+            return math.prod(phases(axis) * (side + taps(axis) - 1) for side, axis in axes)
+        return math.prod(phases(axis) * (side - 1) + axis.kernel for side, axis in axes)
+
+    def time(self, conv: Conv, target: Target) -> float:
+        """Estimate the time for a call whose weights are constant, and come from memory."""
+        (down, across), folded = grid_of(self.height, self.width, conv), by_phase(conv)
+        points, products = points_of(self.height, self.width, folded), self._products(conv)
+        # Adding a block's sums to the rest costs about three steps.
+        steps = products * conv.in_channels * (1 + 3 / min(self.depth, folded.in_channels))
+        vectors = [ceil_div(k, target.lanes) for k in (folded.in_channels, conv.out_channels)]
+        moves = TRANSFORM * points * sum(vectors)
+        moves += TRANSPOSE * self.height * self.width * sum(vectors) * (conv.layout == "plain")
+        weights = conv.in_channels * vectors[1]
+        stored = weights * (windows.taps(conv.window) if self.transform_weights else products)
+        is_near = 4 * target.lanes * stored <= target.l2_bytes * 3 // 4
+
+        def band(tiles: int, fetch: float) -> float:
+            arithmetic = steps * _sweep(self.tile, tiles, conv, target)
+            arithmetic += FILTER * points * folded.in_channels * vectors[1] * self.transform_weights
+            return (
+                cost.streamed(arithmetic, fetch * stored, self.depth if self.prefetch else None)
+                + tiles * moves
             )
 
-    def cost(self, conv: Conv, target: Target) -> float:
-        """Estimate the time for a call with constant weights."""
-        down, across = _grid(self.height, self.width, conv)
-        points = _points(self.height, self.width, conv)
-        step, fetch = cost.step(self.tile, target), _fetch_cost(points, conv, target)
-        # Adding a block's sums to the rest costs about three steps.
-        steps = conv.in_channels + 3 * ceil_div(conv.in_channels, self.depth)
-        steps *= ceil_div(conv.out_channels, self.channels(target))
-
-        def band(tiles: int) -> float:
-            multiply = steps * ceil_div(tiles, self.tiles) * step
-            moved = sum(ceil_div(k, target.lanes) for k in (conv.in_channels, conv.out_channels))
-            return fetch + points * (multiply + tiles * moved * _transform_cost(conv, target))
-
         cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
-        strips = ceil_div(across, self.columns)
-        return strips * sum(j * k * band(self.columns * r * m) for (r, j), (m, k) in cuts)
+        bands = [(self.columns * r * m, j * k) for (r, j), (m, k) in cuts if j * k]
+        again, first = 0 if is_near else target.l3_fetch, bands[0][0]
+        time = ceil_div(across, self.columns) * sum(count * band(t, again) for t, count in bands)
+        return time + band(first, target.memory_fetch) - band(first, again)
 
 
 @dataclass(frozen=True)
-class WinogradWeightsSchedule(WeightTiles):
-    """As for the direct gradient, with chunks counted in tiles of outputs."""
+class PolyphaseSchedule(WinogradSchedule):
+    """Winograd for a strided layer, each of whose phases is an unstrided one."""
 
-    algorithm: ClassVar[str] = "winograd"
-    is_general: ClassVar[bool] = False
-
-    height: int = 4
-    width: int = 4
-
-    def grid(self, conv: ConvBackwardWeights) -> tuple[int, int]:
-        return _grid(self.height, self.width, conv)
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import winograd
-
-        return winograd.WEIGHTS
+    algorithm: ClassVar[str] = "polyphase"
 
     @classmethod
     def unsupported_reason(cls, problem: ConvGeometry) -> str | None:
-        return unsupported_reason(problem)
-
-    @classmethod
-    def is_preferred(
-        cls, problem: ConvBackwardWeights, target: Target, constants: Collection[str]
-    ) -> bool:
-        ours = cls.default(problem, target).cost(problem, target)
-        return ours * MARGIN < _direct_cost(problem, target)
-
-    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
-        _check_tile(self.height, self.width, problem)
-        super().check(problem, target)
-        check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_BAND)
-
-    @classmethod
-    def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
-        tile = min(cls.fitting(target), key=lambda tile: tile.pixel_cost(problem, target))
-        sized = (replace(tile, height=height, width=width) for height, width in _tiles(problem))
-        knobs = min(sized, key=lambda knobs: knobs.cost(problem, target))
-        grid = knobs.grid(problem)
-        knobs = knobs.with_chunks(*grid, BAND_TILES + 8)
-        # Every task transforms its own patches and tiles, so its spans are long and about equal.
-        counts = (problem.in_channels, problem.out_channels)
-        for span in (SPAN, SPAN // 2):
-            inputs, outputs = (
-                step * even_part(ceil_div(count, step), ceil_div(span, step))
-                for count, step in zip(counts, knobs.steps(target), strict=True)
-            )
-            knobs = replace(knobs, inputs=inputs, outputs=outputs)
-            knobs = knobs.with_splits(problem, *grid, pixels=BAND_TILES)
-            if knobs.tasks(problem) * knobs.shares * knobs.lots >= 4:
-                break
-        return knobs
-
-    def cost(self, conv: ConvBackwardWeights, target: Target) -> float:
-        tiles = conv.batch * math.prod(_grid(self.height, self.width, conv))
-        spans = (min(count, SPAN) for count in (conv.in_channels, conv.out_channels))
-        transforms = sum(_transform_cost(conv, target) / span for span in spans)
-        # Each point's sums are also cleared, added to and transformed back.
-        steps = tiles * (1.1 + transforms) + 2 * TRANSFORM
-        pairs = round_up(conv.in_channels, target.lanes) * conv.out_channels
-        return _points(self.height, self.width, conv) * steps * pairs / target.lanes
+        return unsupported_reason(problem, is_strided=True)
 
 
 @dataclass(frozen=True)
@@ -275,32 +284,36 @@ class FilterSchedule(Knobs):
         return cls()
 
 
-def _direct_cost(conv: ConvGeometry, target: Target) -> float:
+def direct_cost(conv: ConvGeometry, target: Target) -> float:
     """Direct convolution runs at about the peak, and leaves out the taps on padding."""
-    taps = math.prod(
-        axis.out * axis.kernel - sum(math.comb(pad + 1, 2) for pad in _pads(axis))
+    real = math.prod(
+        axis.out * axis.kernel - sum(math.comb(pad + 1, 2) for pad in _pads(axis)) / axis.stride
         for axis in conv.window
     )
-    # It is charged for its loads as Winograd's best register tile is.
-    steps = 1.1 * conv.batch * taps * conv.in_channels * ceil_div(conv.out_channels, target.lanes)
-    return steps + _fetch_cost(windows.taps(conv.window), conv, target) / 2
+    weights = conv.in_channels * ceil_div(conv.out_channels, target.lanes)
+    fetch = target.memory_fetch * weights * windows.taps(conv.window)
+    return cost.streamed(cost.best(target) * conv.batch * real * weights, fetch)
 
 
-def _fetch_cost(points: int, conv: ConvGeometry, target: Target) -> float:
-    weights = points * _pairs(conv)
-    return FETCH * weights if 4 * weights > target.l2_bytes * 3 // 4 else 0
+def _sweep(tile: Tile, patches: int, conv: Conv, target: Target) -> float:
+    """Return the time for one input channel and point, through all the output channels."""
+    across = ceil_div(conv.out_channels, tile.vectors * target.lanes)
+    return across * ceil_div(patches, tile.broadcasts) * cost.step(tile, target)
+
+
+def _even_depth(most: int, conv: Conv) -> int:
+    """Return whole cache lines of channels. With a stride, a block had best lie in one phase."""
+    channels = by_phase(conv).in_channels
+    if channels > conv.in_channels >= LINE and conv.in_channels % 8 == 0:
+        return 8 * largest_divisor(conv.in_channels // 8, most // 8)
+    return LINE * even_part(ceil_div(channels, LINE), most // LINE)
 
 
 def _pads(axis: windows.Axis) -> tuple[int, ...]:
     return tuple(min(max(pad, 0), axis.kernel, axis.out) for pad in (axis.before, axis.after))
 
 
-def _transform_cost(conv: ConvGeometry, target: Target) -> float:
-    """Plain data is gathered and scattered a number at a time."""
-    return TRANSFORM + 1.5 * target.lanes * (conv.layout == "plain")
-
-
-def _tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
+def accurate_tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
     """Yield the accurate tiles, as height and width. An axis with one tap has nothing to save."""
     heights, widths = (
         range(2, ACCURATE_PATCH - axis.kernel + 2) if axis.kernel > 1 else (1,)
@@ -309,12 +322,12 @@ def _tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
     return itertools.product(heights, widths)
 
 
-def _check_tile(height: int, width: int, conv: ConvGeometry) -> None:
+def check_tile(height: int, width: int, conv: ConvGeometry) -> None:
     for name, side, axis in zip(("height", "width"), (height, width), conv.window[1:], strict=True):
         check_at_most(f"with {axis.kernel} taps, {name}", side, MAX_PATCH + 1 - axis.kernel)
 
 
-def _grid(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
+def grid_of(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
     """Return the tiles down and across the output."""
     return ceil_div(conv.window[1].out, height), ceil_div(conv.window[2].out, width)
 
@@ -323,7 +336,7 @@ def _patch(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
     return height + conv.window[1].kernel - 1, width + conv.window[2].kernel - 1
 
 
-def _points(height: int, width: int, conv: ConvGeometry) -> int:
+def points_of(height: int, width: int, conv: ConvGeometry) -> int:
     return math.prod(_patch(height, width, conv))
 
 

@@ -106,8 +106,9 @@ class Target:
     broadcast_cost: float
     """The arithmetic that a broadcast displaces, in the unit of `cost`."""
     l2_fetch: float
+    l3_fetch: float
     memory_fetch: float
-    """The time to stream a vector from L2, and from beyond it."""
+    """The time to stream a vector from each. In a network, weights come from memory."""
     chains: int
     """The independent sums that keep the arithmetic busy through its latency."""
     source_block: int

@@ -64,9 +64,13 @@ def nest(
     stages.sums.compute_at(func, each_pass)
     _accumulate(stages, tile, knobs, problem)
     if knobs.copy_input:
-        source = stages.source.compute_at(func, c_tile).reorder_storage(c, x, y, z)
         tail = SHIFT if tile.ragged else ROUND_UP
-        source.split(c, c, lane, tile.lanes, tail).reorder(lane, c, x, y, z).vectorize(lane)
+        if problem.layout == "plain" and tile.lanes % loops.square_side(target) == 0:
+            source = loops.transposed(stages.source, c, x, target, tail)
+        else:
+            source = stages.source.split(c, c, lane, tile.lanes, tail)
+            source.reorder(lane, c, x, y, z).vectorize(lane)
+        source.compute_at(func, c_tile).reorder_storage(c, x, y, z)
 
 
 def _accumulate(

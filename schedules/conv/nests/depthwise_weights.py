@@ -20,7 +20,6 @@ from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
-from hlprims.schedules.conv.depthwise import LINE
 from hlprims.schedules.conv.depthwise_weights import (
     DepthwisePlanarWeightsSchedule,
     DepthwiseWeightsSchedule,
@@ -29,6 +28,7 @@ from hlprims.schedules.conv.depthwise_weights import (
 from hlprims.schedules.conv.nests.depthwise_planar import copy_rows
 from hlprims.schedules.conv.nests.weights import one_chunk
 from hlprims.schedules.definition import Definition
+from hlprims.schedules.knobs import LINE
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output, axes_of, separate_ends
 from hlprims.schedules.targets import Target
 

@@ -31,8 +31,10 @@ x_tile, pixel = hl.vars("x_tile pixel")
 
 
 def read(inputs: Inputs, knobs: ConvSchedule, problem: DataPass) -> Windowed:
-    zeros, overhang = "" if knobs.skip_columns else "x", "x" if "ow" in problem.dynamic else ""
-    return windowed(inputs, problem, zeros, overhang=overhang)
+    zeros = "" if knobs.skip_columns else "x"
+    if _transposes(knobs, problem.forward):
+        return windowed(inputs, problem, "x", skips="" if zeros else "x", overhang="x")
+    return windowed(inputs, problem, zeros, overhang="x" if "ow" in problem.dynamic else "")
 
 
 def nest(
@@ -48,7 +50,7 @@ def nest(
     out.func.never_partition_all()
 
     if knobs.stores_tiles(conv, target) and is_light(problem.post) and problem.phases == 1:
-        channels, c_tile = loops.tile_channels(out, step, target.lanes)
+        channels, c_tile = loops.tile_channels(out, step, knobs.lanes(target))
         out.func.split(x, x_tile, pixel, knobs.pixels, GUARD)
         x_bands = loops.split_band(out.func, x_tile, knobs.columns, tiles)
         inner = [*channels, pixel, x_tile, y]
@@ -76,7 +78,7 @@ def nest(
     loops.separate_ends(host, x_tile, None if x_bands else tiles)
     _accumulate(stages, host, knobs, conv, target)
     if knobs.copy_input:
-        _copy_input(stages.source.compute_at(out.func, loops.task), conv, target)
+        _copy_input(stages.source, knobs, conv, target).compute_at(out.func, loops.task)
 
 
 def _accumulate(
@@ -88,19 +90,23 @@ def _accumulate(
         min(knobs.depth, conv.group_inputs),
     )
     update = accumulator.update().split(ic, block, ic, depth, GUARD)
-    microkernel.schedule(
+    pack = hl.RVar("pack")
+    update.split(ic, ic, pack, knobs.pack)
+    sums = microkernel.schedule(
         accumulator,
         knobs.tile,
-        target.lanes,
+        knobs.lanes(target),
         vectors=c,
         broadcasts=[x],
         steps=[ic, kx, ky, kz, block],
-        unroll=min(knobs.unroll, depth),
+        unroll=min(knobs.unroll, depth // knobs.pack),
+        pack=pack,
+        apart=knobs.pack,
         passes=knobs.passes,
         ragged=True,
     )
     if knobs.skip_columns:
-        update.unroll(kx)
+        sums.update().unroll(kx)
 
 
 def _buffer_sums(
@@ -109,7 +115,9 @@ def _buffer_sums(
     c_tile, vector, lane = hl.vars("c_tile vector lane")
     sums.reorder_storage(c, phase, x, y, z, g, n).never_partition_all()
     sums.split(c, c_tile, vector, knobs.channels(target), ROUND_UP)
-    sums.split(vector, vector, lane, target.lanes).split(x, x_tile, pixel, knobs.pixels, tail)
+    sums.split(vector, vector, lane, knobs.lanes(target)).split(
+        x, x_tile, pixel, knobs.pixels, tail
+    )
     sums.reorder(lane, vector, pixel, x_tile, phase, y, z, c_tile, g)
     return sums.vectorize(lane).unroll(vector).unroll(pixel)
 
@@ -130,14 +138,22 @@ def store_from_buffer(
     return [*channels, x, y], c_tile
 
 
-def _copy_input(source: hl.Func, conv: Conv, target: Target) -> None:
+def _transposes(knobs: ConvSchedule, conv: Conv) -> bool:
+    """Whether plain data has the channels and the pixels to be copied in squares."""
+    is_large = conv.group_inputs >= 8 and conv.groups == 1 and conv.window[-1].size >= 32
+    return knobs.copy_input and conv.layout == "plain" and is_large
+
+
+def _copy_input(source: hl.Func, knobs: ConvSchedule, conv: Conv, target: Target) -> hl.Func:
+    if _transposes(knobs, conv):
+        copy = loops.transposed(source, c, x, target, loops.SHIFT)
+        return copy.reorder_storage(c, x, y, z, n).reorder(y, c)
     if conv.layout == "plain" and conv.group_inputs < 8:
-        source.vectorize(x, target.lanes, GUARD)
-        return
+        return source.vectorize(x, target.lanes, GUARD)
     lane = hl.Var("lane")
     lanes = min(target.lanes, 8 if conv.layout == "blocked8" else target.lanes, conv.in_channels)
     source.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes, GUARD).vectorize(lane)
-    source.reorder(*((lane, c, x, y) if conv.layout == "channels_last" else (lane, x, y, c)))
+    return source.reorder(*((lane, c, x, y) if conv.layout == "channels_last" else (lane, x, y, c)))
 
 
 DEFINITION = Definition(direct, nest, read)

@@ -12,8 +12,9 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
-from hlprims.algorithms.window import Windowed, windowed
+from hlprims.algorithms.window import Windowed, phase, windowed
 from hlprims.problems.conv import DataPass
+from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.planar import PlanarSchedule
@@ -35,10 +36,11 @@ def nest(
 ) -> None:
     conv = problem.forward
     lane, vector, x_tile, channel, c_tile = hl.vars("lane vector x_tile channel c_tile")
-    width = knobs.vectors * target.lanes
+    lanes = target.lanes * problem.phases
+    width = knobs.vectors * lanes
 
     func = outputs[0].func.never_partition_all()
-    func.split(x, x_tile, vector, width, GUARD).split(vector, vector, lane, target.lanes)
+    func.split(x, x_tile, vector, width, GUARD).split(vector, vector, lane, lanes)
     func.split(c, c_tile, channel, knobs.channels, GUARD)
     tiles = loops.static_extent(outputs[0].tensor, 4, conv.dynamic, width)
     bands = loops.split_band(func, x_tile, knobs.columns, tiles)
@@ -49,10 +51,19 @@ def nest(
     long = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] != 1]
     inner = [lane, vector, channel, x_tile, c_tile, *single]
     loops.parallelize(func, inner, [*bands, *long, *spans, n])
-    loops.unroll(func.vectorize(lane), vector, channel)
+    func.vectorize(lane)
+    level = hl.LoopLevel(func, x_tile)
+    if problem.phases == 1 and is_light(problem.post):
+        loops.unroll(func, vector, channel)
+    else:
+        # Each phase is a tile of its own, and the store interleaves them.
+        sums = stages.sums.compute_at(level).bound(phase, 0, problem.phases)
+        sums.bound_extent(x, knobs.vectors * target.lanes).bound_extent(c, knobs.channels)
+        loops.unroll(sums.reorder(x, c, phase).vectorize(x, target.lanes), x, c, phase)
+        level = hl.LoopLevel(sums, phase)
 
     microkernel.schedule(
-        stages.accumulator.compute_at(func, x_tile),
+        stages.accumulator.compute_at(level),
         knobs.tile,
         target.lanes,
         vectors=x,
@@ -60,6 +71,8 @@ def nest(
         steps=loops.axes_of(stages.taps),
         unroll=min(knobs.unroll, conv.in_channels),
     )
+    if problem.phases > 1:
+        stages.accumulator.update().unroll(stages.taps.y)
 
     panel = stages.source.compute_at(func, loops.task).align_storage(x, target.lanes)
     panel.split(x, vector, lane, target.lanes, ROUND_UP).vectorize(lane).reorder(

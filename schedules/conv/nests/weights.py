@@ -27,7 +27,7 @@ from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 lane, vector, channel, wide_tile, narrow_tile = hl.vars("lane vector channel wide_tile narrow_tile")
-i_span, o_span = hl.vars("i_span o_span")
+i_span, o_span, tap = hl.vars("i_span o_span tap")
 
 ODD_ROW = 48
 """Three cache lines. Rows that are a power of two apart would fall on a few of the cache's sets."""
@@ -35,9 +35,14 @@ ODD_ROW = 48
 
 def read(inputs: Inputs, knobs: ConvWeightsSchedule, conv: ConvBackwardWeights) -> Chunked:
     # A tile of one tap skips the columns of padding, but a copy of whole rows still needs zeros.
-    zeros = "x" if knobs.whole_rows or knobs.copy_input else ""
-    skips = "" if knobs.whole_rows else "x"
-    return chunked(windowed(inputs, conv, zeros, skips), *knobs.cuts(conv.window[-2].out))
+    taps = knobs.columns_in_tile(conv)
+    is_one_tap = taps == 1 and not knobs.along_taps
+    zeros, skips = "x" if knobs.copy_input or not is_one_tap else "", "x" if is_one_tap else ""
+    overhangs = knobs.along_taps or conv.window[-1].kernel % taps or _transposes(conv)
+    overhang = "x" if overhangs and zeros else ""
+    cuts = knobs.cuts(conv.window[-2].out)
+    is_overread = _transposes(conv) and knobs.copy_errors
+    return chunked(windowed(inputs, conv, zeros, skips, overhang), *cuts, is_overread=is_overread)
 
 
 def nest(
@@ -48,50 +53,59 @@ def nest(
     target: Target,
 ) -> None:
     dw, db = outputs
-    # The wide side of the outer product is loaded as vectors, and the narrow one is broadcast.
-    sides = [(i, stages.source, knobs.copy_input), (o, stages.errors, knobs.copy_errors)]
-    (wide, panel, copy_wide), (narrow, rows, copy_narrow) = sides[:: knobs.direction]
     running, taps = stages.total.running, [kx, ky, kz]
-
     stored = [i, *taps] if conv.filter_layout == "channels_last" else [*taps, i]
     distribute(stages.total, dw, stored, knobs, conv, target)
-    in_tile, between = taps[: knobs.whole_rows], taps[knobs.whole_rows :]
-    order = [*between, narrow_tile, wide_tile]
-    chunk = accumulate(stages, order, in_tile, knobs, target)
-    if copy_wide:
-        _copy(panel.compute_at(running, wide_tile), wide, conv, target)
+    order = (
+        [narrow_tile, wide_tile, ky, kz, i] if knobs.along_taps else [*taps, narrow_tile, wide_tile]
+    )
+    chunk = accumulate(stages, order, knobs.columns_in_tile(conv), knobs, target)
+
+    sides = [(i, stages.source, knobs.copy_input), (o, stages.errors, knobs.copy_errors)]
+    (wide, panel, copy_wide), (narrow, rows, copy_narrow) = sides[:: knobs.direction]
+    if copy_wide and knobs.along_taps:
+        panel.compute_at(running, i).reorder_storage(x, i).reorder(x, i).vectorize(
+            x, target.lanes, GUARD
+        )
+    elif copy_wide:
+        _copy(panel, wide, conv, target).compute_at(running, wide_tile)
     if copy_narrow:
-        _copy(rows.compute_at(running, chunk).align_storage(narrow, ODD_ROW), narrow, conv, target)
+        rows = _copy(rows, narrow, conv, target).compute_at(running, chunk)
+        if _lanes(conv.group_inputs if narrow is i else conv.group_outputs, conv, target) > 3:
+            rows.align_storage(narrow, ODD_ROW)
     bias_gradient(stages.bias, db, conv, target)
 
 
 def accumulate(
     stages: WeightsStages,
     order: list[hl.Var],
-    taps: list[hl.Var],
+    taps: int,
     knobs: WeightTiles,
     target: Target,
 ) -> hl.RVar:
-    """Add each chunk to the running sums, in tiles that span `taps` and are visited in `order`.
+    """Add each chunk to the running sums, in tiles of `taps` columns that are visited in `order`.
 
     Return the innermost loop over chunks.
     """
-    wide, narrow = (i, o)[:: knobs.direction]
+    wide, narrow = _sides(knobs)
+    other = i if wide is kx else kx
     running, chunks = stages.total.running, axes_of(stages.total.turns)
     running.reorder_storage(wide, narrow).reorder(wide, narrow)
     running.vectorize(wide, target.lanes, ROUND_UP)
     update = running.update().split(wide, wide_tile, vector, knobs.vectors * target.lanes, ROUND_UP)
     update.split(narrow, narrow_tile, channel, knobs.channels, ROUND_UP)
     update.split(vector, vector, lane, target.lanes).vectorize(lane).never_partition_all()
-    update.reorder(lane, vector, channel, *taps, *order, *chunks, g)
-    loops.unroll(update, vector, channel, *taps)
+    update.split(other, other, tap, taps, ROUND_UP).reorder(
+        lane, vector, channel, tap, *order, *chunks, g
+    )
+    loops.unroll(update, vector, channel, tap)
 
     microkernel.schedule(
-        one_chunk(stages.accumulator).compute_at(running, order[0]),
-        Tile(knobs.channels, knobs.vectors),
+        one_chunk(stages.accumulator).compute_at(running, order[0]).bound_extent(other, taps),
+        Tile(knobs.channels * taps, knobs.vectors),
         target.lanes,
         vectors=wide,
-        broadcasts=[narrow, *taps],
+        broadcasts=[narrow, other],
         steps=axes_of(stages.cells),
     )
     return chunks[0]
@@ -109,21 +123,29 @@ def distribute(
     inputs, outputs = knobs.spans(conv, target)
     out = dw.func.split(i, i_span, i, inputs, GUARD).never_partition_all()
     out.split(o, o_span, o, conv.group_outputs if conv.groups > 1 else outputs, GUARD)
-    out.split(i, i, lane, min(target.lanes, conv.group_inputs), GUARD).vectorize(lane)
+    along, length = (kx, conv.window[-1].kernel) if knobs.wide == "kx" else (i, conv.group_inputs)
+    out.split(along, along, lane, min(target.lanes, length), GUARD).vectorize(lane)
     loops.parallelize(out, [lane, *order, o], [i_span, o_span])
     if knobs.shares * knobs.lots == 1:
         total.running.compute_at(out, loops.task)
         return
     subtotal = total.subtotal.compute_root().never_partition_all()
     subtotal.split(i, i_span, i, inputs, GUARD).split(o, o_span, o, outputs, GUARD)
-    wide, narrow = (i, o)[:: knobs.direction]
+    wide, narrow = _sides(knobs)
     subtotal.reorder_storage(wide, narrow).split(wide, wide, lane, target.lanes, GUARD)
-    loops.parallelize(subtotal, [lane, wide, narrow, kx, ky, kz], [i_span, o_span, g, *SHARE])
+    loops.parallelize(
+        subtotal, [lane, wide, narrow, i if wide is kx else kx, ky, kz], [i_span, o_span, g, *SHARE]
+    )
     total.running.compute_at(subtotal.vectorize(lane), loops.task)
 
     merged = total.merged.compute_at(out, loops.task).reorder_storage(wide, narrow)
     for stage in (merged, merged.update()):
         stage.reorder(wide, narrow).vectorize(wide, target.lanes, GUARD)
+
+
+def _sides(knobs: WeightTiles) -> tuple[hl.Var, hl.Var]:
+    """Return the axis that is loaded as vectors, and the one that is broadcast."""
+    return {"i": (i, o), "o": (o, i), "kx": (kx, o)}[knobs.wide]
 
 
 def copy_lanes(channels: int, conv: ConvGeometry, target: Target) -> int:
@@ -132,17 +154,25 @@ def copy_lanes(channels: int, conv: ConvGeometry, target: Target) -> int:
     return min(lanes, run) if run > 1 else lanes
 
 
-def _copy(func: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Target) -> None:
+def _transposes(conv: ConvBackwardWeights) -> bool:
+    """Whether the rows of plain data are long enough to be copied in squares."""
+    return conv.layout == "plain" and conv.window[-1].out >= 16
+
+
+def _copy(func: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Target) -> hl.Func:
     lanes = copy_lanes(conv.group_inputs if channels is i else conv.group_outputs, conv, target)
+    if _transposes(conv) and lanes >= loops.square_side(target):
+        return loops.transposed(func, channels, x, target).reorder(y, z, n, channels)
     func.split(channels, channels, lane, lanes, ROUND_UP).vectorize(lane)
-    if conv.layout != "channels_last":
-        func.reorder(lane, x, y, z, n, channels)
+    return func if conv.layout == "channels_last" else func.reorder(lane, x, y, z, n, channels)
 
 
 def bias_gradient(
     stages: BiasStages, db: Output, conv: ConvBackwardWeights, target: Target
 ) -> None:
     lanes, total = _lanes(conv.out_channels, conv, target), stages.total
+    along_rows = conv.layout == "plain" and conv.window[-1].out >= target.lanes
+    lanes = 1 if along_rows else lanes
     funcs = (total.merged.compute_root(), total.running, one_chunk(stages.accumulator))
     for stage in (db.func, total.subtotal.compute_root(), *funcs, *(f.update() for f in funcs)):
         stage.split(c, c, lane, lanes, GUARD).vectorize(lane)
@@ -150,6 +180,16 @@ def bias_gradient(
     chunks, pixels = axes_of(total.turns), axes_of(stages.cells)
     total.running.compute_at(total.subtotal, loops.task).update().reorder(lane, c, *chunks)
     stages.accumulator.compute_at(total.running, chunks[0])
+    if along_rows:
+        column = hl.RVar("column")
+        update = stages.accumulator.update().split(
+            pixels[0], pixels[0], column, target.lanes, GUARD
+        )
+        by_lane = one_chunk(update.rfactor(column, vector)).compute_at(stages.accumulator, c)
+        update.atomic().vectorize(column).reorder(column, lane, c)
+        by_lane.reorder_storage(vector, c).vectorize(vector).update().vectorize(vector)
+        by_lane.update().reorder(vector, *pixels)
+        return
     # Follow the storage of dy.
     order = [c, *pixels] if conv.layout == "channels_last" else [*pixels, c]
     stages.accumulator.update().reorder(lane, *order)

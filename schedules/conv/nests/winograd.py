@@ -1,14 +1,19 @@
 """The loop nests of Winograd convolution.
 
     parallel for each band of tiles
-        transform the band's patches
+        copy the band's input, if asked, and transform its patches
         for each tile of output channels
             for each point, block of input channels, and run of tiles
                 for each input channel: tiles x vectors multiply-adds, in registers
             for each tile: transform back, bias, post-ops and store
 
+Weights that stay small in memory are transformed into L1: for each block of input channels, a row
+of points at a time.
+
 Where bands are too few for the threads, the two inner steps are the parallel ones.
 """
+
+import math
 
 import halide as hl
 
@@ -25,18 +30,18 @@ from hlprims.algorithms.winograd import (
     weights,
     winograd,
 )
-from hlprims.problems.conv import ConvBackwardWeights, DataPass
+from hlprims.problems.conv import Conv, ConvBackwardWeights, DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import round_up
-from hlprims.problems.winograd import FilterTransform
+from hlprims.problems.winograd import FilterTransform, by_phase
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.nests import weights as conv_weights
 from hlprims.schedules.conv.nests.direct import store_from_buffer
 from hlprims.schedules.conv.winograd import (
     FilterSchedule,
     WinogradSchedule,
-    WinogradWeightsSchedule,
 )
+from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
@@ -45,9 +50,17 @@ lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_i
 
 
 def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass) -> Tiled:
-    padded = vars(windowed(inputs, problem, zeros="xy", overhang="xy"))
+    padded = windowed(inputs, problem, zeros="xy", overhang="xy")
+    on_the_way = None
+    if knobs.transform_weights:
+        on_the_way = filters(knobs.filter_transform(problem), inputs).filter
     return Tiled(
-        **padded, tile=(knobs.width, knobs.height), most_columns=knobs.columns, depth=knobs.depth
+        **vars(padded),
+        tile=(knobs.width, knobs.height),
+        most_columns=knobs.columns,
+        depth=knobs.depth,
+        is_copied=knobs.copy_input,
+        filter=on_the_way,
     )
 
 
@@ -90,8 +103,13 @@ def nest(
 
     _multiply(stages, func, c_tile, knobs, target)
     patch = stages.patch.whole.compute_at(func, loops.task).parallel(t, 2, GUARD)
-    _in_registers(stages.patch, c, conv_weights.copy_lanes(conv.in_channels, conv, target), GUARD)
-    patch.align_storage(c, _odd_lines(conv.in_channels))
+    patch.align_storage(c, _odd_lines(by_phase(conv).in_channels))
+    if knobs.copy_input:
+        _in_registers(stages.patch, c, target.lanes, ROUND_UP)
+        _copy_input(stages.source, hl.LoopLevel(func, loops.task), conv, target)
+    else:
+        lanes = conv_weights.copy_lanes(conv.in_channels, conv, target)
+        _in_registers(stages.patch, c, lanes, GUARD)
 
 
 def filters_nest(
@@ -123,7 +141,7 @@ def weights_nest(
 
     # Points go outside the tiles of channels, so that one point's panel stays in L1.
     order = [conv_weights.narrow_tile, kx, ky, kz, conv_weights.wide_tile]
-    chunk = conv_weights.accumulate(stages, order, [], knobs, target)
+    chunk = conv_weights.accumulate(stages, order, 1, knobs, target)
     sides = [
         (stages.patch, i, conv.in_channels, conv_weights.wide_tile, knobs.tile(target)[0]),
         (stages.tile, o, conv.out_channels, chunk, knobs.spans(conv, target)[1]),
@@ -147,7 +165,16 @@ def _multiply(
         last, blocks = product.update(), [stages.blocks.x]
     last.split(c, c_run, vector, knobs.channels(target), ROUND_UP).never_partition_all()
     last.split(vector, vector, lane, target.lanes).split(t, t_run, t_in, knobs.tiles, ROUND_UP)
-    last.reorder(lane, vector, t_in, t_run, *blocks, a, b, c_run)
+    last.reorder(
+        lane, vector, t_in, t_run, *([a, b, *blocks] if stages.filter else [*blocks, a, b]), c_run
+    )
+    if stages.filter:
+        last.unroll(b)
+        row = stages.filter.whole.compute_at(product, b).reorder_storage(o, i, a, b)
+        row.split(o, vector, lane, target.lanes).reorder(lane, a, vector, i).never_partition_all()
+        loops.unroll(row.bound_extent(o, knobs.channels(target)).vectorize(lane), a, vector)
+        half = stages.filter.half.compute_at(row, vector).bound_extent(o, target.lanes)
+        half.vectorize(o).unroll(a)
     loops.unroll(last.vectorize(lane), vector, t_in)
 
     microkernel.schedule(
@@ -158,7 +185,22 @@ def _multiply(
         broadcasts=[t],
         steps=[stages.channels.x],
         unroll=knobs.unroll,
+        prefetch=(stages.weights, 2 * knobs.depth)
+        if knobs.prefetch and not stages.filter
+        else None,
     )
+
+
+def _copy_input(source: hl.Func, level: hl.LoopLevel, conv: Conv, target: Target) -> None:
+    channels = round_up(by_phase(conv).in_channels, target.lanes)
+    if conv.layout == "plain" and conv.in_channels >= target.lanes:
+        copy = loops.transposed(source, c, x, target)
+    else:
+        # A first layer has so few channels that they are moved one at a time.
+        lanes = math.gcd(conv.in_channels, target.lanes)
+        copy = source.split(c, c, lane, lanes).vectorize(lane)
+        copy.unroll(c, min(channels // lanes, 64), ROUND_UP)
+    copy.compute_at(level).bound(c, 0, channels)
 
 
 def _tile_by_tile(

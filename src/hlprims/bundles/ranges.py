@@ -25,7 +25,7 @@ class Size:
 def ranges(problem: Problem) -> tuple[Size, ...]:
     """Return the free sizes, each with the range that it has when the others are smallest."""
     labels, examples = sizes.free_labels(problem), sizes.examples(problem)
-    least = {label: problem.least(label) for label in labels}
+    least = problem.least_sizes()
 
     def at(label: str, value: int) -> Problem | None:
         try:

@@ -12,7 +12,6 @@ from typing import Any
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
-from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
@@ -42,7 +41,7 @@ class Kernel:
 
     def __post_init__(self) -> None:
         problem = self.recipe.problem
-        if problem.resized({k: problem.least(k) for k in sizes.free_labels(problem)}).empty:
+        if problem.resized(problem.least_sizes()).empty:
             raise ValueError(f"{problem} has nothing to compute, at any size")
 
 

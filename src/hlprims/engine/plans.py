@@ -71,6 +71,13 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self._recipe, self._constants)
 
+    def _at(self, recipe: Recipe) -> "Plan":
+        """Return a plan without constants on the same kernels, for other run-time sizes."""
+        plan = Plan.__new__(Plan)
+        plan._recipe, plan._job, plan._kernels = recipe, self._job, self._kernels
+        plan._prepare(recipe.problem, {})
+        return plan
+
     def _prepare(self, problem: Problem, constants: Mapping[str, Array]) -> None:
         self._problem, self._constants = problem, dict(constants)
         self._packed = {
@@ -99,7 +106,7 @@ class Plan:
         return result
 
     def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Call:
-        job = replace(self._job, problem=problem.canonical())
+        job = self._job.resized(problem)
         return binding.bind(job, self._kernels, inputs, problem.outputs, self._packed)
 
     def _bind(self, problem: Problem) -> _Bound:

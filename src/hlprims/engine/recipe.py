@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from hlprims.engine import tuning_log
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
@@ -60,6 +61,11 @@ class Recipe:
         target = target or host_target(cpu.choose_isa(self.isa))
         primitive = PRIMITIVES[self.primitive]
         return primitive.job(self.problem, target, self.algorithm, self.schedule, constants)
+
+    def is_tuned(self) -> bool:
+        """Whether the tuning log may have a say, which is quicker to tell than what it says."""
+        target = host_target(cpu.choose_isa(self.isa))
+        return bool(tuning_log.winners(tuning_log.location(), self.primitive, self.problem, target))
 
 
 @functools.cache

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from hlprims.engine import kernels
+from hlprims.engine import kernels, layers
 from hlprims.engine.arrays import Array, Blocked, Constant, as_array, dtype_of
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES, Primitive
-from hlprims.generators.job import Job
 from hlprims.problems import sizes
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
@@ -26,9 +25,6 @@ from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.custom import Schedule as Schedule
 
 Arguments = ParamSpec("Arguments")
-
-MAX_KERNELS_PER_LAYER = 4
-"""What a plain function compiles for one layer over all sizes, weight packing included."""
 
 
 class Precompiled(ABC):
@@ -69,7 +65,7 @@ def primitive(gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
             _signature(request.out),
         )
         if not (known := _plan_of(key)):
-            known.append(_plan_for_call(_recipe(request)))
+            known.append(layers.plan_for(_recipe(request)))
         return known[0](*arrays, out=request.out)
 
     run.gather = gather  # type: ignore[attr-defined]
@@ -134,38 +130,6 @@ def forget_plans() -> None:
 def _plan_of(call: Hashable) -> list[Plan]:
     """Return the place for the plan of such calls. It is empty until one has been made."""
     return []
-
-
-@functools.lru_cache(maxsize=512)
-def _specialised(layer: Recipe) -> set[Job]:
-    """Return the kernels that a layer has been given for single sizes."""
-    return set()
-
-
-def _plan_for_call(recipe: Recipe) -> Plan:
-    """Specialise a layer for its first few sizes, and then use one kernel for all others."""
-    job = recipe.job()
-    if job.tuned or not isinstance(recipe.schedule, str | None):  # it was chosen for this size
-        return Plan(recipe, {}, job)
-    try:
-        general = replace(recipe, problem=recipe.problem.with_dynamic_sizes())
-        layer = replace(general, problem=sizes.middling(general.problem), isa=job.target.name)
-        before = _specialised(layer)
-        compiled = before | _kernels_of(job)
-        if before and compiled != before:
-            fallback, fitting = layer.job(), general.job()
-            if type(fitting.knobs) is not type(fallback.knobs):  # a matrix times a vector, for one
-                fallback = fitting
-            if len(compiled | _kernels_of(fallback)) > MAX_KERNELS_PER_LAYER:
-                return Plan(general, {}, fallback)
-        before |= compiled
-    except ValueError:
-        pass  # the algorithm or schedule that was asked for needs its sizes beforehand
-    return Plan(recipe, {}, job)
-
-
-def _kernels_of(job: Job) -> frozenset[Job]:
-    return frozenset(part.nominal() for part in job.with_packings())
 
 
 def _recipe(request: Request) -> Recipe:

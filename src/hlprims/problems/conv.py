@@ -175,7 +175,8 @@ class DataPass(ConvGeometry):
         return (self._ends()[0], self.filters("w"), *bias, *posts.operands(self.post, result))
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        return (replace(self._ends()[1], layout=self.out_layout or self.layout),)
+        result = self._ends()[1]
+        return (replace(result, layout=self.out_layout) if self.out_layout else result,)
 
     def __str__(self) -> str:
         to = [f"to {self.out_layout}"] if self.out_layout else []
@@ -225,6 +226,30 @@ class ConvBackwardData(DataPass):
     @property
     def phases(self) -> int:
         return self.window[-1].stride
+
+    def _sums_are_long(self) -> bool:
+        # An element lies under no more windows than there are.
+        counts = (
+            min(a.kernel, b.out) for a, b in zip(self.forward.window, self.window, strict=True)
+        )
+        return self.group_outputs * math.prod(counts) > LONG_SUM
+
+    @property
+    def widest_row(self) -> Axis:
+        """The row, with the largest stride that means the same: any does, for a single window."""
+        row = self.window[-1]
+        if row.out > 1 or "iw" in self.dynamic:
+            return row
+        return replace(row, stride=max(row.before + row.size, row.extent), same="")
+
+    @property
+    def row_windows(self) -> range:
+        """The windows that may hold any of the first `stride` elements of that row."""
+        row = self.widest_row
+        if row.out == 1 and "iw" not in self.dynamic:
+            return range(1)
+        first = ceil_div(row.before - row.extent + 1, row.stride)
+        return range(first, (row.before + row.stride - 1) // row.stride + 1)
 
     @property
     def forward(self) -> Conv:

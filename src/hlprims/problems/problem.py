@@ -83,10 +83,16 @@ class Problem(ABC):
     def shape_of(self, tensor: Tensor) -> tuple[Length, ...]:
         return lengths_of(tensor, self.lengths())
 
-    def least(self, label: str) -> int:
-        """Return the smallest value of a free size at which no axis is empty."""
-        stairs = (stair for length in self.formulas().values() for stair in length.stairs)
-        return max([1, *(s.divisor - s.offset for s in stairs if s.label == label)])
+    def least_sizes(self) -> dict[str, int]:
+        """Return the smallest value of each dynamic size at which no axis is empty."""
+        least = dict.fromkeys(self.dynamic, 1)
+        for stair in (stair for length in self.formulas().values() for stair in length.stairs):
+            least[stair.label] = max(least[stair.label], stair.divisor - stair.offset)
+        return least
+
+    def typical_sizes(self) -> dict[str, int]:
+        """Return the sizes of the dynamic axes that the rules should plan for."""
+        return {label: self._typical(label) for label in self.dynamic}
 
     def canonical(self) -> Self:
         """Return the form that kernels are written for. Its tensors are the same bytes."""
@@ -96,7 +102,7 @@ class Problem(ABC):
         """Return the one canonical problem that stands for all sizes of the dynamic axes."""
         problem = self.canonical()
         problem = replace(problem, long_sums=problem.has_long_sums)
-        sizes = {label: problem._typical(label) for label in problem.dynamic}
+        sizes = problem.typical_sizes()
         while True:
             try:
                 return problem.resized(sizes)
@@ -113,12 +119,11 @@ class Problem(ABC):
         return self
 
     def _typical(self, label: str) -> int:
-        """Return the size of a dynamic axis that the rules should plan for."""
         return 1
 
     def _halved(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Return smaller sizes to plan for, or raise if there are none."""
-        smaller = {label: (size + self.least(label)) // 2 for label, size in sizes.items()}
+        smaller = {label: (size + self.least_sizes()[label]) // 2 for label, size in sizes.items()}
         if smaller == sizes:
             raise TooLargeError(f"{self} is too large to leave its sizes to run time")
         return smaller

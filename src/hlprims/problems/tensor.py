@@ -100,6 +100,8 @@ class Tensor:
         return self.labels[axis] if axis < len(self.labels) else ""
 
     def check_size(self) -> None:
+        if isinstance(self.layout, str) and 0 < 16 * math.prod(self.shape) <= MAX_EXTENT:
+            return  # Even in the largest blocks it is far from the limit.
         if max(self.extents + self.strides, default=0) > MAX_EXTENT:
             raise TooLargeError(
                 f"{self.name} with shape {self.shape} is too large: neither its first axis "

@@ -1,5 +1,6 @@
 """Sliding windows: the geometry that convolution and pooling share."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 AXIS_NAMES = "dhw"
+_LABELS = {"i": ("mb", "ic", "id", "ih", "iw"), "o": ("mb", "oc", "od", "oh", "ow")}
 MAX_REACH = MAX_EXTENT // 4
 """The limit on a padded axis, which leaves room for tiles that overhang it."""
 TYPICAL_OUTPUTS = 48
@@ -40,7 +42,7 @@ class Axis:
         """The distance that one window covers."""
         return (self.kernel - 1) * self.dilation + 1
 
-    @property
+    @functools.cached_property
     def out(self) -> int:
         return (self.size + self.offset) // self.stride
 
@@ -101,7 +103,7 @@ def names(window: Window) -> str:
 
 def labels(window: Window, side: str) -> tuple[str, ...]:
     """Return the axis labels of a batch of input ("i") or output ("o") maps."""
-    return ("mb", f"{side}c", *(side + name for name in names(window)))
+    return _LABELS[side][:2] + _LABELS[side][-len(window) :]
 
 
 def in_shape(window: Window) -> tuple[int, ...]:

@@ -4,7 +4,10 @@ import functools
 from ctypes import c_void_p
 from typing import Any
 
-from hlprims.measure.peers import Contender, PeerUnavailableError, onednn
+import numpy as np
+
+from hlprims.engine.arrays import copied
+from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.peers.conv import layouts
 from hlprims.measure.trial import Trial
 from hlprims.problems import window as windows
@@ -69,8 +72,37 @@ def _onednn(trial: Trial, threads: int) -> list[Contender]:
     return contenders
 
 
+def _torch(trial: Trial, threads: int) -> list[Contender]:
+    """Backward, it is given the indices that its own forward pass finds."""
+    pool, torch = trial.problem, import_peer("torch")
+    assert isinstance(pool, Pool)
+    if pool.dtype != "float32" or any(axis.before != axis.after for axis in pool.window):
+        raise PeerUnavailableError("the PyTorch peer pools float32, with even padding")
+    torch.set_num_threads(threads)
+    x = trial.arrays.get("x", np.zeros(pool.src("x").shape, np.float32))
+    x = torch.from_numpy(np.asarray(copied(x, pool.src("x")))).requires_grad_(pool.backward)
+    options: dict[str, Any] = {
+        "kernel_size": [axis.kernel for axis in pool.window],
+        "stride": [axis.stride for axis in pool.window],
+        "padding": [axis.before for axis in pool.window],
+        "ceil_mode": pool.window[0].ceil,
+    }
+    if isinstance(pool, AvgPool):
+        options["count_include_pad"] = pool.divisor != "exclude_padding"
+    else:
+        options["dilation"] = [axis.dilation for axis in pool.window]
+    name = f"{'avg' if isinstance(pool, AvgPool) else 'max'}_pool{len(pool.window)}d"
+    run = functools.partial(getattr(torch.nn.functional, name), x, **options)
+    if not pool.backward:
+        return [Contender(name, run, lambda: {"y": run().numpy()})]
+    dy = torch.from_numpy(np.asarray(copied(trial.arrays["dy"], pool.inputs[0])))
+    backward = functools.partial(torch.autograd.grad, run(), x, dy, retain_graph=True)
+    return [Contender(name, backward, lambda: {"dx": backward()[0].numpy()})]
+
+
 PEERS = {
-    (name + direction, "onednn"): _onednn
+    (name + direction, peer): contenders
     for name in ("max_pool", "avg_pool")
     for direction in ("", "_backward")
+    for peer, contenders in {"onednn": _onednn, "torch": _torch}.items()
 }

@@ -23,13 +23,16 @@ from hlprims.schedules.conv.depthwise_weights import (
 )
 from hlprims.schedules.conv.direct import ConvSchedule
 from hlprims.schedules.conv.planar import PlanarSchedule
+from hlprims.schedules.conv.subpixel import SubpixelSchedule
 from hlprims.schedules.conv.weights import ConvWeightsSchedule
-from hlprims.schedules.conv.winograd import WinogradSchedule, WinogradWeightsSchedule
+from hlprims.schedules.conv.winograd import PolyphaseSchedule, WinogradSchedule
+from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 
 _SCHEDULES = (
     DepthwisePlanarSchedule,
     DepthwiseSchedule,
     WinogradSchedule,
+    PolyphaseSchedule,
     PlanarSchedule,
     ConvSchedule,
 )
@@ -66,7 +69,7 @@ def _parse_weights(text: str, layout: str, filters: str) -> ConvBackwardWeights:
 def _tolerance(job: Job) -> float:
     problem = job.problem
     chain = problem.post if isinstance(problem, DataPass) else ()
-    if job.algorithm != "winograd":
+    if job.algorithm == "direct":
         return 0 if posts.is_exact(chain) else 1e-5
     if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
         return 1e-5
@@ -91,7 +94,7 @@ CONV = register(
 CONV_BACKWARD_DATA = register(
     Primitive(
         "conv_backward_data",
-        _SCHEDULES,
+        (SubpixelSchedule, *_SCHEDULES),
         functools.partial(_parse, ConvBackwardData),
         references.conv_backward_data,
         _OPTIONS | {"transposed": Option(False, "call the arrays x and y, as conv_transpose does")},

@@ -148,10 +148,14 @@ def _widened(axis: Axis, extra: int) -> Axis:
 
 def completed(problem: Pass, arrays: Mapping[str, Array], post: Sequence[chains.Step]) -> Pass:
     """Add to a bare geometry what the arrays of a call say."""
-    problem = replace(problem, bias="bias" in arrays, filter_layout=filter_layout(arrays["w"]))
-    if "out" in arrays and layout_of(arrays["out"]) != problem.layout:
-        problem = replace(problem, out_layout=layout_of(arrays["out"]))
-    return problem.with_post(chains.chain(post, arrays, problem.outputs[0]))
+    to = layout_of(arrays["out"]) if "out" in arrays else problem.layout
+    problem = replace(
+        problem,
+        bias="bias" in arrays,
+        filter_layout=filter_layout(arrays["w"]),
+        out_layout=None if to == problem.layout else to,
+    )
+    return problem.with_post(chains.chain(post, arrays, problem.outputs[0])) if post else problem
 
 
 def filter_layout(like: Array) -> str:

@@ -10,7 +10,8 @@ from hlprims.engine.registry import Option, Primitive, register, small_integers
 from hlprims.ops.options import DTYPE, LAYOUT, rounding
 from hlprims.ops.pool import reference as references
 from hlprims.problems.pool import DIVISORS, AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool
-from hlprims.schedules.pool.knobs import PoolSchedule
+from hlprims.schedules.pool.scatter import ScatterSchedule
+from hlprims.schedules.pool.windows import PoolSchedule
 
 _OPTIONS = {
     "layout": LAYOUT,
@@ -31,7 +32,8 @@ def _primitive(
     name: str, problem: type[Pool], options: dict[str, Option], **more: Any
 ) -> Primitive:
     reference = getattr(references, name)
-    return register(Primitive(name, (PoolSchedule,), problem.parse, reference, options, **more))
+    schedules = (ScatterSchedule, PoolSchedule) if problem is MaxPoolBackward else (PoolSchedule,)
+    return register(Primitive(name, schedules, problem.parse, reference, options, **more))
 
 
 MAX_POOL = _primitive(

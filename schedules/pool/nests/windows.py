@@ -28,7 +28,7 @@ from hlprims.schedules import loops
 from hlprims.schedules.definition import AnyDefinition, Definition
 from hlprims.schedules.knobs import TASKS
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output
-from hlprims.schedules.pool.knobs import PoolSchedule, ring_size
+from hlprims.schedules.pool.windows import PoolSchedule, ring_size
 from hlprims.schedules.targets import Target
 
 lane, vector, pixel, x_tile = hl.vars("lane vector pixel x_tile")
@@ -57,12 +57,14 @@ def nest(
     if last.accumulator and last.groups and knobs.unrolls_rows(pool):
         last.accumulator.update().unroll(last.groups.y)
 
-    ring = hl.LoopLevel(host, sheet)
-    for fold, axis, loop in zip(earlier[::-1], pool.window, (z, y), strict=False):
+    # A ring is stored just outside its own loop, or Halide would slide it along the next one too.
+    for fold, axis, loop, outside in zip(
+        earlier[::-1], pool.window, (z, y), (sheet, z), strict=False
+    ):
         if size := knobs.rings and ring_size(pool, axis):
-            func = fold.func.store_at(ring).compute_at(host, loop).fold_storage(loop, size)
+            func = fold.func.store_at(host, outside).compute_at(host, loop).fold_storage(loop, size)
             _fill_ring(func, knobs, pool, target)
-            ring, host, site = hl.LoopLevel(func, loop), func, hl.LoopLevel(func, c_tile)
+            host, site = func, hl.LoopLevel(func, c_tile)
         site = _accumulate(fold, site, knobs, lanes)
 
 

@@ -82,9 +82,9 @@ class PoolSchedule(Knobs):
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.pool import nest
+        from hlprims.schedules.pool.nests import windows
 
-        return nest.DEFINITIONS[type(problem)]
+        return windows.DEFINITIONS[type(problem)]
 
     def check(self, problem: Pool, target: Target) -> None:
         check_at_most("pixels x vectors", self.pixels * self.vectors, MAX_TILE)
@@ -211,4 +211,10 @@ def ring_size(pool: Pool, axis: Axis) -> int:
     shared = axis.kernel > axis.stride and (pool.backward or visits == axis.kernel)
     if not (slides and shared) or visits > MAX_RING or isinstance(pool, MaxPoolBackward):
         return 0
-    return 1 << (visits - 1).bit_length()
+    # Where a plane may have no real tap, Halide skips its rows and loses count of a run-time ring.
+    deep = pool.window[0]
+    has_gaps = deep.stride > 1 or deep.dilation > 1 or pool.may_be_empty(deep)
+    if has_gaps and axis is not deep and not (pool.static or isinstance(pool, MaxPool)):
+        return 0
+    # Halide may start a ring one row early, so it must hold more than a window.
+    return 1 << visits.bit_length()

@@ -1,0 +1,88 @@
+"""The loop nest of the sub-pixel convolution.
+
+lay the weights out by phase
+parallel for each task: a band of pixels by a span of channels
+    for each channel
+        copy the band's gradient, padded
+        for each tile of phases, row, and tile of pixels
+            for each window and channel of the gradient
+                pixels x vectors multiply-adds, in registers
+        bias, post-ops and store
+"""
+
+import halide as hl
+
+from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
+from hlprims.algorithms.subpixel import (
+    ByWindow,
+    SubpixelStages,
+    by_window,
+    ky,
+    kz,
+    o,
+    subpixel,
+    tap,
+)
+from hlprims.algorithms.window import phase
+from hlprims.problems.conv import ConvBackwardData
+from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.schedules import loops, microkernel
+from hlprims.schedules.conv.subpixel import MAX_UNROLLED_TAPS, SubpixelSchedule, goes_down, phases
+from hlprims.schedules.definition import Definition
+from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.targets import Target
+
+lane, vector, pixel, phase_tile = hl.vars("lane vector pixel phase_tile")
+
+
+def read(inputs: Inputs, knobs: SubpixelSchedule, problem: ConvBackwardData) -> ByWindow:
+    return by_window(inputs, problem, zeros="xy" if goes_down(problem) else "x")
+
+
+def nest(
+    stages: SubpixelStages,
+    outputs: list[Output],
+    knobs: SubpixelSchedule,
+    problem: ConvBackwardData,
+    target: Target,
+) -> None:
+    (out,), row, width = outputs, problem.widest_row, knobs.vectors * target.lanes
+    func, stored = out.func.never_partition_all(), round_up(phases(problem), width)
+    func.split(x, x, phase, row.stride, GUARD)
+    func.split(phase, phase, lane, min(target.lanes, phases(problem)), GUARD).vectorize(lane)
+    func.partition(phase, hl.Partition.Auto).partition(x, hl.Partition.Auto)
+    across = loops.static_extent(out.tensor, 4, problem.dynamic, row.stride)
+    bands = loops.split_band(func, x, knobs.columns, across)
+    bands += loops.split_band(
+        func, y, knobs.rows, loops.static_extent(out.tensor, 3, problem.dynamic)
+    )
+    spans = loops.split_band(func, c, knobs.span, problem.in_channels)
+    loops.parallelize(func, [lane, phase, x, y, c], [*bands, z, *spans, n])
+
+    along, other = (y, x) if goes_down(problem) else (x, y)
+    sums = stages.sums.compute_at(func, c).reorder_storage(phase, x, y).bound(phase, 0, stored)
+    sums.split(phase, phase_tile, vector, width).split(vector, vector, lane, target.lanes)
+    sums.split(along, along, pixel, knobs.pixels, ROUND_UP).never_partition_all()
+    sums.reorder(lane, vector, pixel, along, other, phase_tile)
+    loops.unroll(sums.vectorize(lane), vector, pixel)
+
+    microkernel.schedule(
+        stages.accumulator.compute_at(sums, along),
+        knobs.tile,
+        target.lanes,
+        vectors=phase,
+        broadcasts=[along],
+        steps=loops.axes_of(stages.taps),
+    )
+    if len(problem.row_windows) <= MAX_UNROLLED_TAPS:
+        # The windows in the middle hold every phase, and then need no mask.
+        stages.accumulator.update().unroll(stages.taps.y)
+
+    level = hl.LoopLevel(func, c if problem.groups > 1 else loops.task)
+    stages.source.compute_at(level).vectorize(x, 1 if goes_down(problem) else target.lanes, GUARD)
+    weights = stages.weights.compute_root().bound(phase, 0, stored)
+    weights.align_storage(phase, (ceil_div(stored, 16) | 1) * 16).vectorize(phase, target.lanes)
+    loops.parallelize(weights, [phase, o], [tap, ky, kz, c, g])
+
+
+DEFINITION = Definition(subpixel, nest, read)

@@ -1,0 +1,57 @@
+"""The knobs of max pooling's gradient as a scatter."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems import window as windows
+from hlprims.problems.pool import Pool
+from hlprims.problems.tensor import CHANNEL_BLOCKS
+from hlprims.schedules.knobs import LINE, Knobs, check_at_most
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+SCATTER = 7
+"""The time to add one gradient where its index says, in the unit of `cost`."""
+VISIT = 3
+"""The time in which a gather compares and adds one vector."""
+
+
+@dataclass(frozen=True)
+class ScatterSchedule(Knobs):
+    """A task takes whole images of a few channels, so that no two add to one element."""
+
+    is_general: ClassVar[bool] = False
+
+    channels: int
+    """Channels in a task. Blocked data takes a block."""
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.pool.nests import scatter
+
+        return scatter.DEFINITION
+
+    @classmethod
+    def is_preferred(cls, problem: Pool, target: Target, constants: Collection[str]) -> bool:
+        inputs, outputs = (
+            math.prod(f(problem.window)) for f in (windows.in_shape, windows.out_shape)
+        )
+        # A gather from plain data has unaligned loads, and compares wider indices.
+        lanes = (
+            target.lanes / 2 if problem.layout == "plain" else min(target.lanes, problem.channels)
+        )
+        gather = VISIT * math.prod(map(problem.visits, problem.window)) / lanes
+        return SCATTER * outputs / inputs + 1 < gather
+
+    def check(self, problem: Pool, target: Target) -> None:
+        check_at_most("channels", self.channels, 64)
+
+    @classmethod
+    def default(cls, problem: Pool, target: Target) -> Self:
+        # Neighbours often share their maximum, so channels take turns to hide the wait for a sum.
+        usual = 4 if problem.layout == "plain" else LINE
+        return cls(CHANNEL_BLOCKS.get(problem.layout, min(usual, problem.channels)))
