@@ -29,6 +29,8 @@ MAX_SKIPPING_KERNEL = 7
 """Skipping padding columns unrolls the kernel's width, once for each kind of tile."""
 MAX_SKIPPING_TILES = 80
 """It also takes whole rows, which a task must be able to hold."""
+MAX_PACKED_SUMS = 15
+"""The horizontal add that ends a pack can name only 16 registers, so LLVM spills any more."""
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,9 @@ class ConvSchedule(Knobs):
             cls(tile.broadcasts, tile.vectors, pack=pack)._with_reduction(
                 conv, _may_skip(problem), target
             )
-            for pack in _packs(conv, target)
+            for pack in (_packs(conv, target) if problem.phases == 1 else [1])
             for tile in tiles
+            if pack == 1 or tile.broadcasts * tile.vectors <= MAX_PACKED_SUMS
             if tile.broadcasts <= _width(conv)
             if tile.vectors
             <= ceil_div(max(conv.group_outputs, _out_block(conv)) * pack, target.lanes)
@@ -160,13 +163,11 @@ class ConvSchedule(Knobs):
         if shallow or (depth == block and not skip):
             unroll = depth  # A loop over one block would be mostly overhead.
         elif skip and not block:
-            unroll = largest_divisor(
-                depth, target.conv.unroll // 2
-            )  # There is a loop for each tap.
+            unroll = largest_divisor(depth, target.conv.unroll // 2)  # Each tap has a loop.
         else:
             unroll = largest_divisor(depth, target.conv.unroll)
-        unroll = math.gcd(unroll, depth // self.pack)
-        unroll = self.tile.unroll(1 if conv.has_long_sums else unroll, target)
+        # Halide may turn the packs of unrolled steps into gathers.
+        unroll = self.tile.unroll(1 if conv.has_long_sums or self.pack > 1 else unroll, target)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
     def _can_skip(self, conv: Conv) -> bool:
@@ -259,6 +260,8 @@ def _packs(conv: Conv, target: Target) -> list[int]:
     """Return 1, and the packs that leave fewer lanes idle, if the channels lie side by side."""
     inputs, outputs = conv.group_inputs, conv.group_outputs
     if conv.layout in CHANNEL_BLOCKS or _out_block(conv) > 1 or inputs < 8 or conv.has_long_sums:
+        return [1]
+    if round_up(outputs, target.lanes) < 1.1 * outputs:
         return [1]
     # There is no more to gain once the output channels make whole vectors.
     most = min(math.gcd(target.lanes, inputs), target.lanes // math.gcd(target.lanes, outputs))
