@@ -3,6 +3,7 @@
 The unit is the issue of one vector multiply-add, which is half a cycle on a core with two ports.
 """
 
+import math
 from dataclasses import replace
 
 from hlprims.schedules.microkernel import Tile
@@ -35,12 +36,11 @@ def best(target: Target) -> float:
     return min(step(tile, target) / (tile.broadcasts * tile.vectors) for tile in tiles)
 
 
-def streamed(arithmetic: float, fetch: float, prefetched: int | None = None) -> float:
+def streamed(arithmetic: float, fetch: float, burst: float = math.inf) -> float:
     """Return the time of arithmetic on weights that take `fetch` to arrive.
 
-    A weight serves several tiles in turn. Left to the hardware, the first of them waits for it, and
-    then nothing is fetched while the others run. Weights that are `prefetched` in blocks of so many
-    steps come the more evenly, the shorter the blocks.
+    Where a weight serves several tiles in turn, the first of them waits for it, and then nothing is
+    fetched while the others run. The two overlap the more, the fewer steps there are in a `burst`.
     """
-    exposed = min(0.1 + prefetched / 320, 0.7) if prefetched else 0.7
+    exposed = min(0.1 + burst / 320, 0.7)
     return max(arithmetic, fetch) + exposed * min(arithmetic, fetch)

@@ -53,8 +53,6 @@ TRANSFORM = 8
 """To transform it, on the way in or out."""
 TRANSPOSE = 8
 """To bring it from plain data, or to take it there."""
-FILTER = 3.5
-"""To transform it from weights that lie in L1."""
 PACK = 2
 """To gather and store each of its weights, with no arithmetic to hide behind."""
 MARGIN = 1.08
@@ -179,14 +177,15 @@ class WinogradSchedule(Knobs):
         candidates = []
         for height, width in accurate_tiles(by_phase(conv)):
             for band in cls(height, width, 1, 1)._bands(conv, target):
-                # The best register tile depends only on how well it divides the band.
+                # Try the register tile that divides the band best, and the best that holds it all.
                 count = min(band.columns * band.rows * band.images, band._count(conv))
-                usable = (t for t in tiles if t.can_prefetch(target) or not band.prefetch)
-                tile = min(usable, key=lambda tile: _sweep(tile, count, conv, target))
-                unroll = tile.unroll(math.gcd(target.winograd.unroll, conv.in_channels), target)
-                candidates.append(
-                    replace(band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=unroll)
-                )
+                usable = [t for t in tiles if t.can_prefetch(target) or not band.prefetch]
+                for some in filter(None, (usable, [t for t in usable if t.broadcasts == count])):
+                    tile = min(some, key=lambda tile: _sweep(tile, count, conv, target))
+                    unroll = tile.unroll(math.gcd(target.winograd.unroll, conv.in_channels), target)
+                    candidates.append(
+                        replace(band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=unroll)
+                    )
         return min(candidates, key=lambda knobs: knobs.time(conv, target))
 
     def _bands(self, strided: Conv, target: Target) -> Iterator[Self]:
@@ -243,11 +242,12 @@ class WinogradSchedule(Knobs):
 
         def band(tiles: int, fetch: float) -> float:
             arithmetic = steps * _sweep(self.tile, tiles, conv, target)
-            arithmetic += FILTER * points * folded.in_channels * vectors[1] * self.transform_weights
-            return (
-                cost.streamed(arithmetic, fetch * stored, self.depth if self.prefetch else None)
-                + tiles * moves
-            )
+            if self.transform_weights:
+                arithmetic += target.winograd.filter_cost * points * folded.in_channels * vectors[1]
+            # The hardware keeps up with weights that one register tile reads once, in order.
+            is_steady = self.prefetch or (tiles <= self.tiles and not self.transform_weights)
+            burst = (self.depth if self.prefetch else SHALLOW) if is_steady else math.inf
+            return cost.streamed(arithmetic, fetch * stored, burst) + tiles * moves
 
         cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
         bands = [(self.columns * r * m, j * k) for (r, j), (m, k) in cuts if j * k]

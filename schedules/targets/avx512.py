@@ -48,8 +48,12 @@ TARGET = Target(
         aliasing_channels=1024,  # A vector is a whole cache line, so each load has long to arrive.
         source_inputs=8,  # 3 taps by 8 channels are 24 sums.
     ),
-    # A band has a few dozen patches, so more than 8 in a tile would leave a large remainder.
-    winograd=Winograd(tiles=((8, 1), (8, 2), (8, 3), (6, 4)), unroll=2),
+    winograd=Winograd(
+        # 12 x 2 holds all the patches of a 14 x 14 map, so that its weights stream evenly.
+        tiles=((12, 1), (12, 2), (8, 3), (6, 4)),
+        unroll=2,
+        filter_cost=6,  # A block of such long vectors outgrows L1, and Zen 4 stores one in halves.
+    ),
     depthwise=Depthwise(
         pixels=8,  # Enough sums to hide the latency. The other registers go to more channels.
         planar_rows=(8, 6),  # 6 sums and 9 weights, and the elements that LLVM loads ahead.

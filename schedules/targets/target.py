@@ -41,6 +41,8 @@ class Winograd:
     tiles: Tiles
     """Patches by vectors of output channels."""
     unroll: int
+    filter_cost: float = 3.5
+    """The time to transform a vector of weights for one point, in the unit of `cost`."""
 
 
 @dataclass(frozen=True)

@@ -70,10 +70,13 @@ class Recipe:
 
 @functools.cache
 def host_target(isa: str) -> Target:
-    """Return the target with this CPU's cache sizes."""
+    """Return the target with this CPU's caches and memory."""
     target = TARGETS[isa]
     l1, l2 = cpu.cache_bytes(1) or target.l1_bytes, cpu.cache_bytes(2) or target.l2_bytes
-    return replace(target, l1_bytes=l1, l2_bytes=l2)
+    # From Zen 4 on, one core streams over 30 GB/s from memory, as others do only from L3.
+    is_quick = "AMD" in cpu.model() and "avx512f" in cpu.FEATURES
+    memory = target.l3_fetch if is_quick else target.memory_fetch
+    return replace(target, l1_bytes=l1, l2_bytes=l2, memory_fetch=memory)
 
 
 def _restored(primitive: Primitive | None, fields: dict[str, Any]) -> Recipe:
