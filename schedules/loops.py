@@ -102,7 +102,8 @@ def transposed(
     """
     copy, side, (lane, line) = source.in_(), square_side(target), hl.vars("lane line")
     copy.split(dense, dense, lane, side, tail).split(along, along, line, side, ROUND_UP)
-    copy.reorder(lane, line, along, dense).vectorize(lane).unroll(line)
+    others = (axis for axis in source.args() if axis.name() not in (dense.name(), along.name()))
+    copy.reorder(lane, line, along, dense, *others).vectorize(lane).unroll(line)
     source.compute_at(copy, along).reorder_storage(along, dense).reorder(along, dense)
     source.bound_extent(along, side).bound_extent(dense, side).vectorize(along).unroll(dense)
     return copy
