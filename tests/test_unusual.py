@@ -21,12 +21,19 @@ from hlprims.schedules import (
         ("conv_backward_data", "mb2ic1ih11iw70oc9kh3kw70", SubpixelSchedule),  # a text CNN
         ("conv_backward_data", "mb2ic1iw700oc6kw100sw40pw7", SubpixelSchedule),  # an STFT
         ("conv", "mb1ic9ih7iw90oc1kh5ph2", PlanarSchedule),  # a last layer
+        ("conv", "g5mb2ic15ih5iw47oc10kh3ph1", PlanarSchedule),  # narrow groups
+        ("conv_backward_data", "g3mb1ic6ih5iw94oc12kh3sh2ph1", PlanarSchedule),
         ("max_pool_backward", "mb2ic5ih14kh9ph4", ScatterSchedule),
     ],
 )
 def test_the_rule_takes_the_nest_that_keeps_its_lanes_busy(name, text, schedule, isa):
     assert type(job_of(name, text, isa, layout="plain")[1].knobs) is schedule
     check(name, text, isa, layout="plain")
+
+
+def test_a_dilated_layer_transposes_only_rows_that_exist():
+    knobs = ConvSchedule(13, 1, rows=11, columns=3, copy_input=True, skip_columns=True)
+    check("conv", "mb1ic16ih33oc16kh3dh11ph12", layout="plain", schedule=knobs)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

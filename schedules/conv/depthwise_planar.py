@@ -107,12 +107,13 @@ def row_lanes(conv: ConvGeometry, target: Target) -> int:
     """Return the lanes for a row of the result.
 
     A vector as long as a cache line straddles two at every tap but one. So it pays only where
-    many taps share each load, and it leaves no more lanes idle than a shorter one.
+    many taps share each load, and it leaves no more lanes idle than a shorter one. Past a
+    stride of 4, LLVM finds no good shuffles to gather it.
     """
     width = conv.window[-1].out
     short = min(target.lanes, 8 if width > 4 else 4)
     pays = windows.taps(conv.window) > 9 and round_up(width, target.lanes) == round_up(width, short)
-    return target.lanes if pays else short
+    return target.lanes if pays and conv.window[-1].stride <= 4 else short
 
 
 def unsupported_reason(conv: ConvGeometry) -> str | None:

@@ -26,6 +26,9 @@ from hlprims.schedules.targets import Target
 if TYPE_CHECKING:
     from hlprims.schedules.definition import AnyDefinition
 
+MAX_GROUP = 4
+"""The outputs of a group that is one tile. Wider groups fill enough lanes across their channels."""
+
 
 @dataclass(frozen=True)
 class PlanarSchedule(Knobs):
@@ -71,11 +74,15 @@ class PlanarSchedule(Knobs):
     def check(self, problem: DataPass, target: Target) -> None:
         self.tile.check(target, "channels")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
+        if not self._fits_groups(problem.forward):
+            raise ValueError(f"channels={self.channels} must be the outputs of one group")
 
     @classmethod
     def unsupported_reason(cls, problem: DataPass) -> str | None:
-        if problem.layout != "plain" or problem.out_layout or problem.groups > 1:
-            return "with a PlanarSchedule needs plain data and one group"
+        if problem.layout != "plain" or problem.out_layout:
+            return "with a PlanarSchedule needs plain data"
+        if problem.groups > 1 and problem.forward.group_outputs > MAX_GROUP:
+            return f"with a PlanarSchedule needs one group, or groups of up to {MAX_GROUP} outputs"
         if problem.phases > 1 and max(problem.phases, problem.window[-1].kernel) > MAX_UNROLL:
             return (
                 f"with a PlanarSchedule needs a stride and kernel of at most {MAX_UNROLL} along w"
@@ -87,22 +94,25 @@ class PlanarSchedule(Knobs):
         """Whether the lanes that idle at the end of a row cost less than transposing in and out."""
         conv = problem.forward
         row = conv.window[-1]
-        is_thin = 2 * conv.out_channels <= target.lanes
-        if not is_thin and (not is_light(problem.post) or (row.stride > 1 and row.kernel > 1)):
+        is_thin = 2 * conv.group_outputs <= target.lanes
+        # A stride costs shuffles at each tap, which only a short sum's transposes outweigh.
+        is_short = row.stride == 2 and conv.group_inputs * windows.taps(conv.window) <= 64
+        is_gathered = row.stride > 1 and row.kernel > 1 and not is_short
+        if not is_thin and (is_gathered or not is_light(problem.post)):
             return False
         idle = round_up(row.out, cls.default(conv, target).vectors * target.lanes) / row.out - 1
         # Moving a number takes about as long as three multiply-adds of a whole vector.
-        moves = 3 * target.lanes * (1 / conv.in_channels + 1 / conv.out_channels)
+        moves = 3 * target.lanes * (1 / conv.group_inputs + 1 / conv.group_outputs)
         unaligned = 0.05 * (row.kernel > 1)
         short = 0.1 * (row.out < 3 * target.lanes)
-        theirs = round_up(conv.out_channels, target.lanes) / conv.out_channels - 1
+        theirs = round_up(conv.group_outputs, target.lanes) / conv.group_outputs - 1
         return idle + unaligned + short < theirs + moves / windows.taps(conv.window)
 
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
         depth, height, row = conv.window
-        across, inputs = ceil_div(row.out, target.lanes), conv.in_channels
+        across, inputs = ceil_div(row.out, target.lanes), conv.group_inputs
 
         def time(knobs: Self) -> float:
             # A panel too large for L1 streams from L2.
@@ -113,7 +123,8 @@ class PlanarSchedule(Knobs):
             )
 
         tiles = microkernel.fitting(target.conv.planar_tiles, target, is_long=problem.has_long_sums)
-        best = min((cls(t.vectors, t.broadcasts) for t in tiles if t.vectors <= across), key=time)
+        candidates = (cls(t.vectors, t.broadcasts) for t in tiles if t.vectors <= across)
+        best = min((knobs for knobs in candidates if knobs._fits_groups(conv)), key=time)
 
         # Each task packs its own input, so the channels are cut only if pixels make too few tasks.
         columns = ceil_div(across, best.vectors)
@@ -125,15 +136,23 @@ class PlanarSchedule(Knobs):
         run = ceil_div(8 * LINE, best.vectors * target.lanes)
         room = target.l2_bytes // 2 // best._panel_bytes(conv, target)
         together = max(together, min(run, room, count // TASKS))
+        span = ceil_div(ceil_div(conv.out_channels, best.channels), parts)
+        if conv.groups > 1:
+            # Groups share no input, so a task takes as many as have their panels in L1.
+            panel = best._panel_bytes(conv, target) * even_part(columns, together)
+            span = even_part(conv.groups, target.l1_bytes // 2 // panel)
         return replace(
             best,
             unroll=best.tile.unroll(
                 inputs if inputs < 8 else math.gcd(inputs, target.conv.unroll), target
             ),
             columns=even_part(columns, together),
-            span=ceil_div(ceil_div(conv.out_channels, best.channels), parts),
+            span=span,
         )
+
+    def _fits_groups(self, conv: Conv) -> bool:
+        return conv.groups == 1 or self.channels == conv.group_outputs
 
     def _panel_bytes(self, conv: Conv, target: Target) -> int:
         rows = conv.window[0].kernel * conv.window[1].kernel
-        return 4 * conv.in_channels * rows * self.vectors * target.lanes
+        return 4 * conv.group_inputs * rows * self.vectors * target.lanes

@@ -40,12 +40,10 @@ class ScatterSchedule(Knobs):
         inputs, outputs = (
             math.prod(f(problem.window)) for f in (windows.in_shape, windows.out_shape)
         )
-        # A gather from plain data has unaligned loads, and compares wider indices.
-        lanes = (
-            target.lanes / 2 if problem.layout == "plain" else min(target.lanes, problem.channels)
-        )
+        lanes = min(target.lanes, problem.channels)
         gather = VISIT * math.prod(map(problem.visits, problem.window)) / lanes
-        return SCATTER * outputs / inputs + 1 < gather
+        # Along a row of plain data a gather needs so many shuffles that it never wins.
+        return problem.layout == "plain" or SCATTER * outputs / inputs + 1 < gather
 
     def check(self, problem: Pool, target: Target) -> None:
         check_at_most("channels", self.channels, 64)

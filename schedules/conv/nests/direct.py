@@ -29,6 +29,9 @@ from hlprims.schedules.targets import Target
 
 x_tile, pixel = hl.vars("x_tile pixel")
 
+MAX_UNROLLED_PHASES = 4
+"""A phase that is a constant has known taps, and a tile of known size."""
+
 
 def read(inputs: Inputs, knobs: ConvSchedule, problem: DataPass) -> Windowed:
     zeros = "" if knobs.skip_columns else "x"
@@ -65,7 +68,7 @@ def nest(
         # Only a whole row ends at a known place. A part of one computes a few pixels twice.
         tail = loops.SHIFT if x_bands else GUARD
         host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
-        if knobs.skip_columns:
+        if knobs.skip_columns or problem.phases <= MAX_UNROLLED_PHASES:
             host.unroll(phase)
 
     height = loops.static_extent(out.tensor, 3, conv.dynamic)

@@ -10,7 +10,7 @@ parallel for each task: a stretch of one row by a span of channels
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
 from hlprims.algorithms.window import Windowed, phase, windowed
 from hlprims.problems.conv import DataPass
@@ -59,25 +59,25 @@ def nest(
         # Each phase is a tile of its own, and the store interleaves them.
         sums = stages.sums.compute_at(level).bound(phase, 0, problem.phases)
         sums.bound_extent(x, knobs.vectors * target.lanes).bound_extent(c, knobs.channels)
+        sums.bound_extent(g, 1)
         loops.unroll(sums.reorder(x, c, phase).vectorize(x, target.lanes), x, c, phase)
         level = hl.LoopLevel(sums, phase)
 
     microkernel.schedule(
-        stages.accumulator.compute_at(level),
+        stages.accumulator.compute_at(level).bound_extent(g, 1),
         knobs.tile,
         target.lanes,
         vectors=x,
         broadcasts=[c],
         steps=loops.axes_of(stages.taps),
-        unroll=min(knobs.unroll, conv.in_channels),
+        unroll=min(knobs.unroll, conv.group_inputs),
     )
     if problem.phases > 1:
         stages.accumulator.update().unroll(stages.taps.y)
 
     panel = stages.source.compute_at(func, loops.task).align_storage(x, target.lanes)
-    panel.split(x, vector, lane, target.lanes, ROUND_UP).vectorize(lane).reorder(
-        lane, vector, y, z, c
-    )
+    panel.split(x, vector, lane, target.lanes, ROUND_UP).vectorize(lane)
+    panel.reorder(lane, vector, y, z, c)
 
 
 DEFINITION = Definition(direct, nest, read)
