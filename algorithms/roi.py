@@ -28,6 +28,8 @@ class RoiStages(Stages):
     accumulator: hl.Func | None = None
     visits: hl.RDom | None = None
     """What the accumulator loops over."""
+    bins: hl.Func | None = None
+    """Backward, the gradient of each bin. For a maximum, its place comes first."""
 
 
 class Side(NamedTuple):
@@ -126,7 +128,7 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
     corners = 4 if roi.method == "bilinear" else 1
     at = hl.RDom([(0, corners), (0, roi.bins[1]), (0, roi.bins[0]), (0, boxes.rows)], "at")
     at.where(boxes.listed(at.w))
-    dy = dtypes.widened(inputs["dy"][at.y, at.z, c, at.w], roi.dtype)
+    there, dy = (at.y, at.z, c, at.w), dtypes.widened(inputs["dy"][HERE], roi.dtype)
 
     tables: tuple[hl.Func, ...] = ()
     if roi.method == "bilinear":
@@ -135,16 +137,18 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
         down = _sample(tables[1][at.z, at.w], boxes.down)
         at.where(across.inside & down.inside)
         (column, wx), (row, wy) = _corner(across, at.x % 2 == 1), _corner(down, at.x >= 2)
-        place, part = row * width + column, dy * (wx * wy)
+        bins = func("bins", HERE, dy)
+        place, part = row * width + column, bins[there] * (wx * wy)
     else:
-        index = dtypes.as_index(inputs["indices"][at.y, at.z, c, at.w])
-        place = hl.clamp(index, 0, width * height - 1)
-        part = hl.select(place == index, dy, 0.0)
+        index, last = dtypes.as_index(inputs["indices"][HERE]), width * height - 1
+        clamped = hl.clamp(index, 0, last)
+        bins = func("bins", HERE, (clamped, hl.select(clamped == index, dy, 0.0)))
+        place, part = hl.unsafe_promise_clamped(hl.i32(bins[there][0]), 0, last), bins[there][1]
 
     total[c, cell, n] = hl.f64(0)  # Any number of boxes may meet in one element.
     total[c, place, boxes.image(at.w)] += hl.f64(part)
     result = func("result", HERE, dtypes.rounded(total[c, y * width + x, n], roi.dtype))
-    return RoiStages((result,), (boxes.count, boxes.images, *tables), total, at)
+    return RoiStages((result,), (boxes.count, boxes.images, *tables), total, at, bins)
 
 
 def _bins(roi: RoiPool, boxes: Boxes, side: Side, name: str) -> hl.Func:

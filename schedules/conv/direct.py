@@ -184,6 +184,7 @@ class ConvSchedule(Knobs):
         """Estimate the time for a row of output, for each tap and input channel."""
         weight_bytes = 4 * self.channels(target) * conv.group_inputs * windows.taps(conv.window)
         fetch = target.l2_fetch if weight_bytes < target.l2_bytes else target.l3_fetch
+        fetch *= weight_bytes > target.l1_bytes // 4
 
         def step(pixels: int) -> float:
             return cost.step(Tile(pixels, self.vectors), target, fetch)

@@ -101,7 +101,8 @@ class WeightTiles(Knobs):
         tiles = map(ceil_div, (conv.group_inputs, conv.group_outputs), self.tile(target))
         # Vectors of output channels are stored a number at a time.
         scatter = 1.2 if self.direction < 0 else 1
-        return cost.step(self.register_tile(conv), target) * math.prod(tiles) * scatter
+        step = cost.step(self.register_tile(conv), target, target.l2_fetch)
+        return step * math.prod(tiles) * scatter
 
     def with_chunks(self, height: int, width: int, pixels: int) -> Self:
         columns = even_part(width, pixels)

@@ -131,6 +131,9 @@ class PoolSchedule(Knobs):
             # A long sum is converted to float64 once for each group.
             group = max(group, 4) if problem.has_long_sums else group
             tile = replace(tile, vectors=vectors, group=min(group, MAX_GROUP))
+        if tile.along_rows and row.dilation > 1 and "iw" in problem.dynamic:
+            # Each tap is then a gather with clamps of its own, which takes long to compile.
+            tile = replace(tile, group=1)
         while tile._reads(problem) > MAX_READS // 4 and tile.group > 1:
             tile = replace(tile, group=tile.group - 1)
         return tile._with_tasks(problem, target)

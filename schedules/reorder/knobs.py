@@ -27,8 +27,9 @@ class CopySchedule(Knobs):
 
     @classmethod
     def default(cls, problem: Copy, target: Target) -> Self:
-        # Read two whole cache lines of the source before moving on.
-        return cls(run=2 * CACHE_LINE // problem.source.numpy_dtype.itemsize)
+        # A map is followed far enough for the prefetcher. Weights have short rows, and are near.
+        lines = 16 if isinstance(problem.layout, str) else 2
+        return cls(run=lines * CACHE_LINE // problem.source.numpy_dtype.itemsize)
 
     @classmethod
     def source(cls, problem: Copy, target: Target) -> Self:

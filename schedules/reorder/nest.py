@@ -7,6 +7,7 @@ from hlprims.algorithms.reorder import copy
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import Tensor, ceil_div
 from hlprims.schedules.definition import Definition
+from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.loops import GUARD, Output, parallelize
 from hlprims.schedules.reorder.knobs import CopySchedule
 from hlprims.schedules.targets import Target
@@ -17,7 +18,7 @@ TASK_ELEMENTS = 8192
 def nest(
     stages: Stages, outputs: list[Output], knobs: CopySchedule, problem: Copy, target: Target
 ) -> None:
-    """Write vectors in the result's order, and follow the source for a run between them."""
+    """Write a cache line in the result's order, and follow the source for a run between lines."""
     (out,) = outputs
     func, tensor = out.func, out.tensor
     # Loops and their extents, innermost first. A dynamic one counts as long.
@@ -35,18 +36,19 @@ def nest(
         """Move up to `most` iterations of a loop into the task."""
         nonlocal elements
         var, extent = loops[index]
-        part, size = hl.Var(f"part{len(inner)}"), min(most, extent)
-        func.split(var, var, part, size, GUARD)
-        loops[index] = (var, ceil_div(extent, size))
+        part, count = hl.Var(f"part{len(inner)}"), min(most, extent)
+        func.split(var, var, part, count, GUARD)
+        loops[index] = (var, ceil_div(extent, count))
         inner.append(part)
-        elements *= size
+        elements *= count
         return part
 
     first = next((i for i, (_, extent) in enumerate(loops) if extent > 1), 0)
-    func.vectorize(take(first, target.lanes * 4 // tensor.numpy_dtype.itemsize))
+    size = tensor.numpy_dtype.itemsize
+    func.vectorize(take(first, target.lanes * 4 // size))
     followed = _innermost_axis(problem.source)
     if followed != axes[first]:
-        take(first, max(knobs.run // 2 // elements, 1))
+        take(first, max(CACHE_LINE // size // elements, 1))
         take(axes.index(followed), knobs.run)
     for index in range(len(loops)):
         if elements < TASK_ELEMENTS and loops[index][1] > 1 and index < len(loops) - 1:

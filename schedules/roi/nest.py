@@ -55,11 +55,12 @@ def backward(
     """Give each task some channels of every image, so that no two add to one element.
 
     parallel for each task: a span of channels
-        for each box and bin
-            add to the float64 sums
+        for each box
+            fetch its maxima and gradients, in a loop so short that many misses overlap
+            add each bin's to the float64 sums
         round and store them
     """
-    assert stages.accumulator and stages.visits
+    assert stages.accumulator and stages.visits and stages.bins
     (out,), at = outputs, stages.visits
     lanes, channels = knobs.lanes(roi, target), knobs.channels(roi, target) * knobs.span
     for table in stages.tables:
@@ -73,6 +74,12 @@ def backward(
     update.reorder(lane, vector, at.x, at.y, at.z, at.w).unroll(at.x)
     if roi.method == "bilinear":
         update.vectorize(lane)
+        return
+    bins = stages.bins.compute_at(total, at.w)
+    if roi.layout == "plain":
+        bins.vectorize(x, min(roi.bins[1], target.lanes), GUARD)
+    else:
+        bins.reorder_storage(c, x, y).reorder(c, x, y).vectorize(c, lanes, GUARD)
 
 
 FORWARD = Definition(roi_pool, forward)
