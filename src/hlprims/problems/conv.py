@@ -1,5 +1,6 @@
 """Convolution and its two backward passes."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -165,17 +166,18 @@ class DataPass(ConvGeometry):
         """How many such convolutions are interleaved along a row of the result."""
         return 1
 
+    @property
     @abstractmethod
     def _ends(self) -> tuple[Tensor, Tensor]:
-        """Return the feature maps that are read and those that are written."""
+        """The feature maps that are read and those that are written."""
 
     def _inputs(self) -> tuple[Tensor, ...]:
         (result,) = self.outputs
         bias = [Tensor("bias", result.shape[1:2], labels=result.labels[1:2])] * self.bias
-        return (self._ends()[0], self.filters("w"), *bias, *posts.operands(self.post, result))
+        return (self._ends[0], self.filters("w"), *bias, *posts.operands(self.post, result))
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        result = self._ends()[1]
+        result = self._ends[1]
         return (replace(result, layout=self.out_layout) if self.out_layout else result,)
 
     def __str__(self) -> str:
@@ -208,6 +210,7 @@ class Conv(DataPass):
     def forward(self) -> "Conv":
         return self
 
+    @functools.cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
         return self.src("x"), self.dst("y")
 
@@ -219,6 +222,7 @@ class ConvBackwardData(DataPass):
     transposed: bool = False
     """Whether the feature maps are called x and y, as `conv_transpose` does, and not dy and dx."""
 
+    @functools.cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
         source, result = ("x", "y") if self.transposed else ("dy", "dx")
         return self.dst(source), self.src(result)

@@ -61,18 +61,10 @@ class Tensor:
     packed: bool = False
     """Whether we made this input, so that it starts on a cache line and has zeros to spare."""
 
-    @functools.cached_property
+    @property
     def digits(self) -> tuple[Digit, ...]:
-        if not isinstance(self.layout, str):
-            return self.layout
-        axes = tuple(map(Digit, range(len(self.shape))))
-        if self.layout == "plain":
-            return axes
-        batch, channels, *spatial = axes
-        if self.layout == "channels_last":
-            return (batch, *spatial, channels)
-        block = CHANNEL_BLOCKS[self.layout]
-        return (batch, Digit(1, step=block), *spatial, Digit(1, size=block))
+        layout = self.layout
+        return _digits(layout, len(self.shape)) if isinstance(layout, str) else layout
 
     @functools.cached_property
     def extents(self) -> tuple[int, ...]:
@@ -107,3 +99,15 @@ class Tensor:
                 f"{self.name} with shape {self.shape} is too large: neither its first axis "
                 f"nor one item along it may hold more than {MAX_EXTENT} elements"
             )
+
+
+@functools.cache
+def _digits(layout: str, rank: int) -> tuple[Digit, ...]:
+    axes = tuple(map(Digit, range(rank)))
+    if layout == "plain":
+        return axes
+    batch, channels, *spatial = axes
+    if layout == "channels_last":
+        return (batch, *spatial, channels)
+    block = CHANNEL_BLOCKS[layout]
+    return (batch, Digit(1, step=block), *spatial, Digit(1, size=block))
