@@ -42,8 +42,8 @@ class Tile:
         return 1 if may_move and 2 * self.broadcasts * self.vectors >= target.registers else most
 
     def can_prefetch(self, target: Target) -> bool:
-        """Halide fetches every fourth cache line, so steps of an even number leave some out."""
-        return self.vectors * target.lanes % (2 * LINE) > 0
+        """For more than a cache line in a step, Halide makes a loop, and leaves some lines out."""
+        return self.vectors * target.lanes <= LINE
 
     def check(self, target: Target, broadcasts: str, vectors: str = "vectors") -> None:
         """Refuse a tile whose operands cannot fit. It may do without the spare registers."""

@@ -71,7 +71,7 @@ def growth(work):
     before = held()
     work()
     print(*(after - start for after, start in zip(held(), before)))
-def src(batch, size):
+def maps(batch, size):
     return np.ones((batch, size, size, 32), "f").transpose(0, 3, 1, 2)
 """
 

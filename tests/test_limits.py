@@ -102,6 +102,7 @@ def test_problems_whose_bounds_are_easily_overestimated(name, text, options):
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_scratch_memory_whose_size_would_wrap_is_refused(isa):
-    _, job = job_of("conv_backward_weights", "mb1ic4oc8ih3000kh3000", isa)
+    knobs = hp.schedules.ConvWeightsSchedule(1, 4, inputs=16, outputs=16)
+    _, job = job_of("conv_backward_weights", "mb1ic4oc8ih3000kh3000", isa, knobs)
     with pytest.raises(ValueError, match="over 2 GiB of scratch memory"):
         pipeline.emit(job.nominal(), "kernel")

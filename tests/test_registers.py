@@ -48,7 +48,9 @@ def test_no_default_schedule_spills_in_its_inner_loop(layer, isa):
     name, text, options = layer
     _, job = job_of(name, text, isa, **options)
     loop = assembly.hottest(pipeline.emit(job.nominal(), "kernel", "assembly").decode())
-    assert loop.instructions and loop.spills == 0, job.knobs
+    # Pooling along a plain row on SSE4.1 may reload one constant: its mask for the padding.
+    allowed = isa == "sse41" and getattr(job.knobs, "along_rows", False)
+    assert loop.instructions and loop.spills <= allowed, job.knobs
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

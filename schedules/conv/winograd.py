@@ -213,8 +213,10 @@ class WinogradSchedule(Knobs):
             )
             yield replace(band, depth=_even_depth(depth, strided))
             if not is_near:
-                for short in (SHALLOW, 2 * SHALLOW):
-                    yield replace(band, depth=_even_depth(short, strided), prefetch=True)
+                for short in (_even_depth(k * SHALLOW, strided) for k in (1, 2)):
+                    # Where the last block is shorter, Halide wraps each prefetch in a loop.
+                    if conv.in_channels % short == 0:
+                        yield replace(band, depth=short, prefetch=True)
                 yield replace(band, depth=_even_depth(SHALLOW, strided), transform_weights=True)
 
     def _count(self, conv: Conv) -> int:

@@ -103,7 +103,8 @@ class ConvGeometry(Problem):
 
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)
-        flat = self.pointwise and "ih" not in self.dynamic and self.window[-2].size == 1
+        is_row = all(axis.size == 1 for axis in self.window[-2:-1])
+        flat = self.pointwise and "ih" not in self.dynamic and is_row
         return size**2 if flat else size
 
     def canonical(self) -> Self:
