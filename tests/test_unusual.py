@@ -56,6 +56,11 @@ def test_lanes_that_the_outputs_leave_idle_take_more_inputs(outputs, pack):
     check("conv", f"mb2ic32ih9oc{outputs}kh3ph1", "avx512", schedule=knobs, bias=True)
 
 
+@pytest.mark.parametrize(("vectors", "pack"), [(1, 2), (3, 4)])
+def test_a_packed_tile_may_be_narrower_than_a_vector(vectors, pack):
+    check("conv", "mb1ic16ih5oc7kh2", "avx2", schedule=ConvSchedule(2, vectors, pack=pack))
+
+
 def test_24_channels_are_packed_on_16_lanes():
     assert job_of("conv", "mb1ic144ih56oc24kh1", "avx512")[1].knobs.pack == 2
 

@@ -136,7 +136,7 @@ def store_from_buffer(
         out.func.split(x, x, lane, min(width, target.lanes), GUARD).vectorize(lane)
         return [lane, x, y, c], c_tile
     # A vector must not straddle two groups, or it would have to be gathered.
-    lanes = math.gcd(conv.group_outputs, target.lanes) if conv.groups > 1 else target.lanes
+    lanes = math.gcd(conv.group_outputs if conv.groups > 1 else step, target.lanes)
     channels, c_tile = loops.tile_channels(out, step, lanes)
     return [*channels, x, y], c_tile
 
