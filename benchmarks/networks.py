@@ -186,7 +186,7 @@ def measure(case: str, threads: int, rounds: int) -> dict[str, Any]:
     else:
         runs = training() if case == "training" else inference(case, threads)
     times = best_times(runs, rounds)
-    others = min(seconds for name, seconds in times.items() if name != "hlprims")
+    others = min(seconds for name, seconds in times.items() if name not in ("hlprims", "frozen"))
     milliseconds = {name: seconds * 1e3 for name, seconds in times.items()}
     return {
         "case": case,
@@ -200,7 +200,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)} (default: all)")
     parser.add_argument("--threads", type=int, default=hp.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=8, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=20, help="turns for each contender")
     parser.add_argument("--json", action="store_true", help="print a list of records")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):

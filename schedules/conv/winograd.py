@@ -55,6 +55,8 @@ TRANSPOSE = 8
 """To bring it from plain data, or to take it there."""
 PACK = 2
 """To gather and store each of its weights, with no arithmetic to hide behind."""
+PREFETCH = 0.07
+"""The share that a prefetch adds to each step, though only a weight's first use gains by it."""
 MARGIN = 1.08
 """How far ahead the model must put Winograd, to be sure that it is not behind."""
 
@@ -229,6 +231,14 @@ class WinogradSchedule(Knobs):
             return math.prod(phases(axis) * (side + taps(axis) - 1) for side, axis in axes)
         return math.prod(phases(axis) * (side - 1) + axis.kernel for side, axis in axes)
 
+    def _burst(self, tiles: int, target: Target) -> float:
+        """Return the steps whose weights are fetched together, in a band of so many tiles."""
+        if self.prefetch:
+            return self.depth
+        # The hardware keeps up with weights that are read once, two cache lines or more in a step.
+        is_steady = tiles <= self.tiles and self.channels(target) >= 2 * LINE
+        return SHALLOW if is_steady and not self.transform_weights else math.inf
+
     def time(self, conv: Conv, target: Target) -> float:
         """Estimate the time for a call whose weights are constant, and come from memory."""
         (down, across), folded = grid_of(self.height, self.width, conv), by_phase(conv)
@@ -246,9 +256,8 @@ class WinogradSchedule(Knobs):
             arithmetic = steps * _sweep(self.tile, tiles, conv, target)
             if self.transform_weights:
                 arithmetic += target.winograd.filter_cost * points * folded.in_channels * vectors[1]
-            # The hardware keeps up with weights that one register tile reads once, in order.
-            is_steady = self.prefetch or (tiles <= self.tiles and not self.transform_weights)
-            burst = (self.depth if self.prefetch else SHALLOW) if is_steady else math.inf
+            arithmetic *= 1 + PREFETCH * self.prefetch
+            burst = self._burst(tiles, target)
             return cost.streamed(arithmetic, fetch * stored, burst) + tiles * moves
 
         cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
