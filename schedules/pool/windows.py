@@ -214,10 +214,11 @@ def ring_size(pool: Pool, axis: Axis) -> int:
     shared = axis.kernel > axis.stride and (pool.backward or visits == axis.kernel)
     if not (slides and shared) or visits > MAX_RING or isinstance(pool, MaxPoolBackward):
         return 0
-    # Where a plane may have no real tap, Halide skips its rows and loses count of a run-time ring.
+    # Where a plane may have no real tap, Halide skips its rows and loses count of the ring.
     deep = pool.window[0]
-    has_gaps = deep.stride > 1 or deep.dilation > 1 or pool.may_be_empty(deep)
-    if has_gaps and axis is not deep and not (pool.static or isinstance(pool, MaxPool)):
+    is_sparse = deep.stride > 1 or deep.dilation > 1
+    has_gaps = pool.may_be_empty(deep) or (is_sparse and not pool.static)
+    if has_gaps and axis is not deep and not isinstance(pool, MaxPool):
         return 0
     # Halide may start a ring one row early, so it must hold more than a window.
     return 1 << visits.bit_length()
