@@ -308,6 +308,7 @@ def test_a_nan_with_every_bit_set_stays_nan_in_bfloat16():
         ("avg_pool_backward", "mb1ic18_id3od1kd3sd3pd0_ih5oh5kh3sh1ph1_iw2ow1kw1sw4pw0", True),
         ("avg_pool_backward", "mb1ic20_id13od1kd4dd3pd0_ih4oh6kh4dh0ph3_iw4ow1kw4sw4pw0", True),
         ("avg_pool", "mb3ic9_id4od4kd2sd2pd2_ih4oh4kh3sh1ph1_iw1ow1kw2sw4pw1", False),
+        ("avg_pool_backward", "mb2ic16id5kd1sd2pd0ih7kh5sh1ph2iw4kw2sw4pw1", False),
         ("max_pool", "mb1ic32_id3od1kd3sd3pd1_ih10oh13kh4sh1ph2_iw3ow1kw2sw2pw0", True),
     ],
 )

@@ -216,8 +216,7 @@ def ring_size(pool: Pool, axis: Axis) -> int:
         return 0
     # Where a plane may have no real tap, Halide skips its rows and loses count of the ring.
     deep = pool.window[0]
-    is_sparse = deep.stride > 1 or deep.dilation > 1
-    has_gaps = pool.may_be_empty(deep) or (is_sparse and not pool.static)
+    has_gaps = deep.stride > 1 or deep.dilation > 1 or pool.may_be_empty(deep)
     if has_gaps and axis is not deep and not isinstance(pool, MaxPool):
         return 0
     # Halide may start a ring one row early, so it must hold more than a window.
