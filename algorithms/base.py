@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import halide as hl
 
 from hlprims.problems.tensor import Tensor
+from hlprims.problems.types import FACTORS, Factors
 
 Size: TypeAlias = int | hl.Expr
 """An Expr if the size is known only at run time."""
@@ -26,6 +27,8 @@ class Inputs:
     """What lies behind the views, for a schedule to prefetch."""
     origin: hl.Expr
     """Zero, which Halide learns only after it has worked out what each stage reads."""
+    factors: Factors = field(default=FACTORS["float32"], kw_only=True)
+    """How the views of a product's data and weights hold their numbers."""
 
     def __getitem__(self, name: str) -> hl.Func:
         return self.views[name]
@@ -69,3 +72,13 @@ def sum_of(terms: Iterable[hl.Expr]) -> hl.Expr:
 
 def ceil_div(size: Size, part: Size) -> Size:
     return (size + part - 1) // part
+
+
+def remainder(index: hl.Expr, size: int, lanes: int) -> hl.Expr:
+    """Return `index % size` as whole vectors and a lane.
+
+    Halide sees through a plain remainder for one vector, but gathers a vector of packs.
+    """
+    if not 1 < lanes < size or size % lanes:
+        return index % size
+    return index // lanes % (size // lanes) * lanes + index % lanes

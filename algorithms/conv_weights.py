@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
+from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Stages, c, g, n, x, y, z
 from hlprims.algorithms.chunks import CHUNK, Chunked, Chunks, Total
 from hlprims.algorithms.window import Windowed
@@ -54,7 +55,7 @@ def direct(conv: ConvBackwardWeights, inputs: Chunked) -> WeightsStages:
     total = inputs.chunks.total("dw", axes, accumulator, conv.has_long_sums)
 
     within, group = (o % conv.group_outputs, o // conv.group_outputs) if conv.groups > 1 else (o, 0)
-    dw[kx, ky, kz, i, o] = total.merged[i, within, kx, ky, kz, group]
+    dw[kx, ky, kz, i, o] = dtypes.rounded(total.merged[i, within, kx, ky, kz, group], conv.dtype)
     db, bias = bias_gradient(conv, inputs)
     return WeightsStages((dw, db), source, dy, accumulator, pixels, total, bias)
 
@@ -71,7 +72,7 @@ def bias_gradient(conv: ConvBackwardWeights, inputs: Windowed) -> tuple[hl.Func,
     accumulator[c, *CHUNK] = 0.0
     accumulator[c, *CHUNK] += inputs["dy"][*output, c, image]
     total = chunks.total("db", [c], accumulator, is_long=True)
-    db[c] = total.merged[c]
+    db[c] = dtypes.rounded(total.merged[c], conv.dtype)
     return db, BiasStages(accumulator, pixels, total)
 
 

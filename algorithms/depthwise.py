@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, post
+from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Stages, c, n, x, y, z
+from hlprims.algorithms.conv import bias, centred, finished
 from hlprims.algorithms.window import Windowed, interleaved, phase
 from hlprims.problems.conv import DataPass
+from hlprims.problems.types import FLOATS
 
 member = hl.Var("member")
 """Backward through a multiplier: which of its group's channels of `dy` a channel of `dx` reads."""
@@ -38,14 +40,16 @@ def depthwise(problem: DataPass, inputs: Windowed) -> DepthwiseStages:
     channel = _real_channel(problem) // conv.group_outputs * conv.group_inputs + member
     source[x, y, z, c, member, n] = window.padded(inputs[problem.inputs[0].name], channel, n)
     element = window.read(source, taps, tap, c, m, n)
-    weight = inputs["w"][*tap, 0, c * conv.group_inputs + m]
+    weight = centred(inputs["w"][*tap, 0, c * conv.group_inputs + m], problem, inputs, c)
 
-    accumulator[here] = dtypes.term(inputs["bias"][c] if problem.bias else 0.0, problem)
-    accumulator[here] += dtypes.term(weight * element, problem)
-    sums[here] = hl.f32(accumulator[here])
+    # A sum of floats starts from its bias, which saves one addition in ten.
+    has_bias, zero = problem.bias and problem.dtype in FLOATS, dtypes.zero(problem, inputs)
+    accumulator[here] = hl.cast(zero.type(), bias(problem, inputs)) if has_bias else zero
+    accumulator[here] += dtypes.product(weight, element, inputs, problem.has_long_sums)
+    sums[here] = dtypes.total(accumulator[here], inputs)
 
     value = interleaved(sums, problem.phases, c, n)
-    result[x, y, z, c, n] = post.apply(problem.post, value, (x, y, z, c, n), inputs)
+    result[x, y, z, c, n] = finished(problem, value, inputs, has_bias)
     return DepthwiseStages((result,), source, accumulator, sums, taps)
 
 

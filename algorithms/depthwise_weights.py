@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
+from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Stages, c, n, x, y, z
 from hlprims.algorithms.chunks import CHUNK, Chunked, Total
 from hlprims.algorithms.conv_weights import i, kx, ky, kz
@@ -43,6 +44,6 @@ def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> DepthwiseWeightsSta
     accumulator[c, kx, ky, kz, *CHUNK] += element * dy[*output, c, image]
     total = chunks.total("dw", (c, kx, ky, kz), accumulator, conv.has_long_sums)
 
-    dw[kx, ky, kz, i, c] = total.merged[c, kx, ky, kz]
-    db[c] = total.merged[c, bias_tap, 0, 0]
+    dw[kx, ky, kz, i, c] = dtypes.rounded(total.merged[c, kx, ky, kz], conv.dtype)
+    db[c] = dtypes.rounded(total.merged[c, bias_tap, 0, 0], conv.dtype)
     return DepthwiseWeightsStages((dw, db), source, dy, accumulator, pixels, total)

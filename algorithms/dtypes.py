@@ -1,24 +1,154 @@
 """How each type is loaded, summed and stored."""
 
-import halide as hl
+from dataclasses import replace
+from typing import TypeVar
 
+import halide as hl
+import numpy as np
+
+from hlprims.algorithms.base import Inputs, func
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
+from hlprims.problems.types import BYTES, Factors
+
+In = TypeVar("In", bound=Inputs)
+
+_WHOLE = 1.5 * 2**23
+"""Adding it rounds a small float32 to the nearest even integer, and leaves that in the low bits."""
 
 
-def halide_type(tensor: Tensor) -> hl.Type:
+def halide_type(tensor: Tensor | str) -> hl.Type:
     """bfloat16 travels as its bits, because Halide's conversion to it loses some NaNs."""
-    dtype = tensor.numpy_dtype
+    dtype = np.dtype(tensor) if isinstance(tensor, str) else tensor.numpy_dtype
     return {"f": hl.Float, "i": hl.Int}.get(dtype.kind, hl.UInt)(8 * dtype.itemsize)
+
+
+def as_factors(inputs: In, problem: Problem, factors: Factors) -> In:
+    """Give the data and the weights of a product the form in which they are multiplied.
+
+    The data loses its zero point, so that padding is 0. Only bytes that stay bytes have no room for
+    that. They are made unsigned, and `zero_point` says what the sums must make up for.
+    """
+    views = dict(inputs.views)
+    for tensor in problem.factors:
+        view, is_data = inputs[tensor.name], tensor is problem.factors[0]
+        value = _expression(view[*view.args()])
+        if tensor.dtype not in BYTES:
+            value = converted(value, factors.dtype)
+        elif factors.dtype == "int8":
+            value = hl.u8(value) ^ 0x80 if is_data and tensor.dtype == "int8" else value
+        else:
+            value = hl.cast(halide_type(factors.dtype), value)
+            value = centred(value, tensor, inputs) if is_data else value
+        views[tensor.name] = func(f"{tensor.name}_factor", view.args(), value)
+    return replace(inputs, views=views, factors=factors)
+
+
+def converted(element: hl.Expr, dtype: str) -> hl.Expr:
+    """Return an element in a type that holds it exactly."""
+    if _expression(element).type() == halide_type("bfloat16") and dtype == "float32":
+        return widened(element, "bfloat16")
+    return hl.cast(halide_type(dtype), element)
+
+
+def parameter(inputs: Inputs, tensor: Tensor, which: int, channel: hl.Expr = 0) -> hl.Expr:
+    """Return the scale (0) or the zero point (1) of a quantised tensor's channel."""
+    quantization = tensor.quantization
+    assert quantization
+    if quantization.fixed:
+        return hl.f32(quantization.fixed[0]) if which == 0 else hl.i32(quantization.fixed[1])
+    view = inputs[quantization.names[which]]
+    return _expression(view[(channel,) * view.dimensions()])
+
+
+def centred(value: hl.Expr, tensor: Tensor, inputs: Inputs, channel: hl.Expr = 0) -> hl.Expr:
+    """Take the tensor's zero point, if it has one, off a widened element."""
+    if not tensor.has_zero_point:
+        return value
+    zero = parameter(inputs, tensor, 1, channel)
+    return value - hl.cast(_expression(value).type(), zero)
+
+
+def zero_point(data: Tensor, inputs: Inputs) -> hl.Expr:
+    """Return the unsigned byte that stands for 0."""
+    given = hl.i32(parameter(inputs, data, 1)) if data.has_zero_point else hl.i32(0)
+    return given + 128 * (data.dtype == "int8")
+
+
+def product(a: hl.Expr, b: hl.Expr, inputs: Inputs, is_long: bool = False) -> hl.Expr:
+    """Multiply two factors, in the type of the sums. A long float32 sum outgrows its terms."""
+    if inputs.factors.dtype == "bfloat16":
+        a, b = (hl.reinterpret(hl.BFloat(16), bits) for bits in (a, b))
+    sums = halide_type(inputs.factors.sums)
+    exact = hl.cast(sums, a) * hl.cast(sums, b)
+    return hl.f64(exact) if is_long else exact
+
+
+def zero(problem: Problem, inputs: Inputs) -> hl.Expr:
+    return hl.cast(halide_type("float64" if problem.has_long_sums else inputs.factors.sums), 0)
+
+
+def total(accumulated: hl.Expr, inputs: Inputs) -> hl.Expr:
+    """Return a finished sum, which a long one leaves float64 for."""
+    return hl.cast(halide_type(inputs.factors.sums), accumulated)
+
+
+def dequantized(total: hl.Expr, problem: Problem, inputs: Inputs, channel: hl.Expr) -> hl.Expr:
+    """Return the number that a finished sum stands for. It is an integer if its factors are."""
+    data, weights = problem.factors
+    if not data.quantization:
+        return hl.i32(total) if data.dtype in (*BYTES, "int16") else _expression(total)
+    scale = parameter(inputs, data, 0) * parameter(inputs, weights, 0, channel)
+    return hl.strict_float(hl.f32(total) * scale)
+
+
+def real(element: hl.Expr, tensor: Tensor, inputs: Inputs) -> hl.Expr:
+    """Return the number that an element of a bias or of an operand stands for."""
+    if tensor.quantization:
+        whole = hl.f32(centred(hl.i32(element), tensor, inputs))
+        return hl.strict_float(whole * parameter(inputs, tensor, 0))
+    return widened(element, "bfloat16") if tensor.dtype == "bfloat16" else _expression(element)
+
+
+def added(value: hl.Expr, bias: hl.Expr, problem: Problem) -> hl.Expr:
+    """Add a bias. Integers wrap, and a quantised sum is rounded alike on every target."""
+    if not bias.type().is_float():
+        return hl.i32(hl.u32(value) + hl.u32(bias))
+    return hl.strict_float(value + bias) if problem.factors[0].quantization else value + bias
+
+
+def stored(value: hl.Expr, tensor: Tensor) -> hl.Expr:
+    """Return a result in its tensor's type. One that is quantised is so already."""
+    return rounded(value, "bfloat16") if tensor.dtype == "bfloat16" else value
+
+
+def quantized(
+    value: hl.Expr, scale: hl.Expr, zero: hl.Expr, dtype: str, is_rectified: bool = False
+) -> hl.Expr:
+    """Divide, round half to even, add the zero point and saturate. NaN gives the zero point.
+
+    The clamp also does the work of a ReLU, if the value `is_rectified`.
+    """
+    least, most = (hl.f32(limit - zero) for limit in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    steps = quotient(value, scale)
+    if is_rectified:
+        steps = hl.select(steps > 0, steps, 0.0)
+    else:
+        steps = hl.select(hl.is_nan(steps), 0.0, steps)
+        steps = hl.select(steps > least, steps, least)
+    nearest = hl.strict_float(hl.select(steps < most, steps, most) + hl.f32(_WHOLE))
+    return hl.cast(halide_type(dtype), bits_of(nearest) + hl.u32(zero))
 
 
 def widened(stored: hl.Expr, dtype: str) -> hl.Expr:
     """Return a stored number as float32. A bfloat16 is stored as its upper 16 bits."""
-    return hl.f32(stored) if dtype == "float32" else from_bits(hl.u32(stored) << 16)
+    return from_bits(hl.u32(stored) << 16) if dtype == "bfloat16" else hl.f32(stored)
 
 
 def narrowed(value: hl.Expr, dtype: str) -> hl.Expr:
     """Undo `widened`, for a value that needs no rounding."""
+    if dtype in BYTES:
+        return hl.saturating_cast(halide_type(dtype), value)
     return hl.f32(value) if dtype == "float32" else hl.u16(bits_of(value) >> 16)
 
 
@@ -26,9 +156,9 @@ def rounded(value: hl.Expr, dtype: str) -> hl.Expr:
     """Round to nearest, and to even in a tie."""
     if dtype == "float32":
         return hl.f32(value)
-    # Rounding up would carry out of a NaN with every bit set, so the two minima clear its low half.
-    bits = hl.u32(hl.min(hl.i32(hl.min(bits_of(value), ~hl.u32(0xFFFF))), 0x7FFF0000))
-    return rounded_sum(from_bits(bits), dtype)
+    # Rounding up would carry out of a NaN with every bit set.
+    quiet = hl.select(hl.is_nan(hl.f32(value)), hl.u32(0x7FC00000), bits_of(value))
+    return rounded_sum(from_bits(quiet), dtype)
 
 
 def rounded_sum(value: hl.Expr, dtype: str) -> hl.Expr:
@@ -44,11 +174,13 @@ def term(value: hl.Expr | float, problem: Problem) -> hl.Expr:
     return hl.f64(value) if problem.has_long_sums else hl.f32(value)
 
 
-def scaled(value: hl.Expr, factor: float, dtype: hl.Type) -> hl.Expr:
-    if dtype.is_float():
-        return hl.cast(dtype, value) * hl.cast(dtype, hl.f64(float(factor)))
+def scaled(value: hl.Expr, factor: float) -> hl.Expr:
+    if factor == 1:
+        return value
+    if value.type().is_float():
+        return value * hl.cast(value.type(), hl.f64(float(factor)))
     # Only unsigned arithmetic is defined to wrap.
-    return hl.u32(value) * hl.u32(hl.i32(int(factor)))
+    return hl.i32(hl.u32(value) * hl.u32(hl.i32(int(factor))))
 
 
 def quotient(dividend: hl.Expr, divisor: hl.Expr) -> hl.Expr:
@@ -58,7 +190,7 @@ def quotient(dividend: hl.Expr, divisor: hl.Expr) -> hl.Expr:
 
 def as_index(stored: hl.Expr) -> hl.Expr:
     """Return an index in 32 bits. One that is too large stays out of range."""
-    return hl.saturating_cast(hl.Int(32), stored + 0)  # Adding 0 makes a Func's element an Expr.
+    return hl.saturating_cast(hl.Int(32), _expression(stored))
 
 
 def bits_of(value: hl.Expr) -> hl.Expr:
@@ -67,3 +199,8 @@ def bits_of(value: hl.Expr) -> hl.Expr:
 
 def from_bits(bits: hl.Expr) -> hl.Expr:
     return hl.reinterpret(hl.Float(32), bits)
+
+
+def _expression(element: hl.Expr) -> hl.Expr:
+    """A Func's element is not yet an Expr, and has no type to ask for."""
+    return element if isinstance(element, hl.Expr) else hl.Expr(element)

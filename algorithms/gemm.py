@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, post
+from hlprims.algorithms import dtypes, post, zero_points
 from hlprims.algorithms.base import Size, Stages, ceil_div
 from hlprims.algorithms.panels import Paneled, batch_axes, half, line, step, strip  # noqa: F401
 from hlprims.problems.gemm import Gemm
@@ -25,22 +25,27 @@ class GemmStages(Stages):
     batch: tuple[hl.Var, ...]
     sizes: dict[str, Size]
     """By the names of the coordinates, and "step"."""
+    offsets: hl.Func | None = None
+    """The sum of each column of `b`, if a zero point stays in `a`. Indexed `[j, *batch]`."""
 
 
 def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
     sums, result = hl.funcs("sums result")
-    batch, dtype = batch_axes(problem), dtypes.halide_type(problem.y)
-    here, steps = (j, i, *batch), ceil_div(inputs.extent(problem.a, -1), problem.pack)
-    k = hl.RDom([(0, problem.pack), (0, steps)], "k")
+    batch, pack = batch_axes(problem), inputs.factors.pack
+    here, steps = (j, i, *batch), ceil_div(inputs.extent(problem.a, -1), pack)
+    k = hl.RDom([(0, pack), (0, steps)], "k")
 
-    sums[here] = hl.cast(dtype, 0)
-    sums[here] += hl.cast(dtype, inputs.a.read(i, k)) * hl.cast(dtype, inputs.b.read(j, k))
+    weight = dtypes.centred(inputs.b.read(j, k), problem.b, inputs, hl.min(j, inputs.b.lines - 1))
+    sums[here] = dtypes.total(0, inputs)
+    sums[here] += dtypes.product(inputs.a.read(i, k), weight, inputs)
 
-    value = dtypes.scaled(sums[here], problem.alpha, dtype)
+    offsets, total = zero_points.by_column(problem, inputs, sums[here], j)
+    value = dtypes.scaled(dtypes.dequantized(total, problem, inputs, j), problem.alpha)
     if problem.c and problem.beta:
-        value += dtypes.scaled(inputs["c"][*inputs.broadcast(problem.c, here)], problem.beta, dtype)
-    result[here] = post.apply(problem.post, hl.cast(dtype, value), here, inputs)
+        addend = dtypes.real(inputs["c"][*inputs.broadcast(problem.c, here)], problem.c, inputs)
+        value = dtypes.added(value, dtypes.scaled(addend, problem.beta), problem)
+    result[here] = post.apply(problem.post, value, here, inputs, problem.y)
 
     sizes = {v.name(): inputs.extent(problem.y, -1 - axis) for axis, v in enumerate(here)}
     panels = {"a": inputs.a.func, "b": inputs.b.func}
-    return GemmStages((result,), panels, sums, k, batch, sizes | {"step": steps})
+    return GemmStages((result,), panels, sums, k, batch, sizes | {"step": steps}, offsets)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size, func
+from hlprims.algorithms import dtypes
+from hlprims.algorithms.base import Inputs, Size, func, remainder
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import Tensor
+from hlprims.problems.types import Factors
 
 half, line, step, strip = hl.vars("half line step strip")
 """A place within a dot product's pack, a row or column in its panel, a step along K, the panel."""
@@ -24,11 +26,15 @@ class Panels:
     """The matrix's place in its own stack, which may broadcast."""
     limit: Size | None
     """If given, the lines from here on have no terms at all."""
+    lines: Size
+    is_packed: bool
+    lanes: int
 
     def read(self, number: hl.Var, terms: hl.RDom) -> hl.Expr:
         if self.limit is not None:
             terms.where(hl.likely(number < self.limit))
-        return self.func[terms.x, number % self.width, terms.y, number // self.width, *self.stack]
+        within = remainder(number, self.width, self.lanes)
+        return self.func[terms.x, within, terms.y, number // self.width, *self.stack]
 
 
 @dataclass(frozen=True)
@@ -38,19 +44,27 @@ class Paneled(Inputs):
 
 
 def paneled(
-    inputs: Inputs, problem: Gemm, widths: Sequence[int], ragged: str = "", packed: str = ""
+    inputs: Inputs,
+    problem: Gemm,
+    factors: Factors,
+    widths: Sequence[int],
+    ragged: str = "",
+    packed: str = "",
+    lanes: int = 1,
 ) -> Paneled:
     """Cut "a" and "b" into panels of these widths.
 
     The last panel of a `ragged` operand skips the lines that it lacks. A `packed` one is already
-    stored as whole panels, filled up with zeros.
+    stored as whole panels, filled up with zeros. Packs are read `lanes` at a time.
     """
-    batch, found = batch_axes(problem), []
+    inputs, batch, found = dtypes.as_factors(inputs, problem, factors), batch_axes(problem), []
     for matrix, axis, width in zip((problem.a, problem.b), (-2, -1), widths, strict=True):
-        element = _element(inputs, matrix, axis, width, problem.pack, batch, matrix.name == packed)
+        is_packed, lines = matrix.name == packed, inputs.extent(matrix, axis)
+        element = _element(inputs, matrix, axis, width, factors.pack, batch, is_packed)
         panels = func(f"{matrix.name}_strips", (half, line, step, strip, *batch), element)
         limit = inputs.extent(problem.y, axis) if matrix.name == ragged else None
-        found.append(Panels(panels, width, inputs.broadcast(matrix, batch), limit))
+        stack = inputs.broadcast(matrix, batch)
+        found.append(Panels(panels, width, stack, limit, lines, is_packed, lanes))
     return Paneled(**vars(inputs), a=found[0], b=found[1])
 
 

@@ -16,20 +16,13 @@ from hlprims.algorithms.base import Stages, c, func, n, sum_of, x, y, z
 from hlprims.algorithms.separable import HERE, Fold, Pooled, Reduction, Value, values
 from hlprims.algorithms.window import Tap
 from hlprims.problems.pool import AvgPool, MaxPool, Pool
-
-LOWEST_RANK = hl.i16(-(2**15))
-"""The rank of -inf."""
+from hlprims.problems.types import BYTES
 
 # A maximum needs no value for padding. A real tap is read in its place, and only ties with itself.
 MAXIMUM = Reduction(
     lambda axis: (hl.f32(-math.inf),),
     lambda element, axis, tap: element,
     lambda terms: (maxima.largest([value for (value,) in terms]),),
-)
-HIGHEST_RANK = Reduction(
-    lambda axis: (LOWEST_RANK,),
-    lambda element, axis, tap: element,
-    lambda terms: (functools.reduce(hl.max, [value for (value,) in terms]),),
 )
 
 
@@ -40,8 +33,11 @@ class PoolStages(Stages):
 
 
 def max_pool(pool: MaxPool, inputs: Pooled) -> PoolStages:
+    is_bytes = pool.dtype in BYTES
     if pool.by_rank:
-        source, reduction = maxima.rank(inputs["x"][HERE]), HIGHEST_RANK
+        # A byte is its own rank, and the lowest rank of a bfloat16 is that of -inf.
+        source = hl.Expr(inputs["x"][HERE]) if is_bytes else maxima.rank(inputs["x"][HERE])
+        reduction = _highest(lowest := source.type().min())
     else:
         source = dtypes.widened(inputs["x"][HERE], pool.dtype)
         reduction = _search(pool, inputs) if pool.indices else MAXIMUM
@@ -53,7 +49,8 @@ def max_pool(pool: MaxPool, inputs: Pooled) -> PoolStages:
         if pool.may_be_empty(slide.axis):
             is_empty |= slide.real_taps(output) == 0
     if pool.by_rank:
-        value = maxima.ranked(hl.select(is_empty, LOWEST_RANK, best))
+        value = hl.select(is_empty, lowest, best)
+        value = value if is_bytes else maxima.ranked(value)
     else:
         value = dtypes.narrowed(maxima.either(is_empty, -math.inf, best), pool.dtype)
     results = [func("result", HERE, value)]
@@ -86,9 +83,14 @@ def max_pool_backward(pool: MaxPool, inputs: Pooled) -> PoolStages:
 
 
 def avg_pool(pool: AvgPool, inputs: Pooled) -> PoolStages:
-    source = func("source", HERE, dtypes.widened(inputs["x"][HERE], pool.dtype))
-    folds = inputs.reduce(source, _sum(pool))
-    return _stored(pool, dtypes.quotient(folds[-1].func[HERE], _divisor(pool, inputs)), folds)
+    given = pool.inputs[0]
+    element = dtypes.centred(dtypes.widened(inputs["x"][HERE], pool.dtype), given, inputs)
+    folds = inputs.reduce(func("source", HERE, element), _sum(pool))
+    total, count = folds[-1].func[HERE], hl.f32(_divisor(pool, inputs))
+    if not given.quantization:
+        return _stored(pool, dtypes.quotient(total, count), folds)
+    value = dtypes.quantized(total, count, hl.i32(dtypes.parameter(inputs, given, 1)), pool.dtype)
+    return PoolStages((func("result", HERE, value),), folds)
 
 
 def avg_pool_backward(pool: AvgPool, inputs: Pooled) -> PoolStages:
@@ -96,6 +98,14 @@ def avg_pool_backward(pool: AvgPool, inputs: Pooled) -> PoolStages:
     source = func("source", HERE, dtypes.widened(inputs["dy"][HERE], pool.dtype) * weight)
     folds = inputs.reduce(source, _sum(pool))
     return _stored(pool, folds[-1].func[HERE], folds)
+
+
+def _highest(lowest: hl.Expr) -> Reduction:
+    return Reduction(
+        lambda axis: (lowest,),
+        lambda element, axis, tap: element,
+        lambda terms: (functools.reduce(hl.max, [value for (value,) in terms]),),
+    )
 
 
 def _sum(pool: Pool) -> Reduction:

@@ -5,33 +5,41 @@ from collections.abc import Callable, Sequence
 
 import halide as hl
 
+from hlprims.algorithms import dtypes
 from hlprims.algorithms import elementary as fn
 from hlprims.algorithms.base import Inputs, func
 from hlprims.problems.post import BINARY, PREVIOUS_OUT, Chain, PostOp
 from hlprims.problems.tensor import Tensor
 
 
-def apply(chain: Chain, value: hl.Expr, where: Sequence[hl.Var], inputs: Inputs) -> hl.Expr:
-    """Return the value at `where` after the whole chain."""
-    for op in chain:
+def apply(
+    chain: Chain, value: hl.Expr, where: Sequence[hl.Var], inputs: Inputs, result: Tensor
+) -> hl.Expr:
+    """Return the value at `where` after the whole chain, as the result stores it."""
+    steps = [op for op in chain if op.name != "quantize"]
+    is_rectified = bool(result.quantization) and steps[-1:] == [PostOp("relu", (0,))]
+    for op in steps[: len(steps) - is_rectified]:
         # A step uses its argument several times, so without a name a chain grows exponentially.
         value = hl.f32(func("post_op", where, value)[*where])
         if op.name == "custom":
             value = _custom(op, value)
         elif op.name == "sum":
-            value = hl.strict_float(
-                value + _scaled(inputs[PREVIOUS_OUT][tuple(where)], *op.numbers)
-            )
+            previous = dtypes.real(inputs[PREVIOUS_OUT][tuple(where)], result, inputs)
+            value = hl.strict_float(value + _scaled(previous, *op.numbers))
         elif op.operand or op.name in BINARY:
             other = _operand(op.operand, where, inputs) if op.operand else hl.f32(*op.numbers)
             value = hl.strict_float(_BINARY[op.name](hl.f32(value), other))
         else:
             value = hl.strict_float(_UNARY[op.name](hl.f32(value), *op.numbers))
-    return value
+    if not result.quantization:
+        return dtypes.stored(value, result)
+    scale, zero_point = (dtypes.parameter(inputs, result, which) for which in (0, 1))
+    value = hl.f32(func("post_op", where, value)[*where])
+    return dtypes.quantized(value, scale, zero_point, result.dtype, is_rectified)
 
 
 def _operand(tensor: Tensor, where: Sequence[hl.Var], inputs: Inputs) -> hl.Expr:
-    return hl.f32(inputs[tensor.name][*inputs.broadcast(tensor, where)])
+    return dtypes.real(inputs[tensor.name][*inputs.broadcast(tensor, where)], tensor, inputs)
 
 
 def _custom(op: PostOp, value: hl.Expr) -> hl.Expr:

@@ -21,6 +21,7 @@ from hlprims.algorithms.window import (
     slides,
 )
 from hlprims.problems.conv import ConvBackwardData
+from hlprims.problems.types import FACTORS
 
 o, tap, ky, kz = hl.vars("o tap ky kz")
 
@@ -46,7 +47,7 @@ def by_window(inputs: Inputs, problem: ConvBackwardData, zeros: str) -> ByWindow
     skips = "".join(name for name in "yz" if name not in zeros)
     window = Window((row, *others), zeros, skips, inputs.origin)
     return ByWindow(
-        **vars(inputs),
+        **vars(dtypes.as_factors(inputs, problem, FACTORS["float32"])),
         window=window,
         batch=inputs.size("mb", problem.batch),
         row=row,

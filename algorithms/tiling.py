@@ -1,5 +1,6 @@
 """Winograd's geometry: a feature map as tiles, and the small transforms that act on each."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -38,6 +39,8 @@ class Tiled(Windowed):
     """Whether the patches are read from a padded copy, in which the images lie below each other."""
     filter: "Transform | None"
     """The transform of the weights, unless they come transformed."""
+    matrices: Sequence[Transforms]
+    """Along x and along y."""
 
     @property
     def grid(self) -> list[Size]:
@@ -63,7 +66,7 @@ class Tiled(Windowed):
         pitch, last = self.grid[1] * height + halo, self.batch - 1
         within, *phase = phase_of(hl.min(c, count - 1), channels, axes)
         element = _element(self, name, within, (x, y % pitch), hl.min(y // pitch, last), phase)
-        copy = func("source", (c, x, y), hl.select(c < count, element, 0.0))
+        copy = func("source", (c, x, y), hl.select(c < count, element, 0))
         if not self.is_copied:
             within, *phase = phase_of(c, channels, axes)
             return copy, patch_of(self, name, within, (column, row, image), phase)
@@ -85,6 +88,11 @@ class Tiled(Windowed):
 class ChunkedTiles(Chunked):
     tile: tuple[int, int]
 
+    @property
+    def matrices(self) -> list[Transforms]:
+        axes = zip(self.tile, self.window.slides, strict=False)
+        return [transforms(outputs, taps(slide.axis)) for outputs, slide in axes]
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -97,11 +105,11 @@ class Transform:
     """Of the result, along `a` and `b`."""
 
 
-def matrices(inputs: Tiled | ChunkedTiles) -> list[Transforms]:
-    """Return the matrices along x and along y."""
-    is_scaled = not (isinstance(inputs, Tiled) and inputs.filter)
-    axes = zip(inputs.tile, inputs.window.slides, strict=False)
-    return [transforms(outputs, taps(slide.axis), is_scaled) for outputs, slide in axes]
+def divided(multiple: hl.Expr, divisor: int) -> hl.Expr:
+    """Divide a multiple of the divisor that has wrapped in 32 bits, where the quotient fits."""
+    twos = divisor & -divisor
+    inverse = hl.u32(pow(divisor // twos, -1, 2**32))
+    return hl.i32(multiple * inverse) >> twos.bit_length() - 1
 
 
 def phase_of(channel: hl.Expr, channels: int, axes: Sequence[Axis]) -> list[hl.Expr]:
@@ -166,13 +174,23 @@ def _times(matrix: Matrix, row: hl.Var, column: Callable[[int], hl.Expr]) -> hl.
     pairs = [range(k, min(k + 2, width)) for k in range(0, width, 2)]
     groups = parities if height >= width else pairs
 
+    is_whole = matrix.dtype.kind == "i"
+
+    def times(number: float, value: hl.Expr) -> hl.Expr:
+        if not is_whole:
+            return hl.f32(float(number)) * value
+        return value * int(number) if number > 0 else 0 - value * int(-number)
+
     def dot(numbers: Matrix) -> hl.Expr:
         parts = []
         for group in groups:
             if terms := [j for j in group if numbers[j]]:
                 lead = 1 if 1 in numbers[terms] else numbers[terms[-1]]
-                shared = sum_of([hl.f32(float(numbers[j] / lead)) * column(j) for j in terms])
-                parts.append(hl.f32(float(lead)) * shared)
+                if is_whole:
+                    lead = math.copysign(math.gcd(*numbers[terms]), numbers[terms[-1]])
+                parts.append(
+                    times(lead, sum_of(times(numbers[j] / lead, column(j)) for j in terms))
+                )
         return sum_of(parts)
 
     return hl.mux(row, list(map(dot, matrix))) if height > 1 else dot(matrix[0])

@@ -4,14 +4,18 @@ A tap that falls on padding can be skipped, or can read a zero. Both give the sa
 schedule chooses, through `windowed`, and the algorithm only reads.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import halide as hl
 
+from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Size, ceil_div, x, y, z
 from hlprims.problems.conv import ConvBackwardData, ConvGeometry
+from hlprims.problems.types import FACTORS, Factors
 from hlprims.problems.window import Axis, names
 
 phase = hl.Var("phase")
@@ -67,6 +71,32 @@ class Slide:
 
     def inside(self, position: hl.Expr) -> hl.Expr:
         return (position >= 0) & (position < self.size)
+
+    def is_real(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
+        conditions = [self.inside(self.position(output, tap)), *self.lands(output, tap)]
+        return functools.reduce(operator.and_, conditions)
+
+    def kind(self, output: hl.Expr) -> hl.Expr:
+        """Number the outputs so that most of those which have the same real taps share a number."""
+        (start, _, period, count), repeats = self._middle, self._repeats
+        skipped = hl.clamp((output - start) // period * period, 0, repeats)
+        return hl.clamp(output - skipped, 0, count - repeats - 1)
+
+    def example(self, kind: hl.Expr) -> hl.Expr:
+        """Return an output of that kind."""
+        start, _, period, _ = self._middle
+        return hl.select(kind < start + period, kind, kind + self._repeats)
+
+    @property
+    def _middle(self) -> tuple[Size, Size, int, Size]:
+        """Where no tap is padding: the start, the end, the period of the taps, and all outputs."""
+        end = (self.size + self.before - self.axis.extent) // self.axis.stride + 1
+        return ceil_div(self.before, self.axis.stride), end, 1, self.out
+
+    @property
+    def _repeats(self) -> hl.Expr:
+        start, end, period, count = self._middle
+        return hl.max((hl.min(hl.i32(end), count) - start) // period - 1, 0) * period
 
     def holds(self, output: hl.Expr, position: hl.Expr) -> hl.Expr:
         """Whether some tap of a window lies on a position."""
@@ -128,6 +158,11 @@ class Reversed(Slide):
     def lead(self) -> Size:
         return self.axis.extent - 1 - self.before
 
+    @property
+    def _middle(self) -> tuple[Size, Size, int, Size]:
+        end = (self.size - 1) * self.axis.stride - self.before + 1
+        return hl.max(hl.i32(self.lead), 0), end, self.axis.stride, self.out
+
     def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
         return self._distance(output, tap) // self.axis.stride
 
@@ -158,6 +193,12 @@ class Reversed(Slide):
 @dataclass(frozen=True)
 class ReversedByPhase(Reversed):
     """A row backward, in a form which shows that the elements of one phase read neighbours."""
+
+    @property
+    def _middle(self) -> tuple[Size, Size, int, Size]:
+        start, _, stride, count = super()._middle
+        end = self.size - ceil_div(self.before, stride)
+        return ceil_div(start, stride), end, 1, ceil_div(count, stride)
 
     def position(self, output: hl.Expr, tap: hl.Expr) -> hl.Expr:
         return output + super().position(output, tap)
@@ -291,14 +332,19 @@ class Windowed(Inputs):
 
 
 def windowed(
-    inputs: Inputs, conv: ConvGeometry, zeros: str = "", skips: str = "", overhang: str = ""
+    inputs: Inputs,
+    conv: ConvGeometry,
+    zeros: str = "",
+    skips: str = "",
+    overhang: str = "",
+    factors: Factors = FACTORS["float32"],
 ) -> Windowed:
-    """Give the inputs their window. Each argument names some of the axes "xyz".
+    """Give the inputs their window, and their factors a form. A string names some of "xyz".
 
     Padding is skipped, but reads as `zeros` along those axes, unless `skips` names them too. A tile
     may run past the end of an axis that has an `overhang`.
     """
-    forward = slides(conv.window, inputs)
+    forward, inputs = slides(conv.window, inputs), dtypes.as_factors(inputs, conv, factors)
     if isinstance(conv, ConvBackwardData):
         axes = list[Slide](map(Slide.backward, forward, (ReversedByPhase, Reversed, Reversed)))
     else:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size, Stages, c, ceil_div, g, n, x, y, z
+from hlprims.algorithms import dtypes
+from hlprims.algorithms.base import Inputs, Size, Stages, c, ceil_div, func, g, n, x, y, z
 from hlprims.algorithms.chunks import CHUNK
 from hlprims.algorithms.conv import finished
 from hlprims.algorithms.conv_weights import WeightsStages, bias_gradient, channel, i, kx, ky, kz, o
@@ -23,7 +24,7 @@ from hlprims.algorithms.tiling import (
     a,
     b,
     block,
-    matrices,
+    divided,
     patch_of,
     phase_of,
     strip,
@@ -31,7 +32,8 @@ from hlprims.algorithms.tiling import (
     transform,
 )
 from hlprims.problems.conv import ConvBackwardWeights, DataPass
-from hlprims.problems.winograd import FilterTransform, by_phase, taps, transforms
+from hlprims.problems.tensor import round_up
+from hlprims.problems.winograd import FilterTransform, by_phase, taps
 
 
 @dataclass(frozen=True)
@@ -73,28 +75,34 @@ class FilterStages(Stages):
 def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
     """The forward pass, or that to the data."""
     accumulator, product, sums, result = hl.funcs("accumulator product sums result")
-    along, (width, height), point = matrices(inputs), inputs.tile, (c, a, b, t, strip)
+    along, (width, height), point = inputs.matrices, inputs.tile, (c, a, b, t, strip)
 
     source, elements = inputs.patches(problem.inputs[0].name, problem.forward.in_channels)
     patch = transform("patch", [m.patch for m in along], (c, t, strip), elements)
 
-    count = by_phase(problem.forward).in_channels
+    count = round_up(by_phase(problem.forward).in_channels, inputs.factors.pack)
     channels, blocks, ic = _blocks(count, inputs.depth)
     _skip_missing_taps(blocks, problem.forward.in_channels, inputs)
-    accumulator[*point, block] = 0.0
-    accumulator[*point, block] += inputs.weights(ic) * patch.whole[ic, a, b, t, strip]
+    dtype = dtypes.halide_type(inputs.factors.sums)
+    weight, element = inputs.weights(ic), patch.whole[ic, a, b, t, strip]
+    accumulator[*point, block] = hl.cast(dtype, 0)
+    accumulator[*point, block] += hl.cast(dtype, weight) * hl.cast(dtype, element)
+    # From here on integers may wrap, which is defined only for unsigned ones.
+    wrapping = hl.f32 if dtype.is_float() else hl.u32
     if count > inputs.depth:
-        product[point] = 0.0
-        product[point] += accumulator[*point, blocks.x]
+        product[point] = wrapping(0)
+        product[point] += wrapping(accumulator[*point, blocks.x])
     else:
-        product[point] = accumulator[*point, 0]
+        product[point] = wrapping(accumulator[*point, 0])
 
     tile = transform(
         *("tile", [m.tile.T for m in along], (c, x, y)),
         lambda u, v: product[c, u, v, *inputs.number(x, y)],
     )
     row = n * inputs.grid[1] + y // height
-    sums[x, y, z, c, n] = tile.whole[c, x % width, y % height, x // width, row]
+    total = tile.whole[c, x % width, y % height, x // width, row]
+    divisor = along[0].divisor * along[1].divisor
+    sums[x, y, z, c, n] = total if dtype.is_float() else divided(total, divisor)
     result[x, y, z, c, n] = finished(problem, sums[x, y, z, c, n], inputs)
     return WinogradStages(
         (result,),
@@ -114,7 +122,9 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
 
 def filters(problem: FilterTransform, inputs: Inputs) -> FilterStages:
     axes, result = problem.axes[::-1], hl.Func("result")
-    (width, height), w = (axis.kernel for axis in axes), inputs["w"]
+    (width, height), given = (axis.kernel for axis in axes), inputs["w"]
+    dtype = problem.outputs[0].dtype
+    w = func("widened", given.args(), dtypes.converted(given[*given.args()], dtype))
 
     def tap(u: hl.Expr, v: hl.Expr) -> hl.Expr:
         if problem.backward:
@@ -122,17 +132,16 @@ def filters(problem: FilterTransform, inputs: Inputs) -> FilterStages:
         within, across, down = phase_of(i, problem.source.shape[1], axes)
         u, v = hl.i32(u * axes[0].stride + across), hl.i32(v * axes[1].stride + down)
         weight = w[hl.min(u, width - 1), hl.min(v, height - 1), 0, within, o]
-        return hl.select((u < width) & (v < height), weight, 0.0)
+        return hl.select((u < width) & (v < height), weight, 0)
 
-    along = map(transforms, problem.tile[::-1], map(taps, axes), [problem.is_scaled] * 2)
-    evaluated = transform("filter", [m.filter for m in along], (o, i), tap)
+    evaluated = transform("filter", [m.filter for m in problem.matrices], (o, i), tap)
     result[a, b, i, o] = evaluated.whole[o, a, b, i]
     return FilterStages((result,), evaluated)
 
 
 def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsStages:
     accumulator, dw = hl.funcs("accumulator dw")
-    along, (width, height), axes = matrices(inputs), inputs.tile, (i, o, kx, ky, kz, g)
+    along, (width, height), axes = inputs.matrices, inputs.tile, (i, o, kx, ky, kz, g)
 
     def gradient(u: hl.Expr, v: hl.Expr) -> hl.Expr:
         at, outputs = (x * width + u, y * height + v, 0), inputs.window.over_outputs()
@@ -151,7 +160,7 @@ def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsS
     back = transform(
         "filter", [m.filter.T for m in along], (i, o), lambda u, v: total.merged[i, o, u, v, 0, 0]
     )
-    dw[kx, ky, kz, i, o] = back.whole[i, kx, ky, o]
+    dw[kx, ky, kz, i, o] = dtypes.rounded(back.whole[i, kx, ky, o], conv.dtype)
     db, bias = bias_gradient(conv, inputs)
     return WinogradWeightsStages(
         (dw, db), patch.whole, dy.whole, accumulator, tiles, total, bias, patch, dy, back

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _LABEL = re.compile(r"(\.LBB\w+):")
-_MULTIPLY = re.compile(r"v?(fn?m(add|sub)\d+|mul)p[sd]|v?pmaddwd|vpdpwssd")
-_FMA = re.compile(r"vfn?m(add|sub)\d+[ps][sd]|vpdpwssd")
+_MULTIPLY = re.compile(r"v?(fn?m(add|sub)\d+|mul)p[sd]|v?pmaddwd|vpdp(wss|bus)d|vdpbf16ps")
+_FMA = re.compile(r"vfn?m(add|sub)\d+[ps][sd]|vpdp(wss|bus)d|vdpbf16ps")
 _VECTOR = re.compile(r"%([xyz])mm(\d+)")
 _BITS = {"x": 128, "y": 256, "z": 512}
 

@@ -1,5 +1,6 @@
 """The one generator: it joins any job's layouts, algorithm and loop nest."""
 
+import contextlib
 import math
 import os
 import re
@@ -65,25 +66,27 @@ def constrain(
         sizes = storage.dynamic_sizes(tensor, buffer, problem.dynamic) | sizes
     for tensor, buffer in zip(tensors, buffers, strict=True):
         storage.constrain(buffer, tensor, sizes)
-    return Inputs({}, sizes, {}, origin=buffers[-1].dim(0).min())
+    last = next(buffer for buffer in reversed(buffers) if buffer.dimensions())
+    return Inputs({}, sizes, {}, origin=last.dim(0).min())
 
 
 def connect(
     job: Job, sources: list[hl.ImageParam], funcs: list[hl.Func], sized: Inputs
 ) -> Pipeline:
     """Define `funcs` as the job's outputs. A source may be another job's output."""
+    sizes, lanes = sized.dynamic_sizes, job.target.lanes
     views = {
-        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job), sized.dynamic_sizes)
+        tensor.name: storage.view(tensor, source, _overread_axes(tensor, job), sizes, lanes)
         for tensor, source in zip(job.inputs, sources, strict=True)
     }
     definition = job.knobs.definition(job.problem)
     inputs = replace(sized, views=views, buffers=dict(zip(views, sources, strict=True)))
     if definition.read:
-        inputs = definition.read(inputs, job.knobs, job.problem)
+        inputs = definition.read(inputs, job.knobs, job.problem, job.target)
     stages = definition.algorithm(job.problem, inputs)
     _check_results(stages, job.problem)
     outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
-    return Pipeline(job, sources, stages, outputs, sized.dynamic_sizes)
+    return Pipeline(job, sources, stages, outputs, sizes)
 
 
 def schedule(pipeline: Pipeline) -> Pipeline:
@@ -112,13 +115,15 @@ def emit(job: Job, name: str, kind: str = "object") -> bytes:
     """Compile the job as the function `name`. `kind` is "object", "assembly" or "stmt"."""
     try:
         module = scheduled(job).module(name)
-        _check_allocations(_compiled(module, "stmt"), job)
-        code = _compiled(module, kind)
+        _check_allocations(_compiled(module, "stmt")["stmt"], job)
+        code = _compiled(module, kind, *["assembly"] * bool(job.target.foreign))
     except hl.HalideError as error:
         raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
+    if job.target.foreign:
+        _check_instructions(code["assembly"], job)
     if kind == "object":
-        linker.check_symbols(code)
-    return code
+        linker.check_symbols(code[kind])
+    return code[kind]
 
 
 def _check_results(stages: Stages, problem: Problem) -> None:
@@ -130,11 +135,13 @@ def _check_results(stages: Stages, problem: Problem) -> None:
         raise TypeError(f"the algorithm's results have {found} axes, but the outputs have {wanted}")
 
 
-def _compiled(module: hl.Module, kind: str) -> bytes:
+def _compiled(module: hl.Module, *kinds: str) -> dict[str, bytes]:
     # LLVM ends the process if a disk fills up under it, so it writes to memory.
-    with open(os.memfd_create(kind), "rb") as file:
-        module.compile({getattr(hl.OutputFileType, kind): f"/proc/self/fd/{file.fileno()}"})
-        return file.read()
+    with contextlib.ExitStack() as stack:
+        files = {kind: stack.enter_context(open(os.memfd_create(kind), "rb")) for kind in kinds}
+        paths = {kind: f"/proc/self/fd/{file.fileno()}" for kind, file in files.items()}
+        module.compile({getattr(hl.OutputFileType, kind): paths[kind] for kind in kinds})
+        return {kind: file.read() for kind, file in files.items()}
 
 
 def _check_allocations(statement: bytes, job: Job) -> None:
@@ -142,6 +149,11 @@ def _check_allocations(statement: bytes, job: Job) -> None:
     for bits, extents in re.findall(rb"allocate \S+\[[a-z]+(\d+)((?: \* \d+)+)\]", statement):
         if int(bits) // 8 * math.prod(map(int, extents.split(b"*")[1:])) > MAX_EXTENT:
             raise ValueError(f"{job} is too large: a stage needs over 2 GiB of scratch memory")
+
+
+def _check_instructions(assembly: bytes, job: Job) -> None:
+    if found := re.search(rf"^\t({job.target.foreign})\b", assembly.decode(), re.MULTILINE):
+        raise RuntimeError(f"{job} uses {found[1]}, which not every CPU of its target has")
 
 
 def _overread_axes(tensor: Tensor, job: Job) -> list[int]:

@@ -109,6 +109,8 @@ def _nearest_target(given: hl.Target) -> Target:
     features = set(str(given).split("-"))
     if any(re.match("avx512_(?!knl)|avx10", feature) for feature in features):
         features.add("avx512_skylake")
+    if features & {"avx512_zen5", "avx512_sapphirerapids"}:
+        features.add("avx512_zen4")
     if features & {"avx512", "avx512_knl", "avxvnni"}:
         features.add("avx2")
     # Halide's features imply earlier ones without naming them, so a target goes by its newest.

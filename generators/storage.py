@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import halide as hl
 
-from hlprims.algorithms.base import Size, ceil_div
+from hlprims.algorithms.base import Size, ceil_div, remainder
 from hlprims.algorithms.dtypes import halide_type
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.knobs import CACHE_LINE
@@ -43,17 +43,23 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
 
 
 def view(
-    tensor: Tensor, buffer: hl.ImageParam, clamped: Collection[int], sizes: Mapping[str, hl.Expr]
+    tensor: Tensor,
+    buffer: hl.ImageParam,
+    clamped: Collection[int],
+    sizes: Mapping[str, hl.Expr],
+    lanes: int,
 ) -> hl.Func:
     """Return the tensor in logical coordinates. `clamped` axes may be read past their end."""
     axes = [hl.Var(f"axis{i}") for i in range(len(tensor.shape))]
-    index = []
+    index, has_packs = [], tensor.packed and tensor.numpy_dtype.itemsize < 4
     for digit in reversed(tensor.digits):
         coordinate = axes[digit.axis] // digit.step
         if digit.axis in clamped and not digit.size:
             size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
             coordinate = hl.clamp(hl.likely(coordinate), 0, (size - 1) // digit.step)
-        index.append(coordinate % digit.size if digit.size else coordinate)
+        if digit.size:
+            coordinate = remainder(coordinate, digit.size, lanes if has_packs else 1)
+        index.append(coordinate)
     func = hl.Func(f"{tensor.name}_view")
     func[tuple(reversed(axes))] = buffer[tuple(index)]
     return func

@@ -21,6 +21,7 @@ from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
+from hlprims.schedules.quantize.knobs import QuantizeSchedule
 from hlprims.schedules.roi.knobs import RoiSchedule
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "PlanarSchedule",
     "PolyphaseSchedule",
     "PoolSchedule",
+    "QuantizeSchedule",
     "RoiSchedule",
     "ScatterSchedule",
     "SubpixelSchedule",

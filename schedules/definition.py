@@ -22,7 +22,7 @@ class Definition(Generic[P, K, In, S]):
 
     algorithm: Callable[[P, In], S]
     nest: Callable[[S, list[Output], K, P, Target], None]
-    read: Callable[[Inputs, K, P], In] | None = None
+    read: Callable[[Inputs, K, P, Target], In] | None = None
     """Settles how the algorithm reads its inputs, such as whether a window skips its padding."""
 
 

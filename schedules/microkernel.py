@@ -9,6 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from hlprims.problems import types
+from hlprims.problems.problem import Problem
+from hlprims.problems.types import FACTORS, Factors
 from hlprims.schedules.knobs import LINE, check_registers
 from hlprims.schedules.targets import Target
 
@@ -21,7 +24,7 @@ class Tile:
     broadcasts: int
     vectors: int
     pack: int = 1
-    """The products that one instruction adds into a lane: 1 for float32, and 2 for int16."""
+    """The products that one instruction adds into a lane: 1, 2 for 16 bits, or 4 for bytes."""
     is_long: bool = False
     """Whether the sums are float64, in two registers each."""
 
@@ -51,6 +54,26 @@ class Tile:
         check_registers(
             f"{self.broadcasts} {broadcasts} by {self.vectors} {vectors}", needed, target
         )
+
+
+def factors_of(problem: Problem, target: Target) -> Factors:
+    """Return the form in which the target multiplies the problem's numbers exactly and fastest."""
+    data, weights = problem.factors
+    if data.dtype in types.BYTES:
+        # Before VNNI the only dot product of bytes saturates, so they are widened.
+        return FACTORS[
+            "int8" if 4 in target.fused_packs and types.is_symmetric(weights) else "int16"
+        ]
+    if data.dtype == "bfloat16" and (data.dtype not in target.own_types or problem.has_long_sums):
+        return FACTORS["float32"]
+    return FACTORS[data.dtype]
+
+
+def is_factor(dtype: str, terms: int, factors: Factors) -> bool:
+    """Whether data can be multiplied where it lies: it has the right type, and whole packs."""
+    return (
+        dtype == {"int8": "uint8"}.get(factors.dtype, factors.dtype) and terms % factors.pack == 0
+    )
 
 
 def fitting(

@@ -4,14 +4,14 @@ import dataclasses
 import math
 import random
 
-from support import LAYOUTS
+from support import LAYOUTS, runnable
 
-from hlprims.engine.recipe import Recipe
+from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
-from hlprims.measure.trial import job_for
 from hlprims.problems import sizes
-from hlprims.runtime import cpu
+from hlprims.problems.winograd import unsupported_reason
 from hlprims.schedules import PolyphaseSchedule
+from hlprims.schedules.targets import TARGETS
 
 MAX_FLOPS = 2e8
 MAX_BYTES = 4 << 20
@@ -21,8 +21,13 @@ OPTIONS = {
     "layout": LAYOUTS,
     "to": LAYOUTS,
     "filters": ["plain", "channels_last"],
-    "post": [["relu"], ["add", "relu"], ["sum"], ["clip(-9,9)", "abs"], ["prelu"], ["round"]],
-    "dtype": ["float32", "float32", "bfloat16", "float64", "int16"],
+    "post": [
+        *(["relu"], ["add", "relu"], ["sum"], ["clip(-9,9)", "abs"], ["prelu"], ["round"]),
+        *(["relu", "quantize(0.5,3)"], ["add", "quantize(2,-7,int8)"], ["sum", "quantize(1,99)"]),
+    ],
+    "dtype": ["float32", "float32", "bfloat16", "float64", "int16", "uint8", "uint8", "int8"],
+    "scales": ["channel", "channel", "tensor", "asymmetric"],
+    "axis": ["0", "1", "-1"],
     "divisor": ["include_padding", "exclude_padding", "window"],
     "indices": ["window", "plane"],
     "method": ["max", "bilinear"],
@@ -95,7 +100,8 @@ def problem_and_algorithm(rng, name):
     """Options that the primitive refuses are left out."""
     primitive, (text, algorithm) = PRIMITIVES[name], text_and_algorithm(rng, name)
     options = {}
-    for key, option in primitive.options.items():
+    # Bytes take post-ops only once they have scales.
+    for key, option in sorted(primitive.options.items(), key=lambda item: item[0] == "post"):
         values = [False, True] if isinstance(option.default, bool) else OPTIONS.get(key)
         if values and rng.random() < (0.3 if key in ("to", "post") else 0.75):
             wider = options | {key: rng.choice(values)}
@@ -134,14 +140,13 @@ def draw(name, seed):
     rng = random.Random(f"{name} {seed}")
     while True:
         problem, algorithm = problem_and_algorithm(rng, name)
-        is_pointwise = all(axis.kernel == 1 for axis in getattr(problem, "window", ()))
-        if is_small(problem) and not (algorithm == "winograd" and is_pointwise):
+        is_refused = algorithm == "winograd" and unsupported_reason(problem.canonical())
+        if is_small(problem) and not is_refused:
             break
     if name == "conv" and not PolyphaseSchedule.unsupported_reason(problem.canonical()):
         algorithm = rng.choice([algorithm, "polyphase", "polyphase"])
-    isas = cpu.usable_isas()
-    recipe = Recipe(name, problem, algorithm, rng.choice([*isas, *isas[1:], isas[-1]]))
-    job = job_for(recipe)
+    recipe, target = Recipe(name, problem, algorithm), rng.choice([*TARGETS, "avx2", "avx512_bf16"])
+    job = runnable(recipe.job(PRIMITIVES[name].weights, host_target(target)))
     if rng.random() < 0.2:
         job = dataclasses.replace(job, knobs=other_knobs(rng, job), origin="at random")
     return recipe, job

@@ -29,12 +29,18 @@ def job_of(name, text, isa=BEST, schedule=None, algorithm="auto", dynamic=False,
     return problem, primitive.job(problem, TARGETS[isa], algorithm, schedule, primitive.weights)
 
 
-def trial_of(name, text, isa=BEST, **options):
+def runnable(job):
     """A target that this CPU lacks keeps its lanes and loop nest, on the instructions at hand."""
+    if job.target.name in cpu.usable_isas():
+        return job
+    # With VNNI, Halide would take the instruction for bfloat16 too.
+    features = TARGETS["avx512" if "avx512" in BEST else BEST].features
+    return replace(job, target=replace(job.target, features=features))
+
+
+def trial_of(name, text, isa=BEST, **options):
     problem, job = job_of(name, text, isa, **options)
-    if isa not in cpu.usable_isas():
-        job = replace(job, target=replace(job.target, features=TARGETS[BEST].features))
-    return Trial(Recipe(name, problem), job)
+    return Trial(Recipe(name, problem), runnable(job))
 
 
 def check(name, text, isa=BEST, **options):

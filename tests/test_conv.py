@@ -159,7 +159,7 @@ X, W = integers(1, 4, 6, 6), integers(8, 4, 3, 3)
     ("arguments", "options", "error", "message"),
     [
         ((X.astype(np.float64), W), {}, TypeError, r"x is float64.*astype\(np.float32\)"),
-        ((X, W.astype(np.int32)), {}, TypeError, "w is int32"),
+        ((X, W.astype(np.int32)), {}, TypeError, "w must be float32, but it is int32"),
         ((None, W), {}, TypeError, "x must be an array"),
         ((X[0, 0], W), {}, ValueError, "x must have shape"),
         ((X, W[0]), {}, ValueError, "w must have shape"),

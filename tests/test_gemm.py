@@ -248,7 +248,7 @@ SHORTS = A.astype(np.int16), B.astype(np.int16)
         ((A[0, 0], B), {}, ValueError, "a must have 1 to 8 axes"),
         ((integers(2, 2, 3), integers(3, 3, 4)), {}, ValueError, "do not broadcast"),
         ((A.astype(np.int64), B), {}, TypeError, "a is int64"),
-        ((A, B.astype(np.float64)), {}, TypeError, "b is float64"),
+        ((A, B.astype(np.float64)), {}, TypeError, "b must be float32, but it is float64"),
         ((A, B), {"beta": 1}, ValueError, "needs a c"),
         ((A, B, A), {"beta": 1}, ValueError, "c has shape .* does not broadcast"),
         ((A, B), {"alpha": 1e39}, ValueError, "alpha must be finite in float32"),

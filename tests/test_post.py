@@ -56,7 +56,9 @@ def test_values_and_limits(index, text):
     y = plan(row(*values)).ravel()
     assert_array_equal(y[:3], [*LIMITS[text], NAN])
     with np.errstate(over="ignore"):
-        expected = reference.apply(trial.problem.post, FINITE.astype(float), {}).astype(np.float32)
+        expected = reference.apply(
+            trial.problem.post, FINITE.astype(float), {}, trial.problem.outputs[0]
+        ).astype(np.float32)
     small = 1e-6 if text.startswith(("gelu", "hard")) else 1e-37
     assert_allclose(y[3:], expected, rtol=1e-5, atol=small)
 
@@ -70,7 +72,13 @@ def test_transcendentals_are_vectorised(isa):
 
 
 def test_every_public_function_names_its_post_op():
-    numbers = {"clip": (0, 1), "linear": (2, 1), "pow": (2,), "prelu": (np.ones(1, "f"),)}
+    numbers = {
+        "clip": (0, 1),
+        "linear": (2, 1),
+        "pow": (2,),
+        "quantize": (2,),
+        "prelu": (np.ones(1, "f"),),
+    }
     numbers |= dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum"), (2,))
     for name in set(hp.post.__all__) - {"custom"}:
         assert getattr(hp.post, name)(*numbers.get(name, ())).op.name == name

@@ -15,7 +15,6 @@ import hlprims as hp
 from hlprims.engine import arrays
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
-from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
@@ -45,16 +44,14 @@ class Fenced:
 
 
 def passed(trial):
-    return [
-        t for t in trial.problem.inputs if t.name not in (*trial.primitive.weights, PREVIOUS_OUT)
-    ]
+    return trial.plan._last.inputs
 
 
 def check_on(trial, inputs, outputs):
     for array, tensor in zip(inputs, passed(trial), strict=True):
         arrays.assign(array, trial.arrays[tensor.name])
     trial.outputs = outputs
-    trial.run = lambda: trial.plan(*inputs, out=tuple(outputs) if len(outputs) > 1 else outputs[0])
+    trial.run = lambda: trial.plan._run(inputs, tuple(outputs) if len(outputs) > 1 else outputs[0])
     trial.check()
 
 
@@ -68,13 +65,13 @@ def bits_on(trial, threads):
     """Run on numbers whose sums round, so that any change in their order shows."""
     rng = np.random.default_rng(1)
     for array, tensor in zip(trial.inputs, passed(trial), strict=True):
-        if tensor.numpy_dtype.kind not in "iu" and not tensor.casts:
+        if tensor.numpy_dtype.kind not in "iu" and not (tensor.casts or "scale" in tensor.name):
             arrays.assign(array, rng.standard_normal(tensor.shape))
     outputs = [arrays.allocator(tensor)() for tensor in trial.problem.outputs]
     for output in outputs:
         arrays.storage_of(output).fill(0)
     hp.set_num_threads(threads)
-    trial.plan(*trial.inputs, out=tuple(outputs) if len(outputs) > 1 else outputs[0])
+    trial.plan._run(trial.inputs, tuple(outputs) if len(outputs) > 1 else outputs[0])
     return b"".join(arrays.storage_of(output).tobytes() for output in outputs)
 
 

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from hlprims.problems import types
 from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardData, ConvGeometry, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
+from hlprims.problems.types import FACTORS, Factors
 from hlprims.problems.window import Window
 from hlprims.schedules.knobs import (
     LINE,
@@ -108,7 +110,8 @@ class DepthwiseSchedule(Knobs):
         return (Digit(0, step=block * members), *taps, Digit(0, step=members, size=block))
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
-        packed = {"w": packing(problem.filters("w"), self.weight_layout(problem, target), target)}
+        layout, dtype = self.weight_layout(problem, target), factors_of(problem).dtype
+        packed = {"w": packing(problem.filters("w"), layout, target, dtype)}
         # A bias must reach to the end of the last block, to be loaded in whole vectors.
         stored = self.tile(problem, target).stored
         for bias in (t for t in problem.inputs if t.name == "bias" and t.shape != (stored,)):
@@ -194,6 +197,13 @@ class DepthwiseSchedule(Knobs):
         rows = even_part(height.out, rows)
         span = even_part(groups, ceil_div(TASK_STEPS, steps * rows))
         return replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
+
+
+def factors_of(problem: DataPass) -> Factors:
+    """Neighbouring channels share no sum, so there is no dot product, and an FMA is the fastest
+    multiplication. It is exact on bytes while their sum fits the 24 bits of float32."""
+    is_long = problem.terms * types.largest_product(problem.factors[1]) > 2**24
+    return FACTORS["int32" if problem.dtype in types.BYTES and is_long else "float32"]
 
 
 def usable_registers(conv: ConvGeometry, target: Target) -> int:

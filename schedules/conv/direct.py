@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from hlprims.problems import types
 from hlprims.problems import window as windows
 from hlprims.problems.conv import Conv, ConvBackwardData, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
+from hlprims.problems.types import Factors
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
     MAX_UNROLL,
@@ -35,7 +37,10 @@ MAX_PACKED_SUMS = 15
 
 @dataclass(frozen=True)
 class ConvSchedule(Knobs):
-    """A register tile, and the task that loops over such tiles."""
+    """A register tile, and the task that loops over such tiles.
+
+    For narrow types, the knobs that count input channels count a dot product's packs of them.
+    """
 
     pixels: int
     """Outputs along ow in a tile."""
@@ -62,9 +67,8 @@ class ConvSchedule(Knobs):
     pack: int = 1
     """Input channels that lie side by side in a vector, which then has fewer output channels."""
 
-    @property
-    def tile(self) -> Tile:
-        return Tile(self.pixels, self.vectors)
+    def tile(self, factors: Factors) -> Tile:
+        return Tile(self.pixels, self.vectors, factors.pack)
 
     def channels(self, target: Target) -> int:
         return self.vectors * self.passes * self.lanes(target)
@@ -87,17 +91,21 @@ class ConvSchedule(Knobs):
         unit = conv.group_outputs if conv.groups > 1 else self.channels(target)
         return math.lcm(unit, _out_block(conv))
 
-    def weight_layout(self, conv: Conv, target: Target) -> tuple[Digit, ...]:
+    def weight_layout(self, problem: DataPass, target: Target) -> tuple[Digit, ...]:
         """Lay (G, O, I, kd, kh, kw) out in the order in which the loops read it."""
-        tile, depth = self.channels(target), min(self.depth, conv.group_inputs)
+        conv, factors = problem.forward, microkernel.factors_of(problem, target)
+        tile, pack, packs = self.channels(target), self.pack * factors.pack, _steps(conv, factors)
+        has_totals = types.has_offsets(problem.factors[0], factors)
+        depth = factors.pack * (self.depth if self.depth < packs else packs + has_totals)
         step = tile if conv.groups > 1 else self.channel_step(conv, target)
         tiles = round_up(conv.group_outputs, step) // tile
         outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
-        steps = (Digit(3), Digit(4), Digit(5), Digit(2, self.pack, depth // self.pack))
-        return (*outer, *steps, Digit(1, size=tile), *[Digit(2, size=self.pack)] * (self.pack > 1))
+        steps = (Digit(3), Digit(4), Digit(5), Digit(2, pack, depth // pack))
+        return (*outer, *steps, Digit(1, size=tile), *[Digit(2, size=pack)] * (pack > 1))
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
-        return packed_filters(problem, self.weight_layout(problem.forward, target), target)
+        factors = microkernel.factors_of(problem, target)
+        return packed_filters(problem, self.weight_layout(problem, target), target, factors)
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -106,7 +114,10 @@ class ConvSchedule(Knobs):
         return direct.DEFINITION
 
     def check(self, problem: DataPass, target: Target) -> None:
-        self.tile.check(target, "pixels")
+        factors = microkernel.factors_of(problem, target)
+        self.tile(factors).check(target, "pixels")
+        if self.pack > 1 and factors.pack > 1:
+            raise ValueError(f"pack must be 1 for {factors.dtype}, whose dot product is a pack")
         check_at_most("passes", self.passes, 2)
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         inputs = problem.forward.group_inputs
@@ -123,42 +134,42 @@ class ConvSchedule(Knobs):
 
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:
-        conv = problem.forward
-        tiles = microkernel.fitting(target.conv.tiles, target, is_long=problem.has_long_sums)
+        conv, factors = problem.forward, microkernel.factors_of(problem, target)
+        tiles = microkernel.fitting(target.conv.tiles, target, factors.pack, problem.has_long_sums)
         candidates = [
-            cls(tile.broadcasts, tile.vectors, pack=pack)._with_reduction(
-                conv, _may_skip(problem), target
-            )
-            for pack in (_packs(conv, target) if problem.phases == 1 else [1])
+            cls(tile.broadcasts, tile.vectors, pack=pack)._with_reduction(problem, factors, target)
+            for pack in (_packs(conv, target) if problem.phases == factors.pack == 1 else [1])
             for tile in tiles
             if pack == 1 or tile.broadcasts * tile.vectors <= MAX_PACKED_SUMS
             if tile.broadcasts <= _width(conv)
             if tile.vectors
             <= ceil_div(max(conv.group_outputs, _out_block(conv)) * pack, target.lanes)
         ]
-        best = min(candidates, key=lambda knobs: knobs._cost(conv, target))
-        return best._with_tasks(conv, problem.phases, target)
+        best = min(candidates, key=lambda knobs: knobs._cost(conv, factors, target))
+        return best._with_tasks(conv, problem.phases, factors, target)
 
     @classmethod
     def source(cls, problem: DataPass, target: Target) -> Self:
-        conv = problem.forward
+        conv, factors = problem.forward, microkernel.factors_of(problem, target)
         block, count = target.source_block, ceil_div(conv.group_outputs, target.source_block)
         blocks, pixels = max((b, p) for p, b in target.conv.source if count % b == 0)
         tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
-        tile = tile._with_reduction(conv, _may_skip(problem), target)
-        tile = tile._with_tasks(conv, problem.phases, target)
-        return replace(tile, depth=min(block, conv.group_inputs))
+        tile = tile._with_reduction(problem, factors, target)
+        tile = tile._with_tasks(conv, problem.phases, factors, target)
+        return replace(tile, depth=min(block // factors.pack, _steps(conv, factors)))
 
-    def _with_reduction(self, conv: Conv, may_skip: bool, target: Target) -> Self:
-        row, inputs = conv.window[-1], conv.group_inputs
-        block = CHANNEL_BLOCKS.get(conv.layout)
+    def _with_reduction(self, problem: DataPass, factors: Factors, target: Target) -> Self:
+        conv, may_skip = problem.forward, _may_skip(problem)
+        row, inputs = conv.window[-1], _steps(conv, factors)
+        block = CHANNEL_BLOCKS.get(conv.layout, 0) // factors.pack
         # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
         shallow = inputs < 8
         skip = may_skip and row.padded and not shallow and self._can_skip(conv)
         copy = ((row.padded or "ow" in conv.dynamic) and not skip) or bool(
             block and conv.groups > 1 and inputs % block
         )
-        copy = copy or (conv.layout == "plain" and not shallow)
+        copy = copy or (conv.layout == "plain" and not (shallow and factors.pack == 1))
+        copy = copy or not microkernel.is_factor(conv.dtype, conv.group_inputs, factors)
         depth = min(block, inputs) if block and not copy else inputs
         if shallow or (depth == block and not skip):
             unroll = depth  # A loop over one block would be mostly overhead.
@@ -167,7 +178,8 @@ class ConvSchedule(Knobs):
         else:
             unroll = largest_divisor(depth, target.conv.unroll)
         # Halide may turn the packs of unrolled steps into gathers.
-        unroll = self.tile.unroll(1 if conv.has_long_sums or self.pack > 1 else unroll, target)
+        unroll = 1 if conv.has_long_sums or self.pack > 1 else unroll
+        unroll = self.tile(factors).unroll(unroll, target)
         return replace(self, depth=depth, unroll=unroll, copy_input=copy, skip_columns=skip)
 
     def _can_skip(self, conv: Conv) -> bool:
@@ -180,9 +192,10 @@ class ConvSchedule(Knobs):
             and (row.out <= 3 * self.pixels or row.reach(last) - row.before <= row.size)
         )
 
-    def _cost(self, conv: Conv, target: Target) -> float:
+    def _cost(self, conv: Conv, factors: Factors, target: Target) -> float:
         """Estimate the time for a row of output, for each tap and input channel."""
-        weight_bytes = 4 * self.channels(target) * conv.group_inputs * windows.taps(conv.window)
+        steps = _steps(conv, factors) * windows.taps(conv.window)
+        weight_bytes = 4 * self.channels(target) * steps
         fetch = target.l2_fetch if weight_bytes < target.l2_bytes else target.l3_fetch
         fetch *= weight_bytes > target.l1_bytes // 4
 
@@ -190,7 +203,7 @@ class ConvSchedule(Knobs):
             return cost.step(Tile(pixels, self.vectors), target, fetch)
 
         row = conv.window[-1]
-        time = cost.sweep(self.tile, row.out, target, fetch)
+        time = cost.sweep(self.tile(factors), row.out, target, fetch)
         if "ow" in conv.dynamic:
             # The last tile may have any length, and its guards make it cost as much as a whole one.
             time = (row.out / self.pixels + 1) * step(self.pixels)
@@ -201,19 +214,19 @@ class ConvSchedule(Knobs):
         buffered = not self.stores_tiles(conv, target)
         # Adding up a pack's lanes is a shuffle and an addition for each halving, and half a store.
         ends = 1 + 4 * buffered + 4 * math.log2(self.pack)
-        overhead = ends * self.pack / (conv.group_inputs * windows.taps(conv.window))
+        overhead = ends * self.pack / steps
         time *= 1 + overhead + 0.02 * self.copy_input
         return time / self.pack * ceil_div(conv.group_outputs, self.channels(target))
 
-    def _with_tasks(self, conv: Conv, phases: int, target: Target) -> Self:
+    def _with_tasks(self, conv: Conv, phases: int, factors: Factors, target: Target) -> Self:
         """Size a task's band of pixels so that what it reuses stays in cache."""
         depth, height, row = conv.window
         step = self.channel_step(conv, target)
         steps = ceil_div(conv.out_channels, step)
         tile_rows, tile_columns = _height(conv), ceil_div(_width(conv), self.pixels)
-        filter_bytes = 4 * conv.group_inputs * windows.taps(conv.window)
+        filter_bytes = 4 * _steps(conv, factors) * windows.taps(conv.window)
         fresh = [min(axis.stride, axis.kernel) for axis in (height, row)]
-        pixel_bytes = 4 * conv.group_inputs * depth.kernel * math.prod(fresh)
+        pixel_bytes = 4 * _steps(conv, factors) * depth.kernel * math.prod(fresh)
         if phases > 1 or not self.stores_tiles(conv, target):
             pixel_bytes += 4 * step * phases
 
@@ -247,14 +260,23 @@ class ConvSchedule(Knobs):
         return replace(self, rows=rows, columns=columns, span=span)
 
 
-def packed_filters(problem: DataPass, layout: tuple[Digit, ...], target: Target) -> Packings:
+def packed_filters(
+    problem: DataPass, layout: tuple[Digit, ...], target: Target, factors: Factors
+) -> Packings:
     """Copy the weights into a layout of (G, O, I, *kernel), which is that of a forward pass."""
     filters = problem.filters("w")
     shape = (problem.groups, problem.group_outputs, *filters.shape[1:])
-    grouped = Tensor("w", shape, (Digit(0), *(Digit(digit.axis + 1) for digit in filters.digits)))
+    digits = (Digit(0), *(Digit(digit.axis + 1) for digit in filters.digits))
     if isinstance(problem, ConvBackwardData):
         layout = tuple(replace(d, axis={1: 2, 2: 1}.get(d.axis, d.axis)) for d in layout)
-    return {"w": packing(grouped, layout, target)}
+    totals = 2 - problem.output_axis if types.has_offsets(problem.factors[0], factors) else None
+    grouped = Tensor("w", shape, digits, filters.dtype)
+    return {"w": packing(grouped, layout, target, factors.dtype, totals)}
+
+
+def _steps(conv: Conv, factors: Factors) -> int:
+    """Count the packs of a group's input channels. Each is as wide as one float32."""
+    return ceil_div(conv.group_inputs, factors.pack)
 
 
 def _packs(conv: Conv, target: Target) -> list[int]:

@@ -9,6 +9,7 @@ from hlprims.problems import window as windows
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import Digit, ceil_div, round_up
+from hlprims.problems.types import FACTORS, FLOATS
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.conv.direct import packed_filters
 from hlprims.schedules.knobs import (
@@ -63,7 +64,7 @@ class PlanarSchedule(Knobs):
         )
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
-        return packed_filters(problem, self.weight_layout(), target)
+        return packed_filters(problem, self.weight_layout(), target, FACTORS["float32"])
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -79,8 +80,8 @@ class PlanarSchedule(Knobs):
 
     @classmethod
     def unsupported_reason(cls, problem: DataPass) -> str | None:
-        if problem.layout != "plain" or problem.out_layout:
-            return "with a PlanarSchedule needs plain data"
+        if problem.layout != "plain" or problem.out_layout or problem.dtype not in FLOATS:
+            return "with a PlanarSchedule needs plain data, in float32 or bfloat16"
         if problem.groups > 1 and problem.forward.group_outputs > MAX_GROUP:
             return f"with a PlanarSchedule needs one group, or groups of up to {MAX_GROUP} outputs"
         if problem.phases > 1 and max(problem.phases, problem.window[-1].kernel) > MAX_UNROLL:
@@ -100,6 +101,8 @@ class PlanarSchedule(Knobs):
         is_gathered = row.stride > 1 and row.kernel > 1 and not is_short
         if not is_thin and (is_gathered or not is_light(problem.post)):
             return False
+        if microkernel.factors_of(problem, target).pack > 1:
+            return is_thin  # This nest has no dot products, which would be twice as fast.
         idle = round_up(row.out, cls.default(conv, target).vectors * target.lanes) / row.out - 1
         # Moving a number takes about as long as three multiply-adds of a whole vector.
         moves = 3 * target.lanes * (1 / conv.group_inputs + 1 / conv.group_outputs)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems.conv import ConvBackwardData
 from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.problems.types import FLOATS
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, even_part
 from hlprims.schedules.microkernel import Tile
@@ -46,6 +47,8 @@ class SubpixelSchedule(Knobs):
 
     @classmethod
     def unsupported_reason(cls, problem: ConvBackwardData) -> str | None:
+        if problem.dtype not in FLOATS:
+            return "with a SubpixelSchedule needs float32 or bfloat16"
         if any(axis.extent > axis.kernel for axis in problem.window):
             return "with a SubpixelSchedule needs a dilation of 1"
         if problem.window[-1].same and "iw" in problem.dynamic:

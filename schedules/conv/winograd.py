@@ -19,6 +19,7 @@ from hlprims.problems.winograd import (
     MAX_PATCH,
     FilterTransform,
     by_phase,
+    factors_for,
     phases,
     taps,
     unsupported_reason,
@@ -108,9 +109,8 @@ class WinogradSchedule(Knobs):
             CHANNEL_BLOCKS.get(layout, conv.out_channels) % target.lanes == 0 and layout != "plain"
         )
 
-    @property
-    def tile(self) -> Tile:
-        return Tile(self.tiles, self.vectors)
+    def tile(self, conv: ConvGeometry) -> Tile:
+        return Tile(self.tiles, self.vectors, _pack(conv))
 
     def filter_transform(self, problem: DataPass, layout: Layout = "plain") -> FilterTransform:
         filters = replace(problem.filters("w"), labels=("oc", "ic"))
@@ -138,7 +138,14 @@ class WinogradSchedule(Knobs):
                 Digit(outputs, size=tile),
             )
             return {"w": packing(problem.filters("w"), layout, target)}
-        layout = (Digit(0, tile, tiles), *map(Digit, (2, 3, 1)), Digit(0, size=tile))
+        pack = _pack(conv)
+        steps = (Digit(2), Digit(3), Digit(1, step=pack))
+        layout = (
+            Digit(0, tile, tiles),
+            *steps,
+            Digit(0, size=tile),
+            *[Digit(1, size=pack)] * (pack > 1),
+        )
         return {"w": (self.filter_transform(problem, layout), FilterSchedule())}
 
     @classmethod
@@ -154,7 +161,8 @@ class WinogradSchedule(Knobs):
     @classmethod
     def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
         conv, knobs = problem.forward, cls.default(problem, target)
-        ours, direct = knobs.time(conv, target), direct_cost(conv, target)
+        pack = microkernel.factors_of(problem, target).pack
+        ours, direct = knobs.time(conv, target), direct_cost(conv, target, pack)
         if "w" not in constants:
             raw = PACK * _pairs(conv) * windows.taps(conv.window)
             ours += raw if knobs.transform_weights else PACK * _pairs(conv) * knobs._products(conv)
@@ -163,7 +171,13 @@ class WinogradSchedule(Knobs):
 
     def check(self, problem: DataPass, target: Target) -> None:
         check_tile(self.height, self.width, by_phase(problem.forward))
-        self.tile.check(target, "tiles")
+        self.tile(problem).check(target, "tiles")
+        if not self.filter_transform(problem).matrices:
+            raise ValueError(f"tiles of {self.height}x{self.width} could overflow on 8-bit data")
+        if _pack(problem) > 1 and (self.transform_weights or self.depth % 2):
+            raise ValueError("8-bit data needs an even depth, and transform_weights=False")
+        if problem.forward.in_channels % _pack(problem) and not self.copy_input:
+            raise ValueError("8-bit data with an odd number of channels needs copy_input")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_BAND)
         if self.images > 1 and "ih" in problem.dynamic:
@@ -175,16 +189,18 @@ class WinogradSchedule(Knobs):
     @functools.lru_cache(maxsize=64)
     def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
-        tiles = [t for t in microkernel.fitting(target.winograd.tiles, target) if t.broadcasts > 1]
-        candidates = []
+        fitting = microkernel.fitting(target.winograd.tiles, target, _pack(conv))
+        tiles, candidates = [tile for tile in fitting if tile.broadcasts > 1], []
         for height, width in accurate_tiles(by_phase(conv)):
+            if not cls(height, width, 1, 1).filter_transform(problem).matrices:
+                continue
             for band in cls(height, width, 1, 1)._bands(conv, target):
                 # Try the register tile that divides the band best, and the best that holds it all.
                 count = min(band.columns * band.rows * band.images, band._count(conv))
                 usable = [t for t in tiles if t.can_prefetch(target) or not band.prefetch]
                 for some in filter(None, (usable, [t for t in usable if t.broadcasts == count])):
                     tile = min(some, key=lambda tile: _sweep(tile, count, conv, target))
-                    unroll = tile.unroll(math.gcd(target.winograd.unroll, conv.in_channels), target)
+                    unroll = tile.unroll(math.gcd(target.winograd.unroll, _steps(conv)), target)
                     candidates.append(
                         replace(band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=unroll)
                     )
@@ -194,12 +210,14 @@ class WinogradSchedule(Knobs):
         """Yield a few shapes of band: small if the weights stay in L2, and else large."""
         conv = by_phase(strided)
         down, across = grid_of(self.height, self.width, conv)
-        is_near = 4 * self._products(strided) * _pairs(strided) <= target.l2_bytes * 3 // 4
+        pack = _pack(conv)
+        is_near = 4 * self._products(strided) * _pairs(strided) <= target.l2_bytes * pack * 3 // 4
         most = BAND_TILES // 2 if is_near else BAND_TILES
         # The longest patches magnify the rounding of the sums most, so they keep theirs short.
-        depth = 64 if ACCURATE_PATCH in _patch(self.height, self.width, conv) else 128
+        depth = 64 if ACCURATE_PATCH in _patch(self.height, self.width, conv) else 128 * pack
         # Few channels would make short vectors, and plain data gathered ones.
         copy = conv.layout == "plain" or strided.in_channels < target.lanes
+        copy = copy or strided.in_channels % pack > 0
         for size in (most, most * 3 // 4, most * 5 // 4):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
@@ -215,10 +233,11 @@ class WinogradSchedule(Knobs):
             )
             yield replace(band, depth=_even_depth(depth, strided))
             if not is_near:
-                for short in (_even_depth(k * SHALLOW, strided) for k in (1, 2)):
+                for short in (_even_depth(k * pack * SHALLOW, strided) for k in (1, 2)):
                     # Where the last block is shorter, Halide wraps each prefetch in a loop.
                     if conv.in_channels % short == 0:
                         yield replace(band, depth=short, prefetch=True)
+            if not is_near and pack == 1:
                 yield replace(band, depth=_even_depth(SHALLOW, strided), transform_weights=True)
 
     def _count(self, conv: Conv) -> int:
@@ -231,10 +250,10 @@ class WinogradSchedule(Knobs):
             return math.prod(phases(axis) * (side + taps(axis) - 1) for side, axis in axes)
         return math.prod(phases(axis) * (side - 1) + axis.kernel for side, axis in axes)
 
-    def _burst(self, tiles: int, target: Target) -> float:
+    def _burst(self, tiles: int, conv: Conv, target: Target) -> float:
         """Return the steps whose weights are fetched together, in a band of so many tiles."""
         if self.prefetch:
-            return self.depth
+            return self.depth / _pack(conv)
         # The hardware keeps up with weights that are read once, two cache lines or more in a step.
         is_steady = tiles <= self.tiles and self.channels(target) >= 2 * LINE
         return SHALLOW if is_steady and not self.transform_weights else math.inf
@@ -244,20 +263,22 @@ class WinogradSchedule(Knobs):
         (down, across), folded = grid_of(self.height, self.width, conv), by_phase(conv)
         points, products = points_of(self.height, self.width, folded), self._products(conv)
         # Adding a block's sums to the rest costs about three steps.
-        steps = products * conv.in_channels * (1 + 3 / min(self.depth, folded.in_channels))
-        vectors = [ceil_div(k, target.lanes) for k in (folded.in_channels, conv.out_channels)]
+        steps = (
+            products * _steps(conv) * (1 + 3 * _pack(conv) / min(self.depth, folded.in_channels))
+        )
+        vectors = [ceil_div(k, target.lanes) for k in (_steps(folded), conv.out_channels)]
         moves = TRANSFORM * points * sum(vectors)
         moves += TRANSPOSE * self.height * self.width * sum(vectors) * (conv.layout == "plain")
-        weights = conv.in_channels * vectors[1]
+        weights = _steps(conv) * vectors[1]
         stored = weights * (windows.taps(conv.window) if self.transform_weights else products)
         is_near = 4 * target.lanes * stored <= target.l2_bytes * 3 // 4
 
         def band(tiles: int, fetch: float) -> float:
-            arithmetic = steps * _sweep(self.tile, tiles, conv, target)
+            arithmetic = steps * _sweep(self.tile(conv), tiles, conv, target)
             if self.transform_weights:
                 arithmetic += target.winograd.filter_cost * points * folded.in_channels * vectors[1]
             arithmetic *= 1 + PREFETCH * self.prefetch
-            burst = self._burst(tiles, target)
+            burst = self._burst(tiles, conv, target)
             return cost.streamed(arithmetic, fetch * stored, burst) + tiles * moves
 
         cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
@@ -295,13 +316,13 @@ class FilterSchedule(Knobs):
         return cls()
 
 
-def direct_cost(conv: ConvGeometry, target: Target) -> float:
+def direct_cost(conv: ConvGeometry, target: Target, pack: int = 1) -> float:
     """Direct convolution runs at about the peak, and leaves out the taps on padding."""
     real = math.prod(
         axis.out * axis.kernel - sum(math.comb(pad + 1, 2) for pad in _pads(axis)) / axis.stride
         for axis in conv.window
     )
-    weights = conv.in_channels * ceil_div(conv.out_channels, target.lanes)
+    weights = ceil_div(conv.in_channels, pack) * ceil_div(conv.out_channels, target.lanes)
     fetch = target.memory_fetch * weights * windows.taps(conv.window)
     return cost.streamed(cost.best(target) * conv.batch * real * weights, fetch)
 
@@ -349,6 +370,15 @@ def _patch(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
 
 def points_of(height: int, width: int, conv: ConvGeometry) -> int:
     return math.prod(_patch(height, width, conv))
+
+
+def _pack(conv: ConvGeometry) -> int:
+    return factors_for(conv.dtype).pack
+
+
+def _steps(conv: Conv) -> int:
+    """Count the packs of input channels. Each is as wide as one float32."""
+    return ceil_div(conv.in_channels, _pack(conv))
 
 
 def _pairs(conv: ConvGeometry) -> int:

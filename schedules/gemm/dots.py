@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import microkernel
-from hlprims.schedules.gemm.tiles import MAX_BLOCK, Side, full_lanes, sides_of
+from hlprims.schedules.gemm.tiles import MAX_BLOCK, Side, full_lanes, pack_of, sides_of
 from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, check_at_most, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
@@ -46,7 +46,7 @@ class DotSchedule(Knobs):
         """Whether adding up each result's lanes costs less than what a tile would lose."""
         (long, short), lanes = long_and_short(problem), full_lanes(problem, target)
         columns = sides_of(problem)[1]
-        if long.dense or problem.k < 2 * lanes * problem.pack:
+        if long.dense or problem.k < 2 * lanes * pack_of(problem, target):
             return False
         if columns == short or problem.constant_b:
             # A tile would leave lanes empty.
@@ -55,14 +55,14 @@ class DotSchedule(Knobs):
         return short.size <= min(problem.k // 8, 2 * lanes) or short.size == 1
 
     def check(self, problem: Gemm, target: Target) -> None:
-        Tile(self.long, self.short, problem.pack).check(target, "lines", "dot products")
+        Tile(self.long, self.short, pack_of(problem, target)).check(target, "lines", "dot products")
         check_at_most("tiles", self.tiles, MAX_BLOCK)
 
     @classmethod
     def default(cls, problem: Gemm, target: Target) -> Self:
         long, short = long_and_short(problem)
         across = even_part(short.size, max(vectors for _, vectors in target.gemm.dots))
-        tiles = microkernel.fitting(target.gemm.dots, target, problem.pack)
+        tiles = microkernel.fitting(target.gemm.dots, target, pack_of(problem, target))
         along = max(tile.broadcasts for tile in tiles if tile.vectors >= across)
         along = even_part(long.size, along) if long.static else along
         steps = along * short.size * ceil_div(problem.k or 1, full_lanes(problem, target))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from hlprims.problems import types
 from hlprims.problems.checks import one_of
 from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.problem import LONG_SUM
@@ -32,8 +33,6 @@ MAX_PANELS_K = 64
 MAX_BLOCK = 1 << 20
 MAX_PANELS = 1 << 10
 """Larger blocks and panel counts act like these, so that their products stay in 32 bits."""
-MAX_PACK_VECTORS = 3
-"""Halide gathers the packs of any further vector in a row, one number at a time."""
 SHORT_SUM = 256
 """The terms that float32 adds up to within a few parts in a million, whatever they are."""
 SOURCE_BLOCK = 32
@@ -86,7 +85,15 @@ def sides_of(problem: Gemm) -> tuple[Side, Side]:
 
 
 def full_lanes(problem: Gemm, target: Target) -> int:
-    return target.lanes * 4 // problem.y.numpy_dtype.itemsize
+    return target.lanes * 4 // sum_bytes(problem)
+
+
+def sum_bytes(problem: Gemm) -> int:
+    return 8 if problem.a.dtype == "float64" else 4
+
+
+def pack_of(problem: Gemm, target: Target) -> int:
+    return microkernel.factors_of(problem, target).pack
 
 
 @dataclass(frozen=True)
@@ -146,7 +153,7 @@ class GemmSchedule(Knobs):
 
     def k_block(self, problem: Gemm) -> int:
         """K is cut only between the blocks of its storage, and between packs."""
-        unit = math.lcm(problem.block_k or 1, problem.pack)
+        unit = math.lcm(problem.block_k or 1, ceil_div(4, problem.a.numpy_dtype.itemsize))
         return round_up(min(self.block_k, MAX_BLOCK), unit)
 
     def depth(self, problem: Gemm) -> int:
@@ -161,10 +168,10 @@ class GemmSchedule(Knobs):
     def packs_b(self, problem: Gemm) -> bool:
         return problem.constant_b and problem.b.nbytes > 0
 
-    def b_layout(self, problem: Gemm) -> tuple[Digit, ...]:
+    def b_layout(self, problem: Gemm, target: Target) -> tuple[Digit, ...]:
         """Lay a constant b out in the order in which the tiles read it."""
         *stack, k, n = range(len(problem.b.shape))
-        width, pack = self.widths(problem)[1], problem.pack
+        width, pack = self.widths(problem)[1], pack_of(problem, target)
         panels = (Digit(n, step=width), Digit(k, step=pack), Digit(n, size=width))
         return (*map(Digit, stack), *panels, *[Digit(k, size=pack)] * (pack > 1))
 
@@ -174,11 +181,16 @@ class GemmSchedule(Knobs):
         return (self.rows, self.columns) if is_by_rows else (self.columns, self.rows)
 
     def tile(self, problem: Gemm, target: Target) -> Tile:
-        return Tile(self.rows, self.columns // self.lanes(problem, target), problem.pack)
+        return Tile(
+            self.rows, self.columns // self.lanes(problem, target), pack_of(problem, target)
+        )
 
     def packings(self, problem: Gemm, target: Target) -> Packings:
-        packs = self.packs_b(problem)
-        return {"b": packing(problem.b, self.b_layout(problem), target)} if packs else {}
+        if not self.packs_b(problem):
+            return {}
+        factors, layout = microkernel.factors_of(problem, target), self.b_layout(problem, target)
+        totals = len(problem.b.shape) - 2 if types.has_offsets(problem.a, factors) else None
+        return {"b": packing(problem.b, layout, target, factors.dtype, totals)}
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -210,19 +222,20 @@ class GemmSchedule(Knobs):
         rows, columns = (size if problem.block_k else min(size, SOURCE_BLOCK) for size in stored)
         tile = cls._best_tile(problem, target, rows, columns)
         return replace(tile, block_k=problem.block_k or SOURCE_BLOCK)._with_sides(
-            problem, block=(rows, columns), copied=tile._must_copy(problem)
+            problem, block=(rows, columns), copied=tile._must_copy(problem, target)
         )
 
     @classmethod
     def _best_tile(cls, problem: Gemm, target: Target, height: int, width: int) -> Self:
         """Return the tile that covers this many rows and columns in the least time."""
         full, branches = full_lanes(problem, target), 1 if sides_of(problem)[0].static else 1.25
+        pack = pack_of(problem, target)
         candidates = [
             cls(tile.broadcasts, tile.vectors * lanes)
             for lanes in (full, full // 2, full // 4)
-            if lanes * problem.y.numpy_dtype.itemsize >= 16
-            for tile in microkernel.fitting(target.gemm.tiles, target, problem.pack)
-            if tile.broadcasts <= height and (problem.pack == 1 or tile.vectors <= MAX_PACK_VECTORS)
+            if lanes * sum_bytes(problem) >= 16
+            for tile in microkernel.fitting(target.gemm.tiles, target, pack)
+            if tile.broadcasts <= height
         ]
 
         def time(knobs: Self) -> float:
@@ -248,18 +261,24 @@ class GemmSchedule(Knobs):
         knobs = (zip(names[kind], pair[::step], strict=True) for kind, pair in pairs.items())
         return replace(self, **{name: value for pair in knobs for name, value in pair})
 
-    def _must_copy(self, problem: Gemm) -> tuple[bool, bool]:
+    def _must_copy(self, problem: Gemm, target: Target) -> tuple[bool, bool]:
         """Whether the rows, and the columns, lie so that a tile would have to gather them."""
         rows, columns = sides_of(problem)
-        if problem.pack > 1:
-            odd = "k" in problem.dynamic or (problem.block_k or problem.k) % 2 == 1
-            return rows.dense or odd, True
-        return False, not columns.dense and columns.size > 1
+        factors = microkernel.factors_of(problem, target)
+        terms = 1 if "k" in problem.dynamic else problem.block_k or problem.k
+        is_ready = microkernel.is_factor(problem.a.dtype, terms, factors)
+        if factors.pack > 1:
+            return rows.dense or not is_ready, True
+        return not is_ready, (not columns.dense and columns.size > 1) or not is_ready
 
     def _streams(self, problem: Gemm, target: Target) -> bool:
         """Whether so few rows share a wide operand that a copy of it would not pay."""
         rows, columns = self.sides(problem)
-        if problem.constant_b or self._must_copy(problem)[1] or columns.size <= 2 * self.columns:
+        if (
+            problem.constant_b
+            or self._must_copy(problem, target)[1]
+            or columns.size <= 2 * self.columns
+        ):
             return False
         size = problem.a.numpy_dtype.itemsize
         # Read in place, a tile takes a short run from each of many rows. Longer runs cost less.
@@ -287,8 +306,9 @@ class GemmSchedule(Knobs):
     def _cached(self, problem: Gemm, target: Target) -> Self:
         """Keep a block of the vector operand in L2, and pass the other's rows by it."""
         rows, columns = self.sides(problem)
-        k, room = max(problem.k, 1), target.l2_bytes // 2 // problem.a.numpy_dtype.itemsize
-        copy_rows, copy_columns = self._must_copy(problem)
+        k, room = max(problem.k, 1), target.l2_bytes // 2 // sum_bytes(problem)
+        room *= pack_of(problem, target)
+        copy_rows, copy_columns = self._must_copy(problem, target)
         copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // 8
         # An operand that is narrow or small is as good in place, unless a row ends within a vector.
         near = columns.size <= self.columns or columns.size * k <= room // 2
@@ -322,7 +342,7 @@ class GemmSchedule(Knobs):
         rows, columns = self.sides(problem)
         size, k = problem.a.numpy_dtype.itemsize, max(problem.k, 1)
         knobs = replace(self, block_k=block_k, k_blocks=ceil_div(k, block_k))._with_sides(
-            problem, block=(rows.size, columns.size), copied=self._must_copy(problem)
+            problem, block=(rows.size, columns.size), copied=self._must_copy(problem, target)
         )
         if (rows.size + columns.size) * k * size <= target.l2_bytes // 4:
             return knobs

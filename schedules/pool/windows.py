@@ -51,7 +51,8 @@ class PoolSchedule(Knobs):
     `vectors` channels."""
 
     def lanes(self, pool: Pool, target: Target) -> int:
-        lanes = target.lanes * (2 if isinstance(pool, MaxPool) and pool.by_rank else 1)
+        is_narrow = isinstance(pool, MaxPool) and pool.by_rank
+        lanes = target.lanes * (4 // pool.inputs[0].numpy_dtype.itemsize if is_narrow else 1)
         if self.along_rows:
             return lanes
         return min(lanes, CHANNEL_BLOCKS.get(pool.layout, pool.channels))

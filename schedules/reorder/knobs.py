@@ -40,9 +40,16 @@ class CopySchedule(Knobs):
 
 
 def packing(
-    source: Tensor, layout: Layout, target: Target, dynamic: tuple[str, ...] = ()
+    source: Tensor,
+    layout: Layout,
+    target: Target,
+    dtype: str | None = None,
+    totals: int | None = None,
+    dynamic: tuple[str, ...] = (),
 ) -> tuple[Copy, CopySchedule]:
     """Return the kernel that copies an input into a layout of another kernel's own."""
     labels = tuple(source.label(axis) or f"axis{axis}" for axis in range(len(source.shape)))
-    problem = Copy(replace(source, labels=labels), layout, dynamic=dynamic)
+    problem = Copy(
+        replace(source, labels=labels, quantization=None), layout, dtype, totals, dynamic=dynamic
+    )
     return problem, CopySchedule.default(problem, target)

@@ -2,8 +2,7 @@
 
 import halide as hl
 
-from hlprims.algorithms.base import Stages
-from hlprims.algorithms.reorder import copy
+from hlprims.algorithms.reorder import CopyStages, copy
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import Tensor, ceil_div
 from hlprims.schedules.definition import Definition
@@ -16,7 +15,7 @@ TASK_ELEMENTS = 8192
 
 
 def nest(
-    stages: Stages, outputs: list[Output], knobs: CopySchedule, problem: Copy, target: Target
+    stages: CopyStages, outputs: list[Output], knobs: CopySchedule, problem: Copy, target: Target
 ) -> None:
     """Write a cache line in the result's order, and follow the source for a run between lines."""
     (out,) = outputs
@@ -54,6 +53,8 @@ def nest(
         if elements < TASK_ELEMENTS and loops[index][1] > 1 and index < len(loops) - 1:
             take(index, ceil_div(TASK_ELEMENTS, elements))
     parallelize(func, inner, [var for var, _ in loops])
+    if stages.totals:
+        stages.totals.compute_root()
 
 
 def _innermost_axis(tensor: Tensor) -> int:

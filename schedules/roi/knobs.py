@@ -48,7 +48,7 @@ class RoiSchedule(Knobs):
         tile = self.channels(problem, target) * self.span
         layout = (Digit(0), Digit(1, step=tile), Digit(2), Digit(3), Digit(1, size=tile))
         dynamic = tuple(label for label in problem.dynamic if label != "boxes")
-        return {"x": packing(problem.src("x"), layout, target, dynamic)}
+        return {"x": packing(problem.src("x"), layout, target, dynamic=dynamic)}
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":

@@ -4,8 +4,10 @@ The loop nests are shared. A rule picks among the numbers here by the problem's 
 nothing else of a target. `source` is always the blocking of the kernel that we re-express.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
+
+from hlprims.problems.problem import Problem
 
 Tiles: TypeAlias = tuple[tuple[int, int], ...]
 """The largest tiles of the micro-kernel, as broadcasts by vectors. A rule may take fewer
@@ -124,6 +126,20 @@ class Target:
     gemm: Gemm = field(repr=False)
     pool: Pool = field(repr=False)
     roi: Roi = field(repr=False)
+
+    base: "Target | None" = field(default=None, repr=False)
+    own_types: tuple[str, ...] = ()
+    """A target that only adds instructions for these types leaves all others to its `base`."""
+    foreign: str = field(default="", repr=False)
+    """A pattern of the instructions that `features` allow, but that the target's CPUs may lack."""
+
+    def serving(self, problem: Problem) -> "Target":
+        """Return the target whose kernel this one runs for the problem."""
+        is_own = any(tensor.dtype in self.own_types for tensor in problem.factors)
+        if is_own or not self.base:
+            return self
+        machine = {name: getattr(self, name) for name in ("l1_bytes", "l2_bytes", "memory_fetch")}
+        return replace(self.base, **machine).serving(problem)
 
     @property
     def fma(self) -> bool:

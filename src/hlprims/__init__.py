@@ -3,13 +3,14 @@
 from hlprims import post, schedules
 from hlprims.bundles.building import build
 from hlprims.bundles.loading import load
-from hlprims.engine.arrays import Blocked, constant
+from hlprims.engine.arrays import Blocked, Quantized, constant
 from hlprims.engine.plans import Plan
 from hlprims.engine.requests import plan, plan_all
 from hlprims.ops.conv.functions import conv, conv_transpose
 from hlprims.ops.conv.gradients import conv_backward_data, conv_backward_weights
 from hlprims.ops.gemm.functions import blocked_gemm, from_blocks, gemm, to_blocks
 from hlprims.ops.pool.functions import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+from hlprims.ops.quantize.functions import quantize
 from hlprims.ops.reorder.functions import reorder
 from hlprims.ops.roi.functions import roi_pool, roi_pool_backward
 from hlprims.runtime.threads import get_num_threads, set_num_threads
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Blocked",
     "Plan",
+    "Quantized",
     "avg_pool",
     "avg_pool_backward",
     "blocked_gemm",
@@ -37,6 +39,7 @@ __all__ = [
     "plan",
     "plan_all",
     "post",
+    "quantize",
     "reorder",
     "roi_pool",
     "roi_pool_backward",

@@ -8,15 +8,18 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as _np
+
 from hlprims.engine.chains import Step as _Step
 from hlprims.generators.importing import import_halide as _import_halide
 from hlprims.problems.post import PostOp as _PostOp
+from hlprims.problems.post import quantize as _quantize
 from hlprims.problems.post import with_numbers as _with_numbers
 
 __all__ = [
     *("abs", "add", "clip", "custom", "div", "elu", "exp", "gelu", "hardsigmoid", "hardswish"),
-    *("linear", "log", "maximum", "minimum", "mish", "mul", "pow", "prelu", "relu", "round"),
-    *("sigmoid", "softplus", "sqrt", "square", "sub", "sum", "swish", "tanh"),
+    *("linear", "log", "maximum", "minimum", "mish", "mul", "pow", "prelu", "quantize", "relu"),
+    *("round", "sigmoid", "softplus", "sqrt", "square", "sub", "sum", "swish", "tanh"),
 ]
 
 
@@ -167,6 +170,14 @@ def prelu(slopes: Any) -> _Step:
     if isinstance(slopes, numbers.Real):
         return relu(float(slopes))
     return _Step(_PostOp("prelu"), slopes)
+
+
+def quantize(scale: float, zero_point: int = 0, dtype: Any = _np.uint8) -> _Step:
+    """v / scale, rounded half to even, plus the zero point, saturated. It must end the chain.
+
+    The result is an `hp.Quantized`, of uint8 or int8. NaN gives the zero point.
+    """
+    return _Step(_quantize(scale, zero_point, dtype))
 
 
 def custom(fn: Callable[[Any], Any]) -> _Step:

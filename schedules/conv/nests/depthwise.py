@@ -20,7 +20,7 @@ from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
-from hlprims.schedules.conv.depthwise import ChannelTile, DepthwiseSchedule, operands
+from hlprims.schedules.conv.depthwise import ChannelTile, DepthwiseSchedule, factors_of, operands
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output
 from hlprims.schedules.targets import Target
@@ -28,10 +28,10 @@ from hlprims.schedules.targets import Target
 x_tile, pixel, lane, vector, each_pass = hl.vars("x_tile pixel lane vector pass")
 
 
-def read(inputs: Inputs, knobs: DepthwiseSchedule, problem: DataPass) -> Windowed:
+def read(inputs: Inputs, knobs: DepthwiseSchedule, problem: DataPass, target: Target) -> Windowed:
     # Where a row ends only at run time, a test at each tap would cost more than a zero does.
     zeros = "xy" if knobs.copy_input else "x" if "ow" in problem.dynamic else ""
-    return windowed(inputs, problem, zeros, overhang=zeros)
+    return windowed(inputs, problem, zeros, overhang=zeros, factors=factors_of(problem))
 
 
 def nest(

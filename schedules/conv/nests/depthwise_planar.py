@@ -18,7 +18,7 @@ from hlprims.algorithms.window import Windowed, phase, windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.schedules import loops
-from hlprims.schedules.conv.depthwise import operands
+from hlprims.schedules.conv.depthwise import factors_of, operands
 from hlprims.schedules.conv.depthwise_planar import MAX_UNROLLED_COPY, DepthwisePlanarSchedule
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.loops import GUARD, Output
@@ -27,8 +27,10 @@ from hlprims.schedules.targets import Target
 x_tile, y_tile, row, lane, vector = hl.vars("x_tile y_tile row lane vector")
 
 
-def read(inputs: Inputs, knobs: DepthwisePlanarSchedule, problem: DataPass) -> Windowed:
-    return windowed(inputs, problem, zeros="xy", overhang="xy")
+def read(
+    inputs: Inputs, knobs: DepthwisePlanarSchedule, problem: DataPass, target: Target
+) -> Windowed:
+    return windowed(inputs, problem, zeros="xy", overhang="xy", factors=factors_of(problem))
 
 
 def nest(

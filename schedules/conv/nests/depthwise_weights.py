@@ -40,13 +40,15 @@ lane, vector, c_tile, c_span, kx_tile, ky_tile = hl.vars(
 )
 
 
-def read(inputs: Inputs, knobs: DepthwiseWeightsSchedule, conv: ConvBackwardWeights) -> Chunked:
+def read(
+    inputs: Inputs, knobs: DepthwiseWeightsSchedule, conv: ConvBackwardWeights, target: Target
+) -> Chunked:
     zeros = "xy" * knobs.copy_input
     return chunked(windowed(inputs, conv, zeros, overhang=zeros), knobs.box(), knobs.splits(conv))
 
 
 def read_planar(
-    inputs: Inputs, knobs: DepthwisePlanarWeightsSchedule, conv: ConvBackwardWeights
+    inputs: Inputs, knobs: DepthwisePlanarWeightsSchedule, conv: ConvBackwardWeights, target: Target
 ) -> Chunked:
     padded = windowed(inputs, conv, zeros="xy", overhang="xy")
     return chunked(padded, knobs.box(), knobs.splits(conv), knobs.overhangs(conv))

@@ -20,7 +20,8 @@ from hlprims.algorithms.conv import DirectStages, direct
 from hlprims.algorithms.window import Windowed, phase, windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.post import is_light
-from hlprims.problems.tensor import ceil_div
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
+from hlprims.problems.types import Factors
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.direct import ConvSchedule
 from hlprims.schedules.definition import Definition
@@ -33,11 +34,11 @@ MAX_UNROLLED_PHASES = 4
 """A phase that is a constant has known taps, and a tile of known size."""
 
 
-def read(inputs: Inputs, knobs: ConvSchedule, problem: DataPass) -> Windowed:
-    zeros = "" if knobs.skip_columns else "x"
+def read(inputs: Inputs, knobs: ConvSchedule, problem: DataPass, target: Target) -> Windowed:
+    zeros, factors = "" if knobs.skip_columns else "x", microkernel.factors_of(problem, target)
     if _transposes(knobs, problem.forward):
-        return windowed(inputs, problem, "x", skips="" if zeros else "x", overhang="x")
-    return windowed(inputs, problem, zeros, overhang="x" if "ow" in problem.dynamic else "")
+        return windowed(inputs, problem, "x", "" if zeros else "x", "x", factors)
+    return windowed(inputs, problem, zeros, "", "x" if "ow" in problem.dynamic else "", factors)
 
 
 def nest(
@@ -79,25 +80,32 @@ def nest(
 
     # Give the ends of a row their own code: a smaller tile, and no taps on padding.
     loops.separate_ends(host, x_tile, None if x_bands else tiles)
-    _accumulate(stages, host, knobs, conv, target)
+    factors = microkernel.factors_of(problem, target)
+    _accumulate(stages, host, knobs, conv, factors, target)
     if knobs.copy_input:
-        _copy_input(stages.source, knobs, conv, target).compute_at(out.func, loops.task)
+        _copy_input(stages.source, knobs, conv, factors, target).compute_at(out.func, loops.task)
+    if stages.offsets:
+        stages.offsets.compute_root().reorder_storage(c, phase, x, y, z, g)
+        for stage in (stages.offsets, stages.offsets.update()):
+            stage.reorder(c, x).vectorize(c, target.lanes, GUARD)
 
 
 def _accumulate(
-    stages: DirectStages, host: hl.Func, knobs: ConvSchedule, conv: Conv, target: Target
+    stages: DirectStages,
+    host: hl.Func,
+    knobs: ConvSchedule,
+    conv: Conv,
+    factors: Factors,
+    target: Target,
 ) -> None:
-    (ic, kx, ky, kz), block = loops.axes_of(stages.taps), hl.RVar("block")
-    accumulator, depth = (
-        stages.accumulator.compute_at(host, x_tile),
-        min(knobs.depth, conv.group_inputs),
-    )
-    update = accumulator.update().split(ic, block, ic, depth, GUARD)
-    pack = hl.RVar("pack")
-    update.split(ic, ic, pack, knobs.pack)
+    (ic, kx, ky, kz), block, pack = loops.axes_of(stages.taps), hl.RVar("block"), hl.RVar("pack")
+    accumulator = stages.accumulator.compute_at(host, x_tile)
+    depth = min(knobs.depth, ceil_div(conv.group_inputs, factors.pack))
+    update = accumulator.update().split(ic, ic, pack, knobs.pack * factors.pack)
+    update.split(ic, block, ic, depth // knobs.pack, GUARD)
     sums = microkernel.schedule(
         accumulator,
-        knobs.tile,
+        knobs.tile(factors),
         knobs.lanes(target),
         vectors=c,
         broadcasts=[x],
@@ -147,14 +155,20 @@ def _transposes(knobs: ConvSchedule, conv: Conv) -> bool:
     return knobs.copy_input and conv.layout == "plain" and is_large
 
 
-def _copy_input(source: hl.Func, knobs: ConvSchedule, conv: Conv, target: Target) -> hl.Func:
+def _copy_input(
+    source: hl.Func, knobs: ConvSchedule, conv: Conv, factors: Factors, target: Target
+) -> hl.Func:
     if _transposes(knobs, conv):
         copy = loops.transposed(source, c, x, target, loops.SHIFT)
         return copy.reorder_storage(c, x, y, z, n).reorder(y, c)
-    if conv.layout == "plain" and conv.group_inputs < 8:
+    if conv.layout == "plain" and conv.group_inputs < 8 and factors.pack == 1:
         return source.vectorize(x, target.lanes, GUARD)
-    lane = hl.Var("lane")
-    lanes = min(target.lanes, 8 if conv.layout == "blocked8" else target.lanes, conv.in_channels)
+    lane, channels = hl.Var("lane"), conv.groups * round_up(conv.group_inputs, factors.pack)
+    if factors.pack > 1 and conv.in_channels < 8 and conv.groups == 1:
+        # A first layer's few channels are spread into packs, for a run of pixels at a time.
+        source.reorder_storage(c, x, y, z, n).bound(c, 0, channels).reorder(c, x).unroll(c)
+        return source.split(x, x, lane, target.lanes, GUARD).reorder(lane, c, x).vectorize(lane)
+    lanes = min(target.lanes * factors.pack, CHANNEL_BLOCKS.get(conv.layout, channels), channels)
     source.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes, GUARD).vectorize(lane)
     return source.reorder(*((lane, c, x, y) if conv.layout == "channels_last" else (lane, x, y, c)))
 

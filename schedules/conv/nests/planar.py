@@ -23,7 +23,7 @@ from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
 
-def read(inputs: Inputs, knobs: PlanarSchedule, problem: DataPass) -> Windowed:
+def read(inputs: Inputs, knobs: PlanarSchedule, problem: DataPass, target: Target) -> Windowed:
     return windowed(inputs, problem, zeros="x", overhang="x")
 
 

@@ -35,7 +35,9 @@ from hlprims.schedules.targets import Target
 lane, vector, pixel, phase_tile = hl.vars("lane vector pixel phase_tile")
 
 
-def read(inputs: Inputs, knobs: SubpixelSchedule, problem: ConvBackwardData) -> ByWindow:
+def read(
+    inputs: Inputs, knobs: SubpixelSchedule, problem: ConvBackwardData, target: Target
+) -> ByWindow:
     return by_window(inputs, problem, zeros="xy" if goes_down(problem) else "x")
 
 

@@ -33,7 +33,9 @@ ODD_ROW = 48
 """Three cache lines. Rows that are a power of two apart would fall on a few of the cache's sets."""
 
 
-def read(inputs: Inputs, knobs: ConvWeightsSchedule, conv: ConvBackwardWeights) -> Chunked:
+def read(
+    inputs: Inputs, knobs: ConvWeightsSchedule, conv: ConvBackwardWeights, target: Target
+) -> Chunked:
     # A tile of one tap skips the columns of padding, but a copy of whole rows still needs zeros.
     taps = knobs.columns_in_tile(conv)
     is_one_tap = taps == 1 and not knobs.along_taps

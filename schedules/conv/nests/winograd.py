@@ -32,8 +32,8 @@ from hlprims.algorithms.winograd import (
 )
 from hlprims.problems.conv import Conv, ConvBackwardWeights, DataPass
 from hlprims.problems.post import is_light
-from hlprims.problems.tensor import round_up
-from hlprims.problems.winograd import FilterTransform, by_phase
+from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.problems.winograd import FilterTransform, by_phase, factors_for
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.nests import weights as conv_weights
 from hlprims.schedules.conv.nests.direct import store_from_buffer
@@ -49,23 +49,22 @@ from hlprims.schedules.targets import Target
 lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_in")
 
 
-def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass) -> Tiled:
-    padded = windowed(inputs, problem, zeros="xy", overhang="xy")
-    on_the_way = None
-    if knobs.transform_weights:
-        on_the_way = filters(knobs.filter_transform(problem), inputs).filter
+def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass, target: Target) -> Tiled:
+    padded = windowed(inputs, problem, "xy", overhang="xy", factors=factors_for(problem.dtype))
+    transform = knobs.filter_transform(problem)
     return Tiled(
         **vars(padded),
         tile=(knobs.width, knobs.height),
         most_columns=knobs.columns,
         depth=knobs.depth,
         is_copied=knobs.copy_input,
-        filter=on_the_way,
+        filter=filters(transform, inputs).filter if knobs.transform_weights else None,
+        matrices=transform.matrices,
     )
 
 
 def read_weights(
-    inputs: Inputs, knobs: WinogradWeightsSchedule, conv: ConvBackwardWeights
+    inputs: Inputs, knobs: WinogradWeightsSchedule, conv: ConvBackwardWeights, target: Target
 ) -> ChunkedTiles:
     padded, tile = windowed(inputs, conv, zeros="xy", overhang="xy"), (knobs.width, knobs.height)
     return ChunkedTiles(
@@ -101,15 +100,17 @@ def nest(
     if knobs.shared:
         func.serial(loops.task)
 
-    _multiply(stages, func, c_tile, knobs, target)
+    pack = factors_for(conv.dtype).pack
+    _multiply(stages, func, c_tile, knobs, conv, target)
     patch = stages.patch.whole.compute_at(func, loops.task).parallel(t, 2, GUARD)
-    patch.align_storage(c, _odd_lines(by_phase(conv).in_channels))
+    patch.align_storage(c, pack * _odd_lines(ceil_div(by_phase(conv).in_channels, pack)))
     if knobs.copy_input:
         _in_registers(stages.patch, c, target.lanes, ROUND_UP)
         _copy_input(stages.source, hl.LoopLevel(func, loops.task), conv, target)
     else:
         lanes = conv_weights.copy_lanes(conv.in_channels, conv, target)
-        _in_registers(stages.patch, c, lanes, GUARD)
+        is_long = conv.layout == "channels_last" and conv.in_channels % (lanes * pack) == 0
+        _in_registers(stages.patch, c, lanes * pack if is_long else lanes, GUARD)
 
 
 def filters_nest(
@@ -121,8 +122,10 @@ def filters_nest(
 ) -> None:
     (out,) = outputs
     func, (_, o_tile), i_run = out.func.never_partition_all(), out.digits[o.name()], hl.Var("i_run")
-    func.split(o, o, lane, target.lanes).split(i, i_run, i, 32, GUARD).vectorize(lane)
-    loops.parallelize(func.unroll(a).unroll(b), [lane, a, b, o, i], [i_run, o_tile])
+    *pack, step = out.digits[i.name()]
+    func.split(o, o, lane, target.lanes).split(step, i_run, step, 32, GUARD).vectorize(lane)
+    loops.unroll(func, *pack, a, b)
+    loops.parallelize(func, [lane, *pack, a, b, o, step], [i_run, o_tile])
     _half(stages.filter, func, o, o, target.lanes)
 
 
@@ -154,7 +157,12 @@ def weights_nest(
 
 
 def _multiply(
-    stages: WinogradStages, out: hl.Func, c_tile: hl.Var, knobs: WinogradSchedule, target: Target
+    stages: WinogradStages,
+    out: hl.Func,
+    c_tile: hl.Var,
+    knobs: WinogradSchedule,
+    conv: Conv,
+    target: Target,
 ) -> None:
     """At each point, a matrix product of the band's patches with the weights."""
     product, c_run = stages.product.compute_at(out, c_tile), hl.Var("c_run")
@@ -177,15 +185,18 @@ def _multiply(
         half.vectorize(o).unroll(a)
     loops.unroll(last.vectorize(lane), vector, t_in)
 
+    tile, pack = knobs.tile(conv), hl.RVar("pack")
+    stages.accumulator.update().split(stages.channels.x, stages.channels.x, pack, tile.pack)
     microkernel.schedule(
         stages.accumulator.compute_at(product, t_run),
-        knobs.tile,
+        tile,
         target.lanes,
         vectors=c,
         broadcasts=[t],
         steps=[stages.channels.x],
         unroll=knobs.unroll,
-        prefetch=(stages.weights, 2 * knobs.depth)
+        pack=pack,
+        prefetch=(stages.weights, 2 * knobs.depth // tile.pack)
         if knobs.prefetch and not stages.filter
         else None,
     )

@@ -17,15 +17,17 @@ from hlprims.problems.gemm import Gemm
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.dots import DotSchedule, long_and_short
-from hlprims.schedules.gemm.tiles import SHORT_SUM, full_lanes, sides_of
+from hlprims.schedules.gemm.nests.tiles import sum_columns
+from hlprims.schedules.gemm.tiles import SHORT_SUM, full_lanes, pack_of, sides_of
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 
-def read(inputs: Inputs, knobs: DotSchedule, problem: Gemm) -> Paneled:
+def read(inputs: Inputs, knobs: DotSchedule, problem: Gemm, target: Target) -> Paneled:
     is_tall = long_and_short(problem)[0].operand == "a"
-    return paneled(inputs, problem, (knobs.long, knobs.short)[:: 1 if is_tall else -1])
+    widths = (knobs.long, knobs.short)[:: 1 if is_tall else -1]
+    return paneled(inputs, problem, microkernel.factors_of(problem, target), widths)
 
 
 def nest(
@@ -62,7 +64,7 @@ def nest(
     for func, along in levels:
         microkernel.schedule_dots(
             func,
-            Tile(knobs.long, knobs.short, problem.pack),
+            Tile(knobs.long, knobs.short, pack_of(problem, target)),
             lanes=lane,
             vectors=short,
             broadcasts=long,
@@ -73,6 +75,7 @@ def nest(
     if short_side.dense:
         copy = stages.strips[short_side.operand].compute_root()
         copy.reorder_storage(half, step, line, strip).unroll(half).unroll(line)
+    sum_columns(stages, problem, target)
 
 
 DEFINITION = Definition(gemm, nest, read)

@@ -24,11 +24,11 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, Size, ceil_div
 from hlprims.algorithms.gemm import GemmStages, gemm
 from hlprims.algorithms.panels import Paneled, half, line, paneled, step, strip
-from hlprims.problems.gemm import Gemm
+from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.post import is_light
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.gemm.tiles import GemmSchedule, Side
+from hlprims.schedules.gemm.tiles import GemmSchedule, Side, pack_of, sum_bytes
 from hlprims.schedules.loops import GUARD, ROUND_UP, Loop, Output, task
 from hlprims.schedules.targets import Target
 
@@ -60,6 +60,10 @@ class _Nest:
         return self.knobs.lanes(self.problem, self.target)
 
     @property
+    def pack(self) -> int:
+        return pack_of(self.problem, self.target)
+
+    @property
     def k(self) -> hl.RVar:
         return self.stages.terms.y
 
@@ -71,10 +75,12 @@ class _Nest:
         return self.stages.batch["IJ".index(side.letter)] if self.problem.block_k else None
 
 
-def read(inputs: Inputs, knobs: GemmSchedule, problem: Gemm) -> Paneled:
+def read(inputs: Inputs, knobs: GemmSchedule, problem: Gemm, target: Target) -> Paneled:
     rows, _ = knobs.sides(problem)
     ragged = "" if rows.is_multiple_of(rows.tile) else rows.operand
-    return paneled(inputs, problem, knobs.widths(problem), ragged, "b" * knobs.packs_b(problem))
+    factors, packed = microkernel.factors_of(problem, target), "b" * knobs.packs_b(problem)
+    lanes = knobs.lanes(problem, target) if factors.pack > 1 else 1
+    return paneled(inputs, problem, factors, knobs.widths(problem), ragged, packed, lanes)
 
 
 def loop_nest(
@@ -107,7 +113,7 @@ def loop_nest(
             # A loop over the tile needs it in memory, where the sum itself must not be.
             _registers(nest, sums.in_().compute_at(store, column_tile))
     else:
-        depth = knobs.depth(problem) // problem.pack
+        depth = knobs.depth(problem) // nest.pack
         steps = math.gcd(steps, depth) if isinstance(steps, int) else steps
         tile = sums.update().split(nest.k, k_item, nest.k, depth, GUARD).rfactor(k_item, item)
         blocks = _add_items(nest, sums.compute_at(store, task), inner, bool(outer))
@@ -121,6 +127,22 @@ def loop_nest(
     if nest.columns.copied:
         letter = nest.columns.letter
         _copy_columns(nest, owner, blocks[letter][0] if letter in inner else item_loop)
+    sum_columns(stages, problem, target)
+
+
+def sum_columns(stages: GemmStages, problem: Gemm, target: Target) -> None:
+    """Add up the columns of b first, if a zero point calls for that, in the order of its memory."""
+    if not stages.offsets:
+        return
+    offsets, column = stages.offsets.compute_root(), stages.offsets.args()[0]
+    offsets.vectorize(column, target.lanes, GUARD)
+    if not offsets.has_update_definition():
+        return
+    update, (k,) = offsets.update(), offsets.rvars()
+    if dense_axis(problem.b, problem.dynamic) == -1:
+        update.reorder(column, k).vectorize(column, target.lanes, GUARD)
+    else:
+        update.atomic().vectorize(k, 4 * target.lanes, GUARD)
 
 
 def _cut(nest: _Nest, stage: hl.Func | hl.Stage, tail: hl.TailStrategy, letters: str) -> Blocks:
@@ -185,7 +207,7 @@ def _add_items(nest: _Nest, sums: hl.Func, inner: str, has_tasks: bool) -> Block
 def _split_k(nest: _Nest, out: hl.Func) -> tuple[Size, hl.Func]:
     """Make the output add up the panels along K. Return the steps in each, and their sums."""
     knobs, problem, sums = nest.knobs, nest.problem, nest.stages.sums
-    block = knobs.k_block(problem) // problem.pack
+    block = knobs.k_block(problem) // nest.pack
     steps = _part(ceil_div(nest.stages.sizes["step"], block), knobs.panels_k) * block
     panels = sums.update().split(nest.k, k_panel, nest.k, steps, GUARD).rfactor(k_panel, part)
 
@@ -213,9 +235,9 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
     total = nest.stages.sizes["step"]
     length = math.gcd(steps, total) if isinstance(total, int) else 1
     along: list[hl.RVar] = [terms.y]
-    if problem.block_k and not nest.rows.copied and problem.block_k % problem.pack == 0:
+    if problem.block_k and not nest.rows.copied and problem.block_k % nest.pack == 0:
         # Within a block of the storage, addresses only count up.
-        length = problem.block_k // problem.pack
+        length = problem.block_k // nest.pack
         tile.update().split(terms.y, k_block, terms.y, length, GUARD)
         along.append(k_block)
     microkernel.schedule(
@@ -232,7 +254,7 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
 
 def _copy_of(nest: _Nest, side: Side) -> hl.Func:
     copy = nest.stages.strips[side.operand].in_()
-    return copy.bound(line, 0, side.tile).bound(half, 0, nest.problem.pack).unroll(half)
+    return copy.bound(line, 0, side.tile).bound(half, 0, nest.pack).unroll(half)
 
 
 def _copy_columns(nest: _Nest, owner: hl.Func, loop: Loop) -> None:
@@ -243,10 +265,10 @@ def _copy_columns(nest: _Nest, owner: hl.Func, loop: Loop) -> None:
         copy.reorder(half, lane, vector, strip, step)
         return
     # Transpose squares in registers. LLVM finds good shuffles for up to 256 bits.
-    size = math.gcd(nest.lanes, 32 // nest.problem.y.numpy_dtype.itemsize)
+    size = math.gcd(nest.lanes, 32 // sum_bytes(nest.problem))
     copy.split(line, vector, lane, size).split(step, run, step, size, GUARD)
     copy.reorder(half, lane, step, run, vector, strip).vectorize(lane).unroll(step)
-    if nest.problem.pack == 1:
+    if nest.pack == 1:
         square = nest.stages.strips[nest.columns.operand].compute_at(copy, run)
         square.bound_storage(step, size).vectorize(step, size, GUARD).unroll(line)
 
@@ -254,7 +276,14 @@ def _copy_columns(nest: _Nest, owner: hl.Func, loop: Loop) -> None:
 def _copy_rows(nest: _Nest) -> None:
     """Copy them all beforehand, since every block of columns reads the same ones."""
     band = hl.Var("band")
-    copy = _copy_of(nest, nest.rows).compute_root().vectorize(line)
+    copy = _copy_of(nest, nest.rows).compute_root()
+    if not nest.rows.dense:
+        # They already run along K, and need only be widened or made whole packs.
+        copy.reorder_storage(half, step, line).split(step, run, step, nest.target.lanes, GUARD)
+        copy.vectorize(step).split(strip, band, strip, 8, GUARD)
+        loops.parallelize(copy, [step, half, run, line, strip], [band, *nest.stages.batch])
+        return
+    copy.vectorize(line)
     copy.split(strip, band, strip, 32, GUARD).split(step, run, step, 8, GUARD)
     loops.parallelize(copy, [half, line, step, strip, run], [band, *nest.stages.batch])
 

@@ -36,7 +36,7 @@ c_tile, sheet, c_span = hl.vars("c_tile sheet c_span")
 TILE = (lane, vector, pixel)
 
 
-def read(inputs: Inputs, knobs: PoolSchedule, pool: Pool) -> Pooled:
+def read(inputs: Inputs, knobs: PoolSchedule, pool: Pool, target: Target) -> Pooled:
     return pooled(inputs, pool, knobs.group)
 
 

@@ -17,7 +17,7 @@ from hlprims.engine.plans import Plan
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.workers import Workers
 from hlprims.schedules.custom import for_any_target
-from hlprims.schedules.targets import TARGETS
+from hlprims.schedules.targets import TARGETS, Target
 
 
 def build(
@@ -46,7 +46,7 @@ def build(
             kernels.append(_kernel(str(label), plan, targets))
     if name is None:
         name = re.sub(r"^(?=[0-9])|[^A-Za-z0-9_]", "_", folder.resolve().name)
-    for _ in steps(Spec(name, targets, tuple(kernels)), folder):
+    for _ in steps(Spec(name, targets, tuple(kernels)).without_repeats(), folder):
         pass
     return folder
 
@@ -96,12 +96,16 @@ def steps(spec: Spec, folder: Path) -> Iterator[None]:
 
 
 def _kernel(name: str, plan: Plan, targets: Sequence[str]) -> Kernel:
-    recipe, constants = plan._recipe, tuple(plan._constants)
+    recipe, constants = plan._recipe, tuple(plan._given)
     elsewhere = replace(recipe, schedule=for_any_target(recipe.schedule))
     weights = constants or PRIMITIVES[recipe.primitive].weights
+
+    def is_own(target: Target) -> bool:
+        return target.serving(recipe.problem).name == plan._job.target.name
+
     jobs = {
-        isa: (recipe if isa == plan._job.target.name else elsewhere).job(constants, TARGETS[isa])
-        for isa in targets
+        target.name: (recipe if is_own(target) else elsewhere).job(constants, target)
+        for target in map(TARGETS.__getitem__, targets)
     }
     return Kernel(name, recipe, weights, jobs)
 

@@ -78,8 +78,7 @@ class _Writer:
 
     def functions(self) -> Iterator[Function]:
         yield self._run("", (), self._description())
-        for tensor in self.problem.outputs:
-            yield self._shape(tensor)
+        yield from (self._shape(tensor) for tensor in self.problem.outputs if tensor.shape)
         packs = {name for job in self.kernel.jobs.values() for name in job.packings}
         packed = [t for t in self.inputs if t.name in packs and t.name in self.kernel.weights]
         for tensor in packed:
@@ -153,13 +152,14 @@ class _Writer:
         rows = [(label, "int", f"at least {self.sizes[label].least}") for label in self.free]
         for tensor in (*self.inputs, *self.problem.outputs):
             storage = "".join(f"[{self._extent(tensor, digit)}]" for digit in tensor.digits)
-            rows.append((tensor.name, tensor.dtype, storage + self._remark(tensor)))
+            rows.append((tensor.name, tensor.dtype, (storage or "[1]") + self._remark(tensor)))
         width = max(len(name) for name, _, _ in rows)
         return "\n".join(lines + [f"  {a:{width}}  {b:8}  {c}" for a, b, c in rows])
 
     def _remark(self, tensor: Tensor) -> str:
         first, gaps = self.problem.outputs[0], [str(digit.gap) for digit in tensor.digits]
         apart = f", with gaps of ({', '.join(gaps)}) between items" * bool(set(gaps) - {"0"})
+        apart += _meaning(tensor)
         if tensor in self.problem.outputs:
             read = tensor is first and len(self.inputs) < len(self.problem.inputs)
             return apart + (", read and then written" if read else ", written")
@@ -186,6 +186,19 @@ class _Writer:
         if stair.divisor == 1:
             return text
         return f"({text}) / {stair.divisor}" if stair.offset else f"{text} / {stair.divisor}"
+
+
+def _meaning(tensor: Tensor) -> str:
+    given, name = tensor.quantization, tensor.name
+    if not (given and (given.owner or given.fixed)):
+        return ""
+    if given.owner not in ("", name):
+        return f", with the scale and zero point of {given.owner}"
+    scale, zero = (f"{given.fixed[0]:.9g}", str(given.fixed[1])) if given.fixed else given.names
+    along = f" along axis {given.axis}" * (given.axis is not None)
+    return (
+        f", standing for {scale} * {f'({name} - {zero})' if given.has_zero_point else name}{along}"
+    )
 
 
 def _c_type(tensor: Tensor) -> str:

@@ -14,16 +14,16 @@ from hlprims.bundles import manifest as manifests
 from hlprims.bundles.manifest import Manifest, StoredProblem
 from hlprims.bundles.spec import numbered
 from hlprims.engine import arrays as np_arrays
-from hlprims.engine import binding
+from hlprims.engine import binding, quantized
 from hlprims.engine.arrays import Array, Constant
 from hlprims.engine.plans import Plan
 from hlprims.engine.requests import Precompiled, check_examples
 from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
-from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import _native, cpu
+from hlprims.schedules.targets import TARGETS
 
 _RUN = -1
 
@@ -112,7 +112,7 @@ class BundledKernel(Precompiled):
         self._folder, self._manifest, self._index = folder, manifest, index
         self._stored = manifest.kernels[index]
         self._plans: dict[str, Plan] = {}
-        self._inputs = [t for t in self._stored.problem.inputs if t.name != PREVIOUS_OUT]
+        self._inputs = quantized.arguments(self._stored.problem)
         self.__name__ = self._stored.name
 
     def __call__(self, *arrays: Any, out: Any = None, isa: str | None = None) -> Any:
@@ -171,7 +171,7 @@ class BundledPlan(Plan):
         kernel = self._kernel
         return (
             f"{kernel._stored.problem}\n"
-            f"  arguments: {', '.join(tensor.name for tensor in self._last.inputs)}\n"
+            f"  arguments: {', '.join(tensor.name for tensor in self._arguments)}\n"
             f"  any size:  {', '.join(self._problem.dynamic)}\n"
             f"  target:    {self._target}\n"
             f"  schedule:  {kernel._stored.schedules[self._target]}, "
@@ -180,7 +180,7 @@ class BundledPlan(Plan):
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert isinstance(self._problem, StoredProblem)
-        return _replan, (self._kernel, self._problem.values, self._constants, self._isa)
+        return _replan, (self._kernel, self._problem.values, self._given, self._isa)
 
     def _pack(self, tensor: Tensor, array: Array) -> Array:
         request = self._request(self._problem, self._problem.inputs.index(tensor))
@@ -234,7 +234,10 @@ def _replan(kernel: BundledKernel, sizes: Mapping[str, int], constants: Any, isa
 
 def _choose_target(manifest: Manifest, isa: str | None) -> str:
     if isa is not None:
-        return one_of(f"isa, in the bundle {manifest.name},", cpu.choose_isa(isa), manifest.targets)
+        target = TARGETS[cpu.choose_isa(isa)]
+        while target.name not in manifest.targets and target.base:
+            target = target.base
+        return one_of(f"isa, in the bundle {manifest.name},", target.name, manifest.targets)
     for usable in reversed(cpu.usable_isas()):
         if usable in manifest.targets:
             return usable

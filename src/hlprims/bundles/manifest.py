@@ -8,7 +8,7 @@ import hashlib
 import importlib.metadata
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,7 +17,7 @@ from hlprims.bundles.spec import Kernel, Spec
 from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.problem import Problem
 from hlprims.problems.roi import RoiPool
-from hlprims.problems.tensor import Digit, Tensor
+from hlprims.problems.tensor import Digit, Quantization, Tensor
 
 FILE = "manifest.json"
 FORMAT = 1
@@ -73,7 +73,9 @@ class StoredProblem(Problem):
         return any(size.empties and not size.example for size in self.sizes)
 
     def _inputs(self) -> tuple[Tensor, ...]:
-        return tuple(stored.at(self.values) for stored in self.stored_inputs)
+        tensors = [stored.at(self.values) for stored in self.stored_inputs]
+        parts = {part.name for tensor in tensors for part in tensor.parameters}
+        return tuple(tensor for tensor in tensors if tensor.name not in parts)
 
     def _outputs(self) -> tuple[Tensor, ...]:
         return tuple(stored.at(self.values) for stored in self.stored_outputs)
@@ -197,7 +199,7 @@ def _tensor_table(tensor: Tensor, shape: Sequence[Length]) -> dict[str, Any]:
         "layout": layout if isinstance(layout, str) else [_digit_list(d) for d in layout],
         "in_place": tensor.in_place,
         "casts": tensor.casts,
-    }
+    } | ({"quantization": asdict(tensor.quantization)} if tensor.quantization else {})
 
 
 def _digit_list(digit: Digit) -> list[int | None]:
@@ -222,4 +224,8 @@ def _tensor(table: Mapping[str, Any]) -> StoredTensor:
     layout = table["layout"]
     layout = layout if isinstance(layout, str) else tuple(Digit(*digit) for digit in layout)
     flags = {"in_place": table["in_place"], "casts": table["casts"]}
+    if given := table.get("quantization"):
+        flags["quantization"] = Quantization(
+            **given | {"fixed": given["fixed"] and tuple(given["fixed"])}
+        )
     return StoredTensor(Tensor(table["name"], (), layout, table["dtype"], labels, **flags), shape)

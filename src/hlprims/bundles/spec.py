@@ -5,9 +5,9 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
@@ -16,7 +16,7 @@ from hlprims.problems.checks import one_of
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 
-DEFAULT_TARGETS = ("sse41", "avx2", "avx512")
+DEFAULT_TARGETS = ("sse41", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 MAX_KERNELS = 2000
 MAX_NAME = 63
 MAX_FILE_BYTES = 4 << 20
@@ -60,6 +60,17 @@ class Spec:
             if identifier("a kernel's name", kernel.name) in names:
                 raise ValueError(f"two kernels are named {kernel.name!r}")
             names.add(kernel.name)
+
+    def without_repeats(self) -> Self:
+        """Leave out each target that has no kernel of its own, since another's serve its CPUs."""
+
+        def served(target: str) -> list[str]:
+            return [kernel.jobs[target].target.name for kernel in self.kernels]
+
+        first = {tuple(served(target)): target for target in reversed(self.targets)}.values()
+        targets = tuple(target for target in self.targets if target in first)
+        kernels = (replace(k, jobs={t: k.jobs[t] for t in targets}) for k in self.kernels)
+        return replace(self, targets=targets, kernels=tuple(kernels))
 
 
 def identifier(what: str, name: Any) -> str:
@@ -131,7 +142,7 @@ def _from_table(table: Mapping[str, Any]) -> Spec:
     for number, entry in enumerate(entries, 1):
         with blaming(f"kernel {entry.get('name', number)!r}"):
             kernels.append(_kernel(dict(entry), targets))
-    return Spec(table["name"], targets, tuple(kernels))
+    return Spec(table["name"], targets, tuple(kernels)).without_repeats()
 
 
 def _kernel(entry: dict[str, Any], targets: tuple[str, ...]) -> Kernel:

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import foreign
-from hlprims.problems.checks import MAX_EXTENT, whole
+from hlprims.problems import types
+from hlprims.problems.checks import MAX_EXTENT, axis_of, whole
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ceil_div
 from hlprims.runtime import _native
 
@@ -80,7 +82,83 @@ class Blocked:
         ]
 
 
-Array: TypeAlias = NDArray[Any] | Blocked
+class Quantized:
+    """Stands for `scale * (data - zero_point)`, with uint8 or int8 data in any layout.
+
+    With `axis` there is a scale and a zero point for each item along it, which only weights may
+    have. The data is not copied. `hp.quantize` makes one, and `np.asarray` gives its real values.
+    """
+
+    __slots__ = ("_axis", "_data", "_parameters")
+
+    def __init__(self, data: Any, scale: Any, zero_point: Any = 0, axis: int | None = None) -> None:
+        self._data = data if isinstance(data, Blocked) else _as_ndarray("data", data)
+        self._axis = None if axis is None else axis_of(axis, self.ndim)
+        dtype = types.byte_type(self.dtype)
+        self._parameters = types.checked_parameters(
+            scale, zero_point, dtype, self.shape, self._axis
+        )
+
+    @classmethod
+    def _unchecked(cls, data: Any, scale: Any, zero_point: Any, axis: int | None) -> "Quantized":
+        made = cls.__new__(cls)
+        made._data, made._parameters, made._axis = data, (scale, zero_point), axis
+        return made
+
+    @property
+    def data(self) -> NDArray[Any] | Blocked:
+        """The bytes themselves."""
+        return self._data
+
+    @property
+    def scale(self) -> Any:
+        """A float, or with `axis` an array of float32."""
+        return self._parameter(0)
+
+    @property
+    def zero_point(self) -> Any:
+        """An int, or with `axis` an array of the data's type."""
+        return self._parameter(1)
+
+    @property
+    def axis(self) -> int | None:
+        return self._axis
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._data.ndim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the bytes."""
+        return self._data.dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("quantised data cannot become real values without a copy")
+        shape = [-1 if axis == self._axis else 1 for axis in range(self.ndim)]
+        scale, zero_point = (parameter.reshape(shape) for parameter in self._parameters)
+        return np.asarray((np.asarray(self._data, np.float32) - zero_point) * scale, dtype)
+
+    def __repr__(self) -> str:
+        one = f"scale={self._parameters[0]!s}, zero_point={self.zero_point}"
+        scales = one if self._axis is None else f"axis={self._axis}"
+        return f"Quantized(shape={self.shape}, dtype={self.dtype}, {scales})"
+
+    def _parameter(self, which: int) -> Any:
+        array = self._parameters[which]
+        return array.item() if self._axis is None else np.broadcast_to(array, array.shape)
+
+    @property
+    def _has_zero_point(self) -> bool:
+        return bool(np.count_nonzero(self._parameters[1]))
+
+
+Array: TypeAlias = NDArray[Any] | Blocked | Quantized
 
 
 class Constant:
@@ -95,6 +173,9 @@ class Constant:
 def constant(array: Any) -> Constant:
     """Mark an argument of `hp.plan` as fixed, so that it is packed only once. It is copied now."""
     array = as_array("a constant", array)
+    if isinstance(array, Quantized):
+        data = constant(array.data).array
+        return Constant(Quantized._unchecked(data, *array._parameters, array.axis))
     if isinstance(array, Blocked):
         return Constant(Blocked(array.data.copy(), array.shape[1]))
     return Constant(array.copy(order="K"))
@@ -102,7 +183,7 @@ def constant(array: Any) -> Constant:
 
 def as_array(name: str, value: Any) -> Array:
     """View anything that has the array, buffer or DLPack protocol."""
-    if type(value) is np.ndarray or isinstance(value, Blocked):
+    if type(value) is np.ndarray or isinstance(value, Blocked | Quantized):
         return value
     return value.array if isinstance(value, Constant) else _as_ndarray(name, value)
 
@@ -146,13 +227,39 @@ def _as_ndarray(name: str, value: Any) -> NDArray[Any]:
 
 def dtype_of(name: str, array: Array, allowed: Sequence[str]) -> str:
     """Return the array's type, if it is one of these."""
+    if isinstance(array, Quantized):
+        raise TypeError(
+            f"{name} is Quantized, but must be {' or '.join(allowed)}; np.asarray gives its values"
+        )
     found = _dtype_name(array.dtype)
     if found not in allowed:
-        cast = "ml_dtypes.bfloat16" if allowed[0] == "bfloat16" else f"np.{allowed[0]}"
+        cast = types.cast_name(allowed[0])
         raise TypeError(
             f"{name} is {found}, but must be {' or '.join(allowed)}; cast it with .astype({cast})"
         )
     return found
+
+
+def typed(tensor: Tensor, array: Array, is_weights: bool = False) -> Tensor:
+    """Give a tensor an array's type. Only weights are compiled for a zero point that is 0."""
+    tensor = replace(tensor, dtype=_dtype_name(array.dtype), quantization=None)
+    if not isinstance(array, Quantized):
+        return tensor
+    return types.quantized(tensor, array.axis, array._has_zero_point or not is_weights)
+
+
+def check_type(tensor: Tensor, array: Array) -> None:
+    wanted = tensor.quantization
+    if not wanted:
+        if isinstance(array, Quantized) or not tensor.casts:
+            dtype_of(tensor.name, array, [tensor.dtype])
+    elif not isinstance(array, Quantized) or array.dtype != tensor.numpy_dtype:
+        found = typed(tensor, array).type_name
+        raise TypeError(f"{tensor.name} is {found}, but must be {tensor.type_name}")
+    elif array.axis != wanted.axis:
+        raise ValueError(f"{tensor.name} has axis={array.axis}, but must have axis={wanted.axis}")
+    elif not wanted.has_zero_point and array._has_zero_point:
+        raise ValueError(f"{tensor.name} has a zero point, but its kernel was made for none")
 
 
 @functools.lru_cache(maxsize=64)
@@ -162,6 +269,8 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 def layout_of(array: Array) -> str:
     """Return the layout of a batch of feature maps, or the nearest one if it has gaps."""
+    if isinstance(array, Quantized):
+        return layout_of(array.data)
     if isinstance(array, Blocked):
         return array.layout
     steps = [abs(s) for s, n in zip(array.strides[2:], array.shape[2:], strict=True) if n > 1 and s]
@@ -176,6 +285,8 @@ def matrix_layout_of(array: Array) -> Layout:
 
     Rows or columns must be dense. Any other array is "plain", and will be copied.
     """
+    if isinstance(array, Quantized):
+        return matrix_layout_of(array.data)
     if isinstance(array, Blocked) or array.flags.c_contiguous:
         return "plain"
     long = sorted((a for a, n in enumerate(array.shape) if n > 1), key=lambda a: array.strides[a])
@@ -192,7 +303,7 @@ def matrix_layout_of(array: Array) -> Layout:
 
 
 def storage_of(array: Array) -> NDArray[Any]:
-    return array.data if isinstance(array, Blocked) else array
+    return storage_of(array.data) if isinstance(array, Blocked | Quantized) else array
 
 
 @functools.lru_cache(maxsize=1024)
@@ -258,7 +369,7 @@ def copied(array: Array, tensor: Tensor) -> Array:
 def assign(target: Array, source: Array) -> None:
     values = np.asarray(source)
     if not isinstance(target, Blocked):
-        target[...] = values
+        storage_of(target)[...] = values
         return
     target.data[:, -1:] = 0
     for channels, lanes in target._lanes():

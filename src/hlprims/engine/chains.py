@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hlprims.engine.arrays import Array
+from hlprims.engine.arrays import Array, typed
 from hlprims.problems import post
 from hlprims.problems.tensor import Tensor
 
@@ -17,7 +17,9 @@ class Step:
         if operand is None and not op.numbers and op.name in (*post.BINARY, "prelu"):
             raise TypeError(f"{op.name} takes a number or an array, not None")
         self.op, self.operand = op, operand
-        arguments = ["array"] if operand is not None else [*map(repr, op.numbers), op.fingerprint]
+        arguments = (
+            ["array"] if operand is not None else [*map(repr, op.numbers), op.fingerprint, op.dtype]
+        )
         self._text = f"{op.name}({', '.join(filter(None, arguments))})"
 
     def __repr__(self) -> str:
@@ -40,9 +42,8 @@ def operands(steps: Sequence[Step]) -> dict[str, Any]:
 
 
 def chain(steps: Sequence[Step], arrays: Mapping[str, Array], result: Tensor) -> post.Chain:
-    return tuple(
-        step.op
-        if step.operand is None
-        else post.with_operand(step.op, i, arrays[post.operand_name(i)].shape, result)
-        for i, step in enumerate(steps)
-    )
+    def with_operand(position: int, op: post.PostOp) -> post.PostOp:
+        array = arrays[name := post.operand_name(position)]
+        return post.with_operand(op, position, typed(Tensor(name, array.shape), array), result)
+
+    return tuple(s.op if s.operand is None else with_operand(i, s.op) for i, s in enumerate(steps))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hlprims.engine import arrays as np_arrays
-from hlprims.engine import binding, kernels
+from hlprims.engine import binding, kernels, quantized
 from hlprims.engine.arrays import Array
 from hlprims.engine.recipe import Recipe
 from hlprims.generators.job import Job
@@ -44,6 +44,9 @@ class Plan:
         self._prepare(recipe.problem, constants)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        return (self._run_quantized if self._is_quantized else self._run)(arrays, out)
+
+    def _run(self, arrays: Sequence[Any], out: Any) -> Any:
         # The C runtime takes the arrays if they are just like those of the last call.
         bound = self._last
         if not self._checks_values and (out is not None or not self._looks_at_out):
@@ -57,11 +60,28 @@ class Plan:
                     return results
         return self._check_and_run(arrays, out)
 
+    def _run_quantized(self, given: Sequence[Any], out: Any) -> Any:
+        _check_count(self._arguments, given)
+        parts = self._constants | quantized.taken_apart(self._arguments, given)
+        outputs, results = self._problem.outputs, self._results
+        outs = [None] * len(results) if out is None else _listed(out, results)
+        memory = None
+        if out is not None:
+            memory = tuple(map(quantized.storage_for, results, [parts] * len(outs), outs))
+            memory += tuple(allocate() for allocate in self._last.allocators[len(outs) :])
+        arrays = [parts[tensor.name] for tensor in self._last.inputs]
+        if len(outputs) == 1:
+            parts[outputs[0].name] = self._run(arrays, memory and memory[0])
+        else:
+            parts |= zip((t.name for t in outputs), self._run(arrays, memory), strict=True)
+        whole = tuple(map(quantized.assembled, results, [parts] * len(outs), outs))
+        return whole if len(whole) > 1 else whole[0]
+
     def __repr__(self) -> str:
         recipe, job = self._recipe, self._job
         return (
             f"{recipe.primitive} {recipe.problem}\n"
-            f"  arguments: {', '.join(tensor.name for tensor in self._last.inputs)}\n"
+            f"  arguments: {', '.join(tensor.name for tensor in self._arguments)}\n"
             f"  any size:  {', '.join(sizes.free_labels(recipe.problem))}\n"
             f"  algorithm: {job.algorithm}\n"
             f"  target:    {job.target.name}\n"
@@ -69,7 +89,7 @@ class Plan:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self._recipe, self._constants)
+        return Plan, (self._recipe, self._given)
 
     def _at(self, recipe: Recipe) -> "Plan":
         """Return a plan without constants on the same kernels, for other run-time sizes."""
@@ -79,7 +99,15 @@ class Plan:
         return plan
 
     def _prepare(self, problem: Problem, constants: Mapping[str, Array]) -> None:
-        self._problem, self._constants = problem, dict(constants)
+        self._problem, self._given, tensors = problem, dict(constants), problem.inputs
+        self._arguments = [t for t in quantized.arguments(problem) if t.name not in constants]
+        found = {part.name for tensor in problem.outputs for part in tensor.parameters}
+        self._results = [tensor for tensor in problem.outputs if tensor.name not in found]
+        self._is_quantized = any(tensor.quantization for tensor in tensors + problem.outputs)
+        fixed = [tensor for tensor in tensors if tensor.name in constants]
+        self._constants = constants = quantized.taken_apart(
+            fixed, [constants[t.name] for t in fixed]
+        )
         self._packed = {
             tensor.name: self._pack(tensor, constants[tensor.name])
             for tensor in problem.inputs
@@ -134,17 +162,13 @@ class Plan:
 
     def _check_and_run(self, given: Sequence[Any], out: Any) -> Any:
         """Convert whatever the kernels cannot take as it is, or say why it is wrong."""
+        _check_count(self._last.inputs, given)
         names = [tensor.name for tensor in self._last.inputs]
-        if len(given) != len(names):
-            raise TypeError(
-                f"the plan takes {len(names)} arrays ({', '.join(names)}), not {len(given)}"
-            )
         arrays = list(map(np_arrays.as_array, names, given))
         self._last = bound = self._bound_for(arrays, out)
         problem = bound.problem
         for tensor, array in zip(bound.inputs, arrays, strict=True):
-            if not tensor.casts:
-                np_arrays.dtype_of(tensor.name, array, [tensor.dtype])
+            np_arrays.check_type(replace(tensor, quantization=None), array)
         if out is None and self._reads_out:
             raise ValueError("the sum post-op adds what out holds, so it needs out=")
         targets = [] if out is None else _checked_outputs(out, bound, arrays)
@@ -157,8 +181,9 @@ class Plan:
         ]
         results = results or [allocate() for allocate in bound.allocators]
         if problem.empty:
-            for result in results:
-                np_arrays.storage_of(result).fill(0)
+            scales = [part for tensor in problem.outputs for part in tensor.parameters[:1]]
+            for result, tensor in zip(results, problem.outputs, strict=True):
+                np_arrays.storage_of(result).fill(tensor in scales)
         else:
             _must_run(bound.call, *inputs, *results)
         for target, result in zip(targets, results, strict=False):
@@ -169,15 +194,25 @@ class Plan:
         return tuple(results) if len(results) > 1 else results[0]
 
 
+def _check_count(tensors: Sequence[Tensor], given: Sequence[Any]) -> None:
+    if len(given) != len(tensors):
+        names = ", ".join(tensor.name for tensor in tensors)
+        raise TypeError(f"the plan takes {len(tensors)} arrays ({names}), not {len(given)}")
+
+
+def _listed(out: Any, outputs: Sequence[Tensor]) -> Sequence[Any]:
+    if len(outputs) == 1:
+        return [out]
+    if not (isinstance(out, tuple | list) and len(out) == len(outputs)):
+        raise TypeError(f"out must be a tuple ({', '.join(tensor.name for tensor in outputs)})")
+    return out
+
+
 def _checked_outputs(out: Any, bound: _Bound, arrays: Sequence[Array]) -> list[Array]:
     outputs = bound.problem.outputs
-    if len(outputs) > 1 and not (isinstance(out, tuple | list) and len(out) == len(outputs)):
-        raise TypeError(f"out must be a tuple ({', '.join(tensor.name for tensor in outputs)})")
     others = list(zip(bound.inputs, arrays, strict=True))
     targets = []
-    for i, (tensor, value) in enumerate(
-        zip(outputs, out if len(outputs) > 1 else [out], strict=True)
-    ):
+    for i, (tensor, value) in enumerate(zip(outputs, _listed(out, outputs), strict=True)):
         name = f"out[{i}]" if len(outputs) > 1 else "out"
         target = np_arrays.as_writable(name, value)
         np_arrays.dtype_of(name, target, [tensor.dtype])

@@ -1,6 +1,7 @@
 """The registry: all that builds, tests, benchmarks and the command line know of each primitive."""
 
 import inspect
+import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +17,7 @@ from hlprims.generators.digests import digest_of
 from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
 from hlprims.problems.problem import Problem
+from hlprims.problems.types import BYTES
 from hlprims.schedules.custom import CustomNest, CustomSchedule, Schedule
 from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.targets import Target
@@ -33,7 +35,19 @@ class Option:
 
 def small_integers(problem: Problem, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
     """Return inputs on which float32 sums are exact, in whatever order they are taken."""
-    return {t.name: rng.integers(-4, 5, t.shape, np.int8).astype(t.dtype) for t in problem.inputs}
+    arrays = {}
+    for tensor in problem.inputs:
+        # Bytes take their whole range, which the cast wraps for unsigned ones.
+        bounds = (-128, 128) if tensor.dtype in BYTES else (-4, 5)
+        arrays[tensor.name] = rng.integers(*bounds, tensor.shape, np.int8).astype(tensor.dtype)
+    # Scales are powers of two that bring bytes, and sums of their products, to a few dozen.
+    terms = problem.flops // (2 * math.prod(problem.outputs[0].shape) or 1)
+    for tensor in (t for t in problem.inputs if t.parameters):
+        is_weights = tensor in problem.factors[1:]
+        shift = 6 + terms.bit_length() // 2 if is_weights else 2
+        name, shape = tensor.parameters[0].name, tensor.parameters[0].shape
+        arrays[name] = np.asarray(2.0 ** -(shift + rng.integers(0, 2, shape)), np.float32)
+    return arrays
 
 
 @dataclass(frozen=True)
@@ -66,7 +80,7 @@ class Primitive:
         defaults = {name: option.default for name, option in self.options.items()}
         try:
             return self.parse(text, **(defaults | options))
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise ValueError(f"{self.name} problem {text!r}: {error}") from None
 
     def job(
@@ -99,7 +113,7 @@ class Primitive:
         if isinstance(given, str):
             one_of("schedule", given, ("source",))
 
-        nominal = problem.planned()
+        nominal, target = problem.planned(), target.serving(problem)
         able = self.able(nominal, algorithm, None if isinstance(given, str | None) else kind)
         # A source kernel's blocking, or a user's function, goes to the first general schedule.
         preferred = (
@@ -142,7 +156,7 @@ class Primitive:
 
     def restored(self, entry: tuning_log.Entry, problem: Problem, target: Target) -> Job:
         """Return the job of a log's entry, or say why it no longer makes one."""
-        nominal = problem.planned()
+        nominal, target = problem.planned(), target.serving(problem)
         able = {kind.__name__: kind for kind in self.able(nominal, entry.algorithm)}
         chosen = able[one_of("schedule", entry.schedule, able)]
         knobs = entry.restored(chosen, nominal, target)

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from hlprims.engine import kernels, layers
-from hlprims.engine.arrays import Array, Blocked, Constant, as_array, dtype_of
+from hlprims.engine import kernels, layers, quantized
+from hlprims.engine.arrays import Array, Blocked, Constant, Quantized, as_array, check_type
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES, Primitive
 from hlprims.problems import sizes
-from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.runtime import cpu
 from hlprims.schedules.custom import CustomSchedule
@@ -134,11 +133,11 @@ def _plan_of(call: Hashable) -> list[Plan]:
 
 def _recipe(request: Request) -> Recipe:
     arrays = {name: as_array(name, value) for name, value in request.arrays.items()}
-    out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked) else {}
+    out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked | Quantized) else {}
     if PRIMITIVES.get(request.primitive.name) is None:
         raise ValueError(f"{request.primitive.name} is unknown; pass its entry to register first")
     problem = request.describe(arrays | out, *request.options)
-    if list(arrays) != (names := [t.name for t in problem.inputs if t.name != PREVIOUS_OUT]):
+    if list(arrays) != (names := [tensor.name for tensor in quantized.arguments(problem)]):
         raise TypeError(f"a Request must have the arrays {names} in that order, not {list(arrays)}")
     check_examples(problem, arrays)
     schedule = request.schedule
@@ -150,8 +149,7 @@ def _recipe(request: Request) -> Recipe:
 def check_examples(problem: Problem, arrays: Mapping[str, Array]) -> None:
     for tensor in problem.inputs:
         if tensor.name in arrays:
-            if not tensor.casts:
-                dtype_of(tensor.name, arrays[tensor.name], [tensor.dtype])
+            check_type(tensor, arrays[tensor.name])
             if (shape := arrays[tensor.name].shape) != tensor.shape:
                 raise ValueError(f"{tensor.name} must have shape {tensor.shape}, not {shape}")
 
@@ -159,4 +157,6 @@ def check_examples(problem: Problem, arrays: Mapping[str, Array]) -> None:
 def _signature(array: Array | object) -> Hashable:
     if isinstance(array, np.ndarray):
         return array.shape, array.strides, array.dtype
+    if isinstance(array, Quantized):
+        return _signature(array.data), array.axis, array._has_zero_point
     return (array.shape, array.layout, array.dtype) if isinstance(array, Blocked) else None

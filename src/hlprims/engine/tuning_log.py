@@ -43,7 +43,8 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, op: str, problem: Problem, target: Target) -> Self:
         sizes = " ".join(sorted({label for label in problem.dynamic if not label.endswith("mb")}))
-        return cls(op, str(problem), sizes, target.name, cpu.model(), get_num_threads())
+        isa = target.serving(problem).name
+        return cls(op, str(problem), sizes, isa, cpu.model(), get_num_threads())
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,16 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from hlprims.measure.peak import peak_flops
 from hlprims.measure.peers import Contender, Peer
 from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial
+from hlprims.problems.types import BYTES
 from hlprims.runtime.threads import get_num_threads
 
-PEER_TOLERANCE = {"bfloat16": 2e-2}
+PEER_TOLERANCE = {"bfloat16": 2e-2, "uint8": 2e-2, "int8": 2e-2}
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Timing:
 
 def bench(trial: Trial, peers: Mapping[str, Peer], seconds: float) -> Timing:
     threads, problem, job = get_num_threads(), trial.problem, trial.job
-    dtype, rivals = problem.outputs[0].dtype, _checked_rivals(trial, peers)
+    dtype, rivals = problem.inputs[0].dtype, _checked_rivals(trial, peers)
     ours, *theirs = _time_all([Contender("", trial.run, dict), *(c for _, c in rivals)], seconds)
     fastest: dict[str, PeerTime] = {}
     for time, (name, contender) in sorted(zip(theirs, rivals, strict=True), key=lambda p: p[0]):
@@ -90,12 +93,27 @@ def _run_all(calls: Sequence[Callable[[], object]]) -> None:
 
 def _checked_rivals(trial: Trial, peers: Mapping[str, Peer]) -> list[tuple[str, Contender]]:
     trial.check()
+    if peers:
+        _suit_peers(trial)
     allowed = PEER_TOLERANCE.get(trial.problem.outputs[0].dtype, 1e-4)
     rivals = [(name, c) for name, peer in peers.items() for c in peer(trial, get_num_threads())]
     for name, contender in rivals:
         contender.run()
         trial.compare(contender.results(), allowed, f"{name} ({contender.implementation})")
     return rivals
+
+
+def _suit_peers(trial: Trial) -> None:
+    """Give bytes the values on which a peer is both right and fastest. Ours take the same time.
+
+    Without VNNI a peer's sums saturate unless the weights have 7 bits, and a zero point slows it.
+    """
+    factors, arrays = trial.problem.factors, dict(trial.arrays)
+    if factors and factors[0].dtype in BYTES:
+        data, weights = factors
+        arrays[weights.name] = arrays[weights.name].clip(-64, 63)
+        arrays |= {t.name: np.zeros(t.shape, t.dtype) for t in data.parameters[1:]}
+        trial.take(arrays)
 
 
 def _time_all(contenders: list[Contender], seconds: float) -> list[float]:

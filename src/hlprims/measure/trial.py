@@ -9,11 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import arrays as np_arrays
+from hlprims.engine import quantized
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
 from hlprims.problems.post import PREVIOUS_OUT
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import Tensor
 
 
 class WrongResultError(Exception):
@@ -31,15 +34,34 @@ class Trial:
     def __init__(self, recipe: Recipe, job: Job | None = None, seed: int = 0) -> None:
         self.primitive, self.problem = PRIMITIVES[recipe.primitive], recipe.problem
         self.job = job or job_for(recipe)
-        self.arrays = self.primitive.sample(self.problem, np.random.default_rng(seed))
         self._recipe = recipe
-        self._weights = {k: v for k, v in self.arrays.items() if k in self.primitive.weights}
+        self.outputs = [np_arrays.allocator(tensor)() for tensor in self.problem.outputs]
+        self.take(self.primitive.sample(self.problem, np.random.default_rng(seed)))
+
+    def take(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Run on these inputs from now on."""
+        self.arrays = dict(arrays)
+        for stale in ("plan", "run", "expected"):
+            vars(self).pop(stale, None)
+        self._weights = {
+            tensor.name: _whole(tensor, self.arrays)
+            for tensor in quantized.arguments(self.problem)
+            if tensor.name in self.primitive.weights
+        }
+        fixed = [tensor for tensor in self.problem.inputs if tensor.name in self._weights]
+        known = {*self._weights, *(part.name for t in fixed for part in t.parameters), PREVIOUS_OUT}
         self.inputs = [
             np_arrays.copied(self.arrays[tensor.name], tensor)
             for tensor in self.problem.inputs
-            if tensor.name not in (*self._weights, PREVIOUS_OUT)
+            if tensor.name not in known
         ]
-        self.outputs = [np_arrays.allocator(tensor)() for tensor in self.problem.outputs]
+
+    def widened(self, problem: Problem) -> Self:
+        """Return the same numbers as those of a problem in a wider type, for a peer to run."""
+        other = copy.copy(self)
+        other.problem = problem
+        other.arrays = {t.name: self.arrays[t.name].astype(t.dtype) for t in problem.inputs}
+        return other
 
     def with_job(self, job: Job) -> Self:
         """Return a trial of another kernel on the same memory, so that neither is better placed."""
@@ -57,7 +79,7 @@ class Trial:
     def run(self) -> Callable[[], object]:
         """The call alone, with nothing left to prepare."""
         out = tuple(self.outputs) if len(self.outputs) > 1 else self.outputs[0]
-        return functools.partial(self.plan, *self.inputs, out=out)
+        return functools.partial(self.plan._run, self.inputs, out)
 
     @functools.cached_property
     def expected(self) -> tuple[NDArray[Any], ...]:
@@ -102,6 +124,13 @@ class Trial:
                     )
                 worst = max(worst, error)
         return worst
+
+
+def _whole(tensor: Tensor, arrays: Mapping[str, Any]) -> Any:
+    if not tensor.quantization:
+        return arrays[tensor.name]
+    scale, zero_point = (arrays.get(name, 0) for name in tensor.quantization.names)
+    return np_arrays.Quantized(arrays[tensor.name], scale, zero_point, tensor.quantization.axis)
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:

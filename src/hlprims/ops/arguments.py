@@ -1,11 +1,11 @@
 """Reads the arguments that the functions of several primitives share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hlprims.engine.arrays import Array, layout_of
+from hlprims.engine.arrays import Array, Quantized, dtype_of, layout_of
 from hlprims.problems.checks import whole
 
 
@@ -13,6 +13,11 @@ def flag(name: str, value: Any, allowed: str = "True or False") -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be {allowed}, not {value!r}")
     return bool(value)
+
+
+def data_type(name: str, array: Array, allowed: Sequence[str]) -> str:
+    """Return the type of an array that may be `Quantized`, or else must have one of these."""
+    return array.dtype.name if isinstance(array, Quantized) else dtype_of(name, array, allowed)
 
 
 def checked_shape(input_shape: Any) -> tuple[int, ...]:

@@ -2,24 +2,29 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.ops import type_reference as types
 from hlprims.problems.post import PREVIOUS_OUT, Chain
+from hlprims.problems.tensor import Tensor
 
 Array = NDArray[Any]
 
 
-def apply(chain: Chain, v: Array, arrays: Mapping[str, Array]) -> Array:
+def apply(chain: Chain, v: Array, arrays: Mapping[str, Array], result: Tensor) -> Array:
     with np.errstate(all="ignore"):
         for op in chain:
             if op.name == "custom":
                 raise ValueError("a custom post-op has no NumPy reference")
-            others = [arrays[op.operand.name]] if op.operand else []
+            if op.name == "quantize":
+                return types.quantized(v, op.numbers[0], op.numbers[1], op.dtype)
+            others = [types.real(op.operand, arrays)] if op.operand else []
             if op.name == "sum":
-                others = [arrays[PREVIOUS_OUT]]
+                others = [types.real(replace(result, name=PREVIOUS_OUT), arrays)]
             elif op.name == "prelu":
                 others = [others[0].reshape(-1, *[1] * (v.ndim - 2))]
             v = _FORMULAS[op.name](v, *others, *op.numbers)

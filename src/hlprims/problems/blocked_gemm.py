@@ -52,6 +52,10 @@ class BlockedGemm(Problem):
         return " ".join(words + factor_words(self.alpha, self.beta))
 
     @property
+    def factors(self) -> tuple[Tensor, ...]:
+        return self.inputs[:2]
+
+    @property
     def flops(self) -> int:
         m, n, k = self.sizes
         return 2 * m * n * k

@@ -20,6 +20,14 @@ def whole(name: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
     return number
 
 
+def axis_of(value: Any, rank: int) -> int:
+    """Return an axis counted from the front. A negative one counts from the back."""
+    axis = whole("axis", value, -MAX_EXTENT)
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for an array with {rank} axes")
+    return axis % rank
+
+
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")

@@ -5,18 +5,19 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from hlprims.problems import activations, notation
+from hlprims.problems import activations, notation, types
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
-from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
+from hlprims.problems.tensor import LAYOUTS, Quantization, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
 
 FILTER_LAYOUTS = ("plain", "channels_last")
+DTYPES = (*types.FLOATS, *types.BYTES)
 LARGE_BATCH = 8
 
 
@@ -30,6 +31,8 @@ class ConvGeometry(Problem):
     groups: int = 1
     layout: str = "plain"
     filter_layout: str = field(default="plain", kw_only=True)
+    dtype: str = field(default="float32", kw_only=True)
+    """Of the feature maps that are read."""
 
     def __post_init__(self) -> None:
         one_of("layout", self.layout, LAYOUTS)
@@ -53,9 +56,8 @@ class ConvGeometry(Problem):
     def __str__(self) -> str:
         groups = f"g{self.groups}" if self.groups > 1 else ""
         channels = f"ic{self.in_channels}oc{self.out_channels}"
-        return (
-            f"{groups}mb{self.batch}{channels}_{notation.format_window(self.window)} {self.layout}"
-        )
+        shape = f"{groups}mb{self.batch}{channels}_{notation.format_window(self.window)}"
+        return " ".join([shape, self.layout, *types.words(*self.factors)])
 
     @property
     def group_inputs(self) -> int:
@@ -72,15 +74,15 @@ class ConvGeometry(Problem):
 
     def src(self, name: str) -> Tensor:
         shape = (self.batch, self.in_channels, *windows.in_shape(self.window))
-        return Tensor(name, shape, self.layout, labels=windows.labels(self.window, "i"))
+        return Tensor(name, shape, self.layout, self.dtype, windows.labels(self.window, "i"))
 
     def dst(self, name: str) -> Tensor:
         shape = (self.batch, self.out_channels, *windows.out_shape(self.window))
-        return Tensor(name, shape, self.layout, labels=windows.labels(self.window, "o"))
+        return Tensor(name, shape, self.layout, self.dtype, windows.labels(self.window, "o"))
 
     def filters(self, name: str) -> Tensor:
-        kernel = windows.kernel_shape(self.window)
-        return Tensor(name, (self.out_channels, self.group_inputs, *kernel), self.filter_layout)
+        shape = (self.out_channels, self.group_inputs, *windows.kernel_shape(self.window))
+        return Tensor(name, shape, self.filter_layout, self.dtype)
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
         window = windows.resized(self.window, sizes)
@@ -146,10 +148,52 @@ class DataPass(ConvGeometry):
     post: posts.Chain = ()
     out_layout: str | None = None
     """Where it differs from the input's."""
+    weight_dtype: str = field(default="float32", kw_only=True)
+    bias_dtype: str = field(default="float32", kw_only=True)
+    quantization: Quantization | None = field(default=None, kw_only=True)
+    """That of the weights. If they have one, the input is quantised too."""
+
+    output_axis: ClassVar[int]
+    """The axis of the weights that counts the result's channels."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         posts.check(self.post, self.outputs[0])
+        posts.check_type(self.post, types.result_type(self.factors[0]))
+        types.check_factors(*self.factors, self.terms)
+        types.check_scale_axis(self.factors[1], self.output_axis)
+
+    def filters(self, name: str) -> Tensor:
+        return replace(super().filters(name), dtype=self.weight_dtype)
+
+    @functools.cached_property
+    def factors(self) -> tuple[Tensor, Tensor]:
+        data, weights = self._ends[0], self.filters("w")
+        if not self.quantization:
+            return data, weights
+        # With groups, the scales of a transposed convolution repeat, and so are never overread.
+        channels = self._ends[1].label(1) * (self.output_axis == 0 or self.groups == 1)
+        labels = ("",) * self.output_axis + (channels,)
+        return types.quantized(data), replace(
+            weights, labels=labels, quantization=self.quantization
+        )
+
+    @property
+    @abstractmethod
+    def terms(self) -> int:
+        """The most products in a sum."""
+
+    def typed(self, data: Tensor, weights: Tensor, bias: str = "") -> Self:
+        """Return the problem in the types of these tensors. Only a bfloat16 bias is a choice."""
+        types.check_factors(data, weights, self.terms)
+        usual = "int32" if types.result_type(data) == "int32" else "float32"
+        return replace(
+            self,
+            dtype=data.dtype,
+            weight_dtype=weights.dtype,
+            bias_dtype=bias if bias == data.dtype == "bfloat16" else usual,
+            quantization=weights.quantization,
+        )
 
     def with_post(self, post: posts.Chain) -> Self:
         return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
@@ -160,7 +204,7 @@ class DataPass(ConvGeometry):
         """The forward convolution that has the same loops, for the schedules to plan by."""
 
     def _sums_are_long(self) -> bool:
-        return self.forward.group_inputs * windows.taps(self.forward.window) > LONG_SUM
+        return self.dtype in types.FLOATS and self.terms > LONG_SUM
 
     @property
     def phases(self) -> int:
@@ -174,12 +218,12 @@ class DataPass(ConvGeometry):
 
     def _inputs(self) -> tuple[Tensor, ...]:
         (result,) = self.outputs
-        bias = [Tensor("bias", result.shape[1:2], labels=result.labels[1:2])] * self.bias
-        return (self._ends[0], self.filters("w"), *bias, *posts.operands(self.post, result))
+        bias = Tensor("bias", result.shape[1:2], "plain", self.bias_dtype, result.labels[1:2])
+        return (*self.factors, *[bias] * self.bias, *posts.operands(self.post, result))
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        result = self._ends[1]
-        return (replace(result, layout=self.out_layout) if self.out_layout else result,)
+        layout, dtype = self.out_layout or self.layout, types.result_type(self.factors[0])
+        return (posts.finished(self.post, replace(self._ends[1], layout=layout, dtype=dtype)),)
 
     def __str__(self) -> str:
         to = [f"to {self.out_layout}"] if self.out_layout else []
@@ -207,6 +251,12 @@ class DataPass(ConvGeometry):
 
 @dataclass(frozen=True)
 class Conv(DataPass):
+    output_axis: ClassVar[int] = 0
+
+    @property
+    def terms(self) -> int:
+        return self.group_inputs * windows.taps(self.window)
+
     @property
     def forward(self) -> "Conv":
         return self
@@ -223,6 +273,8 @@ class ConvBackwardData(DataPass):
     transposed: bool = False
     """Whether the feature maps are called x and y, as `conv_transpose` does, and not dy and dx."""
 
+    output_axis: ClassVar[int] = 1
+
     @functools.cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
         source, result = ("x", "y") if self.transposed else ("dy", "dx")
@@ -232,12 +284,10 @@ class ConvBackwardData(DataPass):
     def phases(self) -> int:
         return self.window[-1].stride
 
-    def _sums_are_long(self) -> bool:
+    @property
+    def terms(self) -> int:
         # An element lies under no more windows than there are.
-        counts = (
-            min(a.kernel, b.out) for a, b in zip(self.forward.window, self.window, strict=True)
-        )
-        return self.group_outputs * math.prod(counts) > LONG_SUM
+        return self.group_outputs * math.prod(min(_phase(a).kernel, a.out) for a in self.window)
 
     @property
     def widest_row(self) -> Axis:
@@ -256,12 +306,15 @@ class ConvBackwardData(DataPass):
         first = ceil_div(row.before - row.extent + 1, row.stride)
         return range(first, (row.before + row.stride - 1) // row.stride + 1)
 
-    @property
+    @functools.cached_property
     def forward(self) -> Conv:
         window = (*map(_rows_reversed, self.window[:-1]), _phase(self.window[-1]))
         dynamic = tuple(label for label in self.dynamic if not label.endswith("_mb"))
         conv = Conv(self.out_channels, self.in_channels, window, self.groups, self.layout)
-        return replace(conv, out_layout=self.out_layout, batch=self.batch, dynamic=dynamic)
+        # It has no scales: its window may hold more taps than a sum does, past their limit.
+        weights = types.weight_type(self.dtype)
+        conv = replace(conv, dtype=self.dtype, weight_dtype=weights, out_layout=self.out_layout)
+        return replace(conv, batch=self.batch, dynamic=dynamic)
 
 
 @dataclass(frozen=True)
@@ -269,11 +322,15 @@ class ConvBackwardWeights(ConvGeometry):
     def _sums_are_long(self) -> bool:
         return math.prod(windows.out_shape(self.window)) > LONG_SUM
 
-    def _inputs(self) -> tuple[Tensor, ...]:
+    @property
+    def factors(self) -> tuple[Tensor, Tensor]:
         return self.src("x"), self.dst("dy")
 
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return self.factors
+
     def _outputs(self) -> tuple[Tensor, ...]:
-        return self.filters("dw"), Tensor("db", (self.out_channels,))
+        return self.filters("dw"), Tensor("db", (self.out_channels,), dtype=self.dtype)
 
 
 def _phase(axis: Axis) -> Axis:

@@ -9,12 +9,15 @@ from typing import Self
 import numpy as np
 
 from hlprims.problems import post as posts
+from hlprims.problems import types
 from hlprims.problems.checks import real, whole
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import Digit, Tensor
 
 RESULT_TYPES = {"float32": "float32", "float64": "float64", "int16": "int32"}
+"""Those of a product of blocks."""
+DTYPES = (*RESULT_TYPES, "bfloat16", *types.BYTES)
 MAX_RANK = 8
 TYPICAL_SIZES = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 """A dynamic size is planned for as the next of these, so that near sizes share a kernel."""
@@ -43,6 +46,7 @@ class Gemm(Problem):
     def __post_init__(self) -> None:
         self.check_sizes()
         posts.check(self.post, self.y)
+        types.check_factors(self.a, self.b, self.k)
         for tensor in (self.b, self.c):
             if (
                 tensor
@@ -76,8 +80,9 @@ class Gemm(Problem):
         b = replace(b, labels=(*labels(b.shape[:-2], "b_mb" if a_leads else "mb"), "k", *columns))
         shape = (*stack, *a.shape[-2:-1], *b.shape[-1:] * len(columns))
         y = Tensor(
-            "y", shape, "plain", RESULT_TYPES[a.dtype], (*labels(stack, "mb"), *rows, *columns)
+            "y", shape, "plain", types.result_type(a), (*labels(stack, "mb"), *rows, *columns)
         )
+        types.check_scale_axis(b, len(b.shape) - 1 if columns else None)
         dynamic = tuple(label for label in ("mb", "m", "b_mb") if label in a.labels + b.labels)
         return cls(a, b, y, constant_b=constant_b, dynamic=dynamic)
 
@@ -95,15 +100,13 @@ class Gemm(Problem):
         dynamic = self.dynamic
         if not missing and c.shape[:1] == (1,) and self.y.label(0) == "mb":
             labels[0], dynamic = "c_mb", (*dynamic, "c_mb")
-        c = replace(c, labels=tuple(labels), dtype=self.y.dtype)
+        # The bias of a bfloat16 product may be float32.
+        is_wider = (c.dtype, self.y.dtype) == ("float32", "bfloat16")
+        c = Tensor("c", c.shape, c.layout, c.dtype if is_wider else self.y.dtype, tuple(labels))
         return replace(self, c=c, alpha=alpha, beta=beta, dynamic=dynamic)
 
     def with_post(self, post: posts.Chain) -> Self:
-        if post and self.y.dtype != "float32":
-            raise TypeError(
-                f"post-ops work in float32, but the result is {self.y.dtype}; "
-                "add a bias as c with beta=1, or cast a and b with .astype(np.float32)"
-            )
+        posts.check_type(post, self.y.dtype)
 
         def relabelled(operand: Tensor) -> Tensor:
             if self.y.label(0) == "mb" or len(operand.shape) < len(self.y.shape):
@@ -113,12 +116,14 @@ class Gemm(Problem):
         post = tuple(
             replace(op, operand=relabelled(op.operand)) if op.operand else op for op in post
         )
-        return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
+        dynamic = self.dynamic + posts.batch_labels(post)
+        return replace(self, y=posts.finished(post, self.y), post=post, dynamic=dynamic)
 
     def _inputs(self) -> tuple[Tensor, ...]:
         addend = []
         if self.c:
-            alike = (self.c.shape, self.c.digits) == (self.y.shape, self.y.digits)
+            c, y = self.c, self.y
+            alike = (c.shape, c.digits, c.dtype) == (y.shape, y.digits, y.dtype)
             addend = [replace(self.c, in_place=alike)]
         return (self.a, self.b, *addend, *posts.operands(self.post, self.y))
 
@@ -128,7 +133,8 @@ class Gemm(Problem):
     def __str__(self) -> str:
         shapes = ":".join("x".join(map(str, tensor.shape)) for tensor in (self.a, self.b))
         turned = [t.name for t in (self.a, self.b, self.y) if dense_axis(t) == -2]
-        words = [shapes, self.a.dtype, *(f"{name}.T" for name in turned)]
+        words = [shapes, *(types.words(self.a, self.b) or ["float32"])]
+        words += [f"{name}.T" for name in turned]
         words += ["constant b"] * self.constant_b + factor_words(self.alpha, self.beta)
         return " ".join([*words, *map(str, self.post)])
 
@@ -137,16 +143,15 @@ class Gemm(Problem):
         return self.a.shape[-1]
 
     @property
-    def pack(self) -> int:
-        """The products that are added up at once: x86 multiplies 16-bit numbers in pairs."""
-        return 2 if self.a.dtype == "int16" else 1
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.a, self.b
 
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.y.shape) * self.k
 
     def _sums_are_long(self) -> bool:
-        return self.k > LONG_SUM and self.y.dtype == "float32"
+        return self.k > LONG_SUM and self.a.dtype in types.FLOATS
 
     @property
     def empty(self) -> bool:
@@ -228,12 +233,14 @@ def parse_shapes(text: str) -> tuple[Shape, Shape]:
 
 def factors(alpha: object, beta: object, has_c: bool, dtype: str) -> tuple[float, float]:
     """Return alpha and beta, checked, and rounded as the kernel will see them."""
-    numbers = []
+    numbers, dtype = [], "float32" if dtype == "bfloat16" else dtype
     for name, value in (("alpha", alpha), ("beta", beta)):
         number = real(name, value)
         if dtype == "int32":
             if not (number.is_integer() and -(2**31) <= number < 2**31):
-                raise ValueError(f"with int16, {name} must be a whole 32-bit number, not {value}")
+                raise ValueError(
+                    f"with integers, {name} must be a whole 32-bit number, not {value}"
+                )
         else:
             with np.errstate(over="ignore"):
                 number = float(np.dtype(dtype).type(number))
@@ -287,6 +294,9 @@ def _with_axis(tensor: Tensor, axis: int) -> Tensor:
     if not isinstance(layout, str):
         layout = (Digit(axis), *(replace(d, axis=d.axis + (d.axis >= axis)) for d in layout))
     shape = (*tensor.shape[:axis], 1, *tensor.shape[axis:])
+    scales = tensor.quantization
+    if scales and scales.axis is not None and scales.axis >= axis:
+        tensor = replace(tensor, quantization=replace(scales, axis=scales.axis + 1))
     return replace(tensor, shape=shape, layout=layout, labels=(*labels[:axis], "", *labels[axis:]))
 
 

@@ -61,6 +61,12 @@ def _logged_problem(line: str) -> str:
     return ":".join(problem.split(":")[:2])
 
 
+def parse_shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]+(x[1-9][0-9]*)*", text):
+        raise ValueError("expected a shape such as 1x64x56x56")
+    return tuple(map(int, text.split("x")))
+
+
 def parse_entries(text: str, keys: Collection[str], required: Collection[str]) -> dict[str, int]:
     """Split "mb1ic64..." into its numbers."""
     entries: dict[str, int] = {}

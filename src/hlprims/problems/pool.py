@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from hlprims.problems import notation
+from hlprims.problems import notation, types
 from hlprims.problems import window as windows
 from hlprims.problems.checks import MAX_EXTENT, one_of
 from hlprims.problems.lengths import Length
 from hlprims.problems.problem import Problem
-from hlprims.problems.tensor import LAYOUTS, Tensor, ceil_div
+from hlprims.problems.tensor import LAYOUTS, Quantization, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
 
-DTYPES = ("float32", "bfloat16")
 DIVISORS = ("include_padding", "exclude_padding", "window")
 INDEX_FORMS = ("plane", "window")
 
@@ -26,12 +25,13 @@ class Pool(Problem):
     window: Window
     layout: str = "plain"
     dtype: str = "float32"
+    """Bytes are quantised, and only a forward pass takes them."""
 
     backward: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         one_of("layout", self.layout, LAYOUTS)
-        one_of("dtype", self.dtype, DTYPES)
+        one_of("dtype", self.dtype, types.FLOATS + types.BYTES * (not self.backward))
         if self.channels < 1:
             raise ValueError("there are no channels; only the batch may be empty")
         windows.check(self.window)
@@ -55,7 +55,11 @@ class Pool(Problem):
 
     def src(self, name: str) -> Tensor:
         shape = (self.batch, self.channels, *windows.in_shape(self.window))
-        return Tensor(name, shape, self.layout, self.dtype, windows.labels(self.window, "i"))
+        tensor = Tensor(name, shape, self.layout, self.dtype, windows.labels(self.window, "i"))
+        if self.dtype not in types.BYTES:
+            return tensor
+        # Only an average needs the zero point, which is what its padding stands for.
+        return replace(tensor, quantization=Quantization(name if isinstance(self, AvgPool) else ""))
 
     def dst(self, name: str) -> Tensor:
         shape = (self.batch, self.channels, *windows.out_shape(self.window))
@@ -65,7 +69,7 @@ class Pool(Problem):
         return (self.dst("dy") if self.backward else self.src("x"),)
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        return (self.src("dx") if self.backward else self.dst("y"),)
+        return (self.src("dx") if self.backward else types.kept(self.dst("y"), self.src("x")),)
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
         batch = sizes.get("mb", self.batch)
@@ -134,9 +138,9 @@ class MaxPool(Pool):
 
     @property
     def by_rank(self) -> bool:
-        """Whether 16-bit integers can stand for the values. They put 0 above -0, so a search for
+        """Whether narrow integers can stand for the values. They put 0 above -0, so a search for
         the first of equals cannot use them."""
-        return self.dtype == "bfloat16" and not self.indices
+        return self.dtype != "float32" and not self.indices
 
     @property
     def index_tensor(self) -> Tensor:

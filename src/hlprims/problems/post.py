@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from hlprims.problems import types
 from hlprims.problems.checks import one_of, real
-from hlprims.problems.tensor import Tensor
+from hlprims.problems.tensor import Quantization, Tensor
 
 MAX_POST_OPS = 32
 PREVIOUS_OUT = "out"
@@ -44,9 +45,15 @@ class PostOp:
     """Identifies the function of a custom post-op."""
     function: bytes = field(default=b"", repr=False, compare=False)
     """That function, as a serialised Halide pipeline."""
+    dtype: str = ""
+    """The type to which `quantize` rounds."""
 
     def __str__(self) -> str:
+        if self.name == "quantize":
+            return f"quantize({self.numbers[0]:g}, {self.numbers[1]:g}, {self.dtype})"
         shape = ["x".join(map(str, self.operand.shape))] if self.operand else []
+        if self.operand and self.operand.dtype != "float32":
+            shape.append(self.operand.type_name)
         usual = self.numbers == tuple(PARAMETERS.get(self.name, {}).values())
         arguments = shape if usual else [f"{number:g}" for number in self.numbers] + shape
         return f"{self.name}({', '.join(arguments)})" if arguments else self.name
@@ -69,9 +76,24 @@ def with_numbers(name: str, *values: object) -> PostOp:
     return PostOp(name, tuple(numbers))
 
 
-def with_operand(op: PostOp, position: int, shape: Sequence[int], result: Tensor) -> PostOp:
-    """Give the post-op an array of this shape, lined up with the result as NumPy would."""
-    name, shape, rank = operand_name(position), tuple(shape), len(result.shape)
+def quantize(scale: object, zero_point: object, dtype: object) -> PostOp:
+    name = types.byte_type(dtype)
+    numbers = tuple(map(float, types.checked_parameters(scale, zero_point, name)))
+    return PostOp("quantize", numbers, dtype=name)
+
+
+def finished(chain: Chain, result: Tensor) -> Tensor:
+    """Return the result in the type that the chain leaves it in."""
+    if not (chain and chain[-1].name == "quantize"):
+        return result
+    scale, zero_point = chain[-1].numbers
+    quantization = Quantization(fixed=(scale, int(zero_point)))
+    return replace(result, dtype=chain[-1].dtype, quantization=quantization)
+
+
+def with_operand(op: PostOp, position: int, like: Tensor, result: Tensor) -> PostOp:
+    """Give the post-op an array of this shape and type, lined up as NumPy would."""
+    name, shape, rank = operand_name(position), like.shape, len(result.shape)
     if op.name == "prelu" and shape not in ((), (1,), result.shape[1:2]):
         raise ValueError(f"prelu takes one slope or {result.shape[1]}, not shape {shape}")
     first = _first_axis(op.name, shape, rank)
@@ -82,7 +104,13 @@ def with_operand(op: PostOp, position: int, shape: Sequence[int], result: Tensor
         # Its batch has a label of its own, since at each call it may be 1 or the result's.
         labels[0] = f"{name}_mb"
     layout = result.layout if alike else "plain"
-    return replace(op, operand=Tensor(name, shape, layout, result.dtype, tuple(labels)))
+    operand = Tensor(name, shape, layout, like.dtype, tuple(labels))
+    if like.quantization:
+        types.check_one_scale(like)
+        return replace(op, operand=types.quantized(operand))
+    # An operand of any other type is refused later, as one that should have been float32.
+    is_alike = like.dtype == result.dtype == "bfloat16"
+    return replace(op, operand=operand if is_alike else replace(operand, dtype="float32"))
 
 
 def aligned(op: PostOp, rank: int) -> Tensor:
@@ -97,16 +125,24 @@ def _first_axis(name: str, shape: tuple[int, ...], rank: int) -> int:
     return 1 if name == "prelu" and len(shape) < rank else rank - len(shape)
 
 
-def parse(texts: Sequence[str], result: Tensor) -> Chain:
-    """Read entries such as "relu" and "clip(0, 6)". A bare "add" takes an array like the result."""
+def parse(texts: Sequence[str], result: Tensor, data: Tensor) -> Chain:
+    """Read entries such as "relu" and "clip(0, 6)".
+
+    A bare "add" takes an array with the result's shape and the type of the layer's `data`.
+    """
     chain = []
     for position, text in enumerate(texts):
         call = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text.lower())
-        name = one_of("a post-op", _ALIASES.get(call[1], call[1]) if call else text, PARAMETERS)
+        name = _ALIASES.get(call[1], call[1]) if call else text
+        one_of("a post-op", name, [*PARAMETERS, "quantize"])
         words = call[2].split(",") if call and call[2] and call[2].strip() else []
+        if name == "quantize":
+            chain.append(_parse_quantize(text, [word.strip() for word in words]))
+            continue
         if name in (*BINARY, "prelu") and not words:
-            shape = result.shape[1:2] if name == "prelu" else result.shape
-            chain.append(with_operand(PostOp(name), position, shape, result))
+            slopes = Tensor("slopes", result.shape[1:2])
+            like = slopes if name == "prelu" else replace(data, shape=result.shape)
+            chain.append(with_operand(PostOp(name), position, like, result))
             continue
         values = [*words, *list(PARAMETERS[name].values())[len(words) :]]
         try:
@@ -117,6 +153,15 @@ def parse(texts: Sequence[str], result: Tensor) -> Chain:
             raise ValueError(f"expected {name}({', '.join(PARAMETERS[name])}), not {text!r}")
         chain.append(with_numbers(name, *numbers))
     return tuple(chain)
+
+
+def _parse_quantize(text: str, words: list[str]) -> PostOp:
+    try:
+        scale, zero_point, dtype = [*words, *["", "0", "uint8"][len(words) :]]
+        numbers = float(scale), int(zero_point)
+    except ValueError:
+        raise ValueError(f"expected quantize(scale, zero_point, dtype), not {text!r}") from None
+    return quantize(*numbers, one_of("quantize's dtype", dtype, types.BYTES))
 
 
 def operand_name(position: int) -> str:
@@ -137,11 +182,21 @@ def check(chain: Chain, result: Tensor) -> None:
     if len(chain) > MAX_POST_OPS:
         raise ValueError(f"post has {len(chain)} entries; the limit is {MAX_POST_OPS}")
     for position, op in enumerate(chain):
+        if op.name == "quantize" and position < len(chain) - 1:
+            raise ValueError(f"post[{position}] is quantize, which must be the last of a chain")
         if op.operand and not broadcasts(aligned(op, len(result.shape)).shape, result.shape):
             raise ValueError(
                 f"post[{position}]: the operand of {op.name} has shape {op.operand.shape}, "
                 f"which does not broadcast to the result's {result.shape}"
             )
+
+
+def check_type(chain: Chain, result: str) -> None:
+    if chain and result not in types.FLOATS:
+        raise TypeError(
+            f"post-ops work in float32, but the result is {result}; give 8-bit data a scale with "
+            "hp.Quantized, or cast the data with .astype(np.float32)"
+        )
 
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
@@ -163,7 +218,7 @@ def resized(chain: Chain, sizes: Mapping[str, int]) -> Chain:
 
 
 def _lies_like(operand: Tensor, result: Tensor) -> bool:
-    return (operand.shape, operand.layout) == (result.shape, result.layout)
+    return all(getattr(operand, k) == getattr(result, k) for k in ("shape", "layout", "dtype"))
 
 
 def reshaped(chain: Chain, rank: int, reshape: Callable[[Tensor], Tensor]) -> Chain:
@@ -176,10 +231,12 @@ def reshaped(chain: Chain, rank: int, reshape: Callable[[Tensor], Tensor]) -> Ch
 def is_light(chain: Chain) -> bool:
     """Whether the chain is so few instructions that a kernel can repeat it for a whole tile."""
     light = (*BINARY, "relu", "clip", "linear", "abs", "square", "sum", "prelu", "hardswish")
-    return len(chain) <= 4 and all(op.name in light for op in chain)
+    steps = [op.name for op in chain if op.name != "quantize"]
+    return len(steps) <= 4 and all(name in light for name in steps)
 
 
 def is_exact(chain: Chain) -> bool:
     """Whether the chain keeps small integers small integers, so that tests can compare exactly."""
     exact = ("add", "sub", "maximum", "minimum", "relu", "clip", "abs", "sum", "prelu", "round")
-    return all(op.name in exact and all(v.is_integer() for v in op.numbers) for op in chain)
+    steps = (op for op in chain if op.name != "quantize")
+    return all(op.name in exact and all(v.is_integer() for v in op.numbers) for op in steps)

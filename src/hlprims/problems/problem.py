@@ -39,8 +39,9 @@ class Problem(ABC):
 
     @functools.cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        """The arrays that a call takes, in order."""
-        return _tensors("_inputs", self._inputs())
+        """The arrays that a call takes, in order. A quantised one is followed by its parameters."""
+        given = _tensors("_inputs", self._inputs())
+        return tuple(part for tensor in given for part in (tensor, *tensor.parameters))
 
     @functools.cached_property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -50,6 +51,11 @@ class Problem(ABC):
     def flops(self) -> int:
         """The arithmetic of the textbook method, or 0 where moving data is the cost."""
         return 0
+
+    @property
+    def factors(self) -> tuple[Tensor, ...]:
+        """For a sum of products, the data and the weights. Their type may decide the target."""
+        return ()
 
     @property
     def has_long_sums(self) -> bool:

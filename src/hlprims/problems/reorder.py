@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from hlprims.problems import activations
+from hlprims.problems import activations, types
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
-from hlprims.problems.tensor import Layout, Tensor
+from hlprims.problems.tensor import Layout, Tensor, round_up
 from hlprims.problems.window import TYPICAL_OUTPUTS
 
 
@@ -15,6 +15,10 @@ from hlprims.problems.window import TYPICAL_OUTPUTS
 class Copy(Problem):
     source: Tensor
     layout: Layout
+    dtype: str | None = None
+    """A wider type for the result, if weights are multiplied in one."""
+    totals: int | None = None
+    """An axis of bytes to add up. Each total follows its whole packs, as a pack of its own."""
 
     def __post_init__(self) -> None:
         self.check_sizes()
@@ -23,7 +27,12 @@ class Copy(Problem):
         return (self.source,)
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        return (replace(self.source, name="y", layout=self.layout),)
+        shape = list(self.source.shape)
+        if self.totals is not None:
+            shape[self.totals] = round_up(shape[self.totals], 4) + 4
+        dtype = self.dtype or self.source.dtype
+        result = replace(self.source, name="y", shape=tuple(shape), layout=self.layout, dtype=dtype)
+        return (types.kept(result, self.source),)
 
     def __str__(self) -> str:
         layouts = (x if isinstance(x, str) else "packed" for x in (self.source.layout, self.layout))
@@ -49,7 +58,7 @@ class Copy(Problem):
             return self
         # No named layout reorders the image, and moving a number needs only its width.
         bits = f"uint{8 * self.source.numpy_dtype.itemsize}"
-        source = replace(activations.flattened(self.source), dtype=bits)
+        source = replace(activations.flattened(self.source), dtype=bits, quantization=None)
         sizes = set(self.source.labels[2:]).intersection(self.dynamic)
         dynamic = [label for label in self.dynamic if label not in sizes]
         return replace(self, source=source, dynamic=(*dynamic, *source.labels[4:] * bool(sizes)))

@@ -8,9 +8,9 @@ import numpy as np
 
 from hlprims.problems import notation
 from hlprims.problems.checks import one_of
-from hlprims.problems.pool import DTYPES
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import LAYOUTS, Tensor
+from hlprims.problems.types import FLOATS
 
 METHODS = ("max", "bilinear")
 EDGES = ("exact", "float")
@@ -43,7 +43,7 @@ class RoiPool(Problem):
         one_of("method", self.method, METHODS)
         one_of("edges", self.edges, EDGES)
         one_of("layout", self.layout, LAYOUTS)
-        one_of("dtype", self.dtype, DTYPES)
+        one_of("dtype", self.dtype, FLOATS)
         if not 0 < self.spatial_scale <= float(np.finfo(np.float32).max):
             raise ValueError(f"spatial_scale must be positive and finite, not {self.spatial_scale}")
         if self.indices and self.method != "max":

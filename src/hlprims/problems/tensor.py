@@ -46,6 +46,27 @@ Layout = str | tuple[Digit, ...]
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """Says that a tensor stands for scale (data - zero point), and where those two are."""
+
+    owner: str = ""
+    """They are the arrays named `<owner>_scale` and `<owner>_zero_point`.
+
+    An input with no owner is one whose kernel needs neither, such as a copy.
+    """
+    axis: int | None = None
+    """If given, they have an entry for each item along it."""
+    has_zero_point: bool = True
+    """If not, it is 0 and has no array."""
+    fixed: tuple[float, int] | None = None
+    """With no owner, the two numbers themselves, which are compiled in."""
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return f"{self.owner}_scale", f"{self.owner}_zero_point"
+
+
+@dataclass(frozen=True)
 class Tensor:
     name: str
     shape: tuple[int, ...]
@@ -60,6 +81,26 @@ class Tensor:
     """Whether an input of another real type is converted to this one, and not refused."""
     packed: bool = False
     """Whether we made this input, so that it starts on a cache line and has zeros to spare."""
+    quantization: Quantization | None = None
+
+    @property
+    def type_name(self) -> str:
+        return f"Quantized {self.dtype}" if self.quantization else self.dtype
+
+    @property
+    def has_zero_point(self) -> bool:
+        return bool(self.quantization and self.quantization.has_zero_point)
+
+    @property
+    def parameters(self) -> tuple["Tensor", ...]:
+        """The scale and the zero point, if they are arrays of this tensor's own."""
+        if not self.quantization or self.quantization.owner != self.name:
+            return ()
+        axes = [] if self.quantization.axis is None else [self.quantization.axis]
+        shape, labels = tuple(self.shape[a] for a in axes), tuple(map(self.label, axes))
+        names, dtypes = self.quantization.names, ("float32", self.dtype)
+        both = (Tensor(n, shape, "plain", t, labels) for n, t in zip(names, dtypes, strict=True))
+        return tuple(both)[: 1 + self.has_zero_point]
 
     @property
     def digits(self) -> tuple[Digit, ...]:

@@ -6,18 +6,21 @@ multiply, and interpolate. Filtering is the transpose of that product.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims.problems.conv import Conv, ConvGeometry
+from hlprims.problems import types
+from hlprims.problems.conv import Conv, ConvGeometry, DataPass
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Layout, Tensor, ceil_div
+from hlprims.problems.types import FACTORS, Factors
 from hlprims.problems.window import Axis
 
-Matrix: TypeAlias = NDArray[np.float64]
+Matrix: TypeAlias = NDArray[Any]
 
 MAX_PATCH = 8
 MAX_KERNEL = 5
@@ -32,6 +35,11 @@ _MAGNITUDES = {
     7: (0.25, 0.875, 1.875),
     8: (0.5, 1, 2),
 }
+MAX_WHOLE_PATCH = 6
+_FRACTIONS = (((1, 1), (-1, 1), (2, 1), (-2, 1)), ((1, 1), (-1, 1), (2, 1), (-1, 2)))
+"""Points for integers, beside 0 and infinity. The usual ones take the fewest additions, but lose
+three bits along each axis. With -1/2 for -2 no two points are a multiple of 4 apart, and one bit
+is lost: a 3x3 layer is then exact up to 1,827 channels, and not 114."""
 
 
 def points(patch: int) -> list[float]:
@@ -47,6 +55,8 @@ class Transforms:
     patch: Matrix
     filter: Matrix
     tile: Matrix
+    divisor: int = 1
+    """If all three are whole numbers, the outputs come out so many times too large."""
 
 
 @functools.cache
@@ -68,6 +78,52 @@ def transforms(outputs: int, taps: int, scales_filter: bool = True) -> Transform
     )
 
 
+@functools.cache
+def whole_transforms(outputs: int, taps: int, fractions: tuple[tuple[int, int], ...]) -> Transforms:
+    """Clear Lagrange's denominators: their odd parts in the filter, and the twos in the tile."""
+    size = outputs + taps - 1
+    chosen = [*fractions[: max(size - 2, 0)], (0, 1), (1, 0)][-size:]
+
+    def evaluation(terms: int) -> Matrix:
+        return np.array([[p**j * q ** (terms - 1 - j) for j in range(terms)] for p, q in chosen])
+
+    determinant = round(np.linalg.det(evaluation(size)))
+    adjugate = np.rint(np.linalg.inv(evaluation(size)).T * determinant).astype(np.int64)
+    common = np.gcd.reduce(adjugate, axis=1, keepdims=True)
+    divisor = math.lcm(*(determinant // common.ravel()))
+    missing = divisor * common // determinant
+    twos = missing & -missing
+    return Transforms(
+        adjugate // common,
+        evaluation(taps) * (missing // twos),
+        evaluation(outputs) * twos,
+        divisor,
+    )
+
+
+def exact_transforms(tile: Sequence[int], counts: Sequence[int], terms: int) -> list[Transforms]:
+    """Return transforms along two axes that give any sum of `terms` products of bytes exactly.
+
+    A transformed patch and filter must each fit int16. All later steps may wrap in 32 bits, and an
+    odd divisor has an inverse there, but each factor of two costs a bit. The list is empty if no
+    points will do.
+    """
+    if any(
+        outputs + taps - 1 > MAX_WHOLE_PATCH for outputs, taps in zip(tile, counts, strict=True)
+    ):
+        return []
+    for fractions in _FRACTIONS:
+        first, second = map(whole_transforms, tile, counts, [fractions] * 2)
+        patch, divisor = np.kron(first.patch, second.patch), first.divisor * second.divisor
+        # Less its zero point, the data spans 255 with 0 among its values.
+        largest_patch = 255 * max(patch.clip(0).sum(1).max(), -patch.clip(max=0).sum(1).min())
+        largest_filter = 128 * np.abs(np.kron(first.filter, second.filter)).sum(1).max()
+        largest_sum = 255 * 128 * terms * (divisor & -divisor)
+        if max(largest_patch, largest_filter) < 2**15 and largest_sum < 2**31:
+            return [first, second]
+    return []
+
+
 def phases(axis: Axis) -> int:
     """Return how many of every `stride` neighbouring elements some tap reads."""
     return min(axis.stride, axis.kernel)
@@ -84,7 +140,12 @@ def by_phase(conv: Conv) -> Conv:
         return conv
     window = tuple(Axis(axis.out + taps(axis) - 1, taps(axis)) for axis in conv.window)
     channels = conv.in_channels * math.prod(map(phases, conv.window))
-    return replace(conv, in_channels=channels, window=window, post=())
+    return replace(conv, in_channels=channels, window=window, post=(), quantization=None)
+
+
+def factors_for(dtype: str) -> Factors:
+    """Transformed numbers need more digits than they came with."""
+    return FACTORS["int16" if dtype in types.BYTES else "float32"]
 
 
 def unsupported_reason(conv: ConvGeometry, is_strided: bool = False) -> str | None:
@@ -104,7 +165,16 @@ def unsupported_reason(conv: ConvGeometry, is_strided: bool = False) -> str | No
         f"needs a kernel of 2 to {MAX_KERNEL} taps along an axis"
         + ", for each phase" * is_strided: (not 1 < max(map(taps, plane)) <= MAX_KERNEL),
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        return reason
+    if not (isinstance(conv, DataPass) and conv.dtype in types.BYTES):
+        return None
+    if not types.is_symmetric(conv.factors[1]):
+        return "needs 8-bit weights that are int8, with no zero point"
+    smallest = [min(taps(axis), 2) for axis in plane]
+    if not exact_transforms(smallest, list(map(taps, plane)), conv.forward.terms):
+        return "could overflow on 8-bit data with this many taps or input channels"
+    return None
 
 
 @dataclass(frozen=True)
@@ -127,6 +197,15 @@ class FilterTransform(Problem):
         """Height and width, of which only the kernel and the stride matter."""
         return [Axis(1, *pair) for pair in zip(self.source.shape[3:], self.stride, strict=True)]
 
+    @property
+    def matrices(self) -> list[Transforms]:
+        """Those along x and along y. For bytes, there are none if a sum might not be exact."""
+        tile, counts = self.tile[::-1], [taps(axis) for axis in self.axes[::-1]]
+        if self.source.dtype not in types.BYTES:
+            return list(map(transforms, tile, counts, [self.is_scaled] * 2))
+        terms = math.prod(self.source.shape) // self.source.shape[self.backward]
+        return exact_transforms(tile, counts, terms)
+
     def __post_init__(self) -> None:
         self.check_sizes()
 
@@ -137,8 +216,9 @@ class FilterTransform(Problem):
         step = -1 if self.backward else 1
         outputs, inputs = self.source.shape[:2][::step]
         patch = (side + taps(axis) - 1 for side, axis in zip(self.tile, self.axes, strict=True))
+        dtype = factors_for(self.source.dtype).dtype
         shape = (outputs, inputs * math.prod(map(phases, self.axes)), *patch)
-        return (Tensor("y", shape, self.layout, labels=self.source.labels[::step]),)
+        return (Tensor("y", shape, self.layout, dtype, self.source.labels[::step]),)
 
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.source.shape))} for tiles of {self.tile[0]}x{self.tile[1]}"

@@ -12,7 +12,7 @@ from hlprims.engine.arrays import allocator, copied
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.trial import Trial
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, ConvGeometry
-from hlprims.problems.tensor import Tensor
+from hlprims.problems.types import BYTES
 from hlprims.schedules.targets import TARGETS
 
 DIRECT = 1
@@ -33,15 +33,16 @@ def _describe(
 ) -> tuple[c_void_p, c_void_p, c_void_p, c_void_p]:
     """Return descriptors of the input, the weights, the bias and the output."""
     first_layer = layout.startswith("blocked") and conv.in_channels < 8 and conv.groups == 1
+    result = conv.outputs[0].dtype
     return (
-        dnnl.describe(conv.src("x").shape, "plain" if first_layer else layout),
-        dnnl.describe(filter_shape(conv), "any"),
-        dnnl.describe([conv.out_channels], "plain"),
-        dnnl.describe(conv.dst("y").shape, layout),
+        dnnl.describe(conv.src("x").shape, "plain" if first_layer else layout, conv.dtype),
+        dnnl.describe(filter_shape(conv), "any", conv.filters("w").dtype),
+        dnnl.describe([conv.out_channels], "plain", getattr(conv, "bias_dtype", result)),
+        dnnl.describe(conv.dst("y").shape, layout, result),
     )
 
 
-def _forward(dnnl: onednn.OneDNN, conv: ConvGeometry, layout: str) -> c_void_p:
+def _forward(dnnl: onednn.OneDNN, conv: ConvGeometry, layout: str, given: Any = None) -> c_void_p:
     """Describe inference, or else the training pass that a backward pass takes as its hint."""
     x, w, bias, y = _describe(dnnl, conv, layout)
     infers = isinstance(conv, Conv)
@@ -50,7 +51,7 @@ def _forward(dnnl: onednn.OneDNN, conv: ConvGeometry, layout: str) -> c_void_p:
         *(dnnl.engine, onednn.INFERENCE if infers else onednn.TRAINING, DIRECT),
         *(x, w, bias if getattr(conv, "bias", True) else None, y),
         *onednn.window_dims(conv.window).values(),
-        dnnl.attributes(getattr(conv, "post", ())),
+        dnnl.attributes(getattr(conv, "post", ()), given, 3 if conv.groups > 1 else 1),
     )
 
 
@@ -81,13 +82,14 @@ _ROLES = {
 def _onednn(trial: Trial, threads: int, only: str | None = None) -> list[Contender]:
     conv, isa = _checked(trial), trial.job.target.name
     dnnl = onednn.load(isa, threads)
+    given = onednn.parameters(conv, trial.arrays)
     arrays = {k: v.reshape(filter_shape(conv)) if k == "w" else v for k, v in trial.arrays.items()}
-    inputs = {_ROLES[name]: array for name, array in arrays.items() if name in _ROLES}
+    inputs = {_ROLES[name]: array for name, array in arrays.items() if name in _ROLES} | given
     outputs = {
-        _ROLES[t.name]: Tensor(t.name, filter_shape(conv)) if t.name == "dw" else t
+        _ROLES[t.name]: replace(t, shape=filter_shape(conv)) if t.name == "dw" else t
         for t in conv.outputs
     }
-    describe = _forward if isinstance(conv, Conv) else _backward
+    describe = functools.partial(_forward, given=given) if isinstance(conv, Conv) else _backward
     descriptors = {
         layout: functools.partial(describe, dnnl, conv, layout)
         for layout in ([only] if only else layouts(isa))
@@ -109,6 +111,8 @@ def _checked(trial: Trial) -> ConvGeometry:
     assert isinstance(conv, ConvGeometry)
     if isinstance(conv, ConvBackwardData) and (conv.bias or conv.post or conv.transposed):
         raise PeerUnavailableError("no peer has a bias or post-ops in a backward pass")
+    if isinstance(conv, ConvBackwardData) and conv.dtype in BYTES:
+        raise PeerUnavailableError("no peer has a backward pass on bytes")
     return conv
 
 
@@ -126,6 +130,8 @@ def torch_arguments(conv: ConvGeometry) -> dict[str, Any]:
 def _torch(trial: Trial, threads: int) -> list[Contender]:
     """Run on the very arrays that we get, or on plain ones if ours are blocked."""
     conv, torch = _checked(trial), import_peer("torch")
+    if conv.dtype != "float32":
+        raise PeerUnavailableError("the PyTorch peer has only float32")
     torch.set_num_threads(threads)
     arrays = {t.name: copied(trial.arrays[t.name], t) for t in conv.inputs}
     tensors = {name: torch.from_numpy(np.asarray(array)) for name, array in arrays.items()}
@@ -162,12 +168,22 @@ def _torch_backward(torch: Any, conv: Any, tensors: dict[str, Any]) -> Callable[
     return lambda: backward()[to_weights:]
 
 
+def _onednn_float32(trial: Trial, threads: int) -> list[Contender]:
+    """Without an instruction for bfloat16, oneDNN's float32 on the same numbers is its fastest."""
+    conv = _checked(trial)
+    if conv.dtype != "bfloat16":
+        raise PeerUnavailableError("onednn-float32 is a peer only for bfloat16")
+    weights: Any = {"weight_dtype": "float32"} if hasattr(conv, "weight_dtype") else {}
+    return _onednn(trial.widened(replace(conv, dtype="float32", **weights)), threads)
+
+
 PEERS = {
     (primitive, name): peer
     for primitive in ("conv", "conv_backward_data", "conv_backward_weights")
     for name, peer in {
         "onednn": _onednn,
         "onednn-channels-last": functools.partial(_onednn, only="channels_last"),
+        "onednn-float32": _onednn_float32,
         "torch": _torch,
     }.items()
 }

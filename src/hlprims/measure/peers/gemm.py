@@ -6,6 +6,7 @@ import functools
 import os
 import weakref
 from ctypes import byref, c_int, c_void_p
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,35 +23,31 @@ _LIBXSMM_TARGETS = {4: b"sse4", 8: b"hsw", 16: b"skx"}
 """By the lanes in a vector."""
 
 
-def _bare_product(trial: Trial, peer: str) -> Gemm:
-    problem = trial.problem
-    assert isinstance(problem, Gemm)
-    if problem.c or problem.alpha != 1:
-        raise PeerUnavailableError(f"the {peer} peer has neither alpha nor c")
-    return problem
-
-
 def _onednn(trial: Trial, threads: int) -> list[Contender]:
     """Run on our layouts. Only a constant b is packed beforehand, as it is for us."""
-    problem = _bare_product(trial, "oneDNN").canonical()
-    if problem.a.dtype != "float32":
+    assert isinstance(trial.problem, Gemm)
+    problem, c = trial.problem.canonical(), trial.problem.c
+    if problem.alpha != 1 or (c and (c.shape != problem.y.shape[-1:] or problem.beta != 1)):
+        raise PeerUnavailableError("the oneDNN peer has a bias, but neither alpha nor any other c")
+    if problem.a.dtype in ("float64", "int16"):
         raise PeerUnavailableError(f"oneDNN has no {problem.a.dtype} product on a CPU")
     dnnl = onednn.load(trial.job.target.name, threads)
 
     def descriptor(b_layout: Any) -> c_void_p:
         layouts: Any = ((problem.a, problem.a.layout), (problem.b, b_layout), (y, y.layout))
-        a, b, result = (dnnl.describe(tensor.shape, layout) for tensor, layout in layouts)
-        attributes = dnnl.attributes(problem.post)
+        a, b, result = (dnnl.describe(t.shape, layout, t.dtype) for t, layout in layouts)
+        bias = problem.c and dnnl.describe(problem.c.shape, "plain", problem.c.dtype)
+        attributes = dnnl.attributes(problem.post, given, 1 << len(y.shape) - 1)
         return dnnl.create(
-            "matmul_primitive_desc_create", dnnl.engine, a, b, None, result, attributes
+            "matmul_primitive_desc_create", dnnl.engine, a, b, bias, result, attributes
         )
 
-    y = problem.y
+    y, given = problem.y, onednn.parameters(problem, trial.arrays)
     layouts = {"b as it is": problem.b.layout} | ({"b packed": "any"} if problem.constant_b else {})
-    a, b = (trial.arrays[t.name].reshape(t.shape) for t in (problem.a, problem.b))
+    roles = {onednn.SRC: problem.a, onednn.WEIGHTS: problem.b, onednn.BIAS: problem.c}
     found = dnnl.contenders(
         {name: functools.partial(descriptor, layout) for name, layout in layouts.items()},
-        {onednn.SRC: a, onednn.WEIGHTS: b},
+        {role: trial.arrays[t.name].reshape(t.shape) for role, t in roles.items() if t} | given,
         {onednn.DST: y},
     )
 
@@ -60,10 +57,22 @@ def _onednn(trial: Trial, threads: int) -> list[Contender]:
     return [Contender(c.implementation, c.run, functools.partial(results, c)) for c in found]
 
 
+def _onednn_float32(trial: Trial, threads: int) -> list[Contender]:
+    """Without an instruction for bfloat16, oneDNN's float32 on the same numbers is its fastest."""
+    problem = trial.problem
+    if problem.factors[0].dtype != "bfloat16":
+        raise PeerUnavailableError("onednn-float32 is a peer only for bfloat16")
+    wide: Any = {name: replace(getattr(problem, name), dtype="float32") for name in "aby"}
+    return _onednn(trial.widened(replace(problem, **wide)), threads)
+
+
 def _openblas(trial: Trial, threads: int) -> list[Contender]:
-    problem, pools = _bare_product(trial, "OpenBLAS"), import_peer("threadpoolctl")
-    if problem.post or problem.a.dtype == "int16":
-        raise PeerUnavailableError("OpenBLAS has neither post-ops nor int16")
+    problem, pools = trial.problem, import_peer("threadpoolctl")
+    assert isinstance(problem, Gemm)
+    if problem.c or problem.alpha != 1:
+        raise PeerUnavailableError("the OpenBLAS peer has neither alpha nor c")
+    if problem.post or problem.a.dtype not in ("float32", "float64"):
+        raise PeerUnavailableError("OpenBLAS has only float32 and float64, and no post-ops")
     if "OPENBLAS_CORETYPE" in os.environ:
         raise PeerUnavailableError("unset OPENBLAS_CORETYPE, so that OpenBLAS picks its best code")
     libraries = pools.ThreadpoolController().select(internal_api="openblas")
@@ -149,6 +158,7 @@ def _release(xsmm: Any, handle: c_void_p, *arrays: object) -> None:
 
 PEERS = {
     ("gemm", "onednn"): _onednn,
+    ("gemm", "onednn-float32"): _onednn_float32,
     ("gemm", "openblas"): _openblas,
     ("blocked_gemm", "libxsmm"): _libxsmm,
 }

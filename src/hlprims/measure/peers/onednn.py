@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.measure.peers import Contender, PeerUnavailableError
+from hlprims.ops import type_reference
 from hlprims.problems.post import Chain
+from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.window import Window
 from hlprims.runtime import cpu
@@ -21,7 +23,8 @@ from hlprims.runtime import cpu
 TRAINING, INFERENCE = 64, 96
 SRC, DST, WEIGHTS, BIAS, WORKSPACE = 1, 17, 33, 41, 64
 DIFF_SRC, DIFF_DST, DIFF_WEIGHTS, DIFF_BIAS = 129, 145, 161, 169
-_TYPES = {"bfloat16": 2, "float32": 3}
+_SCALES, _ZERO_POINTS = 4096, 8192
+_TYPES = {"bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _ANY, _BLOCKED = 1, {"blocked8": (69, 102, 142), "blocked16": (56, 78, 121)}
 _QUERY_NAME, _QUERY_ARGUMENT = 8, 255
 _CPU, _IN_ORDER, _UNIMPLEMENTED, _RELU, _CLIP = 1, 1, 3, 32, 46
@@ -51,9 +54,7 @@ class OneDNN:
     """The library, with an engine and a stream. Get it from `load`."""
 
     def __init__(self, isa: str) -> None:
-        os.environ["ONEDNN_MAX_CPU_ISA"] = next(
-            (_CAPS[f] for f in _CAPS if f in cpu.ISAS[isa]), "SSE41"
-        )
+        os.environ["ONEDNN_MAX_CPU_ISA"] = _cap(isa)
         try:
             self.c = ctypes.CDLL("libdnnl.so.3")
         except OSError as error:
@@ -87,9 +88,12 @@ class OneDNN:
         strides = sorted(zip((d.axis for d in tensor.digits), tensor.strides, strict=True))
         return self.create("memory_desc_create_with_strides", *start, dims([s for _, s in strides]))
 
-    def attributes(self, chain: Chain) -> c_void_p:
+    def attributes(
+        self, chain: Chain, given: Mapping[int, NDArray[Any]] | None = None, channels: int = 0
+    ) -> c_void_p:
+        """`channels` is the mask of the weights' axes along which `parameters` may vary."""
         post = self.create("post_ops_create")
-        for op in chain:
+        for op in (op for op in chain if op.name != "quantize"):
             if op.name not in ("relu", "clip"):
                 raise PeerUnavailableError(f"the oneDNN peer has relu and clip, but not {op.name}")
             numbers = map(c_float, (*op.numbers, 0)[:2])
@@ -98,6 +102,9 @@ class OneDNN:
             )
         attributes = self.create("primitive_attr_create")
         self.call("primitive_attr_set_post_ops", attributes, post)
+        for role, array in (given or {}).items():
+            kind, mask = "scales" if role & _SCALES else "zero_points", channels * (array.size > 1)
+            self.call(f"primitive_attr_set_{kind}_mask", attributes, role % _SCALES, mask)
         return attributes
 
     def contenders(
@@ -128,9 +135,10 @@ class OneDNN:
     ) -> Contender:
         """Reorder the inputs now, into what the primitive wants. One may be its memory already."""
         memory = {r: a for r, a in inputs.items() if isinstance(a, c_void_p)}
+        memory |= {r: self._wrapped(a) for r, a in inputs.items() if r > _SCALES}
         owned = {r: self.memory_for(descriptor, r) for r in (*inputs, *outputs) if r not in memory}
         for role, array in inputs.items():
-            if not isinstance(array, c_void_p):
+            if role in owned:
                 self._reorder(np.ascontiguousarray(array), owned[role], inward=True)
 
         def results() -> dict[str, NDArray[Any]]:
@@ -140,6 +148,7 @@ class OneDNN:
             return {outputs[role].name: array for role, array in arrays.items()}
 
         contender = Contender(name, self.runner(descriptor, memory | owned), results)
+        weakref.finalize(contender, memory.clear)
         for handle in owned.values():
             weakref.finalize(contender, self.c.dnnl_memory_destroy, handle)
         return contender
@@ -155,10 +164,16 @@ class OneDNN:
         execute = self.c.dnnl_primitive_execute
         return functools.partial(execute, primitive, self.stream, len(memory), arguments)
 
+    def _wrapped(self, array: Any) -> c_void_p:
+        plain = self.describe(array.shape, "plain", array.dtype.name)
+        memory = self.create("memory_create", plain, self.engine, c_void_p(array.ctypes.data))
+        vars(memory)["array"] = array  # which must live as long as the handle
+        return memory
+
     def _reorder(self, array: NDArray[Any], memory: c_void_p, inward: bool) -> None:
         plain, theirs = self.describe(array.shape, "plain", array.dtype.name), c_void_p()
         self.call("memory_get_memory_desc", memory, byref(theirs))
-        ours = self.create("memory_create", plain, self.engine, c_void_p(array.ctypes.data))
+        ours = self._wrapped(array)
         ends = [(plain, ours), (theirs, memory)]
         (source, src), (target, dst) = ends if inward else ends[::-1]
         engine = self.engine
@@ -168,6 +183,24 @@ class OneDNN:
         self.runner(descriptor, {SRC: src, DST: dst})()
 
 
+def parameters(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> dict[int, NDArray[Any]]:
+    """Return a quantised product's scales, and those zero points that are not 0, by their roles."""
+    found: dict[int, NDArray[Any]] = {}
+    for role, tensor in zip(
+        (SRC, WEIGHTS, DST), (*problem.factors, *problem.outputs), strict=False
+    ):
+        if tensor.quantization:
+            scale, zero_point = type_reference.parameters(tensor, arrays)
+            found[_SCALES | role] = scale.ravel()
+            if zero_point.any():
+                found[_ZERO_POINTS | role] = zero_point.ravel().astype(np.int32)
+    return found
+
+
+def _cap(isa: str) -> str:
+    return next((_CAPS[feature] for feature in _CAPS if feature in cpu.ISAS[isa]), "SSE41")
+
+
 _loaded: list[OneDNN] = []
 
 
@@ -175,7 +208,7 @@ def load(isa: str, threads: int) -> OneDNN:
     if not _loaded:
         _loaded.append(OneDNN(isa))
     (library,) = _loaded
-    if library.isa != isa:
+    if _cap(library.isa) != _cap(isa):
         raise PeerUnavailableError(
             f"oneDNN is capped to {library.isa} for the life of this process"
         )

@@ -9,11 +9,12 @@ from typing import Any
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.ops.conv import reference as references
-from hlprims.ops.options import LAYOUT, POST
+from hlprims.ops.options import DTYPE, LAYOUT, POST, SCALES, with_last_place
 from hlprims.problems import post as posts
+from hlprims.problems import types
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
-from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, DataPass
+from hlprims.problems.conv import DTYPES, Conv, ConvBackwardData, ConvBackwardWeights, DataPass
 from hlprims.problems.tensor import LAYOUTS
 from hlprims.schedules.conv.depthwise import DepthwiseSchedule
 from hlprims.schedules.conv.depthwise_planar import DepthwisePlanarSchedule
@@ -42,6 +43,8 @@ _OPTIONS = {
     "filters": Option("plain", "the layout of the weights: plain or channels_last"),
     "bias": Option(False, "add a bias"),
     "post": POST,
+    "dtype": Option("float32", f"the type of the data: {', '.join(DTYPES)}"),
+    "scales": SCALES,
 }
 
 
@@ -52,24 +55,32 @@ def _parse(
     to: str,
     filters: str,
     post: Sequence[str],
+    dtype: str,
+    scales: str,
     **flags: Any,
 ) -> DataPass:
     out_layout = one_of("to", to, LAYOUTS) if to not in ("", layout) else None
     problem = replace(
         kind.parse(text, layout), out_layout=out_layout, filter_layout=filters, **flags
     )
-    return problem.with_post(posts.parse(post, problem.outputs[0]))
+    data, weights = problem.factors
+    data = replace(data, dtype=one_of("dtype", dtype, DTYPES))
+    weights = replace(weights, dtype=types.weight_type(dtype))
+    problem = problem.typed(*types.described(data, weights, scales, kind.output_axis))
+    return problem.with_post(posts.parse(post, problem.outputs[0], problem.factors[0]))
 
 
-def _parse_weights(text: str, layout: str, filters: str) -> ConvBackwardWeights:
+def _parse_weights(text: str, layout: str, filters: str, dtype: str) -> ConvBackwardWeights:
     usual = layout if layout == "channels_last" else "plain"
-    return replace(ConvBackwardWeights.parse(text, layout), filter_layout=filters or usual)
+    problem, dtype = ConvBackwardWeights.parse(text, layout), one_of("dtype", dtype, types.FLOATS)
+    return replace(problem, filter_layout=filters or usual, dtype=dtype)
 
 
+@with_last_place
 def _tolerance(job: Job) -> float:
     problem = job.problem
     chain = problem.post if isinstance(problem, DataPass) else ()
-    if job.algorithm == "direct":
+    if job.algorithm == "direct" or problem.factors[0].dtype in types.BYTES:
         return 0 if posts.is_exact(chain) else 1e-5
     if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
         return 1e-5
@@ -117,6 +128,7 @@ CONV_BACKWARD_WEIGHTS = register(
         {
             "layout": LAYOUT,
             "filters": Option("", "dw's layout: plain or channels_last (default: x's)"),
+            "dtype": DTYPE,
         },
         tolerance=_tolerance,
     )

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from hlprims.engine import chains
-from hlprims.engine.arrays import Array, layout_of
+from hlprims.engine.arrays import Array, layout_of, typed
 from hlprims.engine.requests import Request, Schedule, primitive
+from hlprims.ops.arguments import data_type
 from hlprims.ops.conv.entry import CONV, CONV_BACKWARD_DATA
 from hlprims.problems import activations
 from hlprims.problems import window as windows
 from hlprims.problems.checks import whole
-from hlprims.problems.conv import Conv, ConvBackwardData, DataPass
+from hlprims.problems.conv import DTYPES, Conv, ConvBackwardData, DataPass
 from hlprims.problems.window import Axis, Padding, PerAxis, Window
 
 Pass = TypeVar("Pass", bound=DataPass)
@@ -33,8 +34,9 @@ def conv(
     isa: str | None = None,
     schedule: Schedule = None,
 ) -> Request:
-    """Cross-correlate `x` (N, C, *spatial) with `w` (O, C / groups, *kernel), in float32.
+    """Cross-correlate `x` (N, C, *spatial) with `w` (O, C / groups, *kernel).
 
+    Both are float32, bfloat16 or `Quantized`. Plain uint8 or int8 by int8 gives exact int32 sums.
     `stride` and `dilation` are an int or one per axis. `padding` is an int, an int or a
     `(before, after)` pair per axis, "valid", "same" or "same_lower". The bias and then the
     post-ops are applied in the kernel. The result has the layout of `x`, or of `out` if given.
@@ -155,6 +157,10 @@ def completed(problem: Pass, arrays: Mapping[str, Array], post: Sequence[chains.
         filter_layout=filter_layout(arrays["w"]),
         out_layout=None if to == problem.layout else to,
     )
+    data, weights = problem.factors
+    data_type(data.name, arrays[data.name], DTYPES)
+    data, weights = typed(data, arrays[data.name]), typed(weights, arrays["w"], is_weights=True)
+    problem = problem.typed(data, weights, arrays["bias"].dtype.name if problem.bias else "")
     return problem.with_post(chains.chain(post, arrays, problem.outputs[0])) if post else problem
 
 

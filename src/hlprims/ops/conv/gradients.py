@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hlprims.engine.arrays import Array, layout_of
+from hlprims.engine.arrays import Array, dtype_of, layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.conv.entry import CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHTS
 from hlprims.ops.conv.functions import completed, filter_layout, geometry
 from hlprims.problems.checks import whole
 from hlprims.problems.conv import ConvBackwardData, ConvBackwardWeights
+from hlprims.problems.types import FLOATS
 from hlprims.problems.window import Padding, PerAxis
 
 
@@ -62,6 +63,7 @@ def conv_backward_weights(
 
 def _to_data(arrays: Mapping[str, Array], input_shape: Any, *options: Any) -> ConvBackwardData:
     shape = _shape("input_shape", input_shape)
+    dtype_of("dy", arrays["dy"], FLOATS)
     fields = geometry(("input_shape", "w"), shape, arrays["w"].shape, *options)
     return completed(ConvBackwardData(*fields, layout_of(arrays["dy"]), batch=shape[0]), arrays, ())
 
@@ -72,7 +74,11 @@ def _to_weights(
     x, shape = arrays["x"], _shape("weight_shape", weight_shape)
     fields = geometry(("x", "weight_shape"), x.shape, shape, *options)
     return ConvBackwardWeights(
-        *fields, layout_of(x), filter_layout=filter_layout(x), batch=x.shape[0]
+        *fields,
+        layout_of(x),
+        filter_layout=filter_layout(x),
+        dtype=dtype_of("x", x, FLOATS),
+        batch=x.shape[0],
     )
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.ops import post_reference as post
+from hlprims.ops import type_reference as types
 from hlprims.ops.window_reference import windows_of
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, DataPass
 
 
 def conv(problem: Conv, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
-    x, w = (arrays[name].astype(np.float64) for name in "xw")
+    x, w = (types.centred(tensor, arrays) for tensor in problem.factors)
     patches = windows_of(x, problem.window, 0)
     size = patches.shape[2 : x.ndim]
     y = np.zeros((len(x), problem.groups, len(w) // problem.groups, int(np.prod(size))))
@@ -28,7 +29,7 @@ def conv_backward_data(
     problem: ConvBackwardData, arrays: Mapping[str, NDArray[Any]]
 ) -> tuple[NDArray[Any]]:
     """Number the input's elements, and scatter to whichever numbers the forward windows hold."""
-    dy, w = (arrays[tensor.name].astype(np.float64) for tensor in problem.inputs[:2])
+    dy, w = (types.centred(tensor, arrays) for tensor in problem.factors)
     batch, channels, *size = problem.outputs[0].shape
     elements = math.prod(size)
     numbers = windows_of(np.arange(elements).reshape(1, 1, *size), problem.window, elements)
@@ -60,6 +61,7 @@ def conv_backward_weights(
 def _finish(
     problem: DataPass, sums: NDArray[Any], arrays: Mapping[str, NDArray[Any]]
 ) -> tuple[NDArray[Any]]:
+    y = types.scaled(sums, problem, arrays, axis=1)
     if problem.bias:
-        sums = sums + arrays["bias"].reshape(-1, *[1] * (sums.ndim - 2))
-    return (post.apply(problem.post, sums, arrays),)
+        y = y + arrays["bias"].astype(y.dtype).reshape(-1, *[1] * (y.ndim - 2))
+    return (post.apply(problem.post, y, arrays, problem.outputs[0]),)

@@ -7,11 +7,12 @@ from dataclasses import replace
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.ops.gemm.reference import blocked_gemm, gemm
-from hlprims.ops.options import POST
+from hlprims.ops.options import POST, SCALES, with_last_place
 from hlprims.problems import post as posts
+from hlprims.problems import types
 from hlprims.problems.blocked_gemm import BlockedGemm
 from hlprims.problems.checks import one_of, whole
-from hlprims.problems.gemm import RESULT_TYPES, Gemm, factors, parse_shapes
+from hlprims.problems.gemm import DTYPES, RESULT_TYPES, Gemm, factors, parse_shapes
 from hlprims.problems.tensor import Digit, Tensor, ceil_div
 from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
@@ -33,6 +34,7 @@ def _parse(
     constant_b: bool,
     bias: bool,
     post: Sequence[str],
+    scales: str,
 ) -> Gemm:
     if not set(transposed) <= set("aby"):
         raise ValueError(f"transposed must be some of the letters a, b and y, not {transposed!r}")
@@ -42,17 +44,15 @@ def _parse(
         turned = tensor.name in transposed
         return replace(tensor, layout=axes[:-2] + axes[-2:][::-1]) if turned else tensor
 
-    one_of("dtype", dtype, RESULT_TYPES)
-    a, b = (Tensor(*named, dtype=dtype) for named in zip("ab", parse_shapes(text), strict=True))
+    dtypes = one_of("dtype", dtype, DTYPES), types.weight_type(dtype)
+    a, b = map(Tensor, "ab", parse_shapes(text), ["plain"] * 2, dtypes)
+    a, b = types.described(a, b, scales, len(b.shape) - 1 if len(b.shape) > 1 else None)
     problem = Gemm.of(stored(a), stored(b), constant_b)
     problem = replace(problem, y=stored(problem.y))
     y, scale = problem.y, _number("beta", beta)
-    c = Tensor("c", y.shape[-1:]) if bias else Tensor("c", y.shape, y.layout) if scale else None
+    c = Tensor("c", y.shape[-1:]) if bias else replace(y, name="c") if scale else None
     problem = problem.scaled(_number("alpha", alpha), scale or float(bias), c)
-    try:
-        return problem.with_post(posts.parse(post, y))
-    except TypeError as error:
-        raise ValueError(str(error)) from None
+    return problem.with_post(posts.parse(post, y, a))
 
 
 def _parse_blocked(text: str, dtype: str, alpha: str, beta: str, blocks: str) -> BlockedGemm:
@@ -68,6 +68,7 @@ def _parse_blocked(text: str, dtype: str, alpha: str, beta: str, blocks: str) ->
     return BlockedGemm(counts, (bm, bn, bk), dtype, bool(scales[1]), *scales, dynamic=())
 
 
+@with_last_place
 def _tolerance(job: Job) -> float:
     assert isinstance(job.problem, Gemm)
     scales = (job.problem.alpha, job.problem.beta)
@@ -89,10 +90,12 @@ GEMM = register(
         gemm,
         {
             **_OPTIONS,
+            "dtype": Option("float32", f"the type of a: {', '.join(DTYPES)}"),
             "transposed": Option("", 'which of a, b and y are column-major, such as "b" or "ay"'),
             "constant_b": Option(False, "pack b beforehand, as in a fully connected layer"),
             "bias": Option(False, "add a c that is one row"),
             "post": POST,
+            "scales": SCALES,
         },
         # Unless the problem says that b is constant, a kernel packs it at each call.
         weights=("b",),

@@ -8,12 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import chains
-from hlprims.engine.arrays import Array, Constant, allocator, as_array, dtype_of, matrix_layout_of
+from hlprims.engine.arrays import (
+    Array,
+    Constant,
+    allocator,
+    as_array,
+    dtype_of,
+    matrix_layout_of,
+    typed,
+)
 from hlprims.engine.requests import Request, Schedule, primitive
+from hlprims.ops.arguments import data_type
 from hlprims.ops.gemm.entry import BLOCKED_GEMM, GEMM
 from hlprims.problems.blocked_gemm import BlockedGemm
 from hlprims.problems.checks import one_of, whole
-from hlprims.problems.gemm import RESULT_TYPES, Gemm, factors
+from hlprims.problems.gemm import DTYPES, RESULT_TYPES, Gemm, factors
 from hlprims.problems.tensor import Tensor, ceil_div
 
 _BLOCK_AXES = {"a": (0, 2, 3, 1), "b": (2, 0, 3, 1), "c": (2, 0, 3, 1)}
@@ -33,8 +42,9 @@ def gemm(
     isa: str | None = None,
     schedule: Schedule = None,
 ) -> Request:
-    """Return `alpha * a @ b + beta * c`, in float32, in float64, or from int16 in int32.
+    """Return `alpha * a @ b + beta * c`, in float32, bfloat16 or float64.
 
+    `Quantized` factors give float32. int16, and uint8 or int8 by int8, give exact int32.
     Leading axes broadcast and vectors are taken as in `np.matmul`; `c` broadcasts to the result,
     and may be `out`. Transposes and slices are read from the strides, without a copy. In a plan,
     `hp.constant(b)` is packed once, and `a` may have any number of rows at each call.
@@ -59,7 +69,7 @@ def blocked_gemm(
     """Return `alpha * a @ b + beta * c` in LIBXSMM's block storage, which `to_blocks` makes.
 
     The shapes are a (M/bm, K/bk, bk, bm), b (N/bn, K/bk, bn, bk), and (N/bn, M/bm, bn, bm) for `c`
-    and the result. The types are those of `gemm`.
+    and the result. They are float32 or float64, or int16 with a result of int32.
     """
     arrays = _operands(a, b, c)
     return Request(BLOCKED_GEMM, _describe_blocked, arrays, (alpha, beta), out, isa, schedule)
@@ -118,11 +128,11 @@ def _describe(
     post: Sequence[chains.Step],
     constant_b: bool,
 ) -> Gemm:
-    dtype = dtype_of("a", arrays["a"], list(RESULT_TYPES))
+    data_type("a", arrays["a"], DTYPES)
     tensors = {
-        name: Tensor(name, arrays[name].shape, matrix_layout_of(arrays[name]), dtype)
-        for name in ("a", "b", "c", "out")
-        if name in arrays
+        name: typed(Tensor(name, array.shape, matrix_layout_of(array)), array, name == "b")
+        for name, array in arrays.items()
+        if name in ("a", "b", "c", "out")
     }
     problem = Gemm.of(tensors["a"], tensors["b"], constant_b)
     # A result that lies like c can later take its place.

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.ops import post_reference as post
+from hlprims.ops import type_reference as types
 from hlprims.problems.blocked_gemm import BlockedGemm
 from hlprims.problems.gemm import Gemm
 
@@ -14,8 +15,13 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 def gemm(problem: Gemm, arrays: Arrays) -> tuple[NDArray[Any]]:
-    product = np.asarray(np.matmul(*_widened(arrays)))
-    return (np.asarray(post.apply(problem.post, _scaled(problem, product, arrays), arrays)),)
+    product = np.asarray(np.matmul(*(types.centred(t, arrays) for t in problem.factors)))
+    if problem.a.quantization:
+        y: Any = np.float32(problem.alpha) * types.scaled(product, problem, arrays, axis=-1)
+        y = y + np.float32(problem.beta) * arrays["c"] if problem.beta else y
+    else:
+        y = _scaled(problem, product, arrays)
+    return (np.asarray(post.apply(problem.post, np.asarray(y), arrays, problem.y)),)
 
 
 def blocked_gemm(problem: BlockedGemm, arrays: Arrays) -> tuple[NDArray[Any]]:
@@ -30,7 +36,7 @@ def _widened(arrays: Arrays) -> list[NDArray[Any]]:
 
 def _scaled(problem: Gemm | BlockedGemm, product: NDArray[Any], arrays: Arrays) -> Any:
     c = arrays["c"] if problem.beta else np.zeros(())
-    if arrays["a"].dtype.kind == "f":
+    if arrays["a"].dtype.kind not in "iu":
         return problem.alpha * product + problem.beta * c.astype(np.float64)
     # int64 wraps too, and leaves the low 32 bits right.
     wide = int(problem.alpha) * product.astype(np.int64) + int(problem.beta) * c.astype(np.int64)

@@ -18,6 +18,7 @@ _OPTIONS = {
     "dtype": DTYPE,
     "ceil_mode": Option(False, "let a last window hang over the end of the padding"),
 }
+_FORWARD = {"dtype": Option("float32", "float32 or bfloat16, or quantised uint8 or int8")}
 _AVERAGE_OPTIONS = _OPTIONS | {"divisor": Option(DIVISORS[0], ", ".join(DIVISORS))}
 
 
@@ -39,7 +40,9 @@ def _primitive(
 MAX_POOL = _primitive(
     "max_pool",
     MaxPool,
-    _OPTIONS | {"indices": Option("", "also find each maximum's place in its plane or window")},
+    _OPTIONS
+    | _FORWARD
+    | {"indices": Option("", "also find each maximum's place in its plane or window")},
 )
 MAX_POOL_BACKWARD = _primitive(
     "max_pool_backward",
@@ -47,7 +50,7 @@ MAX_POOL_BACKWARD = _primitive(
     _OPTIONS | {"indices": Option("window", "the form of the indices: plane or window")},
     sample=_with_real_indices,
 )
-AVG_POOL = _primitive("avg_pool", AvgPool, _AVERAGE_OPTIONS)
+AVG_POOL = _primitive("avg_pool", AvgPool, _AVERAGE_OPTIONS | _FORWARD)
 AVG_POOL_BACKWARD = _primitive(
     "avg_pool_backward", AvgPoolBackward, _AVERAGE_OPTIONS, tolerance=rounding
 )

@@ -6,18 +6,18 @@ from typing import Any
 
 from hlprims.engine.arrays import Array, dtype_of, layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
-from hlprims.ops.arguments import checked_shape, flag, gradient_layout
+from hlprims.ops.arguments import checked_shape, data_type, flag, gradient_layout
 from hlprims.ops.pool.entry import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD
 from hlprims.problems import activations
 from hlprims.problems import window as windows
 from hlprims.problems.pool import (
-    DTYPES,
     AvgPool,
     AvgPoolBackward,
     MaxPool,
     MaxPoolBackward,
     tap_type,
 )
+from hlprims.problems.types import FLOATS
 from hlprims.problems.window import Padding, PerAxis, Window
 
 Geometry = tuple[PerAxis, PerAxis | None, Padding, PerAxis, bool]
@@ -38,7 +38,7 @@ def max_pool(
     isa: str | None = None,
     schedule: Schedule = None,
 ) -> Request:
-    """Take the largest value in each window of `x` (N, C, *spatial), in float32 or bfloat16.
+    """Take the largest value in each window of `x` (N, C, *spatial): floats or `Quantized`.
 
     NaN wins, then the first of equal values, and padding never does. The stride is the kernel's
     size unless given. `return_indices=True` also returns each winner's int64 position in its
@@ -86,7 +86,7 @@ def avg_pool(
     isa: str | None = None,
     schedule: Schedule = None,
 ) -> Request:
-    """Average each window of `x` (N, C, *spatial), in float32 or bfloat16.
+    """Average each window of `x` (N, C, *spatial): float32, bfloat16 or `Quantized`.
 
     The divisor counts the real taps ("exclude_padding"), those and the padding
     ("include_padding"), or every tap, even one that `ceil_mode` puts past the padding ("window").
@@ -141,13 +141,13 @@ def _avg_pool_backward(
 
 def _forward(x: Array, geometry: Geometry) -> dict[str, Any]:
     activations.check_rank("x", x.shape)
-    return _fields(x.shape, geometry, layout_of(x), dtype_of("x", x, DTYPES))
+    return _fields(x.shape, geometry, layout_of(x), data_type("x", x, FLOATS))
 
 
 def _backward(arrays: Mapping[str, Array], input_shape: Any, geometry: Geometry) -> dict[str, Any]:
     shape = checked_shape(input_shape)
     activations.check_rank("input_shape", shape)
-    return _fields(shape, geometry, gradient_layout(arrays), dtype_of("dy", arrays["dy"], DTYPES))
+    return _fields(shape, geometry, gradient_layout(arrays), dtype_of("dy", arrays["dy"], FLOATS))
 
 
 def _fields(shape: tuple[int, ...], geometry: Geometry, layout: str, dtype: str) -> dict[str, Any]:

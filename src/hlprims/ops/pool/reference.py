@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.ops import type_reference as types
 from hlprims.ops.window_reference import windows_of
 from hlprims.problems import window as windows
 from hlprims.problems.pool import AvgPool, MaxPool, Pool
+from hlprims.problems.types import BYTES
 
 Arrays = Mapping[str, NDArray[Any]]
 PADDING, OVERHANG = -1, -2
@@ -19,7 +21,7 @@ def max_pool(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
     places = _places(pool)
     values = np.where(places >= 0, _planes(arrays["x"])[..., places.clip(0)], -np.inf)
     y = values.max(-1)
-    results = [y]
+    results = [y.clip(np.iinfo(pool.dtype).min) if pool.dtype in BYTES else y]
     if pool.indices:
         winners = ((values == y[..., None]) | np.isnan(values)) & (places >= 0)
         tap = winners.argmax(-1)
@@ -37,8 +39,12 @@ def max_pool_backward(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any]]:
 
 def avg_pool(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
     places = _places(pool)
-    values = np.where(places >= 0, _planes(arrays["x"])[..., places.clip(0)], 0)
+    values = np.where(
+        places >= 0, _planes(types.centred(pool.inputs[0], arrays))[..., places.clip(0)], 0
+    )
     y = values.sum(-1, np.float64) / _divisors(pool, places)
+    if pool.dtype in BYTES:
+        y = np.rint(y) + arrays["x_zero_point"]
     return (y.reshape(pool.outputs[0].shape),)
 
 

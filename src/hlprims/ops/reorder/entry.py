@@ -1,16 +1,24 @@
 """Reorders."""
 
-import re
-
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.ops.reorder.reference import reorder
-from hlprims.problems import activations
+from hlprims.problems import activations, notation, types
 from hlprims.problems.checks import one_of
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import LAYOUTS, Tensor
 from hlprims.schedules.reorder.knobs import CopySchedule
 
-DTYPES = ("float32", "bfloat16", "float64", "int64", "int32", "int16", "uint32", "uint16", "uint8")
+DTYPES = (
+    "float32",
+    "bfloat16",
+    "float64",
+    "int64",
+    "int32",
+    "int16",
+    "uint32",
+    "uint16",
+    *types.BYTES,
+)
 
 
 def between(shape: tuple[int, ...], layout: str, to: str, dtype: str) -> Copy:
@@ -20,9 +28,7 @@ def between(shape: tuple[int, ...], layout: str, to: str, dtype: str) -> Copy:
 
 
 def _parse(text: str, layout: str, to: str, dtype: str) -> Copy:
-    if not re.fullmatch(r"[0-9]+(x[1-9][0-9]*)*", text):
-        raise ValueError("expected a shape such as 1x64x56x56")
-    return between(tuple(map(int, text.split("x"))), layout, to, one_of("dtype", dtype, DTYPES))
+    return between(notation.parse_shape(text), layout, to, one_of("dtype", dtype, DTYPES))
 
 
 REORDER = register(

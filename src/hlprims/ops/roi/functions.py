@@ -8,8 +8,8 @@ from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import checked_shape, flag, gradient_layout
 from hlprims.ops.roi.entry import ROI_POOL, ROI_POOL_BACKWARD
 from hlprims.problems.checks import real
-from hlprims.problems.pool import DTYPES
 from hlprims.problems.roi import RoiPool, RoiPoolBackward
+from hlprims.problems.types import FLOATS
 from hlprims.problems.window import PerAxis, per_axis
 
 
@@ -77,7 +77,7 @@ def _forward(
         spatial_scale=real("spatial_scale", spatial_scale),
         indices=flag("return_indices", return_indices),
         layout=layout_of(x),
-        dtype=dtype_of("x", x, DTYPES),
+        dtype=dtype_of("x", x, FLOATS),
         batch=batch,
     )
 
@@ -97,7 +97,7 @@ def _backward(
         spatial_scale=real("spatial_scale", spatial_scale),
         indices="indices" in arrays,
         layout=gradient_layout(arrays),
-        dtype=dtype_of("dy", dy, DTYPES),
+        dtype=dtype_of("dy", dy, FLOATS),
         batch=batch,
     )
 
