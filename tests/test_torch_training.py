@@ -1,6 +1,7 @@
 """`functional` and `convert`, against PyTorch's own results and gradients."""
 
 import copy
+import functools
 import os
 import pickle
 import subprocess
@@ -273,3 +274,44 @@ def train_one_rank(rank, folder):
 
 if __name__ == "__main__":
     train_one_rank(int(sys.argv[1]), sys.argv[2])
+
+
+def test_training_under_autocast_runs_on_our_kernels():
+    ours, theirs, data = convert(network()), network(), batches()
+    with torch.autocast("cpu", cache_enabled=False):
+        expected = losses(theirs, data)
+        with torch.profiler.profile() as profile:
+            found = losses(ours, data)
+    ran = {event.key for event in profile.key_averages()}
+    passes = ("conv", "conv_backward_data", "conv_backward_weights", "linear", "max_pool")
+    assert {f"hlprims::{name}" for name in passes} <= ran
+    assert not {"aten::convolution", "aten::convolution_backward", "aten::addmm"} & ran
+    assert found == pytest.approx(expected, rel=0.03)
+    assert all(parameter.grad.dtype == torch.float32 for parameter in ours.parameters())
+
+
+@pytest.mark.parametrize("cast", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_gives_each_layer_pytorchs_type(dtype, cast):
+    layers = {
+        4: [nn.Conv2d(4, 4, 1), nn.ConvTranspose2d(4, 4, 2), nn.Linear(4, 3), nn.AvgPool2d(2)],
+        5: [nn.MaxPool3d(2), nn.AvgPool3d(2), nn.AdaptiveAvgPool3d(1)],
+    }
+    for rank, layer in ((rank, layer) for rank in layers for layer in layers[rank]):
+        x = tensor(*[4] * rank).to(dtype)
+        with torch.autocast("cpu", cast):
+            expected, found = layer(x), convert(copy.deepcopy(layer))(x)
+        torch.testing.assert_close(found, expected, rtol=0.02, atol=0.03)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_bfloat16_gradients_are_rounded_once(name):
+    def gradients(function, dtype):
+        given = [tensor(2, 6, 9, 9, last=True), tensor(6, 6, 3, 3), tensor(6)]
+        y = function(*(t.to(dtype) for t in given), stride=2)
+        return [y, *torch.autograd.grad(y, given, tensor(*y.shape).to(dtype))]
+
+    ours = functools.partial(getattr(functional, name), algorithm="direct")
+    exact = gradients(getattr(F, name), torch.float32)
+    for found, expected in zip(gradients(ours, torch.bfloat16), exact, strict=True):
+        assert torch.equal(found.bfloat16(), expected.bfloat16())

@@ -1,8 +1,8 @@
 """Functions with the names and arguments of `torch.nn.functional`, and with autograd.
 
-They take float32 tensors on the CPU, and pooling bfloat16 too. A result has the strides that
-PyTorch would give it. Under `torch.func`, forward-mode differentiation and tracing, PyTorch's own
-function runs.
+They take float32 or bfloat16 tensors on the CPU, and follow `torch.autocast` to bfloat16. A result
+has the strides that PyTorch would give it. Under `torch.func`, forward-mode differentiation and
+tracing, PyTorch's own function runs.
 """
 
 import functools
@@ -24,14 +24,12 @@ __all__ = [
 
 PerAxis = int | Sequence[int]
 
-_POOL_TYPES = (torch.float32, torch.bfloat16)
-
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `input @ weight.T + bias`, for an input with any leading axes."""
     if not tensors.are_memory(input, weight, bias):
         return torch.nn.functional.linear(input, weight, bias)
-    _check_types(input=input, weight=weight, bias=bias)
+    input, weight, bias = _factors(input, weight, bias)
     if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"input (*, I) and weight (O, I) do not fit: {tuple(input.shape)} and "
@@ -57,7 +55,7 @@ def roi_pool(
     `boxes` has rows (image, x1, y1, x2, y2), or is a list with the rows (x1, y1, x2, y2) of each
     image. They get no gradient. `method` and `edges` are those of `hp.roi_pool`.
     """
-    _check_types(_POOL_TYPES, input=input)
+    _check_types(input=input)
     if tensors.has_tangent(input):
         raise NotImplementedError("roi_pool has no forward-mode derivative")
     if not isinstance(boxes, Tensor):
@@ -83,7 +81,7 @@ def _conv(
     *,
     algorithm: str = "auto",
 ) -> Tensor:
-    _check_weights(input, weight, bias)
+    input, weight, bias = _conv_factors(input, weight, bias)
     strides, dilations = _per_axis("stride", stride, input), _per_axis("dilation", dilation, input)
     if padding == "same" and max(strides) == 1:
         totals = [(taps - 1) * gap for taps, gap in zip(weight.shape[2:], dilations, strict=True)]
@@ -110,7 +108,7 @@ def _conv_transpose(
     *,
     algorithm: str = "auto",
 ) -> Tensor:
-    _check_weights(input, weight, bias)
+    input, weight, bias = _conv_factors(input, weight, bias)
     return ops.conv_transpose(
         *(input, weight, bias, _per_axis("stride", stride, input)),
         _per_axis("padding", padding, input, least=0),
@@ -158,7 +156,7 @@ def _avg_pool(
 def _window(
     x: Tensor, kernel: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis
 ) -> tuple[list[int], ...]:
-    _check_types(_POOL_TYPES, input=x)
+    _check_types(input=x)
     return (
         _per_axis("kernel_size", kernel, x),
         _per_axis("stride", kernel if stride in (None, (), []) else stride, x),
@@ -177,18 +175,28 @@ def _per_axis(name: str, value: Any, x: Tensor, least: int = 1) -> list[int]:
     return values
 
 
-def _check_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    _check_types(input=x, weight=weight, bias=bias)
+def _conv_factors(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
     if weight.ndim != x.ndim:
         raise ValueError(f"weight must have {x.ndim} axes, but has shape {tuple(weight.shape)}")
+    return _factors(x, weight, bias)
 
 
-def _check_types(allowed: Sequence[Any] = (torch.float32,), **named: Tensor | None) -> None:
+def _factors(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
+    """Return the arguments of a product, in the type that autocast asks for."""
+    _check_types(input=x, weight=weight, bias=bias)
+    if tensors.autocast_type() == torch.bfloat16:
+        return [t if t is None else t.bfloat16() for t in (x, weight, bias)]
+    if bias is not None and bias.dtype != x.dtype:
+        raise TypeError(f"the types are mixed: input is {x.dtype}, but bias is {bias.dtype}")
+    return [x, weight, bias]
+
+
+def _check_types(**named: Tensor | None) -> None:
     for name, tensor in named.items():
-        if tensor is not None and (tensor.dtype not in allowed or tensor.device.type != "cpu"):
+        if tensor is not None and not tensors.is_float(tensor):
             raise TypeError(
-                f"{name} is {tensor.dtype} on {tensor.device}, but must be "
-                f"{' or '.join(map(str, allowed))} on the CPU; convert it with .float().cpu()"
+                f"{name} is {tensor.dtype} on {tensor.device}, but must be torch.float32 or "
+                "torch.bfloat16 on the CPU; convert it with .float().cpu()"
             )
 
 

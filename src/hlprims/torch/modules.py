@@ -44,8 +44,10 @@ class _Layer(nn.Module):
         # An exported graph should hold PyTorch's operations, which `optimize` and others know.
         if torch.compiler.is_exporting() or not tensors.are_memory(*operands):
             return False
-        is_float = all(t.dtype == torch.float32 and t.device.type == "cpu" for t in operands)
-        return is_float and not torch.is_autocast_enabled("cpu")
+        # Mixed types get PyTorch's own error, unless autocast makes them one.
+        cast = tensors.autocast_type()
+        is_one_type = cast == torch.bfloat16 if cast else len({t.dtype for t in operands}) == 1
+        return is_one_type and all(map(tensors.is_float, operands))
 
     def _function(self, name: str) -> Any:
         return getattr(functional, f"{name}{self._rank}d")
@@ -79,7 +81,9 @@ class _ConvTranspose(_Layer):
 class _Pool(_Layer):
     def _takes(self, x: Tensor) -> bool:
         # With no batch axis, PyTorch has other rules for the strides of the result.
-        return super()._takes(x) and x.ndim == self._rank + 2
+        # Autocast widens a volume to float32 before it is pooled.
+        is_cast = self._rank == 3 and x.dtype != torch.float32 and bool(tensors.autocast_type())
+        return super()._takes(x) and x.ndim == self._rank + 2 and not is_cast
 
 
 class _MaxPool(_Pool):

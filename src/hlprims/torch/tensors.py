@@ -83,6 +83,15 @@ def are_memory(*values: Any) -> bool:
     return True
 
 
+def is_float(tensor: Tensor) -> bool:
+    """Whether kernels have the tensor's type and can reach its memory."""
+    return tensor.dtype in (torch.float32, torch.bfloat16) and tensor.device.type == "cpu"
+
+
+def autocast_type() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
 def has_tangent(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
