@@ -37,6 +37,11 @@ def as_factors(inputs: In, problem: Problem, factors: Factors) -> In:
             value = converted(value, factors.dtype)
         elif factors.dtype == "int8":
             value = hl.u8(value) ^ 0x80 if is_data and tensor.dtype == "int8" else value
+        elif factors.dtype == "float32" and is_data and tensor.has_zero_point:
+            # A byte in the low bits of a large float needs no conversion, only a subtraction.
+            bits = hl.u32(hl.u8(value)) ^ (0x4B000000 | 0x80 * (tensor.dtype == "int8"))
+            zero = from_bits(hl.u32(zero_point(tensor, inputs)) | 0x4B000000)
+            value = hl.strict_float(from_bits(bits) - zero)
         else:
             value = hl.cast(halide_type(factors.dtype), value)
             value = centred(value, tensor, inputs) if is_data else value

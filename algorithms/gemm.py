@@ -1,6 +1,6 @@
 """The matrix product, for plain and blocked storage alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import halide as hl
 
@@ -27,6 +27,8 @@ class GemmStages(Stages):
     """By the names of the coordinates, and "step"."""
     offsets: hl.Func | None = None
     """The sum of each column of `b`, if a zero point stays in `a`. Indexed `[j, *batch]`."""
+    words: dict[str, hl.Func] = field(default_factory=dict)
+    """The panels with each pack as one number."""
 
 
 def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
@@ -48,4 +50,5 @@ def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
 
     sizes = {v.name(): inputs.extent(problem.y, -1 - axis) for axis, v in enumerate(here)}
     panels = {"a": inputs.a.func, "b": inputs.b.func}
-    return GemmStages((result,), panels, sums, k, batch, sizes | {"step": steps}, offsets)
+    words = {"a": inputs.a.words, "b": inputs.b.words}
+    return GemmStages((result,), panels, sums, k, batch, sizes | {"step": steps}, offsets, words)

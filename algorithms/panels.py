@@ -29,6 +29,8 @@ class Panels:
     lines: Size
     is_packed: bool
     lanes: int
+    words: hl.Func
+    """The same with each pack as one number, for a schedule that transposes them."""
 
     def read(self, number: hl.Var, terms: hl.RDom) -> hl.Expr:
         if self.limit is not None:
@@ -51,20 +53,28 @@ def paneled(
     ragged: str = "",
     packed: str = "",
     lanes: int = 1,
+    by_words: str = "",
 ) -> Paneled:
     """Cut "a" and "b" into panels of these widths.
 
     The last panel of a `ragged` operand skips the lines that it lacks. A `packed` one is already
-    stored as whole panels, filled up with zeros. Packs are read `lanes` at a time.
+    stored as whole panels, filled up with zeros. Packs are read `lanes` at a time, and those of
+    the operand `by_words` are moved whole.
     """
     inputs, batch, found = dtypes.as_factors(inputs, problem, factors), batch_axes(problem), []
     for matrix, axis, width in zip((problem.a, problem.b), (-2, -1), widths, strict=True):
         is_packed, lines = matrix.name == packed, inputs.extent(matrix, axis)
         element = _element(inputs, matrix, axis, width, factors.pack, batch, is_packed)
-        panels = func(f"{matrix.name}_strips", (half, line, step, strip, *batch), element)
+        axes = (line, step, strip, *batch)
+        panels = words = func(f"{matrix.name}_strips", (half, *axes), element)
+        if matrix.name == by_words and factors.pack > 1:
+            terms, dtype = [panels[k, *axes] for k in range(factors.pack)], panels.type()
+            words = func("words", (half, *axes), hl.concat_bits(terms))
+            term = hl.extract_bits(dtype, words[0, *axes], half * dtype.bits())
+            panels = func("terms", (half, *axes), term)
         limit = inputs.extent(problem.y, axis) if matrix.name == ragged else None
         stack = inputs.broadcast(matrix, batch)
-        found.append(Panels(panels, width, stack, limit, lines, is_packed, lanes))
+        found.append(Panels(panels, width, stack, limit, lines, is_packed, lanes, words))
     return Paneled(**vars(inputs), a=found[0], b=found[1])
 
 

@@ -12,6 +12,7 @@ from suites import COLUMNS, TABLES, Suite
 Results = Mapping[str, Any]
 
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse41": "SSE4.1"}
+ISA_NAMES |= {"avx512_vnni": "VNNI", "avx512_bf16": "BF16"}
 NETWORKS = {
     "resnet18": "ResNet-18",
     "resnet34": "ResNet-34",
@@ -34,10 +35,10 @@ def key(suite: Suite, isa: str, threads: int) -> str:
     return f"{suite.name} {isa} {threads}"
 
 
-def write_page(results: Results, page: Path) -> None:
+def write_page(tables: Mapping[str, Results], page: Path) -> None:
     """Replace what lies between each `<!-- name -->` and the next `<!-- end -->`."""
+    results = _together(tables)
     parts = {name: _speed_table(suites, results) for name, suites in TABLES.items()}
-    parts["cpu"] = f"Measured on: {results['cpu']}."
     parts["losses"] = _table(["Suite", "Run", "Layer", "Ratio"], _losses(results))
     costs = {**results.get("overhead", {}), **results.get("bundles", {})}
     parts["overhead"] = _table(["", "Cost"], costs.items())
@@ -47,6 +48,8 @@ def write_page(results: Results, page: Path) -> None:
     parts["accuracy"] = _table(
         ["Case", "Direct", "Winograd"], ([k, *(f"{e:.1e}" for e in v.values())] for k, v in errors)
     )
+    for name, table in tables.items():
+        parts[name] += f"\n\nMeasured on: {table['cpu']}."
     text = re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
         lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}",
@@ -56,7 +59,8 @@ def write_page(results: Results, page: Path) -> None:
     page.write_text(text)
 
 
-def draw_chart(results: Results, path: Path) -> None:
+def draw_chart(tables: Mapping[str, Results], path: Path) -> None:
+    results = _together(tables)
     column = next((c for c in COLUMNS if key(TABLES["dense"][0], *c) in results), COLUMNS[0])
     bars = {
         suite.charted: results[key(suite, *column)]["mean"]
@@ -79,8 +83,13 @@ def draw_chart(results: Results, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
+def _together(tables: Mapping[str, Results]) -> Results:
+    return {key: figures for table in tables.values() for key, figures in table.items()}
+
+
 def _speed_table(suites: Sequence[Suite], results: Results) -> str:
-    columns = [c for c in COLUMNS if any(key(suite, *c) in results for suite in suites)]
+    offered = dict.fromkeys(column for suite in suites for column in suite.columns)
+    columns = [c for c in offered if any(key(suite, *c) in results for suite in suites)]
 
     def cell(suite: Suite, column: tuple[str, int]) -> str:
         found = results.get(key(suite, *column), {})

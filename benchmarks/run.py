@@ -21,15 +21,24 @@ from hlprims.runtime import cpu
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results.json"
 SCRIPTS = {
-    "overhead": ["benchmarks/overhead.py"],
-    "bundles": ["benchmarks/bundles.py"],
-    "accuracy": ["benchmarks/accuracy.py", "--json"],
+    "overhead": ["overhead", "benchmarks/overhead.py"],
+    "bundles": ["overhead", "benchmarks/bundles.py"],
+    "accuracy": ["accuracy", "benchmarks/accuracy.py", "--json"],
     **{
-        f"sizes {op}": ["benchmarks/changing_sizes.py", op, f"benchmarks/shapes/{shapes}.txt"]
+        f"sizes {op}": [
+            "sizes",
+            "benchmarks/changing_sizes.py",
+            op,
+            f"benchmarks/shapes/{shapes}.txt",
+        ]
         for op, shapes in [("conv", "resnet50"), ("max_pool", "pool")]
     },
-    **{f"networks {n}": ["benchmarks/networks.py", "--json", "--threads", n] for n in "12"},
+    **{
+        f"networks {n}": ["networks", "benchmarks/networks.py", "--json", "--threads", n]
+        for n in "12"
+    },
 }
+"""Each has its table, and then its command."""
 
 
 def output_of(arguments: list[str]) -> Any:
@@ -62,30 +71,28 @@ def measure(suite: Suite, isa: str, threads: int) -> dict[str, Any]:
     return {"mean": round(mean, 2), "least": round(figures[worst], 2), "worst": worst}
 
 
-def measurements(prefixes: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    for suite in (suite for suites in TABLES.values() for suite in suites):
+def measurements(prefixes: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
+    """Yield the page's table, the key within it, and the figures."""
+    for table, suite in ((name, each) for name in TABLES for each in TABLES[name]):
         for isa, threads in suite.columns:
             key = report.key(suite, isa, threads)
             if key.startswith(prefixes) and isa in cpu.usable_isas():
-                yield key, measure(suite, isa, threads)
-    for name, arguments in SCRIPTS.items():
+                yield table, key, measure(suite, isa, threads)
+    for name, (table, *arguments) in SCRIPTS.items():
         if name.startswith(prefixes):
-            yield name, output_of(arguments)
+            yield table, name, output_of(arguments)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run only the suites whose names start so")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    if results.get("cpu") != cpu.model():
-        results = {"cpu": cpu.model()}  # one page never mixes two machines
-    for key, figures in measurements(tuple(parser.parse_args().only or [""])):
+    for table, key, figures in measurements(tuple(parser.parse_args().only or [""])):
         print(key, figures, flush=True)
-        results[key] = figures
-        lines = (
-            f" {json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in results.items()
-        )
-        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        if results.get(table, {}).get("cpu") != cpu.model():
+            results[table] = {"cpu": cpu.model()}  # one table never mixes two machines
+        results[table][key] = figures
+        RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     report.write_page(results, ROOT / "docs/performance.md")
     report.draw_chart(results, ROOT / "docs/speed.svg")
 

@@ -177,6 +177,26 @@ GEMM = [
     ),
 ]
 
+NARROW = [
+    Suite(
+        f"{kind}-{_slug(name)}",
+        f"{kind}, {name}",
+        f"{layers} {FUSED} {flags} --peer {peer}{second}",
+        ((isa, 1), ("avx2", 1)),
+    )
+    # The scale is no power of two, whose division would become a multiplication.
+    for kind, isa, flags, second in [
+        ("int8", "avx512_vnni", "--post quantize(0.3) --dtype uint8 --scales channel", ""),
+        ("bfloat16", "avx512_bf16", "--dtype bfloat16", " --peer onednn-float32"),
+    ]
+    for name, layers, peer in [
+        ("dense", "conv @resnet50", "onednn-channels-last"),
+        ("3x3", "conv @3x3", "onednn-channels-last"),
+        ("depthwise", "conv @depthwise", "onednn-channels-last"),
+        ("GEMM", "gemm @transformer --constant-b", "onednn"),
+    ]
+]
+
 TABLES = {
     "dense": DENSE,
     "sweep": SWEEP,
@@ -185,4 +205,5 @@ TABLES = {
     "depthwise": DEPTHWISE,
     "pooling": POOLING,
     "gemm": GEMM,
+    "narrow": NARROW,
 }

@@ -11,7 +11,7 @@ from typing import Any
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Stages
-from hlprims.generators import storage
+from hlprims.generators import sse4a, storage
 from hlprims.generators.job import Job
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
@@ -116,11 +116,12 @@ def emit(job: Job, name: str, kind: str = "object") -> bytes:
     try:
         module = scheduled(job).module(name)
         _check_allocations(_compiled(module, "stmt")["stmt"], job)
-        code = _compiled(module, kind, *["assembly"] * bool(job.target.foreign))
+        code = _compiled(module, kind, *["assembly"] * job.target.avoids_sse4a)
     except hl.HalideError as error:
         raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
-    if job.target.foreign:
-        _check_instructions(code["assembly"], job)
+    if job.target.avoids_sse4a and sse4a.is_used(text := code["assembly"].decode()):
+        code["assembly"] = sse4a.removed(text).encode()
+        code["object"] = linker.assemble(code["assembly"])
     if kind == "object":
         linker.check_symbols(code[kind])
     return code[kind]
@@ -149,11 +150,6 @@ def _check_allocations(statement: bytes, job: Job) -> None:
     for bits, extents in re.findall(rb"allocate \S+\[[a-z]+(\d+)((?: \* \d+)+)\]", statement):
         if int(bits) // 8 * math.prod(map(int, extents.split(b"*")[1:])) > MAX_EXTENT:
             raise ValueError(f"{job} is too large: a stage needs over 2 GiB of scratch memory")
-
-
-def _check_instructions(assembly: bytes, job: Job) -> None:
-    if found := re.search(rf"^\t({job.target.foreign})\b", assembly.decode(), re.MULTILINE):
-        raise RuntimeError(f"{job} uses {found[1]}, which not every CPU of its target has")
 
 
 def _overread_axes(tensor: Tensor, job: Job) -> list[int]:

@@ -58,7 +58,8 @@ def view(
             size = sizes.get(tensor.label(digit.axis), tensor.shape[digit.axis])
             coordinate = hl.clamp(hl.likely(coordinate), 0, (size - 1) // digit.step)
         if digit.size:
-            coordinate = remainder(coordinate, digit.size, lanes if has_packs else 1)
+            is_vector = has_packs and digit.step == 1
+            coordinate = remainder(coordinate, digit.size, lanes if is_vector else 1)
         index.append(coordinate)
     func = hl.Func(f"{tensor.name}_view")
     func[tuple(reversed(axes))] = buffer[tuple(index)]

@@ -297,7 +297,7 @@ def test_autocast_gives_each_layer_pytorchs_type(dtype, cast):
         4: [nn.Conv2d(4, 4, 1), nn.ConvTranspose2d(4, 4, 2), nn.Linear(4, 3), nn.AvgPool2d(2)],
         5: [nn.MaxPool3d(2), nn.AvgPool3d(2), nn.AdaptiveAvgPool3d(1)],
     }
-    for rank, layer in ((rank, layer) for rank in layers for layer in layers[rank]):
+    for rank, layer in ((axes, each) for axes in layers for each in layers[axes]):
         x = tensor(*[4] * rank).to(dtype)
         with torch.autocast("cpu", cast):
             expected, found = layer(x), convert(copy.deepcopy(layer))(x)

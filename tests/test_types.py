@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 from support import BEST, LAYOUTS, X86, check, inner_loops, job_of, trial_of
 
 import hlprims as hp
-from hlprims.generators import pipeline
 from hlprims.schedules.targets import TARGETS
 
 FUSED = {"bias": True, "post": ["relu", "quantize(0.25,3)"]}
@@ -269,12 +268,6 @@ def test_integer_winograd_uses_vnni_too():
     loop = inner_loops("conv", "mb1ic128ih28oc128kh3ph1", "avx512_vnni", dtype="uint8")[0]
     assert {line.split()[0] for line in loop.multiplies} == {"vpdpwssd"}
     assert len(loop.instructions) < 2 * len(loop.multiplies)
-
-
-def test_an_instruction_that_only_amd_has_is_refused():
-    _, job = job_of("conv", "mb1ic8ih4oc8kh1", "avx512_vnni", dtype="uint8")
-    with pytest.raises(RuntimeError, match="uses extrq, which not every CPU"):
-        pipeline._check_instructions(b"\tretq\n\textrq\t$8, $8, %xmm0\n", job)
 
 
 @pytest.mark.parametrize(

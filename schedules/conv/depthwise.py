@@ -145,7 +145,8 @@ class DepthwiseSchedule(Knobs):
 
         # Take the most vectors that leave the tile wider than the kernel, so that its windows share
         # their loads. A row of run-time length needs masks too, and leaves room for only one.
-        choices = (1,) if "ow" in problem.dynamic else (4, 2, 1)
+        # So does a narrow type, whose elements take registers to widen.
+        choices = (1,) if "ow" in problem.dynamic or problem.dtype != "float32" else (4, 2, 1)
         for vectors in (v for v in choices if v <= run and one.count % v == 0):
             tiles = (
                 cls(pixels, vectors, unroll_columns=unrolls)

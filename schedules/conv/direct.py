@@ -170,6 +170,8 @@ class ConvSchedule(Knobs):
         )
         copy = copy or (conv.layout == "plain" and not (shallow and factors.pack == 1))
         copy = copy or not microkernel.is_factor(conv.dtype, conv.group_inputs, factors)
+        # A block holds only a few packs, too few for a loop of their own.
+        copy = copy or bool(block and factors.pack > 1)
         depth = min(block, inputs) if block and not copy else inputs
         if shallow or (depth == block and not skip):
             unroll = depth  # A loop over one block would be mostly overhead.

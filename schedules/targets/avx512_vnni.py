@@ -19,6 +19,6 @@ TARGET = replace(
     | {"avx512_vpopcntdq", "gfni"},
     base=avx512.TARGET,
     own_types=("uint8", "int8", "int16"),
-    foreign=r"extrq|insertq|movnts[sd]",  # SSE4A, which only AMD has.
+    avoids_sse4a=True,
     fused_packs=(1, 2, 4),
 )

@@ -130,8 +130,8 @@ class Target:
     base: "Target | None" = field(default=None, repr=False)
     own_types: tuple[str, ...] = ()
     """A target that only adds instructions for these types leaves all others to its `base`."""
-    foreign: str = field(default="", repr=False)
-    """A pattern of the instructions that `features` allow, but that the target's CPUs may lack."""
+    avoids_sse4a: bool = False
+    """Whether `features` allow AMD's own instructions, though the target's CPUs may lack them."""
 
     def serving(self, problem: Problem) -> "Target":
         """Return the target whose kernel this one runs for the problem."""

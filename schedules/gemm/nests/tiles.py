@@ -76,11 +76,12 @@ class _Nest:
 
 
 def read(inputs: Inputs, knobs: GemmSchedule, problem: Gemm, target: Target) -> Paneled:
-    rows, _ = knobs.sides(problem)
+    rows, columns = knobs.sides(problem)
     ragged = "" if rows.is_multiple_of(rows.tile) else rows.operand
     factors, packed = microkernel.factors_of(problem, target), "b" * knobs.packs_b(problem)
     lanes = knobs.lanes(problem, target) if factors.pack > 1 else 1
-    return paneled(inputs, problem, factors, knobs.widths(problem), ragged, packed, lanes)
+    turned = columns.operand if columns.copied and not columns.dense else ""
+    return paneled(inputs, problem, factors, knobs.widths(problem), ragged, packed, lanes, turned)
 
 
 def loop_nest(
@@ -267,10 +268,9 @@ def _copy_columns(nest: _Nest, owner: hl.Func, loop: Loop) -> None:
     # Transpose squares in registers. LLVM finds good shuffles for up to 256 bits.
     size = math.gcd(nest.lanes, 32 // sum_bytes(nest.problem))
     copy.split(line, vector, lane, size).split(step, run, step, size, GUARD)
-    copy.reorder(half, lane, step, run, vector, strip).vectorize(lane).unroll(step)
-    if nest.pack == 1:
-        square = nest.stages.strips[nest.columns.operand].compute_at(copy, run)
-        square.bound_storage(step, size).vectorize(step, size, GUARD).unroll(line)
+    copy.reorder(half, lane, step, run, vector, strip).vectorize(half).vectorize(lane).unroll(step)
+    square = nest.stages.words[nest.columns.operand].compute_at(copy, run)
+    square.bound_storage(step, size).vectorize(step, size, GUARD).unroll(line)
 
 
 def _copy_rows(nest: _Nest) -> None:

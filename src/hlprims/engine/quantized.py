@@ -49,9 +49,7 @@ def storage_for(tensor: Tensor, parts: Mapping[str, Any], out: Any) -> Any:
             "out cannot be Quantized, since the scale comes from the data; pass out.data"
         )
     wanted = _parameters(tensor, parts)
-    is_alike = all(
-        a is b or np.array_equal(a, b) for a, b in zip(wanted, out._parameters, strict=True)
-    )
+    is_alike = all(a.tobytes() == b.tobytes() for a, b in zip(wanted, out._parameters, strict=True))
     if not (is_alike and out.axis == tensor.quantization.axis):
         raise ValueError(
             f"out has scale {out.scale} and zero point {out.zero_point}, but the result has "

@@ -50,7 +50,7 @@ def fitted(problem: Some, shapes: Mapping[str, tuple[int, ...]]) -> Some:
     that. It then keeps the remainder that it has in `problem`.
     """
     tensors = problem.inputs + problem.outputs
-    given = [t for t in tensors if len(shapes.get(t.name, ())) == len(t.shape)]
+    given = [t for t in tensors if t.name in shapes and len(shapes[t.name]) == len(t.shape)]
     sizes: dict[str, int] = {}
     for tensor in given:
         sizes = dict(zip(tensor.labels, shapes[tensor.name], strict=False)) | sizes

@@ -41,11 +41,21 @@ def find_linker() -> str:
 
 def link(object_code: bytes) -> bytes:
     """Return a shared library whose calls into Halide's runtime reach ours."""
+    command = [find_linker(), "-shared", "-z", "noexecstack", "kernel", _native.__file__]
+    return _output_of("linking", command, object_code)
+
+
+def assemble(assembly: bytes) -> bytes:
+    if not shutil.which("as"):
+        raise RuntimeError("this kernel needs an assembler, and there is no `as`; install binutils")
+    return _output_of("assembling", ["as", "kernel"], assembly)
+
+
+def _output_of(step: str, command: list[str], kernel: bytes) -> bytes:
     with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
-        Path(folder, "kernel.o").write_bytes(object_code)
-        flags = ["-shared", "-z", "noexecstack", "-o", "kernel.so"]
-        command = [find_linker(), *flags, "kernel.o", _native.__file__]
+        Path(folder, "kernel").write_bytes(kernel)
+        command = [*command, "-o", "output"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
-            raise RuntimeError(f"linking a kernel failed: {done.stderr.strip()}")
-        return Path(folder, "kernel.so").read_bytes()
+            raise RuntimeError(f"{step} a kernel failed: {done.stderr.strip()}")
+        return Path(folder, "output").read_bytes()
