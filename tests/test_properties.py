@@ -58,7 +58,7 @@ def check_on(trial, inputs, outputs):
 def scattered(tensor):
     """Return an array that runs backwards along every axis, over every other element."""
     spread = np.zeros([2 * size for size in tensor.shape], tensor.numpy_dtype)
-    return spread[(slice(None, None, -2),) * spread.ndim]
+    return spread[*[slice(None, None, -2)] * spread.ndim, ...]
 
 
 def bits_on(trial, threads):
