@@ -10,9 +10,12 @@ from collections.abc import Sequence
 
 import halide as hl
 
+from hlprims.algorithms.base import func
 from hlprims.algorithms.dtypes import from_bits
 
 INF, NAN = math.inf, math.nan
+LOWEST = -(2 - 2**-23) * 2.0**127
+"""The least finite float32. Fast math may take an infinite constant for an impossible one."""
 
 # ln 2 in two parts. The first has nine bits, so its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -38,6 +41,15 @@ def exp(v: hl.Expr) -> hl.Expr:
     # Two factors, so that the result can be denormal or infinite.
     half = power >> 1
     return (rest + 1) * _two_to(half) * _two_to(power - half)
+
+
+def exp_of_negative(v: hl.Expr) -> hl.Expr:
+    """Return e^v for v up to 0, within 3e-7, in half the steps. It is 0 from about -88 down."""
+    v, bias = hl.strict_float(at_least(v, -88)), hl.f32(1.5 * 2**23 + 127)
+    shifted = hl.strict_float(_fused(v, 1 / math.log(2), bias))
+    small = _fused(hl.strict_float(shifted - bias), -math.log(2), v)
+    minimax = [1, 0.999999705, 0.499991461, 0.166676401, 0.0418983901, 0.0082902293]
+    return hl.strict_float(_polynomial(small, minimax) * from_bits(hl.u32(_bits(shifted)) << 23))
 
 
 def expm1(v: hl.Expr) -> hl.Expr:
@@ -116,8 +128,17 @@ def _two_to(power: hl.Expr) -> hl.Expr:
 def _polynomial(v: hl.Expr, coefficients: Sequence[float]) -> hl.Expr:
     result = hl.f32(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        result = result * v + hl.f32(coefficient)
+        result = _fused(result, v, coefficient)
     return result
+
+
+def _fused(a: hl.Expr, b: hl.Expr, c: hl.Expr) -> hl.Expr:
+    """Return a b + c, as an FMA where there is one. `strict_float` does not look inside a Func."""
+    bits = hl.vars("a b c")
+    first, second, third = map(from_bits, bits)
+    return hl.f32(
+        func("fused", bits, first * second + third)[*(_bits(hl.f32(v)) for v in (a, b, c))]
+    )
 
 
 def _bits(v: hl.Expr) -> hl.Expr:

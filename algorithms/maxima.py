@@ -30,16 +30,16 @@ def largest(values: Sequence[hl.Expr]) -> hl.Expr:
 
 
 def rank(stored: hl.Expr) -> hl.Expr:
-    """Return an int16 that orders bfloat16 numbers, with NaNs of both signs above them all.
+    """Return an integer that orders floats by their bits, with NaNs of both signs above them all.
 
     Negative numbers are turned round, and the subtraction wraps the NaNs below -inf to the top.
     """
-    return _turned(hl.i16(stored)) - 0x7F
+    return _signed(_turned(stored) - _mantissa(stored))
 
 
 def ranked(key: hl.Expr) -> hl.Expr:
     """Undo `rank`."""
-    return hl.u16(_turned(key + 0x7F))
+    return _turned(hl.reinterpret(hl.UInt(_width(key)), key) + _mantissa(key))
 
 
 def first_largest(candidates: Sequence[tuple[hl.Expr, ...]]) -> tuple[hl.Expr, ...]:
@@ -53,4 +53,18 @@ def first_largest(candidates: Sequence[tuple[hl.Expr, ...]]) -> tuple[hl.Expr, .
 
 
 def _turned(bits: hl.Expr) -> hl.Expr:
-    return bits ^ ((bits >> 15) & 0x7FFF)
+    sign = hl.reinterpret(hl.UInt(_width(bits)), _signed(bits) >> _width(bits) - 1)
+    return bits ^ (sign >> 1)
+
+
+def _signed(bits: hl.Expr) -> hl.Expr:
+    return hl.reinterpret(hl.Int(_width(bits)), bits)
+
+
+def _mantissa(bits: hl.Expr) -> int:
+    """float32 and bfloat16 both have nine bits before it."""
+    return (1 << _width(bits) - 9) - 1
+
+
+def _width(bits: hl.Expr) -> int:
+    return int((bits + 0).type().bits())

@@ -38,6 +38,8 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
         extent = digit.size or ceil_div(size, digit.step)
         if digit.gap:
             stride = stride + digit.gap
+        if digit.pitch:
+            stride = hl.max(hl.i32(stride), digit.pitch)
         buffer.dim(i).set_bounds(0, extent).set_stride(stride)
         stride = stride * extent
 

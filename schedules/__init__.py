@@ -4,6 +4,8 @@ Each primitive has a folder. Its knobs, their limits and the rule that chooses t
 and its loop nests do. `targets` holds the numbers that the rules choose from.
 """
 
+from hlprims.schedules.attention.rows import AttentionRowSchedule
+from hlprims.schedules.attention.tiles import AttentionSchedule
 from hlprims.schedules.conv.depthwise import DepthwiseSchedule
 from hlprims.schedules.conv.depthwise_planar import DepthwisePlanarSchedule
 from hlprims.schedules.conv.depthwise_weights import (
@@ -17,14 +19,19 @@ from hlprims.schedules.conv.weights import ConvWeightsSchedule
 from hlprims.schedules.conv.winograd import PolyphaseSchedule, WinogradSchedule
 from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.custom import CustomSchedule
+from hlprims.schedules.elementwise.knobs import ElementwiseSchedule
 from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
 from hlprims.schedules.quantize.knobs import QuantizeSchedule
-from hlprims.schedules.roi.knobs import RoiSchedule
+from hlprims.schedules.reduction.knobs import NormSchedule, ReduceSchedule, SoftmaxSchedule
+from hlprims.schedules.resize.knobs import ResizeSchedule
+from hlprims.schedules.roi.knobs import RoiAlignSchedule, RoiSchedule
 
 __all__ = [
+    "AttentionRowSchedule",
+    "AttentionSchedule",
     "ConvSchedule",
     "ConvWeightsSchedule",
     "CustomSchedule",
@@ -33,13 +40,19 @@ __all__ = [
     "DepthwiseSchedule",
     "DepthwiseWeightsSchedule",
     "DotSchedule",
+    "ElementwiseSchedule",
     "GemmSchedule",
+    "NormSchedule",
     "PlanarSchedule",
     "PolyphaseSchedule",
     "PoolSchedule",
     "QuantizeSchedule",
+    "ReduceSchedule",
+    "ResizeSchedule",
+    "RoiAlignSchedule",
     "RoiSchedule",
     "ScatterSchedule",
+    "SoftmaxSchedule",
     "SubpixelSchedule",
     "WinogradSchedule",
     "WinogradWeightsSchedule",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from hlprims.problems.checks import whole
 from hlprims.problems.problem import Problem
-from hlprims.problems.tensor import ceil_div
+from hlprims.problems.tensor import Tensor, ceil_div
 from hlprims.schedules.targets import Target
 
 if TYPE_CHECKING:
@@ -18,6 +18,10 @@ TASKS = 16
 threads there are, so that one kernel, with one result, serves them all."""
 TASK_STEPS = 4096
 """The vector multiply-adds that make a task worth handing out: about a microsecond."""
+TASK_ELEMENTS = 8192
+"""Likewise the elements, for a kernel that does little with each."""
+SHORT_AXIS = 4
+"""An axis of up to so many elements is unrolled, and vectors lie along the next."""
 CACHE_LINE = 64
 LINE = CACHE_LINE // 4
 """float32 numbers in a cache line."""
@@ -86,6 +90,19 @@ def check_registers(tile: str, needed: int, target: Target) -> None:
 def check_at_most(name: str, value: int, limit: int) -> None:
     if value > limit:
         raise ValueError(f"{name} must be at most {limit}, not {value}")
+
+
+def vector_axis(tensor: Tensor, dynamic: Collection[str]) -> int:
+    """Return the axis along which to load a tensor's vectors: the innermost, unless it is short."""
+    axes = [
+        digit.axis
+        for digit, extent in zip(tensor.digits[::-1], tensor.extents[::-1], strict=True)
+        if extent > 1 or tensor.label(digit.axis) in dynamic
+    ] or [tensor.digits[-1].axis]
+    first = axes[0]
+    is_short = tensor.shape[first] <= SHORT_AXIS and tensor.label(first) not in dynamic
+    is_whole = not tensor.digits[-1].size
+    return axes[1] if is_short and is_whole and len(axes) > 1 else first
 
 
 def even_part(total: int, most: int) -> int:

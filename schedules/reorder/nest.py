@@ -6,12 +6,10 @@ from hlprims.algorithms.reorder import CopyStages, copy
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import Tensor, ceil_div
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.knobs import CACHE_LINE
+from hlprims.schedules.knobs import CACHE_LINE, TASK_ELEMENTS
 from hlprims.schedules.loops import GUARD, Output, parallelize
 from hlprims.schedules.reorder.knobs import CopySchedule
 from hlprims.schedules.targets import Target
-
-TASK_ELEMENTS = 8192
 
 
 def nest(

@@ -86,3 +86,14 @@ class RoiSchedule(Knobs):
         block = CHANNEL_BLOCKS.get(problem.layout, target.source_block)
         blocks = min(target.roi.source_blocks, ceil_div(problem.channels, block))
         return cls(blocks, passes=ceil_div(block, target.lanes), boxes=1)
+
+
+@dataclass(frozen=True)
+class RoiAlignSchedule(RoiSchedule):
+    """The same loop nest, with a bin's samples in place of its elements."""
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.roi import nest
+
+        return nest.ALIGN

@@ -4,6 +4,7 @@ import halide as hl
 
 from hlprims.algorithms.base import c, n, x, y
 from hlprims.algorithms.roi import RoiStages, roi_pool, roi_pool_backward
+from hlprims.algorithms.roi_align import roi_align
 from hlprims.problems.roi import RoiPool
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition
@@ -83,4 +84,5 @@ def backward(
 
 
 FORWARD = Definition(roi_pool, forward)
+ALIGN = Definition(roi_align, forward)
 BACKWARD = Definition(roi_pool_backward, backward)

@@ -7,12 +7,14 @@ b v multiply-adds. Two ports of four cycles' latency need at least 8 sums. With 
 
 from hlprims.schedules.targets import sse41
 from hlprims.schedules.targets.target import (
+    Attention,
     Conv,
     ConvWeights,
     Depthwise,
     Gemm,
     Pool,
     Roi,
+    Streams,
     Target,
     Winograd,
 )
@@ -67,4 +69,8 @@ TARGET = Target(
     pool=Pool(pixels=5, source_max=(4, 3, 3), source_avg=(12, 6)),
     # Eight maxima hide each other's latency, and leave registers to look for NaN.
     roi=Roi(vectors=8, source_blocks=7),
+    # GEMM's tiles. 4 x 3 divides a head of 64, and 6 x 2 wastes fewer lanes on a last few queries.
+    attention=Attention(tiles=((12, 1), (6, 2), (4, 3)), row_vectors=8),
+    # A long chain on more than two vectors spills. Four sums keep up with a load each cycle.
+    streams=Streams(vectors=2, sums=4),
 )

@@ -7,12 +7,14 @@ would need 33, and that one spill halves the speed.
 
 from hlprims.schedules.targets import avx2
 from hlprims.schedules.targets.target import (
+    Attention,
     Conv,
     ConvWeights,
     Depthwise,
     Gemm,
     Pool,
     Roi,
+    Streams,
     Target,
     Winograd,
 )
@@ -73,4 +75,8 @@ TARGET = Target(
     pool=Pool(pixels=5, source_max=(16, 9, 6), source_avg=(24, 12), source_bfloat16_fewer=4),
     # Eight maxima hide each other's latency.
     roi=Roi(vectors=8, source_blocks=15),
+    # GEMM's tiles. One vector is 16 queries, so short sequences need the narrow ones.
+    attention=Attention(tiles=((12, 1), (12, 2), (8, 3), (6, 4)), row_vectors=8),
+    # Two vectors are two cache lines. Four sums keep up with a load each cycle.
+    streams=Streams(vectors=2, sums=4),
 )

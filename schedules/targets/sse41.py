@@ -6,12 +6,14 @@ a load and a shuffle. So wide tiles, with few broadcasts, are the best.
 """
 
 from hlprims.schedules.targets.target import (
+    Attention,
     Conv,
     ConvWeights,
     Depthwise,
     Gemm,
     Pool,
     Roi,
+    Streams,
     Target,
     Winograd,
 )
@@ -66,4 +68,8 @@ TARGET = Target(
     pool=Pool(pixels=5, source_max=(4, 3, 3), source_avg=(12, 6)),
     # Eight maxima hide each other's latency, and leave registers to look for NaN.
     roi=Roi(vectors=8, source_blocks=7),
+    # Wide tiles, as in GEMM, since each broadcast is a shuffle.
+    attention=Attention(tiles=((12, 1), (6, 2), (3, 3), (2, 4)), row_vectors=8),
+    # Four vectors make a whole one of bytes. Four sums keep up with a load each cycle.
+    streams=Streams(vectors=4, sums=4),
 )

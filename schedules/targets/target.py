@@ -93,6 +93,24 @@ class Roi:
 
 
 @dataclass(frozen=True)
+class Attention:
+    tiles: Tiles
+    """Keys, or the numbers of a value, by vectors of queries."""
+    row_vectors: int
+    """For a single query: the keys whose dot products run together, and the vectors of a sum."""
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Elementwise chains, resizing and reductions, which use each number once or twice."""
+
+    vectors: int
+    """Those that go through a chain side by side."""
+    sums: int
+    """The vectors in which a row is added up."""
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     features: str
@@ -126,6 +144,8 @@ class Target:
     gemm: Gemm = field(repr=False)
     pool: Pool = field(repr=False)
     roi: Roi = field(repr=False)
+    attention: Attention = field(repr=False)
+    streams: Streams = field(repr=False)
 
     base: "Target | None" = field(default=None, repr=False)
     own_types: tuple[str, ...] = ()

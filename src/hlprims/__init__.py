@@ -6,13 +6,19 @@ from hlprims.bundles.loading import load
 from hlprims.engine.arrays import Blocked, Quantized, constant
 from hlprims.engine.plans import Plan
 from hlprims.engine.requests import plan, plan_all
+from hlprims.ops.attention.functions import attention
 from hlprims.ops.conv.functions import conv, conv_transpose
 from hlprims.ops.conv.gradients import conv_backward_data, conv_backward_weights
+from hlprims.ops.elementwise.functions import elementwise
 from hlprims.ops.gemm.functions import blocked_gemm, from_blocks, gemm, to_blocks
+from hlprims.ops.norm.functions import group_norm, layer_norm
 from hlprims.ops.pool.functions import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from hlprims.ops.quantize.functions import quantize
+from hlprims.ops.reduce.functions import reduce
 from hlprims.ops.reorder.functions import reorder
-from hlprims.ops.roi.functions import roi_pool, roi_pool_backward
+from hlprims.ops.resize.functions import resize
+from hlprims.ops.roi.functions import roi_align, roi_pool, roi_pool_backward
+from hlprims.ops.softmax.functions import softmax
 from hlprims.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -21,6 +27,7 @@ __all__ = [
     "Blocked",
     "Plan",
     "Quantized",
+    "attention",
     "avg_pool",
     "avg_pool_backward",
     "blocked_gemm",
@@ -30,9 +37,12 @@ __all__ = [
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
+    "elementwise",
     "from_blocks",
     "gemm",
     "get_num_threads",
+    "group_norm",
+    "layer_norm",
     "load",
     "max_pool",
     "max_pool_backward",
@@ -40,10 +50,14 @@ __all__ = [
     "plan_all",
     "post",
     "quantize",
+    "reduce",
     "reorder",
+    "resize",
+    "roi_align",
     "roi_pool",
     "roi_pool_backward",
     "schedules",
     "set_num_threads",
+    "softmax",
     "to_blocks",
 ]

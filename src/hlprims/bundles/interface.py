@@ -11,7 +11,7 @@ from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import Digit, Tensor, ceil_div
 
-_C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t"}
+_C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t", "bool": "uint8_t"}
 _CODES = ("OK", "BAD_ARGUMENT", "UNSUPPORTED_CPU", "OUT_OF_MEMORY", "KERNEL_FAILED")
 
 
@@ -159,6 +159,8 @@ class _Writer:
     def _remark(self, tensor: Tensor) -> str:
         first, gaps = self.problem.outputs[0], [str(digit.gap) for digit in tensor.digits]
         apart = f", with gaps of ({', '.join(gaps)}) between items" * bool(set(gaps) - {"0"})
+        if any(digit.pitch for digit in tensor.digits):
+            apart += f", with strides of at least {tuple(digit.pitch for digit in tensor.digits)}"
         apart += _meaning(tensor)
         if tensor in self.problem.outputs:
             read = tensor is first and len(self.inputs) < len(self.problem.inputs)

@@ -203,7 +203,7 @@ def _tensor_table(tensor: Tensor, shape: Sequence[Length]) -> dict[str, Any]:
 
 
 def _digit_list(digit: Digit) -> list[int | None]:
-    return [digit.axis, digit.step, digit.size, digit.gap]
+    return [digit.axis, digit.step, digit.size, digit.gap, *[digit.pitch] * bool(digit.pitch)]
 
 
 def _kernel(table: Mapping[str, Any]) -> StoredKernel:

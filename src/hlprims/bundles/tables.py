@@ -44,7 +44,7 @@ def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
         length, step = (Length(digit.size), 1) if digit.size else (shape[digit.axis], digit.step)
         stairs = [_braces(labels.index(s.label), s.offset, s.divisor) for s in length.stairs]
         listed = _list("hlp_stair", stairs)
-        extents.append(_braces(length.scale, step, len(stairs), listed, digit.gap))
+        extents.append(_braces(length.scale, step, len(stairs), listed, digit.gap, digit.pitch))
     dtype = tensor.numpy_dtype
     code = _HALIDE_TYPE_CODES.get(dtype.kind, 1)
     return _braces(code, 8 * dtype.itemsize, len(extents), _list("hlp_extent", extents))

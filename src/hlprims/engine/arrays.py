@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hlprims.engine import foreign
 from hlprims.problems import types
 from hlprims.problems.checks import MAX_EXTENT, axis_of, whole
-from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ceil_div
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ceil_div, ordered
 from hlprims.runtime import _native
 
 CACHE_LINE = 64
@@ -302,6 +302,41 @@ def matrix_layout_of(array: Array) -> Layout:
     return (*(Digit(axis) for axis in range(array.ndim) if axis not in long), *digits[::-1])
 
 
+def strided_layout_of(array: Array) -> Layout:
+    """Return the layout of any array: its axes in any order, and the stride of each after a gap.
+
+    One that runs backwards, repeats itself or has no dense axis gets a dense one, and is copied.
+    """
+    if isinstance(array, Quantized):
+        return strided_layout_of(array.data)
+    if isinstance(array, Blocked):
+        return array.layout
+    named = layout_of(array) if array.ndim <= 5 else "plain"
+    if not array.size or conforms(array, Tensor("", array.shape, named, _dtype_name(array.dtype))):
+        return named
+    order = [axis for axis, size in enumerate(array.shape) if size > 1]
+    order.sort(key=lambda axis: -abs(array.strides[axis] or MAX_EXTENT))
+    digits, span = {}, 1
+    for axis in reversed(order):
+        stride, misaligned = divmod(array.strides[axis], array.itemsize)
+        if (
+            misaligned
+            or stride < span
+            or stride > span == 1
+            or stride * array.shape[axis] > MAX_EXTENT
+        ):
+            digits = {}
+            break
+        digits[axis] = Digit(axis, pitch=stride * (stride > span))
+        span = stride * array.shape[axis]
+    # An axis of one element may grow later, and then most likely lies after the one before it.
+    for axis in (axis for axis, size in enumerate(array.shape) if size == 1):
+        order.insert(min(order.index(axis - 1) + 1, len(order) - 1) if axis else 0, axis)
+    if any(digit.pitch for digit in digits.values()):
+        return tuple(digits.get(axis, Digit(axis)) for axis in order)
+    return ordered(order)
+
+
 def storage_of(array: Array) -> NDArray[Any]:
     return storage_of(array.data) if isinstance(array, Blocked | Quantized) else array
 
@@ -352,7 +387,7 @@ def conformed_apart(array: Array, tensor: Tensor, others: Sequence[Array]) -> Ar
 
     The runtime compares only where arrays start and end, and would take that for an overlap.
     """
-    woven = any(digit.gap for digit in tensor.digits) and any(
+    woven = tensor.has_gaps and any(
         np.may_share_memory(storage_of(array), storage_of(other))
         and not same_elements(array, other)
         for other in others

@@ -8,6 +8,7 @@ from typing import Any
 
 MAX_EXTENT = 2**31 - 1
 """Halide keeps extents, strides and coordinates in 32 bits."""
+MAX_RANK = 8
 
 
 def whole(name: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
@@ -26,6 +27,15 @@ def axis_of(value: Any, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for an array with {rank} axes")
     return axis % rank
+
+
+def axes_of(value: Any, rank: int) -> tuple[int, ...]:
+    """Return one axis or several in order, or all of them for None."""
+    given = range(rank) if value is None else value if isinstance(value, list | tuple) else [value]
+    axes = sorted(axis_of(axis, rank) for axis in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis={value} names an axis twice")
+    return tuple(axes)
 
 
 def real(name: str, value: Any) -> float:

@@ -10,15 +10,14 @@ import numpy as np
 
 from hlprims.problems import post as posts
 from hlprims.problems import types
-from hlprims.problems.checks import real, whole
+from hlprims.problems.checks import MAX_RANK, real, whole
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
-from hlprims.problems.tensor import Digit, Tensor
+from hlprims.problems.tensor import Tensor
 
 RESULT_TYPES = {"float32": "float32", "float64": "float64", "int16": "int32"}
 """Those of a product of blocks."""
 DTYPES = (*RESULT_TYPES, "bfloat16", *types.BYTES)
-MAX_RANK = 8
 TYPICAL_SIZES = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 """A dynamic size is planned for as the next of these, so that near sizes share a kernel."""
 TYPICAL_LAYER_ROWS = 256
@@ -159,8 +158,8 @@ class Gemm(Problem):
         return 0 in self.y.shape
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
-        a, b, y = (resized(tensor, sizes) for tensor in (self.a, self.b, self.y))
-        c = self.c and resized(self.c, sizes)
+        a, b, y = (tensor.resized(sizes) for tensor in (self.a, self.b, self.y))
+        c = self.c and self.c.resized(sizes)
         return replace(self, a=a, b=b, y=y, c=c, post=posts.resized(self.post, sizes))
 
     def with_dynamic_sizes(self) -> Self:
@@ -185,14 +184,14 @@ class Gemm(Problem):
         full = rank + no_rows + no_columns
 
         def like_result(tensor: Tensor) -> Tensor:
-            tensor = _with_rank(tensor, rank)
-            tensor = _with_axis(tensor, rank) if no_columns else tensor
-            return _with_axis(tensor, full - 2) if no_rows else tensor
+            tensor = tensor.with_rank(rank)
+            tensor = tensor.with_axis(rank) if no_columns else tensor
+            return tensor.with_axis(full - 2) if no_rows else tensor
 
         return replace(
             problem,
-            a=_with_rank(a, full),
-            b=_with_rank(_with_axis(b, 1) if no_columns else b, full),
+            a=a.with_rank(full),
+            b=(b.with_axis(1) if no_columns else b).with_rank(full),
             y=like_result(problem.y),
             c=problem.c and like_result(problem.c),
             post=posts.reshaped(problem.post, rank, like_result),
@@ -268,11 +267,6 @@ def dense_axis(tensor: Tensor, dynamic: tuple[str, ...] = ()) -> int:
     return next(long, len(tensor.shape) - 1) - len(tensor.shape)
 
 
-def resized(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
-    shape = (sizes.get(tensor.label(axis), size) for axis, size in enumerate(tensor.shape))
-    return replace(tensor, shape=tuple(shape))
-
-
 def _stack_shape(a: Tensor, b: Tensor) -> Shape:
     for tensor in (a, b):
         if not 1 <= len(tensor.shape) <= MAX_RANK:
@@ -285,22 +279,3 @@ def _stack_shape(a: Tensor, b: Tensor) -> Shape:
         raise ValueError(
             f"the leading axes of a {a.shape} and b {b.shape} do not broadcast"
         ) from None
-
-
-def _with_axis(tensor: Tensor, axis: int) -> Tensor:
-    """Insert an axis of length 1."""
-    labels = [tensor.label(old) for old in range(len(tensor.shape))]
-    layout = tensor.layout
-    if not isinstance(layout, str):
-        layout = (Digit(axis), *(replace(d, axis=d.axis + (d.axis >= axis)) for d in layout))
-    shape = (*tensor.shape[:axis], 1, *tensor.shape[axis:])
-    scales = tensor.quantization
-    if scales and scales.axis is not None and scales.axis >= axis:
-        tensor = replace(tensor, quantization=replace(scales, axis=scales.axis + 1))
-    return replace(tensor, shape=shape, layout=layout, labels=(*labels[:axis], "", *labels[axis:]))
-
-
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    while len(tensor.shape) < rank:
-        tensor = _with_axis(tensor, 0)
-    return tensor

@@ -210,11 +210,9 @@ def batch_labels(chain: Chain) -> tuple[str, ...]:
 
 
 def resized(chain: Chain, sizes: Mapping[str, int]) -> Chain:
-    def resize(tensor: Tensor) -> Tensor:
-        shape = (sizes.get(tensor.label(axis), size) for axis, size in enumerate(tensor.shape))
-        return replace(tensor, shape=tuple(shape))
-
-    return tuple(replace(op, operand=resize(op.operand)) if op.operand else op for op in chain)
+    return tuple(
+        replace(op, operand=op.operand.resized(sizes)) if op.operand else op for op in chain
+    )
 
 
 def _lies_like(operand: Tensor, result: Tensor) -> bool:

@@ -54,8 +54,7 @@ class Quantize(Problem):
         return f"{shape} {source.layout} {source.dtype} to {self.dtype}{along}{found}"
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
-        shape = (sizes.get(self.source.label(a), n) for a, n in enumerate(self.source.shape))
-        return replace(self, source=replace(self.source, shape=tuple(shape)))
+        return replace(self, source=self.source.resized(sizes))
 
     def with_dynamic_sizes(self) -> Self:
         fixed = (self.axis, 1 if self.source.layout in CHANNEL_BLOCKS else None)

@@ -39,8 +39,7 @@ class Copy(Problem):
         return f"{'x'.join(map(str, self.source.shape))} {self.source.dtype} {' to '.join(layouts)}"
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
-        shape = (sizes.get(self.source.label(i), n) for i, n in enumerate(self.source.shape))
-        return replace(self, source=replace(self.source, shape=tuple(shape)))
+        return replace(self, source=self.source.resized(sizes))
 
     def with_dynamic_sizes(self) -> Self:
         sizes = ("id", "ih", "iw")[5 - len(self.source.shape) :]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from hlprims.problems import notation
-from hlprims.problems.checks import one_of
+from hlprims.problems.checks import one_of, whole
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import LAYOUTS, Tensor
 from hlprims.problems.types import FLOATS
@@ -17,6 +17,7 @@ EDGES = ("exact", "float")
 END_OF_LIST = -1
 MAX_SIDE = 2**24
 """The limit on a side of the image or the bins, up to which float32 holds every position."""
+MAX_SAMPLING_RATIO = 256
 
 _TYPICAL = {"boxes": 256, "ih": 48, "iw": 48}
 
@@ -115,6 +116,25 @@ class RoiPool(Problem):
         if not np.isfinite(rois).all():
             row = np.isfinite(rois).all(1).argmin()
             raise ValueError(f"rois[{row}] must be finite in float32, not {rois[row].tolist()}")
+
+
+@dataclass(frozen=True)
+class RoiAlign(RoiPool):
+    """Each bin is the mean of a grid of bilinear samples."""
+
+    method: str = "bilinear"
+    sampling_ratio: int = 0
+    """The samples along a side of a bin. With 0 it is the bin's length, rounded up."""
+    aligned: bool = True
+    """Whether elements lie at the centres of pixels, and a box may be smaller than one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("sampling_ratio", self.sampling_ratio, 0, MAX_SAMPLING_RATIO)
+
+    def __str__(self) -> str:
+        words = [f"sampling_ratio={self.sampling_ratio}", *["aligned"] * self.aligned]
+        return super().__str__().replace(self.method, " ".join(words))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -40,6 +41,8 @@ class Digit:
     """None for an axis's leading digit, which runs as far as the axis needs."""
     gap: int = 0
     """Elements between neighbours that are not the tensor's, as in a slice of a wider matrix."""
+    pitch: int = 0
+    """The least stride. It stays as the axes within grow, as in a slice of a cache of keys."""
 
 
 Layout = str | tuple[Digit, ...]
@@ -107,6 +110,15 @@ class Tensor:
         layout = self.layout
         return _digits(layout, len(self.shape)) if isinstance(layout, str) else layout
 
+    @property
+    def order(self) -> list[int]:
+        """The axes from the slowest in memory to the fastest, each by its last digit."""
+        return [*dict.fromkeys(digit.axis for digit in reversed(self.digits))][::-1]
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(digit.gap or digit.pitch for digit in self.digits)
+
     @functools.cached_property
     def extents(self) -> tuple[int, ...]:
         """The length of each digit."""
@@ -117,7 +129,7 @@ class Tensor:
         """The elements between neighbours along each digit."""
         strides, span = [], 1
         for digit, extent in zip(self.digits[::-1], self.extents[::-1], strict=True):
-            strides.append(span + digit.gap)
+            strides.append(max(span + digit.gap, digit.pitch))
             span = strides[-1] * extent
         return tuple(strides[::-1])
 
@@ -132,6 +144,25 @@ class Tensor:
     def label(self, axis: int) -> str:
         return self.labels[axis] if axis < len(self.labels) else ""
 
+    def resized(self, sizes: Mapping[str, int]) -> Self:
+        shape = (sizes.get(self.label(axis), size) for axis, size in enumerate(self.shape))
+        return replace(self, shape=tuple(shape))
+
+    def with_axis(self, axis: int) -> Self:
+        """Insert an axis of length 1."""
+        labels = [self.label(old) for old in range(len(self.shape))]
+        layout, scales = self.layout, self.quantization
+        if layout != "plain":
+            moved = (replace(d, axis=d.axis + (d.axis >= axis)) for d in self.digits)
+            layout = (Digit(axis), *moved)
+        if scales and scales.axis is not None and scales.axis >= axis:
+            scales = replace(scales, axis=scales.axis + 1)
+        shape, labels[axis:axis] = (*self.shape[:axis], 1, *self.shape[axis:]), [""]
+        return replace(self, shape=shape, layout=layout, labels=tuple(labels), quantization=scales)
+
+    def with_rank(self, rank: int) -> Self:
+        return self if len(self.shape) >= rank else self.with_axis(0).with_rank(rank)
+
     def check_size(self) -> None:
         if isinstance(self.layout, str) and 0 < 16 * math.prod(self.shape) <= MAX_EXTENT:
             return  # Even in the largest blocks it is far from the limit.
@@ -140,6 +171,20 @@ class Tensor:
                 f"{self.name} with shape {self.shape} is too large: neither its first axis "
                 f"nor one item along it may hold more than {MAX_EXTENT} elements"
             )
+
+
+def ordered(axes: Sequence[int]) -> Layout:
+    """Return the dense layout with its axes in this order, by name if it has one."""
+    digits = tuple(map(Digit, axes))
+    names = ("plain", "channels_last")[: 1 + (3 <= len(axes) <= 5)]
+    return next((name for name in names if _digits(name, len(axes)) == digits), digits)
+
+
+def layout_words(tensor: Tensor) -> str:
+    """Name a layout. As in oneDNN, "acb" has the axes in that order, and a number is a stride."""
+    if isinstance(tensor.layout, str):
+        return tensor.layout
+    return "".join(chr(ord("a") + d.axis) + str(d.pitch or "") for d in tensor.digits)
 
 
 @functools.cache

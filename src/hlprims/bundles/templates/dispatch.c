@@ -84,6 +84,7 @@ static int look(const context *c, int index, int packed, const void *host, view 
     for (int i = 0; i < array->rank; i++) {
         int extent = evaluate(&array->extents[i], c->sizes);
         stride += array->extents[i].gap;
+        if (stride < array->extents[i].pitch) stride = array->extents[i].pitch;
         if (extent < 0 || stride > INT32_MAX)
             return hlp_fail(c->call, BAD_ARGUMENT, "%s is too large at these sizes", argument->name);
         v->dim[i] = (hlp_dimension){0, extent, (int32_t)stride, 0};

@@ -18,6 +18,7 @@ typedef struct {
     int scale, step, count;
     const hlp_stair *stairs;
     int gap; /* the elements between neighbours that are not the array's */
+    int pitch; /* the least stride */
 } hlp_extent;
 
 /* The innermost extent comes first. */

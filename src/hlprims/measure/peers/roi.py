@@ -1,11 +1,11 @@
-"""ROI pooling in OpenVINO: the node alone, without the reorders around it."""
+"""ROI pooling and RoIAlign in OpenVINO: the node alone, without the reorders around it."""
 
 import sys
 from typing import Any
 
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer
 from hlprims.measure.trial import Trial
-from hlprims.problems.roi import RoiPool
+from hlprims.problems.roi import RoiAlign, RoiPool
 
 
 def _import_openvino() -> Any:
@@ -23,8 +23,14 @@ def _openvino(trial: Trial, threads: int) -> list[Contender]:
         raise PeerUnavailableError("the OpenVINO peer has float32, exact edges and no indices")
     ov, ops = _import_openvino(), import_peer("openvino.opset13")
     arrays = [trial.arrays[tensor.name] for tensor in roi.inputs]
+    if isinstance(roi, RoiAlign):
+        arrays[1:] = arrays[1][:, 1:].copy(), arrays[1][:, 0].astype("int32")
     parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
-    node = ops.roi_pooling(*parameters, list(roi.bins), roi.spatial_scale, roi.method)
+    if isinstance(roi, RoiAlign):
+        how = "avg", "half_pixel_for_nn" if roi.aligned else "asymmetric"
+        node = ops.roi_align(*parameters, *roi.bins, roi.sampling_ratio, roi.spatial_scale, *how)
+    else:
+        node = ops.roi_pooling(*parameters, list(roi.bins), roi.spatial_scale, roi.method)
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",
@@ -40,7 +46,7 @@ def _openvino(trial: Trial, threads: int) -> list[Contender]:
         request.infer(share_outputs=True)
 
     def counter() -> Any:
-        return next(info for info in request.profiling_info if info.node_type == "ROIPooling")
+        return next(info for info in request.profiling_info if "ROI" in info.node_type)
 
     run()
     return [
@@ -53,4 +59,4 @@ def _openvino(trial: Trial, threads: int) -> list[Contender]:
     ]
 
 
-PEERS = {("roi_pool", "openvino"): _openvino}
+PEERS = {(name, "openvino"): _openvino for name in ("roi_pool", "roi_align")}

@@ -137,11 +137,7 @@ def _describe(
     problem = Gemm.of(tensors["a"], tensors["b"], constant_b)
     # A result that lies like c can later take its place.
     like = tensors.get("out") or tensors.get("c")
-    if (
-        like
-        and like.shape == problem.y.shape
-        and (like.name == "out" or not any(digit.gap for digit in like.digits))
-    ):
+    if like and like.shape == problem.y.shape and (like.name == "out" or not like.has_gaps):
         problem = replace(problem, y=replace(problem.y, layout=like.layout))
     result = problem.y if problem.y.shape else replace(problem.y, shape=(1,))
     return problem.scaled(alpha, beta, tensors.get("c")).with_post(

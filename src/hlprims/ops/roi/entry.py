@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from hlprims.engine.registry import Option, Primitive, register, small_integers
 from hlprims.generators.job import Job
 from hlprims.ops.options import DTYPE, LAYOUT, rounding
-from hlprims.ops.roi.reference import roi_pool, roi_pool_backward
-from hlprims.problems.roi import RoiPool, RoiPoolBackward
-from hlprims.schedules.roi.knobs import RoiSchedule
+from hlprims.ops.roi.reference import roi_align, roi_pool, roi_pool_backward
+from hlprims.problems.roi import RoiAlign, RoiPool, RoiPoolBackward
+from hlprims.schedules.roi.knobs import RoiAlignSchedule, RoiSchedule
 
 _OPTIONS = {
     "layout": LAYOUT,
@@ -25,7 +25,7 @@ def _sample(roi: RoiPool, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
     """Put the corners of each box anywhere in the image."""
     arrays = small_integers(roi, rng)
     corners = np.sort(rng.random((roi.boxes, 2, 2)), axis=1)
-    if roi.method == "max":
+    if roi.method == "max" or isinstance(roi, RoiAlign):
         corners *= (np.array(roi.size[::-1]) - 1) / roi.spatial_scale
     images = np.sort(rng.integers(roi.batch, size=roi.boxes)) if roi.batch else [-1] * roi.boxes
     arrays["rois"] = np.column_stack([images, corners.reshape(-1, 4)]).astype(np.float32)
@@ -46,6 +46,31 @@ ROI_POOL = register(
         RoiPool.parse,
         roi_pool,
         _OPTIONS | {"indices": Option(False, "also find each maximum's place in its plane")},
+        sample=_sample,
+        tolerance=_tolerance,
+    )
+)
+
+
+def _parse_align(text: str, sampling_ratio: str, unaligned: bool, **options: Any) -> RoiAlign:
+    return RoiAlign.parse(
+        text, sampling_ratio=int(sampling_ratio), aligned=not unaligned, **options
+    )
+
+
+ROI_ALIGN = register(
+    Primitive(
+        "roi_align",
+        (RoiAlignSchedule,),
+        _parse_align,
+        roi_align,
+        {key: _OPTIONS[key] for key in ("layout", "dtype", "spatial_scale")}
+        | {
+            "sampling_ratio": Option(
+                "0", "samples along a side of a bin, or 0 to go by its length"
+            ),
+            "unaligned": Option(False, "leave out the shift by half an element"),
+        },
         sample=_sample,
         tolerance=_tolerance,
     )

@@ -1,14 +1,15 @@
 """Pooling over regions of interest."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from hlprims.engine.arrays import Array, dtype_of, layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import checked_shape, flag, gradient_layout
-from hlprims.ops.roi.entry import ROI_POOL, ROI_POOL_BACKWARD
+from hlprims.ops.roi.entry import ROI_ALIGN, ROI_POOL, ROI_POOL_BACKWARD
 from hlprims.problems.checks import real
-from hlprims.problems.roi import RoiPool, RoiPoolBackward
+from hlprims.problems.roi import RoiAlign, RoiPool, RoiPoolBackward
 from hlprims.problems.types import FLOATS
 from hlprims.problems.window import PerAxis, per_axis
 
@@ -59,6 +60,40 @@ def roi_pool_backward(
     arrays = {"dy": dy, "rois": rois} | ({} if indices is None else {"indices": indices})
     options = (input_shape, spatial_scale, method, edges)
     return Request(ROI_POOL_BACKWARD, _backward, arrays, options, out, isa, schedule)
+
+
+@primitive
+def roi_align(
+    x: Any,
+    rois: Any,
+    output_size: PerAxis,
+    *,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    out: Any = None,
+    isa: str | None = None,
+    schedule: Schedule = None,
+) -> Request:
+    """Average a grid of bilinear samples in each bin of each box, as torchvision does.
+
+    `x`, `rois` and the result are as in `roi_pool`. A bin has `sampling_ratio` samples along each
+    side, or with 0 as many as it is long. `aligned` shifts the boxes by half an element.
+    """
+    options = (output_size, spatial_scale, sampling_ratio, aligned)
+    return Request(ROI_ALIGN, _align, {"x": x, "rois": rois}, options, out, isa, schedule)
+
+
+def _align(
+    arrays: Mapping[str, Array],
+    output_size: PerAxis,
+    spatial_scale: float,
+    ratio: int,
+    aligned: bool,
+) -> RoiAlign:
+    pool = _forward(arrays, output_size, spatial_scale, "bilinear", "exact", False)
+    given = {each.name: getattr(pool, each.name) for each in fields(pool)}
+    return RoiAlign(**given, sampling_ratio=ratio, aligned=flag("aligned", aligned))
 
 
 def _forward(

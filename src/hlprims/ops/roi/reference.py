@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims.problems.roi import END_OF_LIST, RoiPool
+from hlprims.problems.roi import END_OF_LIST, RoiAlign, RoiPool
 
 Arrays = Mapping[str, NDArray[Any]]
 LARGEST = float(np.finfo(np.float32).max)
@@ -82,3 +82,24 @@ def _weights(span: NDArray[Any], size: int, count: int) -> NDArray[Any]:
         samples = np.append(np.arange(count - 1, dtype=np.float32) * step + first * top, last * top)
     tents = (1 - np.abs(samples[:, None].astype(np.float64) - np.arange(size))).clip(0)
     return np.where(((samples >= 0) & (samples <= top))[:, None], tents, 0)
+
+
+def roi_align(roi: RoiAlign, arrays: Arrays) -> tuple[NDArray[Any]]:
+    y = np.zeros(roi.outputs[0].shape)
+    for box, image, spans in _boxes(arrays["rois"]):
+        down, across = (_means(roi, *axis) for axis in zip(spans, roi.size, roi.bins, strict=True))
+        y[box] = down @ arrays["x"][image].astype(np.float64) @ across.T
+    return (y,)
+
+
+def _means(roi: RoiAlign, span: NDArray[Any], size: int, bins: int) -> NDArray[Any]:
+    """Return the matrix that gives the mean of each bin's samples from `size` elements."""
+    start, end = span.astype(np.float64) * float(np.float32(roi.spatial_scale)) - 0.5 * roi.aligned
+    length = end - start if roi.aligned else max(end - start, 1)
+    count = roi.sampling_ratio or math.ceil(length / bins)
+    if count < 1:
+        return np.zeros((bins, size))
+    samples = start + (np.arange(bins * count) + 0.5) * length / (bins * count)
+    tents = (1 - np.abs(samples.clip(0, size - 1)[:, None] - np.arange(size))).clip(0)
+    tents[(samples < -1) | (samples > size)] = 0
+    return np.asarray(tents.reshape(bins, count, size).mean(1))

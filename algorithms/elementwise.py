@@ -1,0 +1,28 @@
+"""A chain of post-ops on an array."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import halide as hl
+
+from hlprims.algorithms import post
+from hlprims.algorithms.base import Inputs, Stages, func
+from hlprims.algorithms.strided import axes_of, element
+from hlprims.problems.elementwise import Elementwise
+
+
+@dataclass(frozen=True)
+class ElementwiseStages(Stages):
+    sources: Mapping[str, hl.Func]
+    """The inputs by name, for a schedule that transposes some."""
+
+
+def elementwise(problem: Elementwise, inputs: Inputs) -> ElementwiseStages:
+    here = axes_of(problem)
+    if problem.is_copy:
+        value = inputs["x"][*inputs.broadcast(problem.x, here)]
+    else:
+        value = post.apply(
+            problem.post, element(problem.x, problem, inputs), here, inputs, problem.y
+        )
+    return ElementwiseStages((func("result", here, value),), inputs.views)

@@ -1,0 +1,30 @@
+"""Softmax: e^(x - max x), over the sum of those."""
+
+import halide as hl
+
+from hlprims.algorithms import dtypes, elementary
+from hlprims.algorithms.base import func
+from hlprims.algorithms.reduction import SUM, Fold, Reducing, ReductionStages
+from hlprims.algorithms.strided import element
+from hlprims.problems.softmax import Softmax
+
+LARGEST = Fold(lambda: hl.f32(elementary.LOWEST), hl.max)
+"""It may lose a NaN, which reaches the sum all the same."""
+
+
+def softmax(problem: Softmax, inputs: Reducing) -> ReductionStages:
+    here, row = inputs.axes, inputs.kept
+    x = element(problem.x, problem, inputs)
+    top = inputs.reduce("top", LARGEST, x)
+    below = hl.strict_float(x - top.total[row])
+    power = func("power", here, elementary.exp_of_negative(below))
+    total = inputs.reduce("total", SUM, power[here])
+
+    if problem.log:
+        factor = func("logarithm", row, hl.strict_float(elementary.log(hl.f32(total.total[row]))))
+        value = hl.strict_float(below - factor[row])
+    else:
+        factor = func("reciprocal", row, dtypes.quotient(1, total.total[row]))
+        value = hl.strict_float(power[here] * factor[row])
+    result = func("result", here, dtypes.rounded(value, problem.y.dtype))
+    return ReductionStages((result,), [top, total], [factor], None if problem.log else power)

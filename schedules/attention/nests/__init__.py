@@ -1,0 +1,1 @@
+"""A loop nest for each module of knobs in the folder above."""

@@ -1,0 +1,80 @@
+"""The knobs of attention with vectors across the queries."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems.attention import Attention
+from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.schedules import cost, microkernel
+from hlprims.schedules.knobs import Knobs, check_at_most, even_part
+from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+BAND = 64
+"""The queries that share each key, so that keys may come from memory at a byte for each cycle."""
+MAX_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class AttentionSchedule(Knobs):
+    """Both products broadcast one number of a key or a value, so those are read where they lie."""
+
+    algorithm: ClassVar[str] = "attention"
+
+    vectors: int
+    """Vectors of queries in a tile."""
+    keys: int
+    """Keys in a tile of scores."""
+    values: int
+    """Numbers of a value in a tile of the output."""
+    tiles: int = 2
+    """Tiles of queries in a task."""
+    block: int = 256
+    """Keys between two steps of the running softmax. It is rounded up to whole tiles."""
+    copy: bool = False
+    """Whether each block of keys and values is first copied, as float32."""
+
+    def queries(self, target: Target) -> int:
+        return self.tiles * self.vectors * target.lanes
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.attention.nests import tiles
+
+        return tiles.DEFINITION
+
+    @classmethod
+    def default(cls, problem: Attention, target: Target) -> Self:
+        depth, width = problem.k.shape[-1], problem.v.shape[-1]
+        tiles = microkernel.fitting(target.attention.tiles, target)
+
+        def time(tile: Tile, count: int) -> float:
+            across = ceil_div(problem.queries, tile.vectors * target.lanes)
+            return across * ceil_div(count, tile.broadcasts) * cost.step(tile, target)
+
+        pairs = ((a, b) for a in tiles for b in tiles if a.vectors == b.vectors)
+        scores, output = min(
+            pairs,
+            key=lambda pair: (
+                time(pair[0], problem.keys) * depth + time(pair[1], width) * problem.keys
+            ),
+        )
+        across = scores.vectors * target.lanes
+        band = even_part(ceil_div(problem.queries, across), max(BAND // across, 1))
+        # A block's keys, values and scores stay in L2.
+        fitting = target.l2_bytes // 2 // 4 // (depth + width + 2 * band * across)
+        block = even_part(problem.keys, min(max(fitting, 64), 512))
+        is_narrow = problem.k.dtype != "float32"
+        return cls(scores.vectors, scores.broadcasts, output.broadcasts, band, block, is_narrow)
+
+    def block_size(self) -> int:
+        return round_up(self.block, self.keys)
+
+    def check(self, problem: Attention, target: Target) -> None:
+        Tile(self.keys, self.vectors).check(target, "keys")
+        Tile(self.values, self.vectors).check(target, "values")
+        check_at_most("tiles", self.tiles, 64)
+        check_at_most("block", self.block, MAX_BLOCK)

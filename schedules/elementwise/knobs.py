@@ -1,0 +1,39 @@
+"""The knobs of an elementwise chain."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems.elementwise import Elementwise
+from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+
+@dataclass(frozen=True)
+class ElementwiseSchedule(Knobs):
+    algorithm: ClassVar[str] = "elementwise"
+
+    vectors: int
+    """Those that go through the chain side by side."""
+    elements: int = TASK_ELEMENTS
+    """In a task."""
+    tile: int = 64
+    """The side of a tile in which an input is transposed, if it runs along another axis."""
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.elementwise import nest
+
+        return nest.DEFINITION
+
+    @classmethod
+    def default(cls, problem: Elementwise, target: Target) -> Self:
+        # A vector of bytes is filled from four of floats.
+        return cls(max(target.streams.vectors, 4 // problem.y.numpy_dtype.itemsize))
+
+    def check(self, problem: Elementwise, target: Target) -> None:
+        check_at_most("vectors", self.vectors, 8)
+        check_at_most("elements", self.elements, 1 << 24)
+        check_at_most("tile", self.tile, 512)

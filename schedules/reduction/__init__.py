@@ -1,0 +1,1 @@
+"""The schedule that softmax, the norms and `reduce` share."""

@@ -1,0 +1,41 @@
+"""The knobs of resampling."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hlprims.problems.resize import Resize
+from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most
+from hlprims.schedules.targets import Target
+
+if TYPE_CHECKING:
+    from hlprims.schedules.definition import AnyDefinition
+
+
+@dataclass(frozen=True)
+class ResizeSchedule(Knobs):
+    algorithm: ClassVar[str] = "resize"
+
+    vectors: int
+    """Those that are computed side by side."""
+    elements: int = TASK_ELEMENTS
+    """In a task."""
+    store_rows: bool = False
+    """Whether each row is interpolated from the input's rows once, before its columns are."""
+
+    @classmethod
+    def definition(cls, problem: Any) -> "AnyDefinition":
+        from hlprims.schedules.resize import nest
+
+        return nest.DEFINITION
+
+    @classmethod
+    def default(cls, problem: Resize, target: Target) -> Self:
+        x, y = problem.x, problem.y
+        vectors = max(target.streams.vectors, 4 // y.numpy_dtype.itemsize)
+        # Along a plain row each tap is a gather, and a stored row halves them.
+        is_worth = x.layout == y.layout == "plain" and x.shape[-1] <= 4 * y.shape[-1]
+        return cls(vectors, store_rows=is_worth and problem.mode == "linear")
+
+    def check(self, problem: Resize, target: Target) -> None:
+        check_at_most("vectors", self.vectors, 8)
+        check_at_most("elements", self.elements, 1 << 24)

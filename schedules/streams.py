@@ -1,0 +1,83 @@
+"""Loops over an array of any rank, for kernels that use each number only once or twice."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+import halide as hl
+
+from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import ceil_div
+from hlprims.schedules.knobs import SHORT_AXIS
+from hlprims.schedules.loops import GUARD, SHIFT, Output, parallelize
+
+LONG = 1 << 30
+"""Stands for an extent that is known only at run time."""
+
+
+@dataclass(eq=False)
+class Loop:
+    var: hl.Var
+    axis: int
+    extent: int
+
+
+class Loops:
+    """A Func's loops, which move from the outside in, innermost first."""
+
+    def __init__(self, func: hl.Func, loops: list[Loop], may_repeat: bool = True) -> None:
+        self.func, self.outer, self._may_repeat = func, loops, may_repeat
+        self.inner: list[hl.Var] = []
+
+    @classmethod
+    def of(cls, out: Output, problem: Problem) -> Self:
+        """Return those of an output, in the order of its memory."""
+        tensor, loops = out.tensor, []
+        for var, digit, extent in zip(
+            out.func.args(), tensor.digits[::-1], tensor.extents[::-1], strict=True
+        ):
+            is_dynamic = not digit.size and tensor.label(digit.axis) in problem.dynamic
+            loops.append(Loop(var, digit.axis, LONG if is_dynamic else extent))
+        return cls(out.func, loops, may_repeat=not any(t.in_place for t in problem.inputs))
+
+    def along(self, axis: int) -> Loop:
+        return next(loop for loop in self.outer if loop.axis == axis)
+
+    def take(self, loop: Loop, most: int, tail: hl.TailStrategy = GUARD) -> hl.Var:
+        """Move up to `most` iterations of a loop inside."""
+        part, count = hl.Var(f"part{len(self.inner)}"), min(most, loop.extent)
+        self.func.split(loop.var, loop.var, part, count, tail)
+        loop.extent = LONG if loop.extent == LONG else ceil_div(loop.extent, count)
+        self.inner.append(part)
+        return part
+
+    def vectorize(self, loop: Loop, lanes: int) -> int:
+        """Return the elements that a vector takes. Short loops within it are unrolled."""
+        # A store under a mask is slow, so a last vector overlaps the one before it if it may.
+        count, may_overlap = min(lanes, loop.extent), self._may_repeat and loop.extent != LONG
+        within = [
+            each for each in self.outer[: self.outer.index(loop)] if each.extent <= SHORT_AXIS
+        ]
+        self.func.vectorize(self.take(loop, lanes, SHIFT if may_overlap else GUARD))
+        for each in within:
+            count *= each.extent
+            self.func.unroll(self.take(each, each.extent))
+        return count
+
+    def gather(self, count: int, axes: Collection[int] | None = None) -> None:
+        """Move about `count` more iterations inside, of all the loops or of those along `axes`."""
+        for loop in self.outer:
+            if count > 1 and loop.extent > 1 and (axes is None or loop.axis in axes):
+                extent = loop.extent
+                self.take(
+                    loop, count if extent == LONG else ceil_div(extent, ceil_div(extent, count))
+                )
+                count //= extent
+
+    def count(self, axes: Collection[int]) -> int:
+        return math.prod(loop.extent for loop in self.outer if loop.axis in axes)
+
+    def parallelize(self) -> None:
+        """Make the loops that are left one parallel loop."""
+        parallelize(self.func, self.inner, [loop.var for loop in self.outer])

@@ -1,0 +1,20 @@
+"""An elementwise chain, a post-op at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.ops import post_reference, type_reference
+from hlprims.problems.elementwise import Elementwise
+
+
+def elementwise(problem: Elementwise, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+    x = (
+        arrays["x"]
+        if problem.is_copy
+        else type_reference.real(problem.x, arrays).astype(np.float64)
+    )
+    whole = np.broadcast_to(x, problem.y.shape)
+    return (np.asarray(post_reference.apply(problem.post, whole, arrays, problem.y)),)
