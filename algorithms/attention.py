@@ -1,7 +1,7 @@
 """Attention with a running softmax: the scores never exist for more than one block of keys.
 
-Each block has its own largest score, sum of powers and weighted sum of values. Two such states merge
-into one by scaling down the one whose largest score is less.
+Each block has its own largest score, sum of powers and weighted sum of values. Two such states
+merge into one by scaling down the one whose largest score is less.
 """
 
 import math
@@ -14,14 +14,14 @@ from hlprims.algorithms.base import Inputs, Size, Stages, ceil_div, func
 from hlprims.problems.attention import Attention
 from hlprims.problems.tensor import Tensor
 
-d, i, j, block, band = hl.vars("d i j block band")
-"""A place in a head, a query, a key in its block, that block, and the band that holds the query."""
+d, i, j, block = hl.vars("d i j block")
+"""A place in a head, a query, a key in its block, and that block."""
 
 
 @dataclass(frozen=True)
 class Blocked(Inputs):
     queries: int
-    """In a band, which goes through the keys together."""
+    """In a tile, all of which skip the same keys."""
     keys: int
     """In a block."""
 
@@ -37,7 +37,7 @@ class AttentionStages(Stages):
     products: hl.Func
     scores: hl.Func
     powers: hl.Func
-    """These four are indexed `[i, j, block, band, *stack]`."""
+    """These four are indexed `[i, j, block, *stack]`."""
     top: hl.Func
     total: hl.Func
     """Of a block, indexed without `j`."""
@@ -53,11 +53,13 @@ class AttentionStages(Stages):
 def attention(problem: Attention, inputs: Blocked) -> AttentionStages:
     stack = tuple(hl.Var(f"stack{axis}") for axis in range(len(problem.y.shape) - 2))
     queries, keys = inputs.extent(problem.q, -2), inputs.extent(problem.k, -2)
-    by_band, by_block = (band, *stack), (block, band, *stack)
+    by_block = (block, *stack)
     # A tile may overhang either sequence, and then repeats its end.
     at_query = hl.min(hl.likely(i), queries - 1)
     at_key = hl.min(hl.likely(block * inputs.keys + j), keys - 1)
-    visible = hl.min(hl.i32(keys), (band + 1) * inputs.queries) if problem.causal else keys
+    visible = (
+        hl.min(hl.i32(keys), (i // inputs.queries + 1) * inputs.queries) if problem.causal else keys
+    )
 
     def read(tensor: Tensor, column: hl.Expr, line: hl.Expr) -> hl.Expr:
         heads, own = problem.y.shape[-3], tensor.shape[-3]
@@ -74,12 +76,12 @@ def attention(problem: Attention, inputs: Blocked) -> AttentionStages:
         return hl.min(hl.likely(d), tensor.shape[-1] - 1)
 
     query = func("query", (i, d, *stack), read(problem.q, d, at_query) * hl.f32(problem.scale))
-    key = func("key", (d, j, block, *stack), read(problem.k, d, at_key))
-    value = func("value", (d, j, block, *stack), read(problem.v, along(problem.v), at_key))
+    key = func("key", (d, j, *by_block), read(problem.k, d, at_key))
+    value = func("value", (d, j, *by_block), read(problem.v, along(problem.v), at_key))
 
     here, term = (i, j, *by_block), hl.RDom([(0, problem.q.shape[-1])], "term").x
     products = func("products", here, 0.0)
-    products[here] += query[i, term, *stack] * key[term, j, block, *stack]
+    products[here] += query[i, term, *stack] * key[term, j, *by_block]
     mask = func("mask", here, read(problem.mask, at_key, at_query)) if problem.mask else None
     scores = func("scores", here, _masked(problem, inputs, products[here], mask and mask[here]))
 
@@ -90,15 +92,15 @@ def attention(problem: Attention, inputs: Blocked) -> AttentionStages:
     total = func("total", (i, *by_block), 0.0)
     total[i, *by_block] += powers[i, each_key(), *by_block]
     weighted, each = func("weighted", (i, d, *by_block), 0.0), each_key()
-    weighted[i, d, *by_block] += powers[i, each, *by_block] * value[d, each, block, *stack]
+    weighted[i, d, *by_block] += powers[i, each, *by_block] * value[d, each, *by_block]
 
     parts = (top[i, *by_block], total[i, *by_block], weighted[i, d, *by_block])
     state = func("state", (i, d, *by_block), parts)
     if isinstance(keys, int) and keys <= inputs.keys:
-        last = state[i, d, 0, i // inputs.queries, *stack]
+        last = state[i, d, 0, *stack]
     else:
-        state = _merged(state, inputs, keys, visible, (i, d, *by_band))
-        last = state[i, d, i // inputs.queries, *stack]
+        state = _merged(state, inputs, keys, visible, (i, d, *stack))
+        last = state[i, d, *stack]
     # A query that attends to nothing gives 0.
     mean = hl.strict_float(hl.select(hl.f32(last[1]) == 0, 0.0, dtypes.quotient(last[2], last[1])))
     output = func("output", (i, d, *stack), mean)
@@ -127,7 +129,8 @@ def _masked(problem: Attention, inputs: Blocked, score: hl.Expr, mask: hl.Expr |
     elif problem.mask:
         score = hl.strict_float(hl.f32(score) + mask)
     if problem.causal:
-        is_visible = block * inputs.keys + j <= i
+        # Given signed numbers, Halide would work out from this which scores are needed at all.
+        is_visible = hl.u32(block * inputs.keys + j) <= hl.u32(i)
         score = maxima.either(is_visible, score, -math.inf)
     return score
 

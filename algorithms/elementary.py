@@ -83,14 +83,15 @@ def tanh(v: hl.Expr) -> hl.Expr:
 
 
 def sigmoid(v: hl.Expr) -> hl.Expr:
-    return 1 / (exp(-v) + 1)
+    small = exp_of_negative(-hl.abs(v))
+    return hl.select(v < 0, small, 1.0) / (small + 1)
 
 
 def normal_cdf(v: hl.Expr) -> hl.Expr:
     """Return (1 + erf(v / sqrt 2)) / 2 within 2e-7, by Abramowitz and Stegun's 7.1.26."""
-    t = 1 / (hl.abs(v) * hl.f32(0.3275911 / math.sqrt(2)) + 1)
+    t = 1 / _fused(hl.abs(v), 0.3275911 / math.sqrt(2), 1)
     series = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-    tail = t * _polynomial(t, [term / 2 for term in series]) * exp(v * v * hl.f32(-0.5))
+    tail = t * _polynomial(t, [term / 2 for term in series]) * exp_of_negative(v * v * hl.f32(-0.5))
     return hl.select(v < 0, tail, 1 - tail)
 
 

@@ -30,7 +30,7 @@ SUM = Fold(lambda: hl.f32(0), lambda a, b: a + b, hl.f64)
 @dataclass(frozen=True)
 class Reduction:
     running: hl.Func | None
-    """Along a contiguous axis, the results side by side. Indexed by `lane`, and then like `parts`."""
+    """Along a contiguous axis, the results side by side. Indexed by `lane`, then like `parts`."""
     parts: hl.Func
     """Indexed by all the axes, of which the innermost reduced one counts blocks."""
     total: hl.Func

@@ -16,7 +16,7 @@ p = hl.Var("p")
 class ResizeStages(Stages):
     tables: list[hl.Func]
     rows: hl.Func | None = None
-    """The input after interpolating along z and y, so with the output's rows and its own columns."""
+    """The input after interpolating along z and y: the output's rows, with its own columns."""
 
 
 def resize(problem: Resize, inputs: Inputs) -> ResizeStages:

@@ -95,7 +95,8 @@ def _speed_table(suites: Sequence[Suite], results: Results) -> str:
         found = results.get(key(suite, *column), {})
         form = "{:.2f}" if "--peer" in suite.words else "{:.0%}"
         numbers = [form.format(found[name]) for name in ("mean", "least") if name in found]
-        return " (".join(numbers) + ")" * (len(numbers) - 1)
+        share = f", {found['bandwidth']:.0%}" if "bandwidth" in found else ""
+        return " (".join(numbers) + ")" * (len(numbers) - 1) + share
 
     rows = (
         [s.title, *(cell(s, c) for c in columns), f"`{' '.join(s.arguments.split())}`"]

@@ -68,7 +68,10 @@ def measure(suite: Suite, isa: str, threads: int) -> dict[str, Any]:
     }
     worst = min(figures, key=figures.__getitem__)
     mean = statistics.geometric_mean(figures.values())
-    return {"mean": round(mean, 2), "least": round(figures[worst], 2), "worst": worst}
+    cell = {"mean": round(mean, 2), "least": round(figures[worst], 2), "worst": worst}
+    if all(shares := [layer["share_of_bandwidth"] for layer in found["results"]]):
+        cell["bandwidth"] = round(statistics.geometric_mean(shares), 2)
+    return cell
 
 
 def measurements(prefixes: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:

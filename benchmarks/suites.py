@@ -197,6 +197,53 @@ NARROW = [
     ]
 ]
 
+LAST = "--layout channels_last"
+GROUPS = "group_norm @group_norm --groups 32 --affine"
+MAPS = "1x96x56x56 1x3x224x224 1x256x200x200"
+IN_ONEDNN_TOO = {
+    "softmax": "softmax @softmax",
+    "softmax over channels": "softmax 1x21x256x256 1x2x256x256 1x150x64x64 --axis 1",
+    "layer norm": "layer_norm @layer_norm --affine",
+    "group norm, plain": GROUPS,
+    "group norm": f"{GROUPS} {LAST}",
+    "mean of a map, plain": "reduce 1x768x7x7 1x96x112x112 --kind mean --axis 2,3",
+    "GELU": "elementwise 1x197x3072 1x56x56x384 --post gelu",
+    "nearest": "resize mb1ic256ih50oh100 mb1ic64ih37oh100",
+    "linear": "resize @resize --mode linear",
+    "linear, plain": "resize @resize --mode linear --layout plain",
+}
+IN_TORCH = {
+    **IN_ONEDNN_TOO,
+    "nearest, plain": f"{IN_ONEDNN_TOO['nearest']} --layout plain",
+    "mean of a map": f"reduce 1x768x7x7 1x96x112x112 --kind mean --axis 2,3 {LAST}",
+    "sum over tokens": "reduce 8x128x768 1x4096x4096 --axis 1",
+    "maximum of a row": "reduce 1x12x197x197 1000x91 --kind max",
+    "sum of all": "reduce 2000x2000 197x768 --axis 0,1",
+    "residual": "elementwise 1x197x768 1x256x200x200 --post add",
+    "gate and residual": f"elementwise 1x96x56x56:1x96x1x1 1x672x7x7:1x672x1x1 {LAST} "
+    "--post mul --post add",
+    "to channels-last": f"elementwise {MAPS} --to channels_last",
+    "from channels-last": f"elementwise {MAPS} {LAST} --to plain",
+    "transpose": "elementwise 1000x1000 2048x2048 768x197 --layout ba --to plain",
+    "attention": "attention @attention --packed",
+    "causal attention": "attention 1x12x128x64 1x12x1024x64 --causal",
+    "one query": "attention @cache",
+}
+LAYERS = [
+    Suite(
+        f"layers-{_slug(name)}-{peer}",
+        name[0].upper() + name[1:] + more,
+        f"{command} --peer {peer}",
+        ALONE[:2],
+    )
+    for peer, more, commands in [
+        ("torch", "", IN_TORCH),
+        ("onednn", ", against oneDNN", IN_ONEDNN_TOO),
+        ("openvino", ", against OpenVINO", {"RoIAlign": "roi_align @roi_align --sampling-ratio 2"}),
+    ]
+    for name, command in commands.items()
+]
+
 TABLES = {
     "dense": DENSE,
     "sweep": SWEEP,
@@ -206,4 +253,5 @@ TABLES = {
     "pooling": POOLING,
     "gemm": GEMM,
     "narrow": NARROW,
+    "layers": LAYERS,
 }

@@ -109,6 +109,16 @@ def transposed(
     return copy
 
 
+def by_squares(
+    source: hl.Func, reader: hl.Func, level: hl.Var, dense: hl.Var, along: hl.Var, target: Target
+) -> None:
+    """Turn a square of `source`, which runs `along`, so that a reader's vectors lie `dense`."""
+    side = square_side(target)
+    source.compute_at(reader, level).reorder_storage(dense, along).reorder(along, dense)
+    source.bound_storage(dense, side).bound_storage(along, side)
+    source.vectorize(along, side, GUARD).unroll(dense, side, GUARD)
+
+
 def square_side(target: Target) -> int:
     """LLVM finds good shuffles to transpose vectors of up to 256 bits."""
     return min(target.lanes, 8)

@@ -1,7 +1,5 @@
 """Loops over an array of any rank, for kernels that use each number only once or twice."""
 
-import math
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -52,31 +50,31 @@ class Loops:
         self.inner.append(part)
         return part
 
+    def tail(self, loop: Loop) -> hl.TailStrategy:
+        """A store under a mask is slow, so a last vector overlaps the one before it if it may."""
+        return SHIFT if self._may_repeat and loop.extent != LONG else GUARD
+
     def vectorize(self, loop: Loop, lanes: int) -> int:
         """Return the elements that a vector takes. Short loops within it are unrolled."""
-        # A store under a mask is slow, so a last vector overlaps the one before it if it may.
-        count, may_overlap = min(lanes, loop.extent), self._may_repeat and loop.extent != LONG
+        count = min(lanes, loop.extent)
         within = [
             each for each in self.outer[: self.outer.index(loop)] if each.extent <= SHORT_AXIS
         ]
-        self.func.vectorize(self.take(loop, lanes, SHIFT if may_overlap else GUARD))
+        self.func.vectorize(self.take(loop, lanes, self.tail(loop)))
         for each in within:
             count *= each.extent
             self.func.unroll(self.take(each, each.extent))
         return count
 
-    def gather(self, count: int, axes: Collection[int] | None = None) -> None:
-        """Move about `count` more iterations inside, of all the loops or of those along `axes`."""
+    def gather(self, count: int) -> None:
+        """Move about `count` more iterations inside."""
         for loop in self.outer:
-            if count > 1 and loop.extent > 1 and (axes is None or loop.axis in axes):
+            if count > 1 and loop.extent > 1:
                 extent = loop.extent
                 self.take(
                     loop, count if extent == LONG else ceil_div(extent, ceil_div(extent, count))
                 )
                 count //= extent
-
-    def count(self, axes: Collection[int]) -> int:
-        return math.prod(loop.extent for loop in self.outer if loop.axis in axes)
 
     def parallelize(self) -> None:
         """Make the loops that are left one parallel loop."""

@@ -9,6 +9,7 @@ from support import LAYOUTS, runnable
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems import sizes
+from hlprims.problems.resize import COORDINATES, ROUNDINGS
 from hlprims.problems.winograd import unsupported_reason
 from hlprims.schedules import PolyphaseSchedule
 from hlprims.schedules.targets import TARGETS
@@ -18,8 +19,8 @@ MAX_BYTES = 4 << 20
 """These keep the NumPy reference quicker than the compiler."""
 
 OPTIONS = {
-    "layout": LAYOUTS,
-    "to": LAYOUTS,
+    "layout": [*LAYOUTS, *LAYOUTS, "cba", "bac", "dbca", "acbd"],
+    "to": [*LAYOUTS, *LAYOUTS, "cab", "badc"],
     "filters": ["plain", "channels_last"],
     "post": [
         *(["relu"], ["add", "relu"], ["sum"], ["clip(-9,9)", "abs"], ["prelu"], ["round"]),
@@ -27,7 +28,13 @@ OPTIONS = {
     ],
     "dtype": ["float32", "float32", "bfloat16", "float64", "int16", "uint8", "uint8", "int8"],
     "scales": ["channel", "channel", "tensor", "asymmetric"],
-    "axis": ["0", "1", "-1"],
+    "axis": ["0", "1", "-1", "-1", "2", "0,2", "2,3", "1,2"],
+    "groups": ["2", "3", "4", "8", "32"],
+    "kind": ["sum", "mean", "max", "min"],
+    "mode": ["nearest", "linear"],
+    "coordinates": COORDINATES,
+    "rounding": ROUNDINGS,
+    "sampling_ratio": ["1", "2"],
     "divisor": ["include_padding", "exclude_padding", "window"],
     "indices": ["window", "plane"],
     "method": ["max", "bilinear"],
@@ -78,6 +85,16 @@ def convolution(rng):
     return text + window(rng, kind == "winograd"), algorithm
 
 
+def attention(rng):
+    queries, keys = (rng.randint(1, rng.choice([3, 40, 200, 1200])) for _ in range(2))
+    depth, width = (rng.choice([rng.randint(1, 20), 64, 80]) for _ in range(2))
+    batch, heads = rng.randint(1, 2), rng.randint(1, 3)
+    shapes = [(batch, heads * rng.randint(1, 2), queries, depth)]
+    shapes += [(batch, heads, keys, depth), (batch, heads, keys, width)]
+    shapes += rng.choice([[], [], [(queries, keys)], [(batch, 1, 1, keys)], [(queries, 1)]])
+    return ":".join("x".join(map(str, shape)) for shape in shapes)
+
+
 def text_and_algorithm(rng, name):
     def some(count, most):
         return [rng.randint(1, most) for _ in range(count)]
@@ -89,6 +106,13 @@ def text_and_algorithm(rng, name):
         return maps + "ih{}iw{}oh{}ow{}rois{}".format(*some(2, 20), *some(3, 8)), "auto"
     if "pool" in name:
         return maps + window(rng), "auto"
+    if name == "resize":
+        sides = (
+            f"i{k}{rng.randint(1, 20)}o{k}{rng.randint(1, 40)}" for k in "dhw"[rng.randint(0, 2) :]
+        )
+        return maps + "".join(sides), "auto"
+    if name == "attention":
+        return attention(rng), "auto"
     if "gemm" in name:
         m, k, n = (rng.randint(1, rng.choice([3, 20, 100, 1200])) for _ in range(3))
         stack = rng.choice(["", "", "2x", "3x1x"]) if name == "gemm" else ""

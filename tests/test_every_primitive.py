@@ -23,6 +23,7 @@ TEXTS = (
     "mb2ic8oc16ih9iw11kh3sh2ph1",
     "mb2ic20ih9iw11kh3sh2ph1",
     "mb2ic20ih9iw11oh3ow2rois5",
+    "mb2ic20ih9oh4iw5ow11",
     "13x9:9x21",
     "2x5x4x3",
 )

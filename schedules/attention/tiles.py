@@ -13,8 +13,8 @@ from hlprims.schedules.targets import Target
 if TYPE_CHECKING:
     from hlprims.schedules.definition import AnyDefinition
 
-BAND = 64
-"""The queries that share each key, so that keys may come from memory at a byte for each cycle."""
+BAND = 256
+"""The queries that share each key, which makes its fetch and any copy a small part of the time."""
 MAX_BLOCK = 4096
 
 
@@ -64,11 +64,12 @@ class AttentionSchedule(Knobs):
         )
         across = scores.vectors * target.lanes
         band = even_part(ceil_div(problem.queries, across), max(BAND // across, 1))
-        # A block's keys, values and scores stay in L2.
-        fitting = target.l2_bytes // 2 // 4 // (depth + width + 2 * band * across)
-        block = even_part(problem.keys, min(max(fitting, 64), 512))
-        is_narrow = problem.k.dtype != "float32"
-        return cls(scores.vectors, scores.broadcasts, output.broadcasts, band, block, is_narrow)
+        # A block's keys and values stay in L2, and a tile's scores in L1 or nearly.
+        fitting = min(target.l2_bytes // 2 // (depth + width), target.l1_bytes // across) // 4
+        block = even_part(problem.keys, max(fitting, 128))
+        # Rows that lie far apart compete for a few sets of the cache, and a copy's do not.
+        copy = problem.k.dtype != "float32" or (problem.keys > 64 and band > 2)
+        return cls(scores.vectors, scores.broadcasts, output.broadcasts, band, block, copy)
 
     def block_size(self) -> int:
         return round_up(self.block, self.keys)

@@ -19,8 +19,10 @@ class ElementwiseSchedule(Knobs):
     """Those that go through the chain side by side."""
     elements: int = TASK_ELEMENTS
     """In a task."""
-    tile: int = 64
-    """The side of a tile in which an input is transposed, if it runs along another axis."""
+    run: int = 256
+    """How far to follow an input that runs along another axis than the result."""
+    width: int = 8
+    """How many of its rows are followed together."""
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -36,4 +38,4 @@ class ElementwiseSchedule(Knobs):
     def check(self, problem: Elementwise, target: Target) -> None:
         check_at_most("vectors", self.vectors, 8)
         check_at_most("elements", self.elements, 1 << 24)
-        check_at_most("tile", self.tile, 512)
+        check_at_most("run x width", self.run * self.width, 1 << 24)

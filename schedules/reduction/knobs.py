@@ -60,9 +60,11 @@ class ReductionSchedule(Knobs):
         if axis in problem.axes:
             # Each row then comes from memory while the arithmetic of the last is still running.
             results = max(target.l1_bytes // 8 // 4 // terms, 1)
+        elif x.shape[axis] <= 8 * RUN and x.label(axis) not in problem.dynamic:
+            results = x.shape[axis]  # With whole rows, memory is read from end to end.
         else:
             results = min(max(room // terms // RUN, 1), 4) * RUN
-        held = terms * (1 if axis in problem.axes else min(x.shape[axis], RUN))
+        held = terms * (1 if axis in problem.axes else results)
         vectors = min(target.streams.sums, ceil_div(x.shape[axis], 8 * target.lanes))
         span = max(target.l1_bytes // 2 // (terms * results), 1)
         return cls(vectors, results, span, by_passes=held > 4 * room, store_terms=held <= 4 * room)

@@ -26,6 +26,7 @@ from hlprims.schedules.streams import LONG, Loop, Loops
 from hlprims.schedules.targets import Target
 
 vector = hl.Var("vector")
+ROWS = 4
 
 
 def read(inputs: Inputs, knobs: ReductionSchedule, problem: Strided, target: Target) -> Reducing:
@@ -125,7 +126,14 @@ def _across(func: hl.Func, axis: hl.Var, lanes: int) -> None:
     """Add whole rows to a row in L1, so that memory is read in its own order."""
     _first(func, axis).vectorize(axis, lanes, GUARD)
     if func.has_update_definition():
-        func.update().reorder(axis, *func.rvars()).vectorize(axis, lanes, GUARD)
+        # A few rows at a time save most of the loads and stores of the sums.
+        (first, *others), few, each = func.rvars(), hl.RVar("few"), hl.Var("each")
+        update = (
+            func.update()
+            .split(first, first, few, ROWS, GUARD)
+            .split(axis, axis, each, lanes, GUARD)
+        )
+        update.reorder(each, few, axis, first, *others).vectorize(each).unroll(few)
 
 
 def _first(func: hl.Func, axis: hl.Var) -> hl.Func:

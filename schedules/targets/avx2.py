@@ -71,6 +71,6 @@ TARGET = Target(
     roi=Roi(vectors=8, source_blocks=7),
     # GEMM's tiles. 4 x 3 divides a head of 64, and 6 x 2 wastes fewer lanes on a last few queries.
     attention=Attention(tiles=((12, 1), (6, 2), (4, 3)), row_vectors=8),
-    # A long chain on more than two vectors spills. Four sums keep up with a load each cycle.
-    streams=Streams(vectors=2, sums=4),
+    # A long chain on more than two vectors spills. Eight sums keep up with two loads a cycle.
+    streams=Streams(vectors=2, sums=8),
 )

@@ -77,6 +77,6 @@ TARGET = Target(
     roi=Roi(vectors=8, source_blocks=15),
     # GEMM's tiles. One vector is 16 queries, so short sequences need the narrow ones.
     attention=Attention(tiles=((12, 1), (12, 2), (8, 3), (6, 4)), row_vectors=8),
-    # Two vectors are two cache lines. Four sums keep up with a load each cycle.
-    streams=Streams(vectors=2, sums=4),
+    # Two vectors are two cache lines. Eight sums keep up with two loads a cycle.
+    streams=Streams(vectors=2, sums=8),
 )

@@ -70,6 +70,6 @@ TARGET = Target(
     roi=Roi(vectors=8, source_blocks=7),
     # Wide tiles, as in GEMM, since each broadcast is a shuffle.
     attention=Attention(tiles=((12, 1), (6, 2), (3, 3), (2, 4)), row_vectors=8),
-    # Four vectors make a whole one of bytes. Four sums keep up with a load each cycle.
-    streams=Streams(vectors=4, sums=4),
+    # Four vectors make a whole one of bytes. Eight sums keep up with two loads a cycle.
+    streams=Streams(vectors=4, sums=8),
 )

@@ -2,10 +2,11 @@
 
     parallel for each head, and band of queries
         transpose the band
-        for each block of keys that it can see
-            for each tile: keys x vectors multiply-adds in registers, then the mask
-            each query's largest score, the powers and their sum
-            for each tile: values x vectors multiply-adds in registers, then the merger
+        for each block of keys: copy it, if asked
+            for each tile of queries that can see any of it
+                for each few keys: keys x vectors multiply-adds in registers, then the mask
+                each query's largest score, the powers and their sum
+                for each few numbers of a value: likewise, then the merger
         divide, transpose and store
 
 Each lane is a query, so the softmax needs no step across lanes.
@@ -13,7 +14,7 @@ Each lane is a query, so the softmax needs no step across lanes.
 
 import halide as hl
 
-from hlprims.algorithms.attention import AttentionStages, Blocked, attention, band, d, i, j
+from hlprims.algorithms.attention import AttentionStages, Blocked, attention, d, i, j
 from hlprims.algorithms.base import Inputs
 from hlprims.problems.attention import Attention
 from hlprims.schedules import loops, microkernel
@@ -23,11 +24,11 @@ from hlprims.schedules.loops import GUARD, ROUND_UP, Output, task
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
-lane, vector, line, i_tile, tile = hl.vars("lane vector line i_tile tile")
+lane, vector, line, i_tile, tile, band = hl.vars("lane vector line i_tile tile band")
 
 
 def read(inputs: Inputs, knobs: AttentionSchedule, problem: Attention, target: Target) -> Blocked:
-    return Blocked(**vars(inputs), queries=knobs.queries(target), keys=knobs.block_size())
+    return Blocked(**vars(inputs), queries=knobs.vectors * target.lanes, keys=knobs.block_size())
 
 
 def nest(
@@ -42,21 +43,20 @@ def nest(
     out.split(i, band, i, queries, GUARD).split(i, i, line, side, GUARD)
     out.split(d, d, lane, side, GUARD).vectorize(lane).unroll(line)
     loops.parallelize(out, [lane, line, d, i], [band, *stages.stack])
-    square = stages.output.compute_at(out, d).bound_storage(i, side).bound_storage(d, side)
-    square.vectorize(i, side, ROUND_UP).unroll(d, side, GUARD)
+    loops.by_squares(stages.output, out, d, d, i, target)
     _transposed(stages.query, d, target).compute_at(out, task)
 
     def tiled(stage: hl.Func | hl.Stage, axis: hl.Var, count: int) -> None:
         stage.split(i, i_tile, vector, knobs.vectors * lanes, ROUND_UP).split(
             vector, vector, lane, lanes
         )
-        stage.split(axis, tile, line, count, ROUND_UP).reorder(lane, vector, line, i_tile, tile)
+        stage.split(axis, tile, line, count, ROUND_UP).reorder(lane, vector, line, tile, i_tile)
         loops.unroll(stage.vectorize(lane), vector, line)
 
     def multiply(sums: hl.Func, host: hl.Func, axis: hl.Var, count: int) -> None:
         shape = Tile(count, knobs.vectors)
         unroll = shape.unroll(target.gemm.unroll, target) if axis is j else 1
-        sums.compute_at(host, i_tile)
+        sums.compute_at(host, tile)
         microkernel.schedule(
             sums, shape, lanes, vectors=i, broadcasts=[axis], steps=sums.rvars(), unroll=unroll
         )
@@ -64,21 +64,22 @@ def nest(
     state = stages.state.compute_at(out, task)
     if state.has_update_definition():
         tiled(state.vectorize(i, lanes, ROUND_UP).update(), d, knobs.values)
-        state.update().reorder(lane, vector, line, i_tile, tile, *state.rvars())
+        state.update().reorder(lane, vector, line, tile, i_tile, *state.rvars())
         each_block = hl.LoopLevel(state, state.rvars()[0])
     else:
         tiled(state, d, knobs.values)
         each_block = hl.LoopLevel(out, task)
     multiply(stages.weighted, state, d, knobs.values)
 
-    tiled(stages.scores.compute_at(each_block), j, knobs.keys)
+    each_tile = hl.LoopLevel(state, i_tile)
+    tiled(stages.scores.compute_at(each_tile), j, knobs.keys)
     multiply(stages.products, stages.scores, j, knobs.keys)
-    stages.powers.compute_at(each_block).vectorize(i, knobs.vectors * lanes, ROUND_UP)
+    stages.powers.compute_at(each_tile).vectorize(i, knobs.vectors * lanes, ROUND_UP)
     for func in (stages.top, stages.total):
-        func.compute_at(each_block).vectorize(i, lanes, ROUND_UP)
+        func.compute_at(each_tile).vectorize(i, lanes, ROUND_UP)
         func.update().reorder(i, *func.rvars()).vectorize(i, knobs.vectors * lanes, ROUND_UP)
     if stages.mask and problem.mask and problem.mask.label(len(problem.mask.shape) - 2):
-        _transposed(stages.mask, j, target).compute_at(each_block)
+        _transposed(stages.mask, j, target).compute_at(each_tile)
     for func in (stages.key, stages.value) * knobs.copy:
         func.compute_at(each_block).vectorize(d, lanes, GUARD)
 
@@ -88,10 +89,7 @@ def _transposed(source: hl.Func, along: hl.Var, target: Target) -> hl.Func:
     copy.split(i, i, lane, side, ROUND_UP).split(along, along, line, side, GUARD).reorder(
         lane, line, along, i
     )
-    source.compute_at(copy.vectorize(lane).unroll(line), along).reorder_storage(along, i).reorder(
-        along, i
-    )
-    source.bound_storage(along, side).vectorize(along, side, GUARD).unroll(i)
+    loops.by_squares(source, copy.vectorize(lane).unroll(line), along, i, along, target)
     return copy
 
 

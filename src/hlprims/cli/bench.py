@@ -81,7 +81,12 @@ def _print_json(primitive: str, **figures: object) -> None:
 
 def _print_report(names: Sequence[str], timings: Sequence[Timing], peers: Sequence[str]) -> None:
     computes = any(timing.gflops for timing in timings)
-    headers = ["name", "algorithm", ">us", *([">GFLOP/s", ">of peak"] if computes else [">GB/s"])]
+    headers = [
+        "name",
+        "algorithm",
+        ">us",
+        *([">GFLOP/s", ">of peak"] if computes else [">GB/s", ">of a copy"]),
+    ]
     for peer in peers:
         headers += [f">{peer} us", ">speed-up", "its implementation"]
     rows = []
@@ -91,7 +96,7 @@ def _print_report(names: Sequence[str], timings: Sequence[Timing], peers: Sequen
             share = timing.share_of_peak
             row += [f"{timing.gflops or 0:.1f}", f"{share:.0%}" if share else "-"]
         else:
-            row.append(f"{timing.gigabytes_per_second:.1f}")
+            row += [f"{timing.gigabytes_per_second:.1f}", f"{timing.share_of_bandwidth:.0%}"]
         for time in map(timing.peers.get, peers):
             cells = time and [
                 f"{time.seconds * 1e6:.1f}",

@@ -316,7 +316,8 @@ def strided_layout_of(array: Array) -> Layout:
         return named
     order = [axis for axis, size in enumerate(array.shape) if size > 1]
     order.sort(key=lambda axis: -abs(array.strides[axis] or MAX_EXTENT))
-    digits, span = {}, 1
+    digits: dict[int, Digit] = {}
+    span = 1
     for axis in reversed(order):
         stride, misaligned = divmod(array.strides[axis], array.itemsize)
         if (

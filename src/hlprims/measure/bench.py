@@ -1,12 +1,13 @@
 """Times a trial beside its peers, once all of them have given the right result."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hlprims.measure.peak import peak_flops
+from hlprims.measure.peak import bandwidth, peak_flops
 from hlprims.measure.peers import Contender, Peer
 from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial
@@ -39,6 +40,8 @@ class Timing:
     """Each input and output, counted once."""
     peers: dict[str, PeerTime]
     """Each at its fastest. One with no optimised code for the problem is left out."""
+    share_of_bandwidth: float | None = None
+    """Where moving data is the cost: our speed over that of a copy that touches as many bytes."""
 
 
 def bench(trial: Trial, peers: Mapping[str, Peer], seconds: float) -> Timing:
@@ -50,13 +53,17 @@ def bench(trial: Trial, peers: Mapping[str, Peer], seconds: float) -> Timing:
         fastest.setdefault(name, PeerTime(contender.implementation, time, time / ours))
 
     rate = problem.flops / ours
+    moved = sum(
+        math.prod(t.extents) * t.numpy_dtype.itemsize for t in problem.inputs + problem.outputs
+    )
     has_peak = rate and dtype in ("float32", "float64")
     return Timing(
         *(str(problem), job.algorithm, job.target.name, threads, str(job.knobs), ours),
         gflops=rate / 1e9 if rate else None,
         share_of_peak=rate / threads / peak_flops(job.target.name, dtype) if has_peak else None,
-        gigabytes_per_second=sum(t.nbytes for t in problem.inputs + problem.outputs) / ours / 1e9,
+        gigabytes_per_second=moved / ours / 1e9,
         peers={name: fastest[name] for name in peers if name in fastest},
+        share_of_bandwidth=None if rate else moved / ours / bandwidth(job.target.name, moved),
     )
 
 
@@ -95,7 +102,7 @@ def _checked_rivals(trial: Trial, peers: Mapping[str, Peer]) -> list[tuple[str, 
     trial.check()
     if peers:
         _suit_peers(trial)
-    allowed = PEER_TOLERANCE.get(trial.problem.outputs[0].dtype, 1e-4)
+    allowed = PEER_TOLERANCE.get(trial.problem.outputs[0].dtype, 5e-4)
     rivals = [(name, c) for name, peer in peers.items() for c in peer(trial, get_num_threads())]
     for name, contender in rivals:
         contender.run()

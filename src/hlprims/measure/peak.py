@@ -29,8 +29,9 @@ def peak_flops(isa: str, dtype: str = "float32") -> float:
 
 def bandwidth(isa: str, footprint: int) -> float:
     """Return the bytes read and written a second by a copy that touches about so many bytes."""
-    rounded = 1 << min(max(footprint.bit_length() - 1, 15), 28)
-    return _bandwidth(isa, rounded, get_num_threads())
+    size = min(max(footprint, 1 << 15), 1 << 28)
+    dropped = max(size.bit_length() - 3, 15)  # Three bits tell the caches apart well enough.
+    return _bandwidth(isa, size >> dropped << dropped, get_num_threads())
 
 
 @functools.cache

@@ -38,19 +38,21 @@ class Attention(Problem):
         scores = (*self.y.shape[:-1], self.k.shape[-2])
         if self.mask and not posts.broadcasts(self.mask.with_rank(len(scores)).shape, scores):
             raise ValueError(
-                f"mask has shape {self.mask.shape}, which does not broadcast to the scores' {scores}"
+                f"mask has shape {self.mask.shape}, which does not broadcast to the "
+                f"scores' {scores}"
             )
         for tensor in (t for t in (self.k, self.v) if t.label(0).endswith("_mb")):
             if tensor.shape[0] not in (1, self.y.shape[0]):
                 raise ValueError(
-                    f"the batch of {tensor.name} must be 1 or {self.y.shape[0]}, not {tensor.shape[0]}"
+                    f"the batch of {tensor.name} must be 1 or {self.y.shape[0]}, "
+                    f"not {tensor.shape[0]}"
                 )
 
     @classmethod
     def of(
         cls, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: object
     ) -> Self:
-        """The result lies in memory as q does, so the heads of a packed projection stay together."""
+        """The result lies in memory as q does, so the heads of a projection stay together."""
         stack = _stack_shape(q, k, v)
         shape, rank = (*stack, q.shape[-2], v.shape[-1]), len(stack) + 2
         is_by_rows = len(q.shape) == rank and q.order[-1] == rank - 1
@@ -137,7 +139,8 @@ def _stack_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
     for tensor in (q, k, v):
         if not 2 <= len(tensor.shape) <= MAX_RANK:
             raise ValueError(
-                f"{tensor.name} must have shape (..., L, D) with 2 to {MAX_RANK} axes, not {tensor.shape}"
+                f"{tensor.name} must have shape (..., L, D) with 2 to {MAX_RANK} axes, "
+                f"not {tensor.shape}"
             )
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(

@@ -39,11 +39,12 @@ class Resize(Problem):
             one_of("layout", tensor.layout, LAYOUTS)
             if 0 in tensor.shape[1:]:
                 raise ValueError(
-                    f"{tensor.name} would have shape {tensor.shape}, with a size of 0; only the batch may be empty"
+                    f"{tensor.name} would have shape {tensor.shape}, with a size of 0; "
+                    "only the batch may be empty"
                 )
             if max(tensor.shape[2:]) > MAX_SIDE:
                 raise ValueError(
-                    f"a side of {tensor.name} must be at most {MAX_SIDE}, not {max(tensor.shape[2:])}"
+                    f"a side of {tensor.name} must be at most {MAX_SIDE}, not {tensor.shape[2:]}"
                 )
         self.check_sizes()
 
@@ -100,12 +101,11 @@ class Resize(Problem):
         return " ".join(words + [f"by {'x'.join(map(str, self.scales))}"] * bool(self.scales))
 
     def ratio(self, axis: int) -> Fraction | None:
-        """Return the outputs for each input along an axis, unless that is known only at run time."""
+        """Return the outputs for each input along an axis, unless that may change at run time."""
         if self.scales:
             # A scale such as 0.6 means three fifths, and puts some outputs right on an input.
-            return Fraction(self.scales[axis - 2]).limit_denominator(MAX_SIDE >> 8) or Fraction(
-                self.scales[axis - 2]
-            ).limit_denominator(2 * MAX_SIDE)
+            scale = Fraction(self.scales[axis - 2])
+            return scale.limit_denominator(math.ceil(2**16 / min(float(scale), 1)))
         is_dynamic = {self.x.label(axis), self.y.label(axis)} & set(self.dynamic)
         return None if is_dynamic else Fraction(self.y.shape[axis], self.x.shape[axis])
 

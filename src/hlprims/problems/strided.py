@@ -18,7 +18,7 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, TooLargeError, layou
 
 TYPICAL_SIZE = 256
 TYPICAL_TERMS = (256, 4096, 1 << 16, 1 << 20)
-"""An axis that is reduced is planned for as the next of these, so that near sizes share a kernel."""
+"""A reduced axis is planned for as the next of these, so that near sizes share a kernel."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def _norm(problem: Any, x: c_void_p, y: c_void_p) -> Description:
     flags = _SCALE * bool(problem.weight) | _SHIFT * bool(problem.bias) | _RMS * problem.rms
     kind, own = "layer", None
     if problem.channel is not None:
-        kind, own = "group", c_int64(problem.x.shape[1] // problem.group)  # type: ignore[assignment]
+        kind, own = "group", c_int64(problem.x.shape[1] // problem.group)
     return f"{kind}_normalization_forward", onednn.INFERENCE, x, y, own, c_float(problem.eps), flags
 
 
@@ -50,7 +50,9 @@ def _resize(problem: Any, x: c_void_p, y: c_void_p) -> Description:
     return "resampling_forward", onednn.INFERENCE, _NEAREST + (problem.mode == "linear"), None, x, y
 
 
-def _contenders(describe: Callable[..., Description], trial: Trial, threads: int) -> list[Contender]:
+def _contenders(
+    describe: Callable[..., Description], trial: Trial, threads: int
+) -> list[Contender]:
     problem: Any = trial.problem
     x, y, dnnl = problem.x, problem.y, onednn.load(trial.job.target.name, threads)
     if x.quantization or y.quantization:

@@ -32,6 +32,7 @@ def _reduce(torch: Any, problem: Any, t: Tensors) -> Call:
 
 def _norm(torch: Any, problem: Any, t: Tensors) -> Call:
     functions, affine = torch.nn.functional, (t.get("weight"), t.get("bias"), problem.eps)
+    given: tuple[Any, ...]
     if problem.channel is not None:
         function, given = functions.group_norm, (t["x"].shape[1] // problem.group, *affine)
     elif problem.rms:
@@ -73,7 +74,10 @@ def _resize(torch: Any, problem: Any, t: Tensors) -> Call:
     rank, coordinates = t["x"].ndim - 2, problem.coordinates
     if problem.mode == "linear" and coordinates in ("half_pixel", "align_corners"):
         name, more = ("linear", "bilinear", "trilinear")[rank - 1], [coordinates == "align_corners"]
-    elif (coordinates, problem.rounding) in [("asymmetric", "floor"), ("half_pixel", "round_prefer_ceil")]:
+    elif (coordinates, problem.rounding) in [
+        ("asymmetric", "floor"),
+        ("half_pixel", "round_prefer_ceil"),
+    ]:
         name, more = "nearest" + "_exact" * (coordinates == "half_pixel"), []
     else:
         raise PeerUnavailableError(f"PyTorch cannot resize with {coordinates} coordinates")
@@ -91,7 +95,9 @@ def _attention(torch: Any, problem: Any, t: Tensors) -> Call:
     )
 
 
-def _contenders(prepare: Callable[[Any, Any, Tensors], Call], trial: Trial, threads: int) -> list[Contender]:
+def _contenders(
+    prepare: Callable[[Any, Any, Tensors], Call], trial: Trial, threads: int
+) -> list[Contender]:
     torch, problem = import_peer("torch"), trial.problem
     torch.set_num_threads(threads)
     if any(tensor.quantization for tensor in problem.inputs + problem.outputs):

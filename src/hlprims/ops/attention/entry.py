@@ -23,7 +23,7 @@ from hlprims.schedules.attention.tiles import AttentionSchedule
 def _parse(
     text: str, dtype: str, packed: bool, causal: bool, scale: str, boolean: bool
 ) -> Attention:
-    """Read the shapes of q, k, v and a mask, as far as they are given. One repeats the one before."""
+    """Read the shapes of q, k, v and any mask. A missing k or v repeats the one before it."""
     shapes = [notation.parse_shape(part) for part in text.split(":")]
     if len(shapes) > 4 or (packed and min(map(len, shapes[:3])) < 3):
         raise ValueError(

@@ -9,10 +9,10 @@ from hlprims.problems.softmax import Softmax
 from hlprims.schedules.reduction.knobs import SoftmaxSchedule
 
 
-def _parse(text: str, layout: str, to: str, dtype: str, axis: str, log: bool) -> Softmax:
+def _parse(text: str, layout: str, to: str, dtype: str, axis: str, logarithm: bool) -> Softmax:
     x = strided.parse_input(text, layout, dtype)
     y = strided.result_like(x, to and strided.parse_layout(to, x.shape))
-    return Softmax(x, y, (axis_of(int(axis), len(x.shape)),), log=log).labelled()
+    return Softmax(x, y, (axis_of(int(axis), len(x.shape)),), log=logarithm).labelled()
 
 
 SOFTMAX = register(
@@ -26,7 +26,7 @@ SOFTMAX = register(
             "to": strided.TO,
             "dtype": DTYPE,
             "axis": Option("-1", "the axis whose results add up to 1"),
-            "log": Option(False, "give the logarithms"),
+            "logarithm": Option(False, "give the logarithms"),
         },
         tolerance=strided.rounding,
     )
