@@ -21,6 +21,8 @@ class Job:
     """A user's loop nest, in place of the algorithm's."""
     digest: str = ""
     """For a primitive from outside hlprims, a digest of the code that defines it."""
+    pitches: tuple[tuple[str, int], ...] = ()
+    """The channels-last tensors that are some of a wider one's channels, with how many it has."""
     origin: str = field(default="given", repr=False, compare=False)
     """Where the knobs came from, for people to read."""
     tuned: bool = field(default=False, repr=False, compare=False)
@@ -56,6 +58,11 @@ class Job:
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return self.problem.outputs
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        """Return an argument with the strides that it has. Only its buffer needs to know them."""
+        pitch = dict(self.pitches).get(tensor.name)
+        return tensor.with_pitch(pitch) if pitch else tensor
 
     def nominal(self) -> "Job":
         """Return the job that is compiled, which is the same for all sizes of the dynamic axes."""

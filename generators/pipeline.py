@@ -53,7 +53,10 @@ def define(job: Job) -> Pipeline:
     funcs = list(map(storage.output, job.problem.outputs))
     buffers = parameters + [func.output_buffer() for func in funcs]
     return connect(
-        job, parameters, funcs, constrain(job.inputs + job.outputs, buffers, job.problem)
+        job,
+        parameters,
+        funcs,
+        constrain(list(map(job.stored, job.inputs + job.outputs)), buffers, job.problem),
     )
 
 

@@ -38,9 +38,12 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
         extent = digit.size or ceil_div(size, digit.step)
         if digit.gap:
             stride = stride + digit.gap
-        if digit.pitch:
-            stride = hl.max(hl.i32(stride), digit.pitch)
-        buffer.dim(i).set_bounds(0, extent).set_stride(stride)
+        buffer.dim(i).set_bounds(0, extent)
+        if digit.pitch and not isinstance(stride, int):
+            stride = buffer.dim(i).stride()  # Around a run-time size, any pitch will do.
+        else:
+            stride = max(stride, digit.pitch) if digit.pitch else stride
+            buffer.dim(i).set_stride(stride)
         stride = stride * extent
 
 

@@ -78,11 +78,10 @@ def test_the_usual_arguments_of_compile(arguments):
 
 
 def test_the_back_end_under_autocast_and_with_anothers_options():
-    model = normalised()
+    model, x = normalised().requires_grad_(False), maps()
     with torch.autocast("cpu"), pytest.warns(UserWarning, match="ignores the options max_autotune"):
-        agree(
-            torch.compile(model, backend="hlprims", options={"max_autotune": True}), model, maps()
-        )
+        fast = torch.compile(model, backend="hlprims", options={"max_autotune": True})
+        torch.testing.assert_close(fast(x), model(x), rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("first", [1, 3])

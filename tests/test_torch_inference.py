@@ -11,9 +11,8 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed; see `make
 
 import torch.nn.functional as F  # noqa: E402
 from torch import nn  # noqa: E402
-from torch_models import Net, agree, checked, images, maps, places, pointwise, residual  # noqa: E402
+from torch_models import Net, agree, checked, held, images, maps, places, pointwise, residual  # noqa: E402
 
-import hlprims as hp  # noqa: E402
 from hlprims.torch import convert, inference, optimize  # noqa: E402
 from hlprims.torch.backend import backend  # noqa: E402
 
@@ -40,11 +39,12 @@ def test_a_residual_network_is_folded_and_fused():
         ("conv2d + relu", "hlprims"),
         ("conv2d + batch_norm + add + relu", "hlprims"),
         ("adaptive_avg_pool2d", "hlprims"),
-        ("view", "PyTorch"),
+        ("copy", "hlprims"),
         ("linear", "hlprims"),
     ]
     _, *layers, total, _ = fast.report(x).splitlines()
-    times = [float(line.split()[-1]) for line in layers]
+    times = [float(line.partition("hlprims")[2].split()[0]) for line in layers]
+    assert "conv mb2ic3" in layers[0] and "channels_last" in layers[0]
     assert layers[0].startswith("stem") and min(times) > 0
     assert float(total.split()[-1]) == pytest.approx(sum(times), abs=0.01)
 
@@ -67,23 +67,23 @@ def test_any_batch_of_two_or_more_runs_without_a_new_capture(frozen):
         agree(fast, model, images(batch))
 
 
-def test_other_batches_and_strides_use_the_same_kernels(monkeypatch):
+def test_other_batches_and_strides_use_the_same_kernels():
     model = pointwise(lambda m, x: m.norm(m.conv(x)), norm=nn.BatchNorm2d(16))
     fast = optimize(model, (maps(1),))
-    monkeypatch.setattr(hp, "plan_all", lambda calls: iter(list(calls)))  # no second packing
-    for x in (maps(3), maps(3).to(memory_format=torch.channels_last), maps(4)[::2], maps(1)):
+    before = held(fast)
+    for x in (maps(3), maps(4)[::2], maps(1), maps(3).to(memory_format=torch.channels_last)):
+        assert held(fast) == before
         assert agree(fast, model, x).stride() == model(x).stride()
 
 
 @pytest.mark.parametrize("first", [1, 4])
-def test_a_model_that_looks_at_the_batch_size_is_followed(first, monkeypatch):
+def test_a_model_that_looks_at_the_batch_size_is_followed(first):
     def forward(m, x):
         y = m.conv(x)
         return y.squeeze() if len(x) == 1 else y.cos() if x.shape[0] % 2 else y.sin()
 
     model = pointwise(forward)
     fast = optimize(model, (maps(first),))
-    monkeypatch.setattr(hp, "plan_all", lambda calls: iter(list(calls)))  # no second packing
     for batch in (1, 2, 3, 4, 5):
         agree(fast, model, maps(batch))
 
@@ -117,8 +117,7 @@ def test_buffers_are_reused_but_not_while_they_are_needed():
         return m.conv(m.conv(y) + kept)
 
     fast = checked(pointwise(forward), maps())
-    (variant,) = fast._variants
-    assert len(variant.program._idle[0].buffers) == 3
+    assert [arena.nbytes for arena in fast._resources.arenas] == [4 * maps().nbytes]
 
 
 def test_operations_in_place_keep_their_meaning():
@@ -164,7 +163,8 @@ def test_every_activation_and_operand_is_fused():
 
     gain = nn.Parameter(torch.randn(16, 1, 1))
     model = pointwise(forward, gain=gain, prelu=nn.PReLU(16), norm=nn.BatchNorm2d(16))
-    assert [place for _, place in places(checked(model, maps()))] == ["hlprims"] * 3
+    rows = places(checked(model, maps()))
+    assert [place for name, place in rows if name != "copy"] == ["hlprims"] * 3
 
 
 def test_transposed_grouped_and_other_ranks():
@@ -182,16 +182,14 @@ def test_transposed_grouped_and_other_ranks():
         solid=nn.Conv3d(2, 8, (2, 1, 1)),
     )
     fast = checked(model, maps(), torch.randn(2, 2, 3, 4, 4))
-    assert [name for name, place in places(fast) if place != "hlprims"] == ["flatten"]
+    assert [name for name, place in places(fast) if place != "hlprims"] == []
     agree(fast, model, maps(3), torch.randn(1, 2, 3, 4, 4))
 
 
-def test_a_mean_over_the_map_is_global_pooling():
+def test_means_are_mapped():
     model = pointwise(lambda m, x: (m.conv(x).mean((-1, -2)), x.mean((2, 3), True), x.mean(1)))
     fast = checked(model, maps(1))
-    assert [place for name, place in places(fast) if name == "mean"] == [
-        *("hlprims", "hlprims", "PyTorch: it is not global pooling")
-    ]
+    assert [place for name, place in places(fast) if name == "mean"] == ["hlprims"] * 3
     agree(fast, model, maps(3))
 
 
@@ -210,10 +208,10 @@ def test_the_rest_is_left_to_pytorch_with_the_reason():
     assert {place for _, place in places(fast)} == {
         "hlprims",
         "PyTorch",
-        "PyTorch: the weights change from call to call",
+        "PyTorch: it has an alpha or a rounding_mode",
         "PyTorch: it has a divisor_override",
         "PyTorch: its bins differ in size",
-        "PyTorch: it is not float32 on the CPU",
+        "PyTorch: it is float64 on cpu, for which there is no kernel",
         "PyTorch: the input has no batch axis",
     }
 
@@ -254,15 +252,15 @@ def test_the_back_end_follows_weights_instances_and_branches(monkeypatch):
         y = m.norm(m.conv(x))
         return m.conv(y).view(len(x), -1) if y.sum() > 0 else -y
 
-    planned, plan_all = [], hp.plan_all
-    monkeypatch.setattr(hp, "plan_all", lambda c: planned.extend(c := list(c)) or plan_all(c))
+    planned, program = [], inference.Program
+    monkeypatch.setattr(inference, "Program", lambda *a: planned.append(a) or program(*a))
     first, second = (pointwise(forward, norm=nn.BatchNorm2d(16)) for _ in range(2))
     for model in (first, second, first):
         fast = torch.compile(model, backend=backend)
         for batch in (2, 3):
             agree(fast, model, maps(batch))
         count = len(planned)
-        agree(fast, model, maps(4))
+        agree(fast, model, maps(3))
         assert len(planned) == count > 0
         model.norm.running_mean.add_(0.5)
         nn.init.normal_(model.conv.weight, std=0.1)

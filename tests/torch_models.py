@@ -77,4 +77,10 @@ def places(fast):
     """Return the report's operations, each with where it runs."""
     header, *rows, _ = fast.report().splitlines()
     first, second, third = (header.index(word) for word in ("operations", "result", "runs on"))
-    return [(row[first:second].strip(), row[third:]) for row in rows]
+    end = header.index("algorithm")
+    return [(row[first:second].strip(), row[third:end].strip()) for row in rows]
+
+
+def held(fast):
+    """Return the kernels and the packed weights that a module has."""
+    return set(fast._resources.jobs._known.values()), set(fast._resources.constants)

@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,18 +20,31 @@ class Paths(NamedTuple):
     static: str
     cmake: str
     pkg_config: str
+    cmake_version: str
+    weights: str
+    """Only a model has this."""
     manifest: str = manifest.FILE
+
+    def of_kind(self, is_model: bool) -> list[str]:
+        return [path for path in self if is_model or path != self.weights]
 
 
 def paths(name: str) -> Paths:
-    cmake, pkg_config = f"lib/cmake/{name}/{name}Config.cmake", f"lib/pkgconfig/{name}.pc"
-    return Paths(f"include/{name}.h", f"lib/lib{name}.so", f"lib/lib{name}.a", cmake, pkg_config)
+    return Paths(
+        f"include/{name}.h",
+        f"lib/lib{name}.so",
+        f"lib/lib{name}.a",
+        f"lib/cmake/{name}/{name}Config.cmake",
+        f"lib/pkgconfig/{name}.pc",
+        f"lib/cmake/{name}/{name}ConfigVersion.cmake",
+        f"share/{name}/weights.bin",
+    )
 
 
-def check(folder: Path, name: str) -> list[str]:
+def check(folder: Path, wanted: Iterable[str]) -> list[str]:
     """Refuse a folder in which the bundle has no place. Return the files of the one it replaces."""
     earlier = _earlier_files(folder)
-    for path in paths(name):
+    for path in wanted:
         if os.path.lexists(folder / path) and path not in earlier:
             raise FileExistsError(
                 f"{folder / path} is in the way and is not part of a bundle; "
@@ -45,7 +58,7 @@ def check(folder: Path, name: str) -> list[str]:
     return earlier
 
 
-def publish(folder: Path, name: str, files: Mapping[str, bytes]) -> None:
+def publish(folder: Path, files: Mapping[str, bytes]) -> None:
     """Write everything aside, and then swap it in by renames, which any failure undoes."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -53,7 +66,7 @@ def publish(folder: Path, name: str, files: Mapping[str, bytes]) -> None:
         stack.callback(os.close, lock)
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
             fcntl.flock(lock, fcntl.LOCK_EX)
-        earlier = check(folder, name)
+        earlier = check(folder, files)
         aside = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".build", dir=folder)))
         moves = [(folder / path, aside / f"old{i}") for i, path in enumerate(earlier)]
         for i, (path, content) in enumerate(files.items()):
@@ -83,5 +96,6 @@ def _earlier_files(folder: Path) -> list[str]:
     except OSError:
         return []
     name = re.search(rf'"{manifest.NAME_KEY}"\s*:\s*"(\w+)"', start)
-    found = paths(name[1]) if name else ()
+    is_model = bool(re.search(rf'"format"\s*:\s*{manifest.MODEL_FORMAT}\b', start))
+    found = paths(name[1]).of_kind(is_model) if name else ()
     return [path for path in found if (folder / path).is_file()]

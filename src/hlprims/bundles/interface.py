@@ -11,7 +11,7 @@ from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import Digit, Tensor, ceil_div
 
-_C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t", "bool": "uint8_t"}
+C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t", "bool": "uint8_t"}
 _CODES = ("OK", "BAD_ARGUMENT", "UNSUPPORTED_CPU", "OUT_OF_MEMORY", "KERNEL_FAILED")
 
 
@@ -204,4 +204,4 @@ def _meaning(tensor: Tensor) -> str:
 
 
 def _c_type(tensor: Tensor) -> str:
-    return _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t")
+    return C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t")

@@ -1,7 +1,6 @@
 """Calls a bundle from Python, with no Halide, compiler or cache."""
 
 import ctypes
-import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from hlprims.bundles import libraries
 from hlprims.bundles import manifest as manifests
+from hlprims.bundles.libraries import choose_target
+from hlprims.bundles.loaded_model import BundledModel
 from hlprims.bundles.manifest import Manifest, StoredProblem
 from hlprims.bundles.spec import numbered
 from hlprims.engine import arrays as np_arrays
@@ -22,24 +24,13 @@ from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
-from hlprims.runtime import _native, cpu
-from hlprims.schedules.targets import TARGETS
+from hlprims.runtime import _native
 
 _RUN = -1
 
 
 class _Library:
-    """A bundle's code, loaded from the very bytes that were checked.
-
-    It stays loaded, and is unharmed when its file is built again or overwritten.
-    """
-
-    def __init__(self, name: str, content: bytes) -> None:
-        # The descriptor stays open, because the loader knows a library by its path.
-        handle = os.memfd_create(f"lib{name}.so")
-        with open(handle, "wb", closefd=False) as file:
-            file.write(content)
-        path = f"/proc/self/fd/{handle}"
+    def __init__(self, name: str, path: str) -> None:
         call, packed_bytes, share_pool = (f"{name}_{f}" for f in manifests.LOADER_FUNCTIONS)
         self.entry = _native.load(path, call)
         library = ctypes.CDLL(path)
@@ -51,20 +42,16 @@ class _Library:
 _libraries: dict[str, _Library] = {}
 
 
-def load(folder: str | os.PathLike[str]) -> "Bundle":
-    """Load a bundle. Its kernels are the attributes of the result, and also its items by name."""
+def load(folder: str | os.PathLike[str]) -> Any:
+    """Load a bundle. A model has `run`. Kernels are attributes of the result, and items by name."""
     folder = Path(folder).absolute()
     manifest = manifests.read(folder)
-    try:
-        content = (folder / manifest.library).read_bytes()
-    except FileNotFoundError:
-        raise manifests.damaged(folder, f"{manifest.library} is missing") from None
-    digest = hashlib.sha256(content).hexdigest()
-    if digest != manifest.library_sha256:
-        raise manifests.damaged(folder, f"{manifest.library} is not the library that was built")
-    _choose_target(manifest, None)
-    if digest not in _libraries:
-        _libraries[digest] = _Library(manifest.name, content)
+    path = libraries.checked_copy(folder, manifest)
+    target = choose_target(manifest, None)
+    if manifest.weights:
+        return BundledModel(folder, manifest, path, target)
+    if manifest.library_sha256 not in _libraries:
+        _libraries[manifest.library_sha256] = _Library(manifest.name, path)
     return Bundle(folder, manifest)
 
 
@@ -117,7 +104,7 @@ class BundledKernel(Precompiled):
 
     def __call__(self, *arrays: Any, out: Any = None, isa: str | None = None) -> Any:
         self._check_count(arrays)
-        target = _choose_target(self._manifest, isa)
+        target = choose_target(self._manifest, isa)
         if target not in self._plans:
             self._plans[target] = BundledPlan(self, self._stored.problem, {}, target)
         return self._plans[target](*arrays, out=out)
@@ -164,7 +151,7 @@ class BundledPlan(Plan):
     ) -> None:
         self._kernel, self._isa = kernel, isa
         self._library = _libraries[kernel._manifest.library_sha256]
-        self._target = _choose_target(kernel._manifest, isa)
+        self._target = choose_target(kernel._manifest, isa)
         self._prepare(problem, constants)
 
     def __repr__(self) -> str:
@@ -230,22 +217,3 @@ def _replan(kernel: BundledKernel, sizes: Mapping[str, int], constants: Any, isa
     problem = kernel._stored.problem.resized(sizes)
     check_examples(problem, constants)  # the bundle may have been built again since
     return BundledPlan(kernel, problem, constants, isa)
-
-
-def _choose_target(manifest: Manifest, isa: str | None) -> str:
-    if isa is not None:
-        target = TARGETS[cpu.choose_isa(isa)]
-        while target.name not in manifest.targets and target.base:
-            target = target.base
-        return one_of(f"isa, in the bundle {manifest.name},", target.name, manifest.targets)
-    for usable in reversed(cpu.usable_isas()):
-        if usable in manifest.targets:
-            return usable
-    if manifest.targets[0] not in cpu.ISAS:
-        raise RuntimeError(
-            f"the bundle {manifest.name} is for {manifest.targets[0]}, which hlprims lacks"
-        )
-    raise RuntimeError(
-        f"the bundle {manifest.name} needs {manifest.targets[0]}, "
-        f"but this CPU and HLPRIMS_MAX_ISA allow at most {cpu.usable_isas()[-1]}"
-    )

@@ -1,7 +1,8 @@
 """The manifest: all that Python must know to call a bundle, without the code that built it.
 
-Format 1 is frozen, but for new keys that a reader may ignore. A shape's entry is a number, or
-`[label, offset, divisor]` for `(size + offset) // divisor`.
+Format 1 lists kernels, and format 2 describes a model. Both are frozen, but for new keys that a
+reader may ignore. In format 1 a shape's entry is a number, or `[label, offset, divisor]` for
+`(size + offset) // divisor`.
 """
 
 import hashlib
@@ -13,16 +14,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from hlprims.bundles.ranges import Size, ranges
-from hlprims.bundles.spec import Kernel, Spec
+from hlprims.bundles.spec import Kernel
+from hlprims.graph.named import Named
 from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.problem import Problem
 from hlprims.problems.roi import RoiPool
 from hlprims.problems.tensor import Digit, Quantization, Tensor
 
 FILE = "manifest.json"
-FORMAT = 1
+KERNELS_FORMAT, MODEL_FORMAT = 1, 2
 NAME_KEY = "hlprims_bundle"
 LOADER_FUNCTIONS = ("format1_call", "format1_packed_bytes", "format1_share_pool")
+MODEL_LOADER_FUNCTIONS = ("format2_create", "format2_run", "format2_share_pool")
 MAX_BYTES = 64 << 20
 
 _SIZE_KEYS = ("label", "example", "least", "most", "empties", "follows")
@@ -119,18 +122,34 @@ class Manifest:
     targets: tuple[str, ...]
     library: str
     library_sha256: str
-    kernels: tuple[StoredKernel, ...]
+    kernels: tuple[StoredKernel, ...] = ()
+    weights: str = ""
+    """A model has this file, and the inputs and the outputs."""
+    inputs: tuple[Named, ...] = ()
+    outputs: tuple[Named, ...] = ()
 
 
-def write(spec: Spec, library: str, content: bytes) -> bytes:
+def of_kernels(kernels: Sequence[Kernel]) -> dict[str, Any]:
+    return {"format": KERNELS_FORMAT, "kernels": list(map(_kernel_table, kernels))}
+
+
+def of_model(weights: str, inputs: Sequence[Named], outputs: Sequence[Named]) -> dict[str, Any]:
+    ends = {"inputs": [i._asdict() for i in inputs], "outputs": [o._asdict() for o in outputs]}
+    return {"format": MODEL_FORMAT, "weights": weights, **ends}
+
+
+def write(
+    name: str, targets: Sequence[str], library: str, content: bytes, own: Mapping[str, Any]
+) -> bytes:
+    """`own` comes from `of_kernels` or `of_model`."""
     table = {
-        NAME_KEY: spec.name,
-        "format": FORMAT,
+        NAME_KEY: name,
+        "format": own["format"],
         "built_by": f"hlprims {importlib.metadata.version('hlprims')}",
-        "targets": spec.targets,
+        "targets": targets,
         "library": library,
         "library_sha256": hashlib.sha256(content).hexdigest(),
-        "kernels": list(map(_kernel_table, spec.kernels)),
+        **own,
     }
     return json.dumps(table | {"sha256": _digest(table)}, indent=1).encode() + b"\n"
 
@@ -144,18 +163,22 @@ def read(folder: Path) -> Manifest:
     try:
         table = json.loads(data)
         name, version = table[NAME_KEY], table["format"]
-        if version <= FORMAT:
+        if version <= MODEL_FORMAT:
             if table.pop("sha256") != _digest(table):
                 raise ValueError("it has been changed")
-            kernels = tuple(map(_kernel, table["kernels"]))
-            targets = tuple(table["targets"])
-            return Manifest(name, targets, table["library"], table["library_sha256"], kernels)
+            head = Manifest(
+                name, tuple(table["targets"]), table["library"], table["library_sha256"]
+            )
+            if version < MODEL_FORMAT:
+                return replace(head, kernels=tuple(map(_kernel, table["kernels"])))
+            inputs, outputs = (tuple(map(_named, table[side])) for side in ("inputs", "outputs"))
+            return replace(head, weights=table["weights"], inputs=inputs, outputs=outputs)
     except (LookupError, RecursionError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(folder, f"{FILE}: {cause}") from None
     raise ValueError(
-        f"the bundle in {folder} has format {version}, which is newer than the {FORMAT} that this "
-        "hlprims reads; upgrade hlprims, or build the bundle again"
+        f"the bundle in {folder} has format {version}, which is newer than the {MODEL_FORMAT} "
+        "that this hlprims reads; upgrade hlprims, or build the bundle again"
     )
 
 
@@ -204,6 +227,10 @@ def _tensor_table(tensor: Tensor, shape: Sequence[Length]) -> dict[str, Any]:
 
 def _digit_list(digit: Digit) -> list[int | None]:
     return [digit.axis, digit.step, digit.size, digit.gap, *[digit.pitch] * bool(digit.pitch)]
+
+
+def _named(table: Mapping[str, Any]) -> Named:
+    return Named(table["name"], tuple(table["shape"]), table["dtype"])
 
 
 def _kernel(table: Mapping[str, Any]) -> StoredKernel:

@@ -52,8 +52,7 @@ class Spec:
     kernels: tuple[Kernel, ...]
 
     def __post_init__(self) -> None:
-        if identifier("the bundle's name", self.name) in _TAKEN:
-            raise ValueError(f"the bundle's name {self.name!r} is taken by something that it needs")
+        check_name(self.name)
         check_count(len(self.kernels))
         names: set[str] = set()
         for kernel in self.kernels:
@@ -89,6 +88,11 @@ def identifier(what: str, name: Any) -> str:
 def check_count(kernels: int) -> None:
     if not 1 <= kernels <= MAX_KERNELS:
         raise ValueError(f"a bundle holds from 1 to {MAX_KERNELS} kernels, not {kernels}")
+
+
+def check_name(name: str) -> None:
+    if identifier("the bundle's name", name) in _TAKEN:
+        raise ValueError(f"the bundle's name {name!r} is taken by something that it needs")
 
 
 def targets_from(given: Any) -> tuple[str, ...]:

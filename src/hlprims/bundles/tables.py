@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec, numbered
+from hlprims.engine.binding import type_code
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
 from hlprims.problems.lengths import Length, lengths_of
@@ -14,26 +15,37 @@ from hlprims.runtime import cpu
 
 Symbols = dict[Job, str]
 
-_HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned
-
 
 def symbols(spec: Spec) -> Symbols:
     """Name each pipeline that must be compiled. Kernels that need the same one share it."""
     jobs = (job for kernel in spec.kernels for job in kernel.jobs.values())
-    parts = dict.fromkeys(part.nominal() for job in jobs for part in job.with_packings())
+    return named(part for job in jobs for part in job.with_packings())
+
+
+def named(jobs: Iterable[Job]) -> Symbols:
+    parts = dict.fromkeys(job.nominal() for job in jobs)
     return {part: f"hlp_pipeline{number}" for number, part in enumerate(parts)}
 
 
-def source(spec: Spec, names: Symbols) -> str:
-    declarations = "".join(f"int {name}_argv(void **);\n" for name in names.values())
-    # Those that were not built are listed too, since HLPRIMS_MAX_ISA may name one.
-    isas = numbered([*spec.targets, *cpu.ISAS])
-    kernels = ",\n".join(_kernel(kernel, isas, names) for kernel in spec.kernels)
-    targets = (_braces(f'"{i}"', _braces(_braces(*cpu.feature_words(cpu.ISAS[i])))) for i in isas)
-    return (
-        f"{declarations}\nconst hlp_kernel hlp_kernels[] = {{\n{kernels}\n}};\n"
-        f"const hlp_target hlp_targets[] = {_braces(*targets, '{0}')};\n"
+def all_targets(built: Sequence[str]) -> list[str]:
+    """Those that were not built are listed too, since HLPRIMS_MAX_ISA may name one."""
+    return numbered([*built, *cpu.ISAS])
+
+
+def preamble(built: Sequence[str], names: Symbols) -> str:
+    """Return what the tables of any bundle begin with."""
+    targets = (
+        braces(f'"{isa}"', int(isa in built), braces(braces(*cpu.feature_words(cpu.ISAS[isa]))))
+        for isa in all_targets(built)
     )
+    declarations = "".join(f"int {name}_argv(void **);\n" for name in names.values())
+    return f"{declarations}\nconst hlp_target hlp_targets[] = {braces(*targets, '{0}')};\n"
+
+
+def source(spec: Spec, names: Symbols) -> str:
+    isas = all_targets(spec.targets)
+    kernels = ",\n".join(_kernel(kernel, isas, names) for kernel in spec.kernels)
+    return f"const hlp_kernel hlp_kernels[] = {{\n{kernels}\n}};\n"
 
 
 def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
@@ -42,24 +54,22 @@ def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
     extents = []
     for digit in reversed(tensor.digits):
         length, step = (Length(digit.size), 1) if digit.size else (shape[digit.axis], digit.step)
-        stairs = [_braces(labels.index(s.label), s.offset, s.divisor) for s in length.stairs]
-        listed = _list("hlp_stair", stairs)
-        extents.append(_braces(length.scale, step, len(stairs), listed, digit.gap, digit.pitch))
-    dtype = tensor.numpy_dtype
-    code = _HALIDE_TYPE_CODES.get(dtype.kind, 1)
-    return _braces(code, 8 * dtype.itemsize, len(extents), _list("hlp_extent", extents))
+        stairs = [braces(labels.index(s.label), s.offset, s.divisor) for s in length.stairs]
+        items = listed("hlp_stair", stairs)
+        extents.append(braces(length.scale, step, len(stairs), items, digit.gap, digit.pitch))
+    return braces(*type_code(tensor.numpy_dtype), len(extents), listed("hlp_extent", extents))
 
 
 def _kernel(kernel: Kernel, isas: Sequence[str], names: Symbols) -> str:
     problem = kernel.recipe.problem
-    limits = [_braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in ranges(problem)]
+    limits = [braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in ranges(problem)]
     variants = (
         "\n" + _variant(problem, kernel.jobs[isa], names) if isa in kernel.jobs else "{0}"
         for isa in isas
     )
     counts = len(limits), len(problem.inputs), len(problem.outputs)
-    return _braces(
-        f'"{kernel.name}"', *counts, _list("hlp_size", limits), _list("hlp_variant", variants)
+    return braces(
+        f'"{kernel.name}"', *counts, listed("hlp_size", limits), listed("hlp_variant", variants)
     )
 
 
@@ -76,16 +86,16 @@ def _variant(problem: Problem, job: Job, names: Symbols) -> str:
     for tensor, given, packed in zip(own, arrays, arrays[len(own) :], strict=False):
         packing = job.packings.get(tensor.name)
         pack = (f"{names[packing.nominal()]}_argv", packed) if packing else ()
-        arguments.append("\n" + _braces(f'"{tensor.name}"', int(tensor.in_place), given, *pack))
+        arguments.append("\n" + braces(f'"{tensor.name}"', int(tensor.in_place), given, *pack))
     fingerprint = hashlib.sha256(repr(job.nominal()).encode()).hexdigest()[:16]
     pipeline = f"{names[job.nominal()]}_argv"
-    return _braces(pipeline, _list("hlp_argument", arguments), f"0x{fingerprint}u")
+    return braces(pipeline, listed("hlp_argument", arguments), f"0x{fingerprint}u")
 
 
-def _braces(*items: object) -> str:
+def braces(*items: object) -> str:
     return f"{{{', '.join(map(str, items))}}}"
 
 
-def _list(kind: str, items: Iterable[str]) -> str:
+def listed(kind: str, items: Iterable[str]) -> str:
     text = ", ".join(items)
     return f"(const {kind}[]){{{text}}}" if text else "NULL"

@@ -11,6 +11,8 @@ from hlprims import runtime
 
 TEMPLATES = Path(__file__).parent / "templates"
 _RUNTIME = Path(runtime.__file__).parent / "c"
+KERNEL_PARTS = (TEMPLATES / "dispatch.c", _RUNTIME / "scratch.c")
+MODEL_PARTS = (*(TEMPLATES / f"{part}.c" for part in ("model", "stacks")), _RUNTIME / "executor.c")
 
 
 def compiler() -> list[str]:
@@ -28,6 +30,7 @@ def compiler() -> list[str]:
 def link(
     name: str,
     source: str,
+    parts: Sequence[Path],
     objects: Sequence[str],
     exports: Sequence[str],
     renamed: Mapping[str, str],
@@ -41,14 +44,14 @@ def link(
             raise RuntimeError(f"{command[0]} could not build the bundle: {done.stderr.strip()}")
 
     cc = compiler()
-    (folder / "tables.c").write_text(f'#include "dispatch.h"\n\n{source}')
+    (folder / "tables.c").write_text(source)
     (folder / "exports").write_text("\n".join([*exports, *renamed.values(), ""]))
     (folder / "objects").write_text("\n".join(objects))
     flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", f"-I{_RUNTIME}", f"-I{TEMPLATES}"]
     flags += [f"-D{old}={new}" for old, new in renamed.items()]
     run(*cc, *flags, "-c", "-Dhalide_do_par_for=hlp_own_pool", _RUNTIME / "pool.c")
-    parts = [_RUNTIME / part for part in ("cpu.c", "errors.c", "print.c", "scratch.c")]
-    sources = [folder / "tables.c", TEMPLATES / "dispatch.c", *parts]
+    common = [_RUNTIME / part for part in ("cpu.c", "errors.c", "print.c")]
+    sources = [folder / "tables.c", TEMPLATES / "bundle.c", *parts, *common]
     run(*cc, *flags, "-r", "-nostdlib", "-o", "whole.o", *sources, "pool.o", "@objects")
 
     # All but the interface becomes local, so that a program can hold two bundles, and Halide too.

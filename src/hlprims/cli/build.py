@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 from hlprims.bundles import building, folder, spec
+from hlprims.bundles.contents import Contents
 from hlprims.cli.display import print_table, printable, progress
 from hlprims.engine.recipe import COMMON_OPTIONS
 from hlprims.engine.registry import PRIMITIVES, Option
@@ -26,19 +27,22 @@ def run(arguments: argparse.Namespace) -> int:
             "build needs a description and a folder: hlprims build KERNELS.toml -o DIR"
         )
     bundle = spec.read(arguments.spec)
-    steps = building.steps(bundle, arguments.output)
+    count = f"{len(bundle.kernels)} kernel{'s' * (len(bundle.kernels) > 1)}"
+    write(building.of_kernels(bundle), arguments.output, count)
+    return 0
+
+
+def write(bundle: Contents, output: Path, what: str) -> None:
     # Being told to stop must undo as much as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for _ in progress(steps, building.count_steps(bundle), "Building"):
+        for _ in progress(bundle.write(output), len(bundle.symbols) + 1, "Building"):
             pass
     finally:
         signal.signal(signal.SIGTERM, before)
-    library = arguments.output / folder.paths(bundle.name).shared
-    count = f"{len(bundle.kernels)} kernel{'s' * (len(bundle.kernels) > 1)}"
+    library = output / folder.paths(bundle.name).shared
     size = f"{library.stat().st_size / 1e3:.0f} kB"
-    print(f"{printable(str(library))}: {count} for {', '.join(bundle.targets)}, {size}")
-    return 0
+    print(f"{printable(str(library))}: {what} for {', '.join(bundle.targets)}, {size}")
 
 
 def _list_generators() -> None:

@@ -302,13 +302,14 @@ def matrix_layout_of(array: Array) -> Layout:
     return (*(Digit(axis) for axis in range(array.ndim) if axis not in long), *digits[::-1])
 
 
-def strided_layout_of(array: Array) -> Layout:
+def strided_layout_of(array: Array, any_step: bool = False) -> Layout:
     """Return the layout of any array: its axes in any order, and the stride of each after a gap.
 
     One that runs backwards, repeats itself or has no dense axis gets a dense one, and is copied.
+    With `any_step` it needs no dense axis.
     """
     if isinstance(array, Quantized):
-        return strided_layout_of(array.data)
+        return strided_layout_of(array.data, any_step)
     if isinstance(array, Blocked):
         return array.layout
     named = layout_of(array) if array.ndim <= 5 else "plain"
@@ -323,7 +324,7 @@ def strided_layout_of(array: Array) -> Layout:
         if (
             misaligned
             or stride < span
-            or stride > span == 1
+            or (stride > span == 1 and not any_step)
             or stride * array.shape[axis] > MAX_EXTENT
         ):
             digits = {}

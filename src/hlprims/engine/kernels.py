@@ -26,6 +26,11 @@ def load(job: Job) -> _native.Kernel:
     return _load(job.nominal(), _emit_here)
 
 
+def count_missing(jobs: Iterable[Job]) -> int:
+    """Return how many kernels the jobs need that the cache lacks."""
+    return sum(not cache.holds(key) for key in {key for job in jobs for key in _parts(job)})
+
+
 def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
     """Compile on all cores whatever the jobs need and the cache lacks. Yield each job once."""
     waiting = [(job, _parts(job)) for job in jobs]

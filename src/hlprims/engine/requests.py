@@ -64,7 +64,7 @@ def primitive(gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
             _signature(request.out),
         )
         if not (known := _plan_of(key)):
-            known.append(layers.plan_for(_recipe(request)))
+            known.append(layers.plan_for(recipe_of(request)))
         return known[0](*arrays, out=request.out)
 
     run.gather = gather  # type: ignore[attr-defined]
@@ -116,7 +116,7 @@ def _ingredients(
         raise TypeError(f"plan takes a primitive such as hp.conv first, not {function!r}")
     request = function.gather(*args, **kwargs)
     constants = {name: a.array for name, a in request.arrays.items() if isinstance(a, Constant)}
-    recipe = _recipe(request)
+    recipe = recipe_of(request)
     return replace(recipe, problem=sizes.with_dynamic(recipe.problem, dynamic)), constants
 
 
@@ -131,7 +131,7 @@ def _plan_of(call: Hashable) -> list[Plan]:
     return []
 
 
-def _recipe(request: Request) -> Recipe:
+def recipe_of(request: Request) -> Recipe:
     arrays = {name: as_array(name, value) for name, value in request.arrays.items()}
     out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked | Quantized) else {}
     if PRIMITIVES.get(request.primitive.name) is None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.ops import type_reference as types
-from hlprims.problems.post import PREVIOUS_OUT, Chain
+from hlprims.problems.post import PREVIOUS_OUT, Chain, PostOp
 from hlprims.problems.tensor import Tensor
 
 Array = NDArray[Any]
@@ -27,8 +27,13 @@ def apply(chain: Chain, v: Array, arrays: Mapping[str, Array], result: Tensor) -
                 others = [types.real(replace(result, name=PREVIOUS_OUT), arrays)]
             elif op.name == "prelu":
                 others = [others[0].reshape(-1, *[1] * (v.ndim - 2))]
-            v = _FORMULAS[op.name](v, *others, *op.numbers)
+            v = evaluate(op, v, *others)
     return v
+
+
+@np.errstate(all="ignore")
+def evaluate(op: PostOp, v: Array, *operands: Array) -> Array:
+    return np.asarray(_FORMULAS[op.name](v, *operands, *op.numbers))
 
 
 def _sigmoid(v: Array) -> Any:

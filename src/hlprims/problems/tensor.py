@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -159,6 +159,19 @@ class Tensor:
             scales = replace(scales, axis=scales.axis + 1)
         shape, labels[axis:axis] = (*self.shape[:axis], 1, *self.shape[axis:]), [""]
         return replace(self, shape=shape, layout=layout, labels=tuple(labels), quantization=scales)
+
+    def with_pitch(self, pitch: int) -> Self:
+        """Return the tensor with this stride between the rows of its innermost axis."""
+        *outer, rows, inner = self.digits
+        return replace(self, layout=(*outer, replace(rows, pitch=pitch), inner))
+
+    def without_free_pitches(self, dynamic: Collection[str]) -> Self:
+        """Forget the size of each pitch that lies around a run-time size, as a kernel does."""
+        digits, is_free = [], False
+        for digit in reversed(self.digits):
+            digits.append(replace(digit, pitch=1) if is_free and digit.pitch else digit)
+            is_free |= self.label(digit.axis) in dynamic
+        return replace(self, layout=tuple(digits[::-1])) if self.has_gaps else self
 
     def with_rank(self, rank: int) -> Self:
         return self if len(self.shape) >= rank else self.with_axis(0).with_rank(rank)

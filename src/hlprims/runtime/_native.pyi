@@ -7,17 +7,19 @@ class Kernel:
     """A loaded pipeline. Its library is unloaded with the last reference."""
 
 class Call:
-    """Kernels bound to exact shapes and strides. `binding.bind` builds the four tuples."""
+    """Kernels bound to exact shapes and strides. It keeps alive the constants that they read."""
 
     def __new__(
         cls,
         arrays: tuple[tuple[type, Any, tuple[int, ...] | None, int, bytes, bytes], ...],
         constants: tuple[Any, ...],
         scratch_bytes: tuple[int, ...],
-        steps: tuple[tuple[Kernel, tuple[tuple[int, int, int, bytes], ...]], ...],
+        steps: tuple[tuple[Kernel, tuple[tuple[int, int, int, int, bytes], ...]], ...],
     ) -> Call: ...
     def run(self, *arrays: object) -> bool:
         """Run without the GIL, or return False if the arrays are not exactly as expected."""
+    def time(self, *arrays: object) -> bool:
+        """Likewise, with one more array last, which gets the seconds of each step as float64."""
 
 def address(array: Any) -> int: ...
 def cpu_features() -> tuple[int, ...]: ...

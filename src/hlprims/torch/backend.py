@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from hlprims.torch import algorithms, tensors
+from hlprims.graph import algorithms
+from hlprims.torch import tensors
 from hlprims.torch.capture import CaptureError
 from hlprims.torch.inference import TO_TRAIN, Optimized, without_gradient
 
@@ -32,10 +33,11 @@ def backend(
     sizes = _sizes(inputs, fixed)
     numbers = [i for i, node in enumerate(inputs) if _is_wrapped_number(node)]
     free = [i for i in range(len(inputs)) if i not in fixed and i not in sizes]
+    is_dynamic = any(axis for _, axis in sizes.values())
     modules: dict[tuple[int, ...], tuple[Optimized | None, list[int]]] = {}
 
     def run(*arguments: Any) -> Any:
-        if torch.is_autocast_enabled("cpu") or not tensors.are_memory(*arguments):
+        if not tensors.are_memory(*arguments):
             return graph(*arguments)
         weights = [arguments[i] for i in fixed]
         key, addresses = tuple(map(id, weights)), [weight.data_ptr() for weight in weights]
@@ -45,7 +47,7 @@ def backend(
         module, known = modules.get(key, (None, None))
         if known != addresses:
             bound = _Bound(graph, dict(zip(fixed, weights, strict=True)), free, sizes, numbers)
-            module = Optimized(bound, algorithm, frozen)
+            module = Optimized(bound, algorithm, frozen, dynamic=is_dynamic, follows_autocast=True)
             modules[key] = module, addresses
         if module is None:
             return graph(*arguments)

@@ -5,7 +5,7 @@ PyTorch would have given it, unless it is listed here as one that cannot tell th
 """
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.fx import Node
 
 from hlprims.torch import aliases
 from hlprims.torch.capture import Capture
-from hlprims.torch.nodes import aten, is_pointwise, name_of
+from hlprims.torch.nodes import aten, is_pointwise, name_of, traced_order
+from hlprims.torch.tensors import Order
 
 _INDIFFERENT = frozenset(
     {
@@ -38,12 +39,13 @@ _RESHAPES = {
 
 
 class Boundary:
-    """Settles which values keep our layouts. `within` holds the nodes that kernels compute."""
+    """Settles which values keep our layouts. Kernels compute `within`, and PyTorch `theirs`."""
 
-    def __init__(self, capture: Capture, within: Collection[Node]) -> None:
+    def __init__(self, capture: Capture, within: Collection[Node], theirs: Iterable[Any]) -> None:
+        theirs = set(theirs)
         self._exact = exact = set(capture.volatile)
         for node in reversed(capture.nodes):
-            if node in within:
+            if node not in theirs:
                 continue
             if not _is_indifferent(node):
                 exact.update(node.all_input_nodes)
@@ -51,7 +53,7 @@ class Boundary:
                 exact.update(aliases.bases(node))
 
         self._ours: set[Node] = set()
-        self.restored: set[Node] = set()
+        self._restored: set[Node] = set()
         """The values that must be put back into the model's layout as soon as they are made."""
         for node in capture.nodes:
             inherits = not self._ours.isdisjoint(node.all_input_nodes)
@@ -59,9 +61,20 @@ class Boundary:
                 # A view of an exact value is right as it is, and only a tensor can be restored.
                 is_whole = isinstance(node.meta.get("val"), Tensor)
                 if node in exact and is_whole:
-                    self.restored.add(node)
+                    self._restored.add(node)
                 elif isinstance(node.meta.get("val"), Tensor | list | tuple):
                     self._ours.add(node)
+
+    def order(self, node: Node) -> Order | None:
+        """Return the layout that a value must be given, if it matters."""
+        return traced_order(node) if node in self._restored else None
+
+    def likely_order(self, node: Node, orders: Mapping[Node, Order]) -> dict[Node, Order]:
+        """Guess if one of PyTorch's results keeps its argument's layout. A miss costs a copy."""
+        source = next((each for each in node.all_input_nodes if each in orders), None)
+        is_alike = source and traced_order(source) == traced_order(node)
+        is_free = node not in self._restored and name_of(node) != "contiguous"
+        return {node: orders[source]} if is_alike and is_free else {}
 
     def function(self, node: Node) -> Callable[..., Any]:
         """A layout of ours may rule out a view. Nothing overwrites it then, so a copy will do."""

@@ -1,7 +1,7 @@
 """A model as a graph of ATen operations, and the inputs for which that graph holds."""
 
 import contextlib
-import functools
+import inspect
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from hlprims.torch import aliases, state
-from hlprims.torch.nodes import arguments, aten, example, is_fixed, name_of
+from hlprims.torch.nodes import arguments, example, is_fixed, name_of
 from hlprims.torch.tensors import span
 
 _DROPOUTS = (
@@ -35,30 +35,45 @@ class Capture:
     """The graph that `model` runs for arguments like these, which are flattened as a pytree.
 
     Its inputs are the `distinct` tensors. Operations in place stay so, and must run in order.
+    The batch is left free, and with `dynamic` so is every size that the model allows.
     """
 
-    def __init__(self, model: nn.Module, leaves: Sequence[Any], structure: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        leaves: Sequence[Any],
+        structure: Any,
+        dynamic: bool,
+        autocast: torch.dtype | None,
+    ) -> None:
         tensors, flat = distinct(leaves), _Flat(model, leaves, structure)
-        with state.plain_tensors_kept(model):
-            self.module = _simplified(_export(flat, tuple(map(_stand_in, tensors))))
+        self._autocast = autocast and ("cpu", autocast)
+        with (
+            state.plain_tensors_kept(model),
+            torch.autocast("cpu", autocast, bool(autocast), False),
+        ):
+            exported = _export(flat, tuple(map(_stand_in, tensors)), dynamic)
+        self.module = _simplified(exported)
         self.result_structure, changed = flat.findings()
         if changed:
             state.refuse_history(model, flat.call, tensors, changed)
         self.nodes: list[Node] = list(self.module.graph.nodes)
         self.inputs = [node for node in self.nodes if node.op == "placeholder"]
+        self.names = _names(model, leaves, structure)
+        """Those of the inputs."""
         self.volatile = aliases.volatile(self.nodes)
         self.folded: set[Node] = set()
-        """The attributes whose values `constant` has read."""
+        """The attributes whose values `fold` has read."""
         self._offsets = flat.reads_offsets() and [t.storage_offset() for t in tensors]
 
     def holds_for(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the model would do the same at these batch sizes as it did at the example's."""
+        """Whether the model would do the same at these sizes as it did at the example's."""
         if self._offsets and self._offsets != [tensor.storage_offset() for tensor in tensors]:
             return False
         pairs = [
-            (node.meta["val"].shape[0], tensor.shape[0])
+            pair
             for node, tensor in zip(self.inputs, tensors, strict=True)
-            if tensor.ndim
+            for pair in zip(node.meta["val"].shape, tensor.shape, strict=True)
         ]
         if any(example(traced) != size for traced, size in pairs if is_fixed(traced)):
             return False
@@ -72,36 +87,40 @@ class Capture:
     def attribute(self, node: Node) -> Any:
         return operator.attrgetter(node.target)(self.module)
 
-    def constant(self, argument: Any) -> Any:
-        """Work out an argument that `is_constant`."""
-        if not isinstance(argument, Node):
-            return argument
-        if argument.op == "get_attr":
-            self.folded.add(argument)
-            return self.attribute(argument)
-        values = {node: self.constant(node) for node in argument.all_input_nodes}
-        args, kwargs = torch.fx.map_arg((argument.args, argument.kwargs), values.__getitem__)
-        return argument.target(*args, **kwargs)
+    def fold(self, node: Node) -> Any:
+        """Return an attribute whose values a program is going to rely on."""
+        self.folded.add(node)
+        return self.attribute(node)
 
-    def is_constant(self, argument: Any) -> bool:
-        """Whether an argument is the same at every call, as the weights and their functions are."""
-        return not isinstance(argument, Node) or argument in self._constants
+    def is_pure(self, node: Node) -> bool:
+        """Another library's operator is not: it may read anything, such as a clock."""
+        is_known = node.op == "get_attr" or name_of(node) or node.target is operator.getitem
+        return bool(is_known and not node.is_impure() and node not in self.volatile)
 
-    @functools.cached_property
-    def _constants(self) -> set[Node]:
-        found: set[Node] = set()
-        for node in self.nodes:
-            # Another library's operator may read anything, such as a clock.
-            is_known = node.op == "get_attr" or name_of(node) or node.target is operator.getitem
-            is_pure = is_known and not node.is_impure() and node not in self.volatile
-            if is_pure and found.issuperset(node.all_input_nodes):
-                found.add(node)
-        return found
+    def autocast(self, node: Node) -> Any:
+        """Return the context in which the model ran an operation."""
+        settings = node.meta.get("autocast", self._autocast)
+        return torch.autocast(*settings) if settings else contextlib.nullcontext()
 
 
 def distinct(leaves: Sequence[Any]) -> list[Tensor]:
     """Return the tensors among the arguments. One that is passed twice counts once."""
     return [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()]
+
+
+def _names(model: nn.Module, leaves: Sequence[Any], structure: Any) -> list[str]:
+    """A tensor has its parameter's name, with its path if it is within a list or a dict."""
+    args, kwargs = pytree.tree_unflatten(leaves, structure)
+    parameters = inspect.signature(model.forward).parameters.values()
+    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    named = {
+        known[i] if i < len(known) else f"input{i}": arg for i, arg in enumerate(args)
+    } | kwargs
+    found: dict[int, str] = {}
+    for name, argument in named.items():
+        for path, leaf in pytree.tree_leaves_with_path(argument):
+            found.setdefault(id(leaf), name + pytree.keystr(path))
+    return [found[id(tensor)] for tensor in distinct(leaves)]
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -158,17 +177,23 @@ class _AsEager(torch.overrides.TorchFunctionMode):
             if not given.get("training", given.get("train")) or given["p"] == 0:
                 return given["input"]  # Tracing would clone it.
         with contextlib.ExitStack() as stack:
-            # PyTorch looks at the batch size to choose among its kernels, which binds nobody here.
-            if name.startswith(_PER_IMAGE) and args and isinstance(args[0].shape[0], torch.SymInt):
-                stack.enter_context(args[0].shape[0].node.shape_env.suppress_guards())
+            # PyTorch looks at the sizes to choose among its kernels, which binds nobody here.
+            shape = args[0].shape if args and name.startswith(_PER_IMAGE) else ()
+            free = [size for size in shape if not is_fixed(size)]
+            if free and (name.startswith(("conv", "batch_norm")) or all(map(is_fixed, shape[1:]))):
+                stack.enter_context(free[0].node.shape_env.suppress_guards())
             return function(*args, **kwargs)
 
 
-def _export(flat: _Flat, tensors: tuple[Tensor, ...]) -> Any:
-    batches = tuple({0: torch.export.Dim.AUTO} if t.ndim and len(t) > 1 else None for t in tensors)
-    if any(batches):
-        with contextlib.suppress(Exception):
-            return torch.export.export(flat, (tensors,), dynamic_shapes=(batches,), strict=False)
+def _export(flat: _Flat, tensors: tuple[Tensor, ...], dynamic: bool) -> Any:
+    for end in (None, 1) if dynamic else (1,):
+        free = tuple(
+            {a: torch.export.Dim.AUTO for a, n in enumerate(t.shape[:end]) if n > 1} or None
+            for t in tensors
+        )
+        if any(free):
+            with contextlib.suppress(Exception):
+                return torch.export.export(flat, (tensors,), dynamic_shapes=(free,), strict=False)
     try:
         # Some models can be traced only at these very sizes.
         return torch.export.export(flat, (tensors,), strict=False)
@@ -186,27 +211,34 @@ def _simplified(exported: Any) -> Any:
     """Drop what does nothing, and give in-place operations their own result where none can tell."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         module = exported.module(check_guards=False)
+    _inline_autocast(module)
     for node in list(module.graph.nodes):
         name = name_of(node)
         is_idle = name.removesuffix("_") in _DROPOUTS and not arguments(node)["train"]
         if is_idle or name in ("detach_", "_assert_tensor_metadata"):
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
-        elif node.target is aten.mean.dim and not arguments(node)["keepdim"]:
-            _keep_axes(node)
         else:
             aliases.make_out_of_place(node)
     return module
 
 
-def _keep_axes(mean: Node) -> None:
-    """Split a mean over both axes of feature maps into global pooling and a squeeze."""
-    given, value = arguments(mean), mean.meta["val"]
-    if value.ndim != 2 or sorted(axis % 4 for axis in given["dim"] or ()) != [2, 3]:
-        return
-    with mean.graph.inserting_before(mean):
-        pooled = mean.graph.call_function(
-            aten.mean.dim, (given["input"], [2, 3], True), {"dtype": given["dtype"]}
-        )
-    pooled.meta = mean.meta | {"val": value[:, :, None, None]}
-    mean.target, mean.args, mean.kwargs = aten.squeeze.dims, (pooled, [2, 3]), {}
+def _inline_autocast(module: Any) -> None:
+    """Export hides a region under autocast in a graph of its own. Mark its operations instead."""
+    graph, region = module.graph, torch.ops.higher_order.wrap_with_autocast
+    while found := graph.find_nodes(op="call_function", target=region):
+        call = found[0]
+        *settings, body = call.args[:5]
+        inner = operator.attrgetter(body.target)(module).graph
+        copies = dict(zip(inner.find_nodes(op="placeholder"), call.args[5:], strict=True))
+        with graph.inserting_before(call):
+            results = graph.graph_copy(inner, copies)
+        for old, new in copies.items():
+            if old.op == "get_attr":
+                new.target = f"{body.target}.{old.target}"
+            elif old.op == "call_function":
+                new.meta["autocast"] = settings
+        for item in list(call.users):
+            item.replace_all_uses_with(results[item.args[1]])
+            graph.erase_node(item)
+        graph.erase_node(call)

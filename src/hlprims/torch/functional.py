@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hlprims.torch import algorithms, ops, tensors
+from hlprims.graph import algorithms
+from hlprims.torch import ops, tensors
 
 __all__ = [
     *("avg_pool1d", "avg_pool2d", "avg_pool3d", "conv1d", "conv2d", "conv3d"),

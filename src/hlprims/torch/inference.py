@@ -2,22 +2,30 @@
 
 import functools
 import threading
-import weakref
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-import hlprims as hp
-from hlprims.torch import algorithms, report, state, tensors, weights
+from hlprims.graph import algorithms, report
+from hlprims.graph.executable import Resources
+from hlprims.graph.ir import Graph
+from hlprims.graph.model import MAX_EXECUTABLES, Buildable
+from hlprims.graph.simplify import DTYPES
+from hlprims.ops.arguments import flag
+from hlprims.problems.checks import one_of
+from hlprims.torch import state, tensors, weights
 from hlprims.torch.capture import Capture, distinct
-from hlprims.torch.program import Program
+from hlprims.torch.nodes import arguments, name_of
+from hlprims.torch.program import Program, Settings, whole_graph
 from hlprims.torch.threads import torch_threads
 
-MAX_PROGRAMS = 16
+MAX_CAPTURES = 16
 """How many kinds of input, such as sizes of image, a model stays ready for."""
 TO_TRAIN = "to train on hlprims, use hlprims.torch.convert(model)"
 
@@ -26,44 +34,74 @@ _capturing = threading.RLock()
 
 
 def optimize(
-    model: nn.Module,
+    model: nn.Module | ExportedProgram,
     args: tuple[Any, ...] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     algorithm: str = "auto",
+    dtype: torch.dtype | str | None = None,
+    dynamic: bool = False,
 ) -> "Optimized":
     """Return a module that computes what `model` does, for inference, on hlprims' kernels.
 
-    `args` and `kwargs` are an example of a call. The model is copied, so it is left as it is and
-    later changes to it have no effect. Other batch sizes use the same kernels; other sizes of map
-    are compiled when they are first seen. `algorithm` is that of the convolutions.
+    `args` and `kwargs` are an example of a call; an `ExportedProgram` may bring its own. The model
+    is copied, so it is left as it is and later changes to it have no effect. Other batch sizes use
+    the same kernels, and with `dynamic=True` so do other sizes of any kind. `algorithm` is that of
+    the convolutions. With `dtype=torch.bfloat16` a float32 model's products are in that type, and
+    its results stay float32. If this is called under autocast, the module follows autocast.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple such as (example,), not {type(args).__name__}")
+    if isinstance(model, ExportedProgram):
+        if not (args or kwargs):
+            args, kwargs = model.example_inputs or ((), {})
+        model = _module_of(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module or an ExportedProgram, not {type(model).__name__}"
+        )
     for name, module in model.named_modules():
         if module.training:
             raise ValueError(
                 f"{f'model.{name}' if name else 'the model'} is in training mode: "
                 f"call model.eval() first, or, {TO_TRAIN}"
             )
+    narrow = one_of("dtype", str(dtype or "float32").removeprefix("torch."), DTYPES)
     with torch.inference_mode(False):
-        optimized = Optimized(state.copied(model).requires_grad_(False), algorithm)
+        copy = state.copied(model).requires_grad_(False)
+        optimized = Optimized(
+            copy, algorithm, True, narrow, flag("dynamic", dynamic), bool(tensors.autocast_type())
+        )
     optimized._prepare(*_flattened(args, dict(kwargs or {})))
     return optimized
 
 
+def _module_of(exported: ExportedProgram) -> nn.Module:
+    for node in exported.graph.nodes:
+        if "dropout" in name_of(node) or "batch_norm" in name_of(node):
+            given = arguments(node)
+            if given.get("train") or (given.get("training") and given.get("running_mean")):
+                raise ValueError(
+                    "the program was exported in training mode: call model.eval() first"
+                )
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        module = exported.module()
+    for part in module.modules():
+        part.training = False  # It has no modes, and refuses `eval`.
+    return module
+
+
 @dataclass(eq=False)
 class _Variant:
-    """A program, and the kind of arguments that it was captured for."""
+    """A capture, the kind of arguments that it was made for, and its programs by their sizes."""
 
     kind: Hashable
-    program: Program
-    folded: weights.Copies
+    capture: Capture
+    programs: dict[Hashable, Program] = field(default_factory=dict)
+    folded: weights.Copies = field(default_factory=lambda: weights.Copies(()))
 
 
-class Optimized(nn.Module):
+class Optimized(nn.Module, Buildable):
     """A model that is ready for inference. Make one with `optimize`.
 
     It has no parameters and no gradient. It may be called from many threads, and can be pickled.
@@ -72,14 +110,24 @@ class Optimized(nn.Module):
     # A capture in another thread replaces the inherited one for a while.
     __call__ = nn.Module.__call__
 
-    def __init__(self, model: nn.Module, algorithm: str = "auto", frozen: bool = True) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        algorithm: str = "auto",
+        frozen: bool = True,
+        dtype: str = "float32",
+        dynamic: bool = False,
+        follows_autocast: bool = False,
+    ) -> None:
         super().__init__()
         self.training = False
         self._models = (model,)  # in a tuple, so that nothing takes its weights for ours
-        self._algorithm, self._frozen = algorithms.checked(algorithm), frozen
+        self._settings, self._frozen = Settings(dtype, algorithms.checked(algorithm)), frozen
+        self._dynamic, self._follows_autocast = dynamic, follows_autocast
+        self._resources = Resources("any" if dynamic else "batch")
         self._variants: list[_Variant] = []
         self._place_for = functools.lru_cache(1024)(lambda _: list[_Variant]())
-        self._plans: weakref.WeakValueDictionary[Hashable, hp.Plan] = weakref.WeakValueDictionary()
+        self._latest: Program | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -89,22 +137,33 @@ class Optimized(nn.Module):
     def report(self, *args: Any, **kwargs: Any) -> str:
         """Return a table of what is mapped and what is not. Given a call's arguments, time it."""
         if not (args or kwargs):
-            return "\n\n".join(report.table(variant.program) for variant in self._variants)
+            programs = (next(iter(v.programs.values())) for v in self._variants if v.programs)
+            return "\n\n".join(f"{report.table(p.rows())}\n{p.summary()}" for p in programs)
         program, inputs = self._prepare(*_flattened(args, kwargs))
         runs: list[list[float]] = [[] for _ in range(5)]
         for seconds in runs:
             _run(program, inputs, seconds)
-        return report.table(program, [min(times) for times in zip(*runs, strict=True)])
+        least = [min(times) for times in zip(*runs, strict=True)]
+        return f"{report.table(program.rows(), least)}\n{program.summary()}"
 
     def train(self, mode: bool = True) -> Self:
         """Do nothing: as the frozen part of a model in training, it stays as it is."""
         return self
 
     def extra_repr(self) -> str:
-        return report.summary(self._variants[0].program) if self._variants else ""
+        return self._latest.summary() if self._latest else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimized, (*self._models, self._algorithm)
+        (dtype, algorithm), modes = self._settings, (self._dynamic, self._follows_autocast)
+        return Optimized, (*self._models, algorithm, True, dtype, *modes)
+
+    def _whole_graph(self) -> tuple[Graph, Sequence[str], Sequence[str]]:
+        if not self._latest:
+            raise ValueError("call the model first, so that its shapes are known")
+        program = self._latest
+        with _capturing, torch.no_grad(), _no_autocast():
+            graph = whole_graph(program.capture, program.shapes, self._settings)
+        return graph, program.capture.names, [f"output{i}" for i in range(len(graph.outputs))]
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure = _flattened(args, kwargs)
@@ -118,30 +177,51 @@ class Optimized(nn.Module):
     def _prepare(self, leaves: Sequence[Any], structure: Any) -> tuple[Program, list[Tensor]]:
         inputs = distinct(leaves)
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
-        kind = (structure, *[(_kind(leaf), places.get(id(leaf))) for leaf in leaves])
-        key = (kind, *[(tensor.shape, tensor.storage_offset()) for tensor in inputs])
-        known = self._place_for(key)
-        if known and known[0].folded.are_current():
-            return known[0].program, inputs
-        with _capturing, torch.inference_mode(False), torch.no_grad(), _no_autocast():
-            alike = (v for v in self._variants if v.kind == kind)
-            variant = next((v for v in alike if v.program.capture.holds_for(inputs)), None)
-            if variant is None:
-                structure = structure or pytree.tree_structure((tuple(leaves), {}))
-                variant = _Variant(kind, *self._built(Capture(self._models[0], leaves, structure)))
-                if len(self._variants) == MAX_PROGRAMS:
-                    del self._variants[1]  # the first is the example's
-                    self._place_for.cache_clear()
-                self._variants.append(variant)
-            elif not variant.folded.are_current():
-                variant.program, variant.folded = self._built(variant.program.capture)
-            known[:] = [variant]
-            return variant.program, inputs
+        autocast = tensors.autocast_type() if self._follows_autocast else None
+        kind = (
+            structure,
+            autocast,
+            *[(_kind(leaf, self._dynamic), places.get(id(leaf))) for leaf in leaves],
+        )
+        shapes = tuple(tensor.shape for tensor in inputs)
+        known = self._place_for((kind, shapes, *[tensor.storage_offset() for tensor in inputs]))
+        program = known[0].programs.get(shapes) if known else None
+        if not (program and known[0].folded.are_current()):
+            with _capturing, torch.inference_mode(False), torch.no_grad(), _no_autocast():
+                known[:] = [self._variant(kind, leaves, structure, autocast)]
+                program = self._program(known[0], shapes)
+        self.__dict__["_latest"] = program
+        return program, inputs
 
-    def _built(self, capture: Capture) -> tuple[Program, weights.Copies]:
-        program = Program(capture, self._algorithm, self._plans)
-        watched = () if self._frozen else map(capture.attribute, capture.folded)
-        return program, weights.Copies(watched)
+    def _variant(
+        self, kind: Hashable, leaves: Sequence[Any], structure: Any, autocast: Any
+    ) -> _Variant:
+        for variant in self._variants:
+            if variant.kind == kind and variant.capture.holds_for(distinct(leaves)):
+                return variant
+        structure = structure or pytree.tree_structure((tuple(leaves), {}))
+        made = _Variant(kind, Capture(self._models[0], leaves, structure, self._dynamic, autocast))
+        if len(self._variants) == MAX_CAPTURES:
+            del self._variants[1]  # the first is the example's
+            self._place_for.cache_clear()
+        self._variants.append(made)
+        return made
+
+    def _program(self, variant: _Variant, shapes: tuple[Any, ...]) -> Program:
+        # The old ones live until the new one has taken over the packed weights that are unchanged.
+        programs, capture = (
+            dict(variant.programs) if variant.folded.are_current() else {},
+            variant.capture,
+        )
+        if shapes not in programs:
+            if len(programs) == MAX_EXECUTABLES:
+                del programs[list(programs)[1]]
+            programs[shapes] = Program(capture, shapes, self._settings, self._resources)
+            variant.programs = programs
+            variant.folded = weights.Copies(
+                () if self._frozen else map(capture.attribute, capture.folded)
+            )
+        return programs[shapes]
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Any]:
@@ -182,10 +262,11 @@ def _no_autocast() -> Any:
     return torch.autocast("cpu", enabled=False)
 
 
-def _kind(leaf: Any) -> Hashable:
-    """Return all of an argument that a capture depends on, apart from the batch size."""
+def _kind(leaf: Any, dynamic: bool) -> Hashable:
+    """Return all of an argument that a capture depends on, apart from its free sizes."""
     if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.device, leaf.shape[1:], leaf.stride(), leaf.is_neg(), leaf.is_conj()
+        layout = (dynamic and tensors.dense_order(leaf)) or (leaf.shape[1:], leaf.stride())
+        return leaf.dtype, leaf.device, layout, leaf.is_neg(), leaf.is_conj()
     if leaf is None or isinstance(leaf, int | float | str | torch.dtype | torch.device):
         return repr(leaf)
     raise TypeError(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hlprims.torch import algorithms, functional, ops, tensors
+from hlprims.graph import algorithms
+from hlprims.torch import functional, ops, tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 

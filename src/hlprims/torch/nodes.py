@@ -14,6 +14,11 @@ def name_of(node: Node) -> str:
     return node.target._opname if getattr(node.target, "namespace", "") == "aten" else ""
 
 
+def module_of(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return "".join(paths[-1:]).removeprefix("model").removeprefix(".")
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """Return all of an ATen operation's arguments by name. The first is always "input"."""
     formals = node.target._schema.arguments

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import hlprims as hp
-from hlprims.torch import algorithms, formats
+from hlprims.graph import algorithms
+from hlprims.torch import formats
 from hlprims.torch.tensors import (
     arranged,
     array_of,

@@ -32,6 +32,12 @@ def order_of(*maps: Tensor) -> Order:
     return channels_last(maps[0].ndim) if last else plain(maps[0].ndim)
 
 
+def dense_order(tensor: Tensor) -> Order | None:
+    """Return the tensor's layout if its strides are exactly those of one of the two."""
+    orders = (plain(tensor.ndim), channels_last(tensor.ndim))[: 1 + (tensor.ndim > 2)]
+    return next((o for o in orders if tensor.stride() == _strides(tensor.shape, o)), None)
+
+
 def inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 
@@ -48,14 +54,22 @@ def empty(shape: Sequence[int], order: Order, like: Tensor, dtype: torch.dtype =
     return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
 
+def empty_as(shape: Sequence[int], order: Order, dtype: str) -> Tensor:
+    return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device="cpu")
+
+
 def restrided(tensor: Tensor, order: Order) -> Tensor:
     """As `arranged`, and the strides of axes of length 1 are those of the layout too."""
-    strides, step = [0] * len(order), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * max(tensor.shape[axis], 1)
-    if tensor.stride() == tuple(strides):
+    if tensor.stride() == (strides := _strides(tensor.shape, order)):
         return tensor
     return arranged(tensor, order).as_strided(tensor.shape, strides)
+
+
+def _strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
+    strides, step = [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
 
 
 def span(tensor: Tensor) -> int:

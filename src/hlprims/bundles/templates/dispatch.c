@@ -1,48 +1,9 @@
-/* Picks a bundle's target, checks a call's arguments, packs what needs it and runs the kernel. */
-#define _GNU_SOURCE
+/* Checks a call's arguments, packs what needs it and runs the kernel. */
 #include "dispatch.h"
 
-#include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
-/* The codes in a bundle's header. */
-enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY, KERNEL_FAILED };
-enum { CACHE_LINE = 64 };
-
-static int best_target = -1;
-static pthread_once_t configured = PTHREAD_ONCE_INIT;
 static const _Alignas(CACHE_LINE) char nothing[CACHE_LINE];
-static _Thread_local char last_error[320];
-
-static int offers(hlp_features features, int target) {
-    for (int i = 0; i < HLP_FEATURE_WORDS; i++)
-        if (hlp_targets[target].needs.word[i] & ~features.word[i]) return 0;
-    return 1;
-}
-
-/* Of the targets that can run, the best is the one that asks the most. */
-static int demands(int target) {
-    int count = 0;
-    for (int i = 0; i < HLP_FEATURE_WORDS; i++)
-        count += __builtin_popcount(hlp_targets[target].needs.word[i]);
-    return count;
-}
-
-static void configure(void) {
-    const char *cap = getenv("HLPRIMS_MAX_ISA"), *text = getenv("HLPRIMS_NUM_THREADS");
-    hlp_features cpu = hlp_cpu_features(), allowed = cpu;
-    for (const hlp_target *target = hlp_targets; cap && target->name; target++)
-        if (strcasecmp(cap, target->name) == 0) allowed = target->needs;
-    for (int target = 0; hlp_targets[target].name; target++)
-        if (hlp_kernels[0].variant[target].pipeline && offers(cpu, target) &&
-            offers(allowed, target) && (best_target < 0 || demands(target) >= demands(best_target)))
-            best_target = target;
-    long threads = text ? strtol(text, NULL, 10) : 0;
-    if (threads >= 1 && threads <= HLP_MAX_THREADS) hlp_set_threads((int)threads);
-}
 
 /* One call of one kernel on one target. */
 typedef struct {
@@ -215,23 +176,15 @@ static int run(const context *c, uint64_t packed, void *const *arrays) {
 
 /* The interface for C. */
 
-const char *hlp_target_name(void) {
-    pthread_once(&configured, configure);
-    return best_target < 0 ? NULL : hlp_targets[best_target].name;
-}
-
 static int open_call(context *c) {
-    if (hlp_target_name()) return c->variant = &c->kernel->variant[best_target], OK;
-    int least = 0;
-    while (!c->kernel->variant[least].pipeline) least++;
-    return hlp_fail(c->call, UNSUPPORTED_CPU, "this bundle needs %s, which %s",
-                    hlp_targets[least].name,
-                    offers(hlp_cpu_features(), least) ? "HLPRIMS_MAX_ISA rules out" : "this CPU lacks");
+    int target;
+    int error = hlp_choose_target(c->call, &target);
+    if (!error) c->variant = &c->kernel->variant[target];
+    return error;
 }
 
 static int close_call(const context *c, int error) {
-    if (error) snprintf(last_error, sizeof last_error, "%s: %s", c->kernel->name, c->call->message);
-    return error;
+    return hlp_report(c->kernel->name, c->call, error);
 }
 
 #define CONTEXT {kernel, NULL, sizes, &(hlp_call){ATOMIC_FLAG_INIT, ""}}
@@ -261,30 +214,6 @@ int hlp_shape(const hlp_kernel *kernel, const int *sizes, const hlp_array *logic
     return close_call(&c, error);
 }
 
-int hlp_pool_size(void) {
-    pthread_once(&configured, configure);
-    return hlp_get_threads();
-}
-
-int hlp_resize_pool(int threads) {
-    pthread_once(&configured, configure);
-    if (threads >= 1 && threads <= HLP_MAX_THREADS) return hlp_set_threads(threads), OK;
-    snprintf(last_error, sizeof last_error, "the number of threads must be from 1 to %d, not %d",
-             HLP_MAX_THREADS, threads);
-    return BAD_ARGUMENT;
-}
-
-const char *hlp_last_error(void) { return last_error; }
-
-/* Pipelines find their pool through this pointer. pool.c is compiled under the other name. */
-typedef int parallel_for(void *call, hlp_task task, int first, int count, uint8_t *closure);
-parallel_for hlp_own_pool;
-static parallel_for *pool = hlp_own_pool;
-
-int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure) {
-    return pool(call, task, first, count, closure);
-}
-
 /* The interface for Python, in format 1. Later releases load today's bundles through it, so it is
  * frozen, together with the layouts of hlp_call and hlp_buffer and the order of the targets. The
  * names get the bundle's as a prefix. */
@@ -301,7 +230,7 @@ static context requested(const request *r, hlp_call *call) {
     return (context){kernel, &kernel->variant[r->target], r->sizes, call};
 }
 
-void hlp_format1_share_pool(parallel_for *theirs) { pool = theirs; }
+void hlp_format1_share_pool(hlp_parallel_for *theirs) { hlp_pool = theirs; }
 
 size_t hlp_format1_packed_bytes(const request *r) {
     context c = requested(r, NULL);

@@ -2,11 +2,9 @@
 #ifndef HLPRIMS_DISPATCH_H
 #define HLPRIMS_DISPATCH_H
 
-#include "runtime.h"
+#include "bundle.h"
 
 enum { HLP_MAX_ARRAYS = 48, HLP_MAX_RANK = 16 };
-
-typedef int (*hlp_pipeline)(void **arguments);
 
 /* (sizes[size] + offset) / divisor */
 typedef struct {
@@ -56,22 +54,12 @@ typedef struct {
     const hlp_variant *variant; /* one for each target, with no pipeline if it was not built */
 } hlp_kernel;
 
-typedef struct {
-    const char *name; /* null at the end of the list */
-    hlp_features needs;
-} hlp_target;
-
 extern const hlp_kernel hlp_kernels[];
-extern const hlp_target hlp_targets[];
 
 /* The work behind the functions of a bundle's header. Bit i of `packed` marks array i as packed. */
 int hlp_run(const hlp_kernel *kernel, const int *sizes, uint64_t packed, void *const *arrays);
 int hlp_pack(const hlp_kernel *kernel, const int *sizes, int input, const void *given, void *packed);
 size_t hlp_packed_bytes(const hlp_kernel *kernel, const int *sizes, int input);
 int hlp_shape(const hlp_kernel *kernel, const int *sizes, const hlp_array *logical, int *shape);
-int hlp_resize_pool(int threads);
-int hlp_pool_size(void);
-const char *hlp_target_name(void);
-const char *hlp_last_error(void);
 
 #endif

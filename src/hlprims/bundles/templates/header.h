@@ -1,8 +1,4 @@
-/* The kernels of the bundle @name@, built by hlprims for @targets@.
- *
- * Arrays are dense, in C order, with the storage shape that each kernel lists. They need no more
- * alignment than their type's, though 64 bytes is fastest. An output may not overlap another
- * array, except where it says so.
+/* The bundle @name@, built by hlprims for @targets@.
  *
  * Every function may be called from many threads at once, and none aborts. Those that return a
  * code give @NAME@_OK or an error, which @name@_error() then describes.
@@ -37,8 +33,7 @@ const char *@name@_target(void);
 int @name@_get_num_threads(void);
 int @name@_set_num_threads(int count);
 
-@kernels@
-
+@own@
 #ifdef __cplusplus
 }
 #endif

@@ -31,6 +31,19 @@ def reorder(
     return Request(ELEMENTWISE, _describe_view, {"x": x}, (layout,), out, isa, schedule)
 
 
+@primitive
+def copy(x: Any, shape: tuple[int, ...], *, out: Any = None) -> Request:
+    """Copy an array of any type and any forward strides, and repeat it to fill `shape`."""
+    return Request(ELEMENTWISE, _describe_copy, {"x": x}, (shape,), out, None, None)
+
+
+def _describe_copy(arrays: Mapping[str, Array], shape: tuple[int, ...]) -> Elementwise:
+    x, out = arrays["x"], arrays.get("out")
+    source = Tensor("x", x.shape, strided_layout_of(x, any_step=True), x.dtype.name)
+    layout = "plain" if out is None else strided_layout_of(out, any_step=True)
+    return Elementwise(source, Tensor("y", shape, layout, source.dtype)).labelled()
+
+
 def _describe(arrays: Mapping[str, Array], layout: str) -> Copy:
     x = arrays["x"]
     copy = between(x.shape, layout_of(x), layout, data_type("x", x, DTYPES))

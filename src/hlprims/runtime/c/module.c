@@ -12,16 +12,13 @@
 #include "runtime.h"
 
 #include <dlfcn.h>
-#include <string.h>
 
-enum { MAX_SLOTS = 48, MAX_STEPS = 8 };
+enum { MAX_SLOTS = 2048 };
 enum { INPUT, IN_PLACE_INPUT, OUTPUT };
 
 static PyObject *dtype_name, *data_name, *shape_name;
 
 PyObject *hlp_describe_dlpack(PyObject *module, PyObject *capsule);
-
-typedef int (*pipeline)(void **arguments);
 
 static void unload(PyObject *kernel) { dlclose(PyCapsule_GetContext(kernel)); }
 
@@ -49,26 +46,14 @@ typedef struct {
     const Py_ssize_t *shape, *strides;
 } expectation;
 
-typedef struct {
-    int slot;
-    hlp_buffer buffer;
-} argument;
-
-typedef struct {
-    pipeline entry;
-    int count;
-    argument *arguments;
-} step;
-
-/* Slots number the caller's arrays, then the constants, then the scratch buffers. */
+/* Slots number the caller's arrays, and then the scratch buffers. */
 typedef struct {
     PyObject ob_base;
-    PyObject *description; /* owns all that the fields below point to */
-    int arrays, constants, scratches, steps;
+    PyObject *description; /* owns the kernels, the constants, and the shapes below */
+    int arrays, scratches, steps;
     expectation *expected;
-    void *constant[MAX_SLOTS];
-    size_t scratch_bytes[MAX_SLOTS];
-    step step[MAX_STEPS];
+    size_t *scratch_bytes;
+    hlp_step *step;
 } Call;
 
 static void *address_of(PyObject *array) {
@@ -90,20 +75,20 @@ static int parse_expectation(PyObject *item, expectation *e) {
     return 1;
 }
 
-static int parse_step(PyObject *item, step *s) {
-    PyObject *kernel, *arguments, *dimensions;
-    if (!PyArg_ParseTuple(item, "OO!", &kernel, &PyTuple_Type, &arguments)) return 0;
-    if (!(s->entry = (pipeline)PyCapsule_GetPointer(kernel, "kernel"))) return 0;
-    s->count = PyTuple_Size(arguments);
-    if (!(s->arguments = PyMem_Calloc(s->count, sizeof(argument)))) return !!PyErr_NoMemory();
-    for (int i = 0; i < s->count; i++) {
-        hlp_buffer *b = &s->arguments[i].buffer;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(arguments, i), "ibbS", &s->arguments[i].slot,
-                              &b->type.code, &b->type.bits, &dimensions))
+static int parse_step(PyObject *item, hlp_step *s) {
+    PyObject *kernel, *given, *dimensions;
+    if (!PyArg_ParseTuple(item, "OO!", &kernel, &PyTuple_Type, &given)) return 0;
+    if (!(s->pipeline = (hlp_pipeline)PyCapsule_GetPointer(kernel, "kernel"))) return 0;
+    s->count = PyTuple_Size(given);
+    hlp_operand *operands = PyMem_Calloc(s->count, sizeof(hlp_operand));
+    if (!(s->operands = operands)) return !!PyErr_NoMemory();
+    for (hlp_operand *o = operands; o < operands + s->count; o++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(given, o - operands), "ikbbS", &o->slot, &o->offset,
+                              &o->type.code, &o->type.bits, &dimensions))
             return 0;
-        b->type.lanes = 1;
-        b->dimensions = PyBytes_Size(dimensions) / sizeof(hlp_dimension);
-        b->dim = (const hlp_dimension *)PyBytes_AsString(dimensions);
+        o->type.lanes = 1;
+        o->rank = PyBytes_Size(dimensions) / sizeof(hlp_dimension);
+        o->dim = (const hlp_dimension *)PyBytes_AsString(dimensions);
     }
     return 1;
 }
@@ -115,18 +100,17 @@ static int parse_call(Call *self, PyObject *description) {
         return 0;
     self->description = Py_NewRef(description);
     self->arrays = PyTuple_Size(arrays);
-    self->constants = PyTuple_Size(constants);
     self->scratches = PyTuple_Size(scratches);
-    self->steps = PyTuple_Size(steps);
-    if (self->arrays + self->constants + self->scratches > MAX_SLOTS || self->steps > MAX_STEPS)
+    if (self->arrays + self->scratches > MAX_SLOTS)
         return !!PyErr_Format(PyExc_ValueError, "a call takes at most %d arrays", MAX_SLOTS);
 
-    if (!(self->expected = PyMem_Calloc(self->arrays, sizeof(expectation))))
-        return !!PyErr_NoMemory();
+    self->expected = PyMem_Calloc(self->arrays, sizeof(expectation));
+    self->scratch_bytes = PyMem_Calloc(self->scratches, sizeof(size_t));
+    self->step = PyMem_Calloc(PyTuple_Size(steps), sizeof(hlp_step));
+    if (!self->expected || !self->scratch_bytes || !self->step) return !!PyErr_NoMemory();
+    self->steps = PyTuple_Size(steps);
     for (int i = 0; i < self->arrays; i++)
         if (!parse_expectation(PyTuple_GetItem(arrays, i), &self->expected[i])) return 0;
-    for (int i = 0; i < self->constants; i++)
-        if (!(self->constant[i] = address_of(PyTuple_GetItem(constants, i)))) return 0;
     for (int i = 0; i < self->scratches; i++)
         self->scratch_bytes[i] = PyLong_AsSize_t(PyTuple_GetItem(scratches, i));
     for (int i = 0; i < self->steps; i++)
@@ -142,7 +126,9 @@ static PyObject *call_new(PyTypeObject *type, PyObject *description, PyObject *P
 
 static void call_dealloc(Call *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    for (int i = 0; i < MAX_STEPS; i++) PyMem_Free(self->step[i].arguments);
+    for (int i = 0; i < self->steps; i++) PyMem_Free((void *)self->step[i].operands);
+    PyMem_Free(self->step);
+    PyMem_Free(self->scratch_bytes);
     PyMem_Free(self->expected);
     Py_XDECREF(self->description);
     PyObject_Free(self);
@@ -160,7 +146,8 @@ static int has_layout(const Py_buffer *view, const expectation *e) {
     if (view->ndim != e->rank || (uintptr_t)view->buf % view->itemsize) return 0;
     if (e->role == OUTPUT && view->readonly) return 0;
     for (int i = 0; i < e->rank; i++)
-        if (view->shape[i] != e->shape[i] || (e->shape[i] > 1 && view->strides[i] != e->strides[i]))
+        if (view->shape[i] != e->shape[i] ||
+            (e->shape[i] > 1 && view->len && view->strides[i] != e->strides[i]))
             return 0;
     return 1;
 }
@@ -187,9 +174,10 @@ static const char *end_of(const Py_buffer *view) {
 
 static int outputs_stand_alone(const Call *self, const Py_buffer *views) {
     for (int o = 0; o < self->arrays; o++) {
-        if (self->expected[o].role != OUTPUT) continue;
+        if (self->expected[o].role != OUTPUT || !views[o].len) continue;
         const char *start = views[o].buf, *end = end_of(&views[o]);
         for (int i = 0; i < o; i++) {
+            if (!views[i].len) continue;
             if (views[i].buf == start && self->expected[i].role == IN_PLACE_INPUT) continue;
             if ((const char *)views[i].buf < end && start < end_of(&views[i])) return 0;
         }
@@ -197,35 +185,23 @@ static int outputs_stand_alone(const Call *self, const Py_buffer *views) {
     return 1;
 }
 
-static int run_step(const step *s, void *const *memory, hlp_call *call) {
-    hlp_buffer buffers[MAX_SLOTS];
-    void *arguments[MAX_SLOTS + 1] = {&call};
-    for (int i = 0; i < s->count; i++) {
-        buffers[i] = s->arguments[i].buffer;
-        buffers[i].host = memory[s->arguments[i].slot];
-        arguments[i + 1] = &buffers[i];
-    }
-    return s->entry(arguments);
-}
-
-static int run_steps(const Call *self, const Py_buffer *views, hlp_call *call) {
-    void *memory[MAX_SLOTS], **scratch = memory + self->arrays + self->constants;
+static int run_steps(const Call *self, const Py_buffer *views, hlp_call *call, double *seconds) {
+    void *memory[self->arrays + self->scratches + 1], **scratch = memory + self->arrays;
     for (int i = 0; i < self->arrays; i++) memory[i] = views[i].buf;
-    memcpy(memory + self->arrays, self->constant, self->constants * sizeof(void *));
 
     int held = 0, error = 0;
     while (held < self->scratches && (scratch[held] = halide_malloc(call, self->scratch_bytes[held])))
         held++;
     if (held < self->scratches)
         error = hlp_fail(call, HLP_OUT_OF_MEMORY, "out of memory for packed weights");
-    for (int i = 0; i < self->steps && !error; i++) error = run_step(&self->step[i], memory, call);
+    if (!error) error = hlp_execute(self->step, self->steps, memory, call, seconds);
     while (held) halide_free(call, scratch[--held]);
     return error;
 }
 
-static PyObject *call_run(Call *self, PyObject *const *arrays, Py_ssize_t count) {
+static PyObject *run(Call *self, PyObject *const *arrays, Py_ssize_t count, double *seconds) {
     if (count != self->arrays) return PyBool_FromLong(0);
-    Py_buffer views[MAX_SLOTS];
+    Py_buffer views[count + 1];
     int held = 0, error = 0;
     while (held < count && acquire(arrays[held], &self->expected[held], &views[held])) held++;
     int accepted = held == count && outputs_stand_alone(self, views);
@@ -233,7 +209,7 @@ static PyObject *call_run(Call *self, PyObject *const *arrays, Py_ssize_t count)
     hlp_call call = {ATOMIC_FLAG_INIT, ""};
     if (accepted) {
         PyThreadState *thread = PyEval_SaveThread();
-        error = run_steps(self, views, &call);
+        error = run_steps(self, views, &call, seconds);
         PyEval_RestoreThread(thread);
     } else {
         PyErr_Clear();
@@ -242,6 +218,15 @@ static PyObject *call_run(Call *self, PyObject *const *arrays, Py_ssize_t count)
     if (!error) return PyBool_FromLong(accepted);
     return PyErr_Format(error == HLP_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_RuntimeError, "%s",
                         call.message);
+}
+
+static PyObject *call_run(Call *self, PyObject *const *arrays, Py_ssize_t count) {
+    return run(self, arrays, count, NULL);
+}
+
+static PyObject *call_time(Call *self, PyObject *const *arrays, Py_ssize_t count) {
+    double *seconds = count ? address_of(arrays[count - 1]) : NULL;
+    return PyErr_Occurred() ? NULL : run(self, arrays, count - 1, seconds);
 }
 
 static PyObject *address(PyObject *Py_UNUSED(module), PyObject *array) {
@@ -291,6 +276,7 @@ static PyObject *lend_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyMethodDef call_methods[] = {
     {"run", (PyCFunction)(void (*)(void))call_run, METH_FASTCALL, NULL},
+    {"time", (PyCFunction)(void (*)(void))call_time, METH_FASTCALL, NULL},
     {0},
 };
 

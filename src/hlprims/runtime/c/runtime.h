@@ -75,6 +75,28 @@ void hlp_lend_team(hlp_team team);
 typedef int (*hlp_task)(void *call, int index, uint8_t *closure);
 int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure);
 
+typedef int (*hlp_pipeline)(void **arguments);
+
+/* An argument of a kernel. It lies `offset` bytes into one of the call's blocks of memory, or with
+ * no slot at that very address. */
+enum { HLP_NO_SLOT = -1 };
+typedef struct {
+    int slot, rank;
+    size_t offset;
+    hlp_type type;
+    const hlp_dimension *dim;
+} hlp_operand;
+
+typedef struct {
+    hlp_pipeline pipeline;
+    int count;
+    const hlp_operand *operands;
+} hlp_step;
+
+/* Run the steps in order, until one fails. `seconds` gets the time of each, unless it is null. */
+int hlp_execute(const hlp_step *steps, int count, void *const *memory, hlp_call *call,
+                double *seconds);
+
 void *halide_malloc(void *call, size_t bytes);
 void halide_free(void *call, void *memory);
 

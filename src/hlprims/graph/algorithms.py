@@ -6,14 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.graph.ir import Graph
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import Conv
+from hlprims.problems.types import BYTES
 from hlprims.problems.winograd import unsupported_reason
 
 
 def checked(algorithm: str) -> str:
     return one_of("algorithm", algorithm, ("auto", "direct", "winograd"))
+
+
+def choose(graph: Graph, algorithm: str) -> None:
+    for node in (value.node for value in graph.values() if value.op.startswith("conv")):
+        assert node
+        weights, options = node.inputs[1], node.options
+        window = (options["stride"], options["dilation"], options["groups"])
+        chosen = for_window(algorithm, weights.shape[2:], *window)
+        if weights.dtype in BYTES:
+            # Its sums are exact by either algorithm, but not every layer has a Winograd tile.
+            chosen = "auto" if algorithm != "direct" else algorithm
+        elif weights.data is not None:
+            chosen = for_weights(chosen, weights.data)
+        options["algorithm"] = chosen
 
 
 def for_weights(algorithm: str, w: NDArray[Any]) -> str:

@@ -1,0 +1,1 @@
+"""The schedule of taking items by their indices."""

@@ -1,0 +1,74 @@
+"""Runs a model's bundle from Python, with none of Halide, onnx and PyTorch."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.bundles import manifest as manifests
+from hlprims.bundles.manifest import Manifest
+from hlprims.graph.named import checked_inputs, describe
+from hlprims.runtime import _native
+
+_OUT_OF_MEMORY, _BAD_WEIGHTS = 3, 5
+
+
+class BundledModel:
+    """A model that `hp.load` has loaded. It may be called from many threads at once."""
+
+    def __init__(self, folder: Path, manifest: Manifest, library: str, target: str) -> None:
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self._folder, self._title = folder, f"bundle {manifest.name}, running on {target}"
+        code, names = (
+            ctypes.CDLL(library),
+            (*manifests.MODEL_LOADER_FUNCTIONS, "clone", "destroy", "error"),
+        )
+        create, self._run, share_pool, self._clone, self._destroy, self._error = (
+            code[f"{manifest.name}_{name}"] for name in names
+        )
+        self._error.restype = ctypes.c_char_p
+        share_pool(ctypes.CDLL(_native.__file__).halide_do_par_for)
+        self._first = self._instance(
+            create, target.encode(), os.fsencode(folder / manifest.weights)
+        )
+        self._idle = [self._first]
+
+    def run(self, inputs: Mapping[str, Any]) -> list[NDArray[Any]]:
+        """Return the outputs in the graph's order, for arrays by the names of the inputs."""
+        given = [
+            np.require(array, requirements=["C", "A"])
+            for array in checked_inputs(self.inputs, inputs)
+        ]
+        results = [np.empty(output.shape or (), output.dtype) for output in self.outputs]
+        addresses = np.array([_native.address(array) for array in given + results], np.uintp)
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = self._instance(self._clone, self._first)
+        try:
+            self._check(self._run(instance, addresses.ctypes))
+        finally:
+            self._idle.append(instance)
+        return results
+
+    def __repr__(self) -> str:
+        return f"{self._title}\n{describe(self.inputs, self.outputs)}"
+
+    def _instance(self, make: Callable[..., int], *arguments: Any) -> ctypes.c_void_p:
+        instance = ctypes.c_void_p()
+        self._check(make(*arguments, ctypes.byref(instance)))
+        # At exit a daemon thread may still be running it.
+        weakref.finalize(self, self._destroy, instance).atexit = False
+        return instance
+
+    def _check(self, code: int) -> None:
+        if code:
+            message = self._error().decode(errors="replace").partition(": ")[2]
+            if code == _BAD_WEIGHTS:
+                raise manifests.damaged(self._folder, message)
+            raise (MemoryError if code == _OUT_OF_MEMORY else RuntimeError)(message)

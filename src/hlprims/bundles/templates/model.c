@@ -1,0 +1,201 @@
+/* Loads a model's weights, packs them for this CPU, and runs its steps. */
+#define _GNU_SOURCE
+#include "model.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define NETWORK hlp_the_network
+#define NEW_CALL {ATOMIC_FLAG_INIT, ""}
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* The packed weights, which an instance shares with its clones. */
+typedef struct {
+    atomic_int users;
+    char *memory;
+} weights;
+
+struct hlp_model {
+    hlp_stacks stacks;
+    const hlp_program *program;
+    weights *packed;
+    char *arena;
+    atomic_bool is_running;
+};
+
+static char *allocate(size_t bytes) {
+    size_t unit = bytes < HUGE_PAGE ? CACHE_LINE : HUGE_PAGE;
+    char *memory = aligned_alloc(unit, (bytes / unit + 1) * unit);
+    if (memory && unit == HUGE_PAGE) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
+static int execute(hlp_model *model, const hlp_step *steps, int count, void *const *memory,
+                   hlp_call *call) {
+    model->stacks.call = (hlp_call)NEW_CALL;
+    int error = hlp_execute(steps, count, memory, &model->stacks.call, NULL);
+    if (!error) return OK;
+    return hlp_fail(call, error == HLP_OUT_OF_MEMORY ? OUT_OF_MEMORY : KERNEL_FAILED, "%s",
+                    model->stacks.call.message);
+}
+
+/* Fletcher's two sums, of 32-bit words into 64 bits. */
+static void add_to_sums(uint64_t sums[2], const uint32_t *words, size_t count) {
+    uint64_t first = sums[0], second = sums[1];
+    for (size_t i = 0; i < count; i++) second += first += words[i];
+    sums[0] = first, sums[1] = second;
+}
+
+static int check_head(FILE *file, hlp_call *call) {
+    hlp_weights_head head;
+    if (!fread(&head, sizeof head, 1, file) || memcmp(head.magic, NETWORK.head.magic, 8))
+        return hlp_fail(call, BAD_WEIGHTS, "this is not a weights file, or its start is damaged");
+    if (memcmp(&head, &NETWORK.head, sizeof head))
+        return hlp_fail(call, BAD_WEIGHTS, "the weights file is another model's, or is damaged");
+    return OK;
+}
+
+/* One block at a time, so that only the packed form is ever whole in memory. */
+static int read_blocks(hlp_model *model, FILE *file, char *block, hlp_call *call) {
+    const hlp_constant *next = model->program->constant, *end = next + model->program->constants;
+    uint64_t sums[2] = {0, 0};
+    for (int i = 0; i < NETWORK.blocks; i++) {
+        size_t bytes = NETWORK.block_bytes[i];
+        if (fread(block, 1, bytes, file) < bytes)
+            return hlp_fail(call, BAD_WEIGHTS, "the weights file is truncated");
+        add_to_sums(sums, (const uint32_t *)block, bytes / sizeof(uint32_t));
+        for (; next < end && next->stored == i; next++) {
+            void *memory[] = {block, model->packed->memory + next->offset};
+            int error = next->packing.pipeline ? execute(model, &next->packing, 1, memory, call)
+                                               : (memcpy(memory[1], block, bytes), OK);
+            if (error) return error;
+        }
+    }
+    if (memcmp(sums, NETWORK.head.sums, sizeof sums) || fgetc(file) != EOF)
+        return hlp_fail(call, BAD_WEIGHTS, "the weights file is damaged: its checksum is wrong");
+    return OK;
+}
+
+static int load(hlp_model *model, const char *path, hlp_call *call) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) return hlp_fail(call, BAD_WEIGHTS, "cannot open the weights (%m): %s", path);
+    size_t largest = 0;
+    for (int i = 0; i < NETWORK.blocks; i++)
+        if (NETWORK.block_bytes[i] > largest) largest = NETWORK.block_bytes[i];
+    char *block = allocate(largest);
+    if ((model->packed = malloc(sizeof(weights))))
+        *model->packed = (weights){1, allocate(model->program->packed_bytes)};
+    int error = block && model->packed && model->packed->memory
+                    ? check_head(file, call) ?: read_blocks(model, file, block, call)
+                    : hlp_fail(call, OUT_OF_MEMORY, "out of memory for the weights");
+    free(block);
+    fclose(file);
+    return error;
+}
+
+static int open_model(const hlp_program *program, hlp_model **made, hlp_call *call) {
+    hlp_model *model = *made = calloc(1, sizeof(hlp_model));
+    if (model && (model->arena = allocate(program->arena_bytes)) &&
+        hlp_open_stacks(&model->stacks, program->scratch_bytes))
+        return model->program = program, OK;
+    return hlp_fail(call, OUT_OF_MEMORY, "out of memory for an instance");
+}
+
+static int close_if_failed(const char *function, hlp_model **model, hlp_call *call, int error) {
+    if (error && model) hlp_destroy(*model), *model = NULL;
+    return hlp_report(function, call, error);
+}
+
+static int do_nothing(void *call, int index, uint8_t *closure) { return 0; }
+
+static int create(int target, const char *path, hlp_model **model, hlp_call *call) {
+    int error = open_model(&NETWORK.program[target], model, call) ?: load(*model, path, call);
+    /* This starts the threads, which the first run would otherwise allocate. */
+    return error ?: halide_do_par_for(call, do_nothing, 0, 2, NULL);
+}
+
+int hlp_create(const char *path, hlp_model **model) {
+    hlp_call call = NEW_CALL;
+    if (model) *model = NULL;
+    int target, error = path && model ? hlp_choose_target(&call, &target)
+                                      : hlp_fail(&call, BAD_ARGUMENT, "an argument is null");
+    return close_if_failed("create", model, &call, error ?: create(target, path, model, &call));
+}
+
+int hlp_clone(const hlp_model *model, hlp_model **clone) {
+    hlp_call call = NEW_CALL;
+    if (clone) *clone = NULL;
+    int error = model && clone ? open_model(model->program, clone, &call)
+                               : hlp_fail(&call, BAD_ARGUMENT, "an argument is null");
+    if (!error) ((*clone)->packed = model->packed)->users++;
+    return close_if_failed("clone", clone, &call, error);
+}
+
+void hlp_destroy(hlp_model *model) {
+    if (!model) return;
+    if (model->packed && --model->packed->users == 0) {
+        free(model->packed->memory);
+        free(model->packed);
+    }
+    hlp_close_stacks(&model->stacks);
+    free(model->arena);
+    free(model);
+}
+
+static int check_arrays(void *const *arrays, hlp_call *call) {
+    const hlp_port *port = NETWORK.port;
+    for (int i = 0; i < NETWORK.inputs + NETWORK.outputs; i++) {
+        uintptr_t start = (uintptr_t)arrays[i];
+        if (port[i].bytes && (!start || start % NETWORK.alignment[i]))
+            return hlp_fail(call, BAD_ARGUMENT, "%s is %s", port[i].name,
+                            start ? "not aligned for its type" : "null");
+        for (int k = 0; k < i && i >= NETWORK.inputs && port[i].bytes; k++) {
+            uintptr_t other = (uintptr_t)arrays[k];
+            if (port[k].bytes && other < start + port[i].bytes && start < other + port[k].bytes)
+                return hlp_fail(call, BAD_ARGUMENT, "%s overlaps %s", port[i].name, port[k].name);
+        }
+    }
+    return OK;
+}
+
+static int run(hlp_model *model, void *const *arrays, hlp_call *call) {
+    if (!model) return hlp_fail(call, BAD_ARGUMENT, "the model is null");
+    if (atomic_exchange(&model->is_running, 1))
+        return hlp_fail(call, BAD_ARGUMENT, "another thread is running this instance; clone it");
+    int ports = NETWORK.inputs + NETWORK.outputs;
+    void *memory[ports + 2];
+    memcpy(memory, arrays, ports * sizeof(void *));
+    memory[ports] = model->arena;
+    memory[ports + 1] = model->packed->memory;
+    int error = execute(model, model->program->step, model->program->steps, memory, call);
+    model->is_running = 0;
+    return error;
+}
+
+int hlp_run_model(hlp_model *model, void *const *arrays) {
+    hlp_call call = NEW_CALL;
+    return hlp_report("run", &call, check_arrays(arrays, &call) ?: run(model, arrays, &call));
+}
+
+const void *hlp_port_at(int index, int first, int count) {
+    return index >= 0 && index < count ? &NETWORK.port[first + index] : NULL;
+}
+
+/* The interface for Python, in format 2, with `clone`, `destroy` and `error` of the header. Later
+ * releases load today's bundles through it, so it is frozen. The names get the bundle's as a
+ * prefix. */
+
+void hlp_format2_share_pool(hlp_parallel_for *theirs) { hlp_pool = theirs; }
+
+/* The target must be one that the manifest lists. */
+int hlp_format2_create(const char *name, const char *path, hlp_model **model) {
+    hlp_call call = NEW_CALL;
+    int target = 0;
+    while (strcmp(hlp_targets[target].name, name)) target++;
+    return close_if_failed("create", model, &call, create(target, path, model, &call));
+}
+
+int hlp_format2_run(hlp_model *model, void *const *arrays) { return hlp_run_model(model, arrays); }

@@ -1,0 +1,48 @@
+"""Makes each elementwise step a post-op of the kernel before it, or else part of one chain."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hlprims.graph.calls import WITH_CHAINS
+from hlprims.graph.ir import Graph, Link, Node, Value
+
+MAX_CHAIN = 16
+COMMUTATIVE = ("add", "mul", "maximum", "minimum")
+
+
+def fuse(graph: Graph) -> None:
+    readers, values = graph.readers(), graph.values()
+    place = {value: i for i, value in enumerate(values)}
+    for value in values:
+        node = value.node
+        if not (node and node.op == "elementwise" and node.chain):
+            continue
+        ways, first = [(node.inputs[0], node.chain)], node.chain[0]
+        if first.name in COMMUTATIVE and first.operand:
+            ways.append((first.operand, [first._replace(operand=node.inputs[0]), *node.chain[1:]]))
+        # Of two producers the later one takes the sum, so that neither result waits long.
+        for source, chain in sorted(ways, key=lambda way: -place.get(way[0], -1)):
+            if (
+                len(readers[source]) == 1
+                and source.shape == value.shape
+                and (fused := _fused(source, chain, value))
+            ):
+                origins = list(dict.fromkeys(fused.origins + node.origins))
+                value.node = replace(fused, origins=origins)
+                break
+
+
+def _fused(source: Value, chain: list[Link], result: Value) -> Node | None:
+    node = source.node
+    if not node or node.op not in WITH_CHAINS or len(node.chain) + len(chain) > MAX_CHAIN:
+        return None
+    if not source.scale:
+        is_alike = source.dtype == result.dtype or result.scale
+        return replace(node, chain=node.chain + chain) if is_alike else None
+    # A layer's own rounding is not needed before a residual, but its saturation may be a ReLU.
+    if node.op == "elementwise" or chain[0].name != "add" or not result.scale:
+        return None
+    (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
+    clip = Link("clip", ((ends.min - zero_point) * scale, (ends.max - zero_point) * scale))
+    return replace(node, chain=[*node.chain[:-1], clip, *chain])

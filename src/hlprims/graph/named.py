@@ -1,0 +1,72 @@
+"""A model's inputs and outputs, by name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.engine import arrays
+from hlprims.problems.checks import one_of, whole
+
+
+class Named(NamedTuple):
+    """An input or an output. A size that is free is a name, or None if it has none."""
+
+    name: str
+    shape: tuple[Any, ...] | None
+    dtype: str
+
+    def is_fixed(self, first_axis: int = 0) -> bool:
+        return self.shape is not None and all(isinstance(n, int) for n in self.shape[first_axis:])
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if self.shape is not None and shape != self.shape:
+            pairs = zip(shape, self.shape, strict=False)
+            if len(shape) != len(self.shape) or any(
+                isinstance(b, int) and a != b for a, b in pairs
+            ):
+                raise ValueError(
+                    f"{self.name!r} has shape {shape}, but the model takes {self.shape}"
+                )
+
+
+def describe(inputs: Sequence[Named], outputs: Sequence[Named]) -> str:
+    sides = (("input ", inputs), ("output", outputs))
+    return "\n".join(
+        f"{side} {n.name!r}: {n.dtype} {n.shape}" for side, named in sides for n in named
+    )
+
+
+def checked_inputs(wanted: Sequence[Named], given: Mapping[str, Any]) -> list[NDArray[Any]]:
+    """Return the arrays in order, or say which has the wrong name, type or shape."""
+    names = [each.name for each in wanted]
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"the inputs must be a dict with the keys {names}, not {type(given).__name__}"
+        )
+    for name in given:
+        one_of("the name of an input", name, names)
+    found = []
+    for each in wanted:
+        if each.name not in given:
+            raise ValueError(f"the input {each.name!r} is missing; the model takes {names}")
+        array = arrays.as_array(each.name, given[each.name])
+        arrays.dtype_of(each.name, array, [each.dtype])
+        each.check(array.shape)
+        found.append(np.asarray(array))
+    return found
+
+
+def with_shapes(inputs: Sequence[Named], shapes: Mapping[str, Any]) -> tuple[Named, ...]:
+    if not isinstance(shapes, Mapping):
+        raise TypeError(f'shapes must be a dict such as {{"x": (1, 3, 224, 224)}}, not {shapes!r}')
+    named = {each.name: each for each in inputs}
+    for name, given in shapes.items():
+        one_of("the name of an input", name, named)
+        if not isinstance(given, list | tuple):
+            raise TypeError(f"the shape of {name!r} must be a tuple of ints, not {given!r}")
+        shape = tuple(whole(f"a size of {name!r}", size, 0) for size in given)
+        named[name].check(shape)
+        named[name] = named[name]._replace(shape=shape)
+    return tuple(named.values())

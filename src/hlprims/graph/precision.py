@@ -1,0 +1,46 @@
+"""Runs a float32 model in bfloat16, and casts wherever a kernel's types would be mixed."""
+
+from hlprims.graph import ops
+from hlprims.graph.ir import Graph, Node, Value, credit
+from hlprims.problems.types import FLOATS
+
+PRODUCTS = {"conv": 2, "conv_transpose": 2, "gemm": 2, "attention": 3}
+"""With their factors. A bias or a mask after those stays as it is."""
+
+
+def narrow(graph: Graph) -> None:
+    """Products take bfloat16, and what follows them keeps it. Inputs and outputs stay float32."""
+    casts: dict[tuple[Value, str], Value] = {}
+    wanted = [value.dtype for value in graph.outputs]
+
+    def cast(value: Value, dtype: str, reader: Node) -> Value:
+        if value.dtype not in FLOATS or value.dtype == dtype:
+            return value
+        if (value, dtype) not in casts:
+            casts[value, dtype] = ops.cast(value, dtype)
+            for origin in reader.origins[:1]:
+                credit([casts[value, dtype]], origin._replace(operation="cast"))
+        return casts[value, dtype]
+
+    for value in graph.values():
+        node = value.node
+        assert node
+        is_narrow = any(read.dtype == "bfloat16" for read in node.reads)
+        if node.op == "pointwise" or value.scale or any(read.scale for read in node.reads):
+            # Comparisons and quantised steps see the numbers that the model wrote.
+            is_cast = node.options.get("function") == "cast"
+            node.inputs = [v if is_cast else cast(v, "float32", node) for v in node.inputs]
+            node.chain = [
+                k._replace(operand=k.operand and cast(k.operand, "float32", node))
+                for k in node.chain
+            ]
+            value.dtype = "float32" if value.dtype in FLOATS and not is_cast else value.dtype
+        elif value.dtype in FLOATS and (is_narrow or node.op in PRODUCTS):
+            count = len(node.inputs) if node.op == "concat" else PRODUCTS.get(node.op, 1)
+            dtype = node.inputs[0].dtype if node.op == "roi_align" else "bfloat16"
+            node.inputs[:count] = [cast(v, dtype, node) for v in node.inputs[:count]]
+            value.dtype = dtype
+    pairs = zip(graph.outputs, wanted, strict=True)
+    graph.outputs = [
+        cast(value, dtype, value.node) if value.node else value for value, dtype in pairs
+    ]

@@ -1,0 +1,128 @@
+"""Reads an ONNX file, and keeps its weights out of memory until they are wanted."""
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import helper, inliner, numpy_helper
+
+from hlprims.graph.ir import UnsupportedError
+from hlprims.problems.tensor import round_up
+
+DOMAINS = ("", "ai.onnx")
+
+
+def read(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+    """Return the model, and its folder if it came from one."""
+    if isinstance(source, onnx.ModelProto):
+        model, folder, name = source, None, "the ModelProto"
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model, folder, name = _parsed(bytes(source), "the data"), None, "the data"
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        model, folder, name = _parsed(path.read_bytes(), str(path)), path.parent, str(path)
+    else:
+        raise TypeError(
+            f"source must be a path, bytes or a ModelProto, not {type(source).__name__}"
+        )
+    if not model.graph.output or not model.opset_import:
+        lacking = "opset" if model.graph.output else "graph with outputs"
+        raise ValueError(f"{name} has no {lacking}: it is truncated, or it is not an ONNX model")
+    if model.functions:
+        try:
+            model = inliner.inline_local_functions(model)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            raise ValueError(f"the functions of {name} are malformed: {error}") from None
+    return model, folder
+
+
+def _parsed(data: bytes, name: str) -> onnx.ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{name} is a Git LFS pointer, and not the model: run `git lfs pull`")
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError:
+        raise ValueError(f"{name} is truncated, or it is not an ONNX model") from None
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    opset = next((o.version for o in model.opset_import if o.domain in DOMAINS), newest)
+    if not 1 <= opset <= newest:
+        raise UnsupportedError(f"the model has opset {opset}, and this onnx knows 1 to {newest}")
+    return int(opset)
+
+
+def type_name(code: int) -> str:
+    if code not in helper.get_all_tensor_dtypes():
+        raise ValueError(f"{code} is not one of ONNX's element types")
+    return str(helper.tensor_dtype_to_np_dtype(code).name)
+
+
+def array_of(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
+    dtype = type_name(tensor.data_type)
+    if dtype == "object":
+        raise UnsupportedError(f"the tensor {tensor.name!r} holds strings")
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raw = _external(tensor, folder, math.prod(tensor.dims) * np.dtype(dtype).itemsize)
+        tensor = onnx.TensorProto(
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=raw
+        )
+    try:
+        if min(tensor.dims, default=0) >= 0:
+            return numpy_helper.to_array(tensor)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"the data of {tensor.name!r} does not fit its shape {tuple(tensor.dims)}")
+
+
+def _external(tensor: onnx.TensorProto, folder: Path | None, most_bytes: int) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    what = f"the weights of {tensor.name!r} are in {location!r}"
+    if folder is None:
+        raise ValueError(f"{what}: give the model's path, so that its folder is known")
+    path: Path = folder / location
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"{what}, which is outside the model's folder; copy it beside the model")
+    if not path.is_file():
+        raise FileNotFoundError(f"{what}, but there is no file {path}")
+    numbers = entries.get("offset") or "0", entries.get("length") or "0"
+    if not all(isinstance(number, str) and number.isdecimal() for number in numbers):
+        raise ValueError(f"{what}, at an offset and a length that are not numbers: {numbers}")
+    offset, length, size = *map(int, numbers), path.stat().st_size
+    if offset + length > size:
+        raise ValueError(f"{what}, which is truncated: it has {size} bytes of {offset + length}")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length or max(min(most_bytes, size), 0))
+
+
+class Store:
+    """Weights in a file with no name. A model needs them only to plan for a new size."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="hlprims-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.write(b"\0")  # An empty file cannot be mapped.
+        self._entries: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
+
+    def add(self, array: NDArray[Any]) -> int:
+        """Return the array's place in `arrays`."""
+        offset = self._file.seek(round_up(self._file.tell(), 64)) if array.size else 0
+        self._file.write(array.reshape(-1).view(np.uint8).data)
+        self._entries.append((array.shape, array.dtype, offset))
+        return len(self._entries) - 1
+
+    def arrays(self) -> list[NDArray[Any]]:
+        self._file.flush()
+        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in self._entries]

@@ -1,0 +1,248 @@
+"""Operators on each element, and reductions."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from hlprims.graph import ops
+from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ops import binary, pointwise, unary
+from hlprims.onnx.files import type_name
+from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.problems.checks import axis_of, one_of
+from hlprims.problems.types import FLOATS
+
+
+def _of_one(name: str, function: Callable[[Value], Value]) -> None:
+    @operator(name)
+    def _(x: Value) -> Value:
+        return function(x)
+
+
+def _of_two(name: str, function: Callable[[Value, Value], Value]) -> None:
+    @operator(name)
+    def _(a: Value, b: Value) -> Value:
+        return function(a, b)
+
+
+def _of_many(name: str, function: str) -> None:
+    @operator(name)
+    def _(first: Value, *others: Value) -> Value:
+        total = functools.reduce(partial(binary, function), others, first)
+        return binary("div", total, len(others) + 1) if name == "Mean" else total
+
+
+def _is_float(x: Value) -> bool:
+    return x.dtype in (*FLOATS, "float64")
+
+
+def _abs(x: Value) -> Value:
+    return (
+        unary("abs", x)
+        if _is_float(x)
+        else x
+        if x.dtype.startswith("u")
+        else binary("maximum", x, _neg(x))
+    )
+
+
+def _neg(x: Value) -> Value:
+    return binary("mul", x, -1)
+
+
+def _is_nan(x: Value) -> Value:
+    return ops.logical_not(binary("equal", x, x))
+
+
+def _sign(x: Value) -> Value:
+    one = constant(1, x.dtype)
+    below = x if x.dtype.startswith("u") else pointwise("where", binary("less", x, 0), _neg(one), x)
+    return pointwise("where", binary("less", 0, x), one, below)
+
+
+for _name in ("Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Softplus", "Mish", "HardSwish", "Round"):
+    _of_one(_name, partial(unary, _name.lower()))
+for _name in ("Floor", "Ceil", "Erf", "Sin", "Cos"):
+    _of_one(_name, partial(pointwise, _name.lower()))
+_of_one("Relu", lambda x: unary("relu", x) if _is_float(x) else binary("maximum", x, 0))
+_of_one("Softsign", lambda x: binary("div", x, binary("add", _abs(x), 1)))
+_of_one("Reciprocal", lambda x: unary("pow", x, -1))
+_of_one("Abs", _abs)
+_of_one("Neg", _neg)
+_of_one("Sign", _sign)
+_of_one("IsNaN", _is_nan)
+_of_one("Not", ops.logical_not)
+
+for _name in ("Add", "Sub", "Mul", "Div", "Equal", "Less", "And", "Or", "Xor"):
+    _of_two(_name, partial(binary, _name.lower()))
+for _name in ("And", "Or", "Xor"):
+    _of_two(f"Bitwise{_name}", partial(binary, _name.lower()))
+_of_two("LessOrEqual", partial(binary, "less_equal"))
+_of_two("Greater", lambda a, b: binary("less", b, a))
+_of_two("GreaterOrEqual", lambda a, b: binary("less_equal", b, a))
+
+for _name, _function in {"Sum": "add", "Mean": "add", "Max": "maximum", "Min": "minimum"}.items():
+    _of_many(_name, _function)
+
+
+@operator("Pow")
+def _pow(x: Value, exponent: Value) -> Value:
+    if _is_float(x):
+        return binary("pow", x, ops.cast(exponent, x.dtype))
+    if x.data is None or exponent.data is None:
+        raise UnsupportedError(f"it raises floats and constants to a power, not {x.dtype}")
+    return constant(x.data**exponent.data, x.dtype)
+
+
+@operator("Mod")
+def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return binary("fmod" if fmod else "mod", a, b)
+
+
+@operator("IsInf")
+def _is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    ends = (-math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan)
+    return binary("or", *(binary("equal", x, end) for end in ends))
+
+
+@operator("Where")
+def _where(condition: Value, a: Value, b: Value) -> Value:
+    return ops.where(condition, a, b)
+
+
+@operator("Cast")
+def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
+    """float16 is computed as float32. The two options concern types of 8 bits, which we lack."""
+    dtype = type_name(to)
+    if dtype.startswith(("float8", "float6", "float4", "complex", "object")) or dtype.endswith(
+        ("int4", "int2")
+    ):
+        raise UnsupportedError(f"there are no kernels for {dtype}")
+    return ops.cast(x, "float32" if dtype == "float16" else dtype)
+
+
+@operator("CastLike")
+def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "") -> Value:
+    return ops.cast(x, like.dtype)
+
+
+@operator("Clip")
+def _clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+    low, high = (end.number if isinstance(end, Value) else end for end in (min, max))
+    is_known = (min is None) == (low is None) and (max is None) == (high is None)
+    ends = -math.inf if low is None else low, math.inf if high is None else high
+    if is_known and _is_float(x) and ends[0] <= ends[1]:
+        return unary("clip", x, *ends)
+    for name, end in (("maximum", min), ("minimum", max)):
+        x = x if end is None else binary(name, x, end)
+    return x
+
+
+@operator("PRelu")
+def _prelu(x: Value, slopes: Value, *, opset: int) -> Value:
+    if opset < 7 and slopes.ndim == 1:  # Then a vector ran along the channels.
+        slopes = ops.reshape(slopes, [-1, *[1] * (x.ndim - 2)])
+    return ops.prelu(x, slopes)
+
+
+@operator("LeakyRelu")
+def _leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return unary("relu", x, alpha)
+
+
+@operator("ThresholdedRelu")
+def _thresholded_relu(x: Value, *, alpha: float = 1) -> Value:
+    return pointwise("where", binary("less", alpha, x), x, constant(0, x.dtype))
+
+
+@operator("Elu")
+def _elu(x: Value, *, alpha: float = 1) -> Value:
+    return unary("elu", x, alpha)
+
+
+@operator("Selu")
+def _selu(x: Value, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
+    return binary("mul", unary("elu", x, alpha), gamma)
+
+
+@operator("Celu")
+def _celu(x: Value, *, alpha: float = 1) -> Value:
+    if alpha <= 0:
+        raise UnsupportedError(f"alpha must be positive, not {alpha}")
+    return binary("mul", unary("elu", binary("div", x, alpha)), alpha)
+
+
+@operator("HardSigmoid")
+def _hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return unary("clip", unary("linear", x, alpha, beta), 0, 1)
+
+
+@operator("Swish")
+def _swish(x: Value, *, alpha: float = 1) -> Value:
+    return unary("swish", x, alpha)
+
+
+@operator("Gelu")
+def _gelu(x: Value, *, approximate: str = "none") -> Value:
+    return unary("gelu", x, one_of("approximate", approximate, ("none", "tanh")) == "tanh")
+
+
+def _reduction(name: str, formula: Callable[[Value, Sequence[int]], Value]) -> None:
+    """The formula keeps the axes that it reduces."""
+
+    @operator(f"Reduce{name}")
+    def _(
+        x: Value, axes: Known = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        over = [axis_of(axis, x.ndim) for axis in ints(axes)]
+        over = over if over or noop_with_empty_axes else list(range(x.ndim))
+        y = formula(x, over)
+        return (
+            y if keepdims else ops.reshape(y, [n for a, n in enumerate(y.shape) if a not in over])
+        )
+
+
+def _by(kind: str, x: Value, axes: Sequence[int]) -> Value:
+    return ops.reduce(x, kind, axes, keepdims=True)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    largest = float(np.finfo(np.float32).max)
+    top = unary("clip", _by("max", x, axes), -largest, largest)
+    return binary("add", unary("log", _by("sum", unary("exp", binary("sub", x, top)), axes)), top)
+
+
+for _name in ("Sum", "Mean", "Max", "Min", "Prod"):
+    _reduction(_name, partial(_by, _name.lower()))
+_reduction("L1", lambda x, axes: _by("sum", _abs(x), axes))
+_reduction("L2", lambda x, axes: unary("sqrt", _by("sum", unary("square", x), axes)))
+_reduction("SumSquare", lambda x, axes: _by("sum", binary("mul", x, x), axes))
+_reduction("LogSum", lambda x, axes: unary("log", _by("sum", x, axes)))
+_reduction("LogSumExp", _log_sum_exp)
+
+
+def _place_of(
+    kind: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    return ops.arg_extreme(x, kind, axis, bool(keepdims), bool(select_last_index))
+
+
+operator("ArgMax")(partial(_place_of, "max"))
+operator("ArgMin")(partial(_place_of, "min"))
+
+
+@operator("CumSum")
+def _cum_sum(x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    """Each step doubles the length of the sums."""
+    along, way = axis_of(int(axis.item()), x.ndim), -1 if reverse else 1
+
+    def shifted(x: Value, by: int) -> Value:
+        return ops.pad(x, [(by * way, -by * way) if a == along else (0, 0) for a in range(x.ndim)])
+
+    x = shifted(x, 1) if exclusive and x.size else x
+    for step in range(max(x.shape[along] - 1, 0).bit_length()):
+        x = binary("add", x, shifted(x, 1 << step))
+    return x

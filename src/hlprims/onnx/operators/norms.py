@@ -1,0 +1,123 @@
+"""Norms and softmax."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from hlprims.graph import ops
+from hlprims.graph.ir import UnsupportedError, Value
+from hlprims.graph.ops import binary, kernel, unary
+from hlprims.onnx.operators.table import operator
+from hlprims.problems.checks import axis_of
+
+
+@operator("BatchNormalization")
+def _batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    if training_mode or scale.ndim != 1:
+        raise UnsupportedError("it is in training mode" if training_mode else "it is not spatial")
+    return ops.batch_norm(x, scale, bias, mean, variance, epsilon)
+
+
+@operator("InstanceNormalization")
+def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return kernel("group_norm", x, scale, bias, groups=x.shape[1], eps=epsilon)
+
+
+@operator("GroupNormalization")
+def _group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    opset: int,
+) -> Value:
+    if opset < 21:  # Until then there was a scale for each group.
+        shape = (num_groups, x.shape[1] // num_groups)
+        scale, bias = (
+            ops.reshape(ops.expand(ops.unsqueeze(v, [1]), shape), [-1]) for v in (scale, bias)
+        )
+    return kernel("group_norm", x, scale, bias, groups=num_groups, eps=epsilon)
+
+
+@operator("LayerNormalization")
+def _layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: Sequence[str],
+) -> list[Value]:
+    y = ops.layer_norm(x, scale, bias, axis, epsilon)
+    if not any(outputs[1:]):
+        return [y]
+    axes = range(axis_of(axis, x.ndim), x.ndim)
+    mean = ops.reduce(x, "mean", axes, True)
+    variance = ops.reduce(unary("square", binary("sub", x, mean)), "mean", axes, True)
+    return [y, mean, unary("pow", binary("add", variance, epsilon), -0.5)]
+
+
+@operator("RMSNormalization")
+def _rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return ops.layer_norm(x, scale, None, axis, epsilon, rms=True)
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_norm(
+    x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    centred = binary("sub", x, ops.reduce(x, "mean", axes, True))
+    deviation = unary("sqrt", ops.reduce(unary("square", centred), "mean", axes, True))
+    return binary("div", centred, binary("add", deviation, epsilon))
+
+
+@operator("LpNormalization")
+def _lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    total = ops.reduce(binary("pow", unary("abs", x), p), "sum", [axis], True)
+    norm = binary("pow", total, 1 / p)
+    return binary("div", x, binary("add", norm, ops.cast(binary("equal", norm, 0), x.dtype)))
+
+
+@operator("LRN")
+def _lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
+    """The channels go last, where they lie side by side, and a window's terms are shifted views."""
+    order, channels = [0, *range(2, x.ndim), 1], x.shape[1]
+    before, after = (min(reach, channels - 1) for reach in ((size - 1) // 2, size // 2))
+    rows = ops.transpose(x, order)
+    squares = ops.pad(unary("square", rows), [*[(0, 0)] * (x.ndim - 1), (before, after)])
+    total = ops.cut(squares, -1, slice(channels))
+    for start in range(1, before + after + 1):
+        total = binary("add", total, ops.cut(squares, -1, slice(start, start + channels)))
+    y = binary("mul", unary("pow", unary("linear", total, alpha / size, bias), -beta), rows)
+    return ops.transpose(y, [order.index(axis) for axis in range(x.ndim)])
+
+
+def _softmax(log: bool, x: Value, *, axis: int | None = None, opset: int) -> Value:
+    """Before opset 13 it ran over all the axes from `axis` on."""
+    along = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+    if opset >= 13 or math.prod(x.shape[along + 1 :]) == 1:
+        return kernel("softmax", x, axis=along, log=log)
+    rows = ops.reshape(x, (*x.shape[:along], math.prod(x.shape[along:])))
+    return ops.reshape(kernel("softmax", rows, axis=-1, log=log), x.shape)
+
+
+operator("Softmax")(partial(_softmax, False))
+operator("LogSoftmax")(partial(_softmax, True))

@@ -1,0 +1,80 @@
+"""Resize, and the Upsample of older opsets."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hlprims.graph.ir import UnsupportedError, Value
+from hlprims.graph.resampling import Resampling
+from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.problems.checks import axis_of, one_of
+
+
+@operator("Upsample")
+def _upsample(x: Value, scales: Known, *, mode: str = "nearest") -> Value:
+    rounding = "ceil" if scales.min() < 1 else "floor"
+    return _scaled(
+        x, Resampling(mode.removeprefix("bi"), "asymmetric", rounding), range(x.ndim), scales
+    )
+
+
+@operator("Resize")
+def _resize(
+    x: Value,
+    roi: Known = None,
+    scales: Known = None,
+    sizes: Known = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Value:
+    if opset < 11:
+        return _upsample(x, roi, mode=mode)  # Its second input was the scales.
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        raise UnsupportedError("its coordinates are tf_crop_and_resize")
+    how = Resampling(
+        mode,
+        coordinate_transformation_mode,
+        nearest_mode,
+        cubic_coeff_a,
+        bool(antialias),
+        bool(exclude_outside),
+    )
+    resized = [axis_of(axis, x.ndim) for axis in axes] or range(x.ndim)
+    if not ints(sizes):
+        if scales is None or not scales.size:
+            raise ValueError("it has neither scales nor sizes")
+        return _scaled(x, how, resized, scales)
+    wanted = dict(zip(resized, ints(sizes), strict=True))
+    if (
+        one_of(
+            "keep_aspect_ratio_policy",
+            keep_aspect_ratio_policy,
+            ("stretch", "not_larger", "not_smaller"),
+        )
+        == "stretch"
+    ):
+        return how.apply(x, wanted, {})
+    ratios = [size / x.shape[axis] for axis, size in wanted.items()]
+    scale = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
+    return how.apply(
+        x,
+        {axis: math.floor(scale * x.shape[axis] + 0.5) for axis in wanted},
+        dict.fromkeys(wanted, scale),
+    )
+
+
+def _scaled(x: Value, how: Resampling, axes: Sequence[int], scales: Known) -> Value:
+    """The scales are float32, in which 0.7 times 10 is 7. They stand for the shortest decimals."""
+    pairs = list(zip(axes, scales.astype(np.float32), strict=True))
+    sizes = {axis: int(scale * np.float32(x.shape[axis])) for axis, scale in pairs}
+    return how.apply(x, sizes, {axis: float(str(scale)) for axis, scale in pairs})

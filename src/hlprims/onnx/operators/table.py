@@ -1,0 +1,73 @@
+"""How an operator is declared.
+
+A function takes a node's inputs in order, and its attributes by name. So one parameter serves where
+a later opset turned an attribute into an input. One that is annotated `Known` must be known when
+the model is planned. A function may also ask for the `opset`, and for the names of the `outputs`,
+in which one that nothing reads is "".
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.graph.ir import UnsupportedError, Value
+
+Known = Annotated[Any, "an array, or None"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Operator:
+    def __init__(self, function: Callable[..., Value | Sequence[Value]]) -> None:
+        self.function, self.signature = function, inspect.signature(function)
+        self.parameters = self.signature.parameters
+
+    def settings(self, inputs: Sequence[str]) -> list[str]:
+        pairs = zip(inputs, self.parameters.values(), strict=False)
+        return [name for name, parameter in pairs if parameter.annotation is Known]
+
+    def __call__(
+        self,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, Any],
+        opset: int,
+        outputs: Sequence[str],
+    ) -> Sequence[Value]:
+        context = {"opset": opset, "outputs": outputs}
+        asked = {name: value for name, value in context.items() if name in self.parameters}
+        bound = self.signature.bind(*inputs, **attributes, **asked)
+        for name, value in bound.arguments.items():
+            parameter = self.parameters[name]
+            if parameter.annotation is Value and None in (
+                value if isinstance(value, tuple) else [value]
+            ):
+                raise ValueError(f"its input {name} is missing")
+            if parameter.annotation is Known:
+                bound.arguments[name] = parameter.default if value is None else known(value, name)
+        result = self.function(*bound.args, **bound.kwargs)
+        return [result] if isinstance(result, Value) else result
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names, Operator(function)))
+        return function
+
+    return register
+
+
+def known(value: Any, name: str = "input") -> NDArray[Any]:
+    if not isinstance(value, Value):
+        return np.asarray(value)
+    if value.data is None:
+        raise UnsupportedError(f"its {name} depends on the values of activations")
+    return value.data
+
+
+def ints(array: Any) -> list[int]:
+    return [] if array is None else [int(number) for number in np.ravel(array)]

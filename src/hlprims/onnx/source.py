@@ -1,0 +1,139 @@
+"""Translates an ONNX graph into ours, once for each size of its inputs."""
+
+import collections
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, credit
+from hlprims.graph.model import Model, Source
+from hlprims.graph.named import Named
+from hlprims.onnx import files
+from hlprims.onnx.nodes import Body, Node, Reader, Stored
+from hlprims.onnx.operators import OPERATORS
+from hlprims.onnx.operators.table import known
+from hlprims.problems.pointwise import DTYPES
+
+MAX_FOLDED_BYTES = 8 << 30
+"""Of all the constants that are worked out from others, beyond twice the weights."""
+
+
+def compile(
+    source: Any,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dtype: str = "float32",
+    algorithm: str = "auto",
+) -> Model:
+    """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
+
+    `shapes` fixes inputs whose sizes the file leaves free, by name. Without it the model takes each
+    size as it comes. With `dtype="bfloat16"` the products are in that type, and inputs and outputs
+    stay float32. `algorithm` is that of the convolutions.
+    """
+    return Model(OnnxSource(source), shapes, dtype, algorithm)
+
+
+class OnnxSource(Source):
+    def __init__(self, source: Any) -> None:
+        model, folder = files.read(source)
+        reader = Reader(files.opset_of(model), folder)
+        self.body, self.opset, self.store = reader.body(model.graph), reader.opset, reader.store
+        # Old exporters list the weights as inputs too.
+        self.inputs = [
+            _named(each) for each in model.graph.input if each.name not in self.body.constants
+        ]
+        self.outputs = list(map(_named, model.graph.output))
+        if missing := self.body.reads - {each.name for each in self.inputs}:
+            raise ValueError(f"nothing in the model computes {min(missing, key=str)!r}")
+        needed = _settings(self.body)
+        self.settings = [each.name for each in self.inputs if each.name in needed]
+
+    def translate(
+        self, shapes: Sequence[tuple[int, ...]], settings: Mapping[str, NDArray[Any]]
+    ) -> Graph:
+        inputs = [Value(shape, each.dtype) for each, shape in zip(self.inputs, shapes, strict=True)]
+        values = {each.name: value for each, value in zip(self.inputs, inputs, strict=True)}
+        values |= {name: constant(array) for name, array in settings.items()}
+        outputs = _Translation(self.opset, self.store.arrays()).body(self.body, values)
+        for each, value in zip(self.outputs, outputs, strict=True):
+            if each.dtype not in ("", value.dtype):
+                raise TypeError(
+                    f"the output {each.name!r} is declared {each.dtype}, but is {value.dtype}"
+                )
+        return Graph(inputs, outputs)
+
+
+class _Translation:
+    def __init__(self, opset: int, weights: Sequence[NDArray[Any]]) -> None:
+        self.opset, self.weights = opset, weights
+        self.spare_bytes = MAX_FOLDED_BYTES + 2 * sum(array.nbytes for array in weights)
+
+    def body(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
+        values.update({name: self._attribute(stored) for name, stored in body.constants.items()})
+        for node in body.nodes:
+            try:
+                results = self._node(node, values)
+            except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+                kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
+                raise kind(f"{node.operator} {node.name!r}: {error}") from error
+            credit(results, Origin(node.name, node.operator))
+            values.update(zip(node.outputs, results, strict=False))
+        return [values[name] for name in body.outputs]
+
+    def _node(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
+        inputs = [values[name] if name else None for name in node.inputs]
+        results: Sequence[Value]
+        if node.operator == "If":
+            branch = node.attributes.get(
+                "then_branch" if known(inputs[0], "condition").item() else "else_branch"
+            )
+            if not isinstance(branch, Body):
+                raise ValueError("it lacks a branch")
+            results = self.body(branch, collections.ChainMap({}, values))
+        else:
+            attributes = {name: self._attribute(each) for name, each in node.attributes.items()}
+            results = OPERATORS[node.operator](inputs, attributes, self.opset, node.outputs)
+        if any(node.outputs[len(results) :]):
+            raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
+        self.spare_bytes -= sum(
+            v.data.nbytes for v in results if v.data is not None and v.data.base is None
+        )
+        if self.spare_bytes < 0:
+            raise ValueError(
+                f"the model's folded constants pass the limit of {MAX_FOLDED_BYTES >> 30} GiB"
+            )
+        return results
+
+    def _attribute(self, value: Any) -> Any:
+        return constant(self.weights[value.place]) if isinstance(value, Stored) else value
+
+
+def _named(info: onnx.ValueInfoProto) -> Named:
+    if info.type.WhichOneof("value") not in (None, "tensor_type"):
+        raise UnsupportedError(f"{info.name!r} is not a tensor")
+    tensor = info.type.tensor_type
+    dtype = files.type_name(tensor.elem_type) if tensor.elem_type else ""
+    if dtype and dtype not in DTYPES:
+        raise UnsupportedError(
+            f"{info.name!r} is {dtype}; inputs and outputs may be {', '.join(DTYPES)}"
+        )
+    # Some exporters write a free size as -1.
+    sizes = (
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        for d in tensor.shape.dim
+    )
+    return Named(info.name, tuple(sizes) if tensor.HasField("shape") else None, dtype)
+
+
+def _settings(body: Body) -> set[str]:
+    """Return the values that must be known to plan the model, such as a shape to reshape to."""
+    needed: set[str] = set()
+    for node in reversed(list(body.every_node())):
+        if node.operator not in ("Shape", "Size") and needed.intersection(node.outputs):
+            needed.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
+        needed.update(
+            node.inputs if node.operator == "If" else OPERATORS[node.operator].settings(node.inputs)
+        )
+    return needed - {""}

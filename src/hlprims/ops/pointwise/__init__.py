@@ -1,0 +1,1 @@
+"""Functions of arrays of any type, for models."""

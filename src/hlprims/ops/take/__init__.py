@@ -1,0 +1,1 @@
+"""Taking items by their indices, for models."""

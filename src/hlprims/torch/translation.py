@@ -1,0 +1,134 @@
+"""A capture's nodes as values of our graph, for one size of each input."""
+
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+from torch.fx.node import map_aggregate
+
+from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, credit
+from hlprims.problems.pointwise import DTYPES
+from hlprims.torch import tensors
+from hlprims.torch.aten import OPERATORS, Call
+from hlprims.torch.capture import Capture
+from hlprims.torch.nodes import arguments, module_of, name_of
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Sizes:
+    """All that follows from the weights and from the sizes of the inputs, with no activation."""
+
+    def __init__(self, capture: Capture, shapes: Sequence[Sequence[int]]) -> None:
+        self.capture = capture
+        traced = (size for node in capture.inputs for size in node.meta["val"].shape)
+        pairs = zip(traced, (size for shape in shapes for size in shape), strict=True)
+        self._symbols = {a.node.expr: b for a, b in pairs if isinstance(a, torch.SymInt)}
+        self._number = functools.cache(lambda expr: expr.xreplace(self._symbols))
+        self._values: dict[Node, Any] = {}
+        self.known: set[Node] = set()
+        for node in capture.nodes:
+            if isinstance(value := node.meta.get("val"), SYMBOLIC):
+                is_known = value.node.expr.free_symbols <= self._symbols.keys()
+            else:
+                is_known = capture.is_pure(node) and self.known.issuperset(node.all_input_nodes)
+            if is_known or (name_of(node) == "sym_size" and isinstance(value, int)):
+                self.known.add(node)
+
+    def value(self, node: Node) -> Any:
+        """Return that of a known node."""
+        if node not in self._values:
+            traced = node.meta.get("val")
+            if node.op == "get_attr":
+                self._values[node] = self.capture.fold(node)
+            elif isinstance(traced, SYMBOLIC) or name_of(node) == "sym_size":
+                self._values[node] = self.number(traced)
+            else:
+                args, kwargs = map_arg((node.args, node.kwargs), self.value)
+                with self.capture.autocast(node):
+                    self._values[node] = node.target(*args, **kwargs)
+        return self._values[node]
+
+    def number(self, size: Any) -> Any:
+        if not isinstance(size, SYMBOLIC):
+            return size
+        if getattr(found := self._number(size.node.expr), "free_symbols", None):
+            raise UnsupportedError("a size depends on the values of a tensor")
+        return size.node.pytype(found)
+
+    def like(self, traced: Any) -> Value:
+        """Return an input of our graph for a tensor that PyTorch traced."""
+        if not isinstance(traced, Tensor):
+            raise UnsupportedError("it involves a value that is not a tensor, and changes")
+        dtype = str(traced.dtype).removeprefix("torch.")
+        if dtype not in DTYPES or traced.device.type != "cpu":
+            raise UnsupportedError(
+                f"it is {dtype} on {traced.device.type}, for which there is no kernel"
+            )
+        shape = tuple(map(self.number, traced.shape))
+        if traced.layout != torch.strided or 0 in shape:
+            raise UnsupportedError("a tensor is sparse or empty")
+        return Value(shape, dtype)
+
+
+class Translation:
+    """What a node reads becomes an input, unless it is known, was added, or is in `inlined`."""
+
+    def __init__(self, sizes: Sizes, inlined: Collection[Node] = ()) -> None:
+        self.sizes, self.inlined = sizes, inlined
+        self.inputs: dict[Node, Value] = {}
+        self._values: dict[Node, Any] = {}
+
+    def read(self, node: Node) -> Any:
+        if node not in self._values:
+            if node in self.sizes.known:
+                self._values[node] = map_aggregate(self.sizes.value(node), _constant)
+            elif node in self.inlined:
+                self.add(node)
+            else:
+                self._values[node] = self.inputs[node] = self.sizes.like(node.meta.get("val"))
+        return self._values[node]
+
+    def add(self, node: Node) -> None:
+        if node.target is operator.getitem:
+            self._values[node] = self.read(node.args[0])[node.args[1]]
+            return
+        traced, name = node.meta.get("val"), name_of(node)
+        if name not in OPERATORS:
+            raise UnsupportedError("there is no kernel for it")
+        is_list = isinstance(traced, list | tuple)
+        wanted = list(
+            map(
+                self.sizes.like,
+                traced[:1] if _gives_statistics(node) else traced if is_list else [traced],
+            )
+        )
+        given = map_arg(arguments(node), self.read)
+        made = OPERATORS[name](Call(name, given, [each.shape for each in wanted], wanted[0].dtype))
+        results = [made] if isinstance(made, Value) else made
+        if [(v.shape, v.dtype) for v in results] != [(v.shape, v.dtype) for v in wanted]:
+            raise UnsupportedError("this form of it has no kernel")
+        credit(results, Origin(module_of(node), name))
+        self._values[node] = results if is_list else results[0]
+
+
+def _gives_statistics(node: Node) -> bool:
+    """A decomposed norm or pooling has further results, which nothing may read."""
+    if not name_of(node).endswith(("norm", "no_training", "with_indices")):
+        return False
+    is_list = isinstance(node.meta["val"], list | tuple)
+    if is_list and any(user.args[1] and user.users for user in node.users):
+        raise UnsupportedError("its statistics or its indices are used")
+    return is_list
+
+
+def _constant(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if value.layout != torch.strided or value.device.type != "cpu" or value.is_quantized:
+        raise UnsupportedError("a weight is sparse or quantised, or is not on the CPU")
+    return constant(tensors.array_of(value.resolve_conj()))
