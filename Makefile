@@ -3,23 +3,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators notebooks schedules src tests setup.py
 
-.PHONY: demo test test-torch soak api lint wheel notebooks check-notebooks classify bench clean
+.PHONY: demo test test-torch test-outside soak api lint wheel notebooks check-notebooks classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-dev
-	$(BIN)/pytest -n auto -m "not torch"
+	$(BIN)/pytest -n auto -m "not torch and not outside"
 
 # This downloads PyTorch, and the weights of two networks.
 test-torch: .venv/with-test-torch
 	$(BIN)/pytest -n auto --dist loadfile -m torch
 
+# ONNX's node tests, and PyTorch's samples of its operators.
+test-outside: .venv/with-test-torch
+	$(BIN)/pytest -n auto -m outside
+
 # Thousands of random problems, and of damaged files. `make soak SEEDS=500:1000` draws others.
 SEEDS ?= 0:500
 soak: .venv/with-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
-		tests/test_properties.py tests/test_parsers.py
+		tests/test_properties.py tests/test_parsers.py tests/test_onnx_random.py
 
 # Pins whatever has become public. It refuses if anything has gone.
 api: .venv/with-test-torch

@@ -9,6 +9,7 @@ from support import LAYOUTS, runnable
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems import sizes
+from hlprims.problems.pointwise import DTYPES, FUNCTIONS
 from hlprims.problems.resize import COORDINATES, ROUNDINGS
 from hlprims.problems.winograd import unsupported_reason
 from hlprims.schedules import PolyphaseSchedule
@@ -31,6 +32,8 @@ OPTIONS = {
     "axis": ["0", "1", "-1", "-1", "2", "0,2", "2,3", "1,2"],
     "groups": ["2", "3", "4", "8", "32"],
     "kind": ["sum", "mean", "max", "min"],
+    "operation": list(FUNCTIONS),
+    "cast_to": DTYPES,
     "mode": ["nearest", "linear"],
     "coordinates": COORDINATES,
     "rounding": ROUNDINGS,
@@ -111,6 +114,10 @@ def text_and_algorithm(rng, name):
             f"i{k}{rng.randint(1, 20)}o{k}{rng.randint(1, 40)}" for k in "dhw"[rng.randint(0, 2) :]
         )
         return maps + "".join(sides), "auto"
+    if name == "take":
+        return "{}x{}x{}:{}".format(
+            *some(1, 3), *some(1, 50), rng.choice([1, channels(rng)]), *some(1, 50)
+        ), "auto"
     if name == "attention":
         return attention(rng), "auto"
     if "gemm" in name:

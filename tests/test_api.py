@@ -14,7 +14,14 @@ from hlprims import algorithms, cli
 from hlprims.algorithms import base
 
 PINNED = Path(__file__).parent / "data/api.txt"
-MODULES = ["hlprims", "hlprims.post", "hlprims.schedules", "hlprims.explore", "hlprims.extend"]
+MODULES = [
+    "hlprims",
+    "hlprims.post",
+    "hlprims.schedules",
+    "hlprims.explore",
+    "hlprims.extend",
+    "hlprims.onnx",
+]
 TORCH_MODULES = ["hlprims.torch", "hlprims.torch.functional"]
 MADE_BY_US = {"Plan", "Optimized", "Result", "Results", "Code", "Tuned", "WrongResultError"}
 """Classes whose constructors are not public."""

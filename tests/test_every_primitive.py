@@ -26,6 +26,7 @@ TEXTS = (
     "mb2ic20ih9oh4iw5ow11",
     "13x9:9x21",
     "2x5x4x3",
+    "2x5x4:3",
 )
 
 every_primitive = pytest.mark.parametrize("name", PRIMITIVES)

@@ -26,10 +26,10 @@ class Function:
 
     @property
     def signature(self) -> str:
-        return f"{self.returns} {self.name}({', '.join(self.parameters) or 'void'})"
+        return f"{self.returns}{' ' * (self.returns[-1] != '*')}{self.name}({', '.join(self.parameters) or 'void'})"
 
     def declaration(self) -> str:
-        indent = " " * (len(self.returns) + len(self.name) + 2)
+        indent = " " * (self.signature.index("(") + 1)
         words = ", ".join(part.replace(" ", "\0") for part in self.signature.split(", "))
         text = textwrap.fill(f"{words};", 100, subsequent_indent=indent, break_long_words=False)
         lines = self.comment.replace("*/", "* /").splitlines()

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hlprims import __version__
-from hlprims.cli import bench, build, cache, explain, info, tune, verify
+from hlprims.cli import bench, build, cache, compile, explain, info, models, tune, verify
 from hlprims.cli.display import complain
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.peers import PeerUnavailableError
 from hlprims.measure.trial import WrongResultError
 
@@ -24,7 +25,7 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"hlprims {__version__}")
     top.set_defaults(skipped=0)
     commands = top.add_subparsers(metavar="COMMAND", required=True)
-    for module in (info, verify, bench, explain, tune, build, cache):
+    for module in (info, verify, bench, explain, tune, build, compile, cache):
         name = module.__name__.rpartition(".")[2]
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     return top
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A user's names may be beyond the locale.
     try:
-        arguments = parser().parse_args(argv)
+        arguments = parser().parse_args(_spelled_out(sys.argv[1:] if argv is None else argv))
         return int(arguments.run(arguments)) or 2 * bool(arguments.skipped)
     except KeyboardInterrupt:
         return 130
@@ -53,6 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         ValueError,
     ) as error:
         return _fail(error, 2)
+
+
+def _spelled_out(words: Sequence[str]) -> Sequence[str]:
+    is_model = any(word.lower().endswith(".onnx") for word in words)
+    if is_model and words[0] in ("bench", "tune") and words[1] not in (*PRIMITIVES, models.WORD):
+        return [words[0], models.WORD, *words[1:]]
+    return words
 
 
 def _fail(error: Exception, status: int) -> int:

@@ -1,4 +1,4 @@
-"""Time kernels, alone or beside other libraries."""
+"""Time kernels or a whole model, alone or beside other libraries."""
 
 import argparse
 import dataclasses
@@ -6,20 +6,22 @@ import json
 import statistics
 from collections.abc import Mapping, Sequence
 
-from hlprims.cli import problems
+from hlprims.cli import models, problems
 from hlprims.cli.display import print_table, progress
 from hlprims.engine.registry import Primitive
 from hlprims.measure.bench import Timing, bench, bench_sequence
+from hlprims.measure.models import race, sample_inputs
 from hlprims.measure.peers import Peer, peers_of
 from hlprims.measure.trial import Trial
 from hlprims.runtime import cpu
+from hlprims.runtime.threads import get_num_threads
 
 JSON_VERSION = 1
 MAX_SEQUENCE = 10_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    problems.add_primitives(parser, _add_flags)
+    problems.add_primitives(parser, _add_flags, _add_model_flags)
 
 
 def _add_flags(command: argparse.ArgumentParser, primitive: Primitive) -> None:
@@ -31,9 +33,41 @@ def _add_flags(command: argparse.ArgumentParser, primitive: Primitive) -> None:
     command.set_defaults(run=run)
 
 
+def _add_model_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--seconds", type=float, default=1, help="per contender (default: 1)")
+    add("--layers", action="store_true", help="also time each layer")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    command.set_defaults(run=_run_model)
+
+
+def _check_seconds(seconds: float) -> None:
+    if not 0 <= seconds <= 3600:
+        raise ValueError(f"--seconds must be from 0 to 3600, not {seconds}")
+
+
+def _run_model(arguments: argparse.Namespace) -> int:
+    _check_seconds(arguments.seconds)
+    model = models.read(arguments)
+    results = race(model, str(arguments.file), arguments.dtype, arguments.seconds)
+    if arguments.json:
+        _print_json(models.WORD, results={name: r._asdict() for name, r in results.items()})
+        return 0
+    if arguments.layers:
+        print(model.report(sample_inputs(model)), end="\n\n")
+    ours, rows = results["hlprims"].seconds or 1, []
+    for name, (seconds, difference, failure) in results.items():
+        figures = [f"{seconds * 1e3:.2f}", f"{seconds / ours:.2f}x"] if seconds else ["-", "-"]
+        rows.append(
+            [name, *figures, failure or ("" if difference is None else f"{difference:.1e}")]
+        )
+    print(f"{cpu.model()}, {cpu.choose_isa(None)}, {get_num_threads()} thread(s)")
+    print_table(["engine", ">ms", ">our speed-up", "difference from ours"], rows)
+    return 0
+
+
 def run(arguments: argparse.Namespace) -> int:
-    if not 0 <= arguments.seconds <= 3600:
-        raise ValueError(f"--seconds must be from 0 to 3600, not {arguments.seconds}")
+    _check_seconds(arguments.seconds)
     cases = problems.read_cases(arguments)
     problems.compile_cases(cases)
     peers = {name: peers_of(arguments.primitive)[name] for name in arguments.peer}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from hlprims.cli import batch_files
+from hlprims.cli import batch_files, models
 from hlprims.cli.display import complain, progress
 from hlprims.engine import kernels
 from hlprims.engine.recipe import Recipe
@@ -25,10 +25,17 @@ class Case:
 
 
 def add_primitives(
-    parser: argparse.ArgumentParser, more: Callable[[argparse.ArgumentParser, Primitive], None]
+    parser: argparse.ArgumentParser,
+    more: Callable[[argparse.ArgumentParser, Primitive], None],
+    for_models: Callable[[argparse.ArgumentParser], None] | None = None,
 ) -> None:
-    """Give the command a subcommand for each primitive. `more` adds the command's own flags."""
+    """Give the command a subcommand for each primitive. The functions add its own flags."""
     commands = parser.add_subparsers(dest="primitive", required=True)
+    if for_models:
+        command = commands.add_parser(models.WORD, help="a whole model; FILE.onnx alone will do")
+        models.add_arguments(command)
+        command.add_argument("--threads", type=int, help="default: one for each usable core")
+        for_models(command)
     for primitive in PRIMITIVES.values():
         command = commands.add_parser(primitive.name)
         add = command.add_argument

@@ -1,6 +1,7 @@
 """Search for the fastest schedules, and log them for later calls and builds."""
 
 import argparse
+import collections
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
@@ -10,27 +11,53 @@ from rich.console import Console
 from rich.progress import Progress
 
 from hlprims import explore
-from hlprims.cli import problems
+from hlprims.cli import models, problems
 from hlprims.cli.display import printable
 from hlprims.engine import tuning_log
+from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import Primitive
 from hlprims.explore.subjects import settled
 from hlprims.explore.trying import duration
+from hlprims.measure.models import sample_inputs
+from hlprims.problems.checks import whole
+from hlprims.problems.notation import Layer
 from hlprims.runtime import cpu
 from hlprims.runtime.threads import get_num_threads
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    problems.add_primitives(parser, _add_flags)
+    problems.add_primitives(parser, _add_flags, _add_model_flags)
 
 
-def _add_flags(command: argparse.ArgumentParser, _: Primitive) -> None:
+def _add_flags(command: argparse.ArgumentParser, _: Primitive | None = None) -> None:
     add = command.add_argument
     add("--budget", type=float, default=60, metavar="SECONDS", help="per problem (default: 60)")
     add("--time-limit", type=float, default=20, metavar="SECONDS", help="per candidate (20)")
     add("--only", action="append", default=[], metavar="KNOB", help="change no other knobs")
     add("--log", type=Path, metavar="FILE", help="default: the one that calls and builds read")
-    command.set_defaults(run=run)
+    command.set_defaults(run=run, cases=problems.read_cases)
+
+
+def _add_model_flags(command: argparse.ArgumentParser) -> None:
+    _add_flags(command)
+    command.add_argument(
+        "--layers", type=int, default=10, metavar="N", help="how many (default: 10)"
+    )
+    command.set_defaults(cases=_slowest_layers, isa=None)
+
+
+def _slowest_layers(arguments: argparse.Namespace) -> list[problems.Case]:
+    """Layers that pose the same problem count together."""
+    count, model = whole("--layers", arguments.layers, 1), models.read(arguments)
+    seconds = collections.defaultdict[Recipe, float](float)
+    for layer, time in model._profile(sample_inputs(model)):
+        if layer.recipe:
+            seconds[layer.recipe] += time
+    slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:count]
+    return [
+        problems.Case(Layer("", f"{recipe.primitive} {recipe.problem}"), recipe)
+        for recipe in slowest
+    ]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         "time_limit": duration("--time-limit", arguments.time_limit),
     }
     log = (arguments.log or tuning_log.location()).expanduser().absolute()
-    cases = problems.read_cases(arguments)
+    cases = arguments.cases(arguments)
     tuning_log.check_writable(log)
 
     def finals(case: problems.Case) -> int:

@@ -12,6 +12,12 @@ COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
 def fuse(graph: Graph) -> None:
+    _fuse_once(graph)
+    # A layer in bytes takes a residual only with the quantisation after it, which it now has.
+    _fuse_once(graph)
+
+
+def _fuse_once(graph: Graph) -> None:
     readers, values = graph.readers(), graph.values()
     place = {value: i for i, value in enumerate(values)}
     for value in values:
@@ -40,8 +46,8 @@ def _fused(source: Value, chain: list[Link], result: Value) -> Node | None:
     if not source.scale:
         is_alike = source.dtype == result.dtype or result.scale
         return replace(node, chain=node.chain + chain) if is_alike else None
-    # A layer's own rounding is not needed before a residual, but its saturation may be a ReLU.
-    if node.op == "elementwise" or chain[0].name != "add" or not result.scale:
+    # A layer's own rounding is not needed before another, but its saturation may be a ReLU.
+    if node.op == "elementwise" or chain[0].name not in ("add", "quantize") or not result.scale:
         return None
     (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
     clip = Link("clip", ((ends.min - zero_point) * scale, (ends.max - zero_point) * scale))

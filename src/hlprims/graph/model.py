@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph import algorithms, report
-from hlprims.graph.executable import Executable, Resources
+from hlprims.graph.executable import Executable, Layer, Resources
 from hlprims.graph.ir import Graph, UnsupportedError
 from hlprims.graph.lower import lower
 from hlprims.graph.named import Named, checked_inputs, describe, with_shapes
@@ -79,7 +79,12 @@ class Model(Buildable):
     """
 
     def __init__(
-        self, source: Source, shapes: Mapping[str, Any] | None, dtype: str, algorithm: str
+        self,
+        source: Source,
+        shapes: Mapping[str, Any] | None,
+        dtype: str,
+        algorithm: str,
+        is_eager: bool = True,
     ):
         self.inputs, self.outputs = with_shapes(source.inputs, shapes or {}), tuple(source.outputs)
         is_fixed = all(each.is_fixed() for each in self.inputs) and not source.settings
@@ -91,9 +96,9 @@ class Model(Buildable):
         )
         self._ready = functools.lru_cache(MAX_EXECUTABLES)(self._planner.executable)
         self._lock = threading.Lock()
-        self._latest: _Key | None = None
-        if is_fixed:
-            self._executable(_Key(tuple(each.shape for each in self.inputs)))
+        self._latest = _Key(tuple(each.shape for each in self.inputs)) if is_fixed else None
+        if self._latest and is_eager:
+            self._executable(self._latest)
 
     def run(self, inputs: Mapping[str, Any]) -> list[NDArray[Any]]:
         """Return the outputs in the graph's order, for arrays by the names of the inputs."""
@@ -113,6 +118,11 @@ class Model(Buildable):
 
     def __repr__(self) -> str:
         return describe(self.inputs, self.outputs)
+
+    def _profile(self, inputs: Mapping[str, Any]) -> list[tuple[Layer, float]]:
+        given = checked_inputs(self.inputs, inputs)
+        ready = self._executable(self._key(given))
+        return list(zip(ready.layers, ready.time(given).tolist(), strict=True))
 
     def _key(self, given: Sequence[NDArray[Any]]) -> _Key:
         settings = []

@@ -131,6 +131,10 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     )
 
 
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([unsqueeze(part, [axis]) for part in parts], axis)
+
+
 def pad(x: Value, pads: Sequence[tuple[int, int]], mode: str = "constant", fill: Any = 0) -> Value:
     """`mode` is NumPy's. A negative pad trims."""
     shape = [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlprims.graph.ir import VIEWS, Graph, Link, Node, Value
+from hlprims.graph.ir import VIEWS, Graph, Link, Node, Value, credit
 from hlprims.problems import types
 
 
@@ -85,7 +85,10 @@ def _quantized(value: Value, scale: tuple[float, int], dtype: str) -> Value:
         assert source
         made.node = Node("reshape", [source])
     elif node and node.op == "concat":
-        made.node = replace(node, inputs=[_quantized(part, scale, dtype) for part in node.inputs])
+        parts = [_quantized(part, scale, dtype) for part in node.inputs]
+        for origin in node.origins[:1]:
+            credit(parts, origin)
+        made.node = replace(node, inputs=parts)
     elif node and node.op in ("avg_pool", "resize") and is_alike(_bytes_of(node.inputs[0])):
         made.node = replace(node, inputs=[_bytes_of(node.inputs[0]) or value])
     else:

@@ -7,6 +7,7 @@ from hlprims.onnx.operators import (
     layers,
     norms,
     quantized,
+    recurrent,
     resize,
     shapes,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "layers",
     "norms",
     "quantized",
+    "recurrent",
     "resize",
     "shapes",
 ]

@@ -90,8 +90,7 @@ def _rotary_embedding(
     a, b = (ops.cut(x, -1, half) for half in halves)
     real = binary("sub", binary("mul", a, cos), binary("mul", b, sin))
     imaginary = binary("add", binary("mul", a, sin), binary("mul", b, cos))
-    axis = -1 if interleaved else -2
-    pairs = ops.concat([ops.unsqueeze(part, [axis]) for part in (real, imaginary)], axis)
+    pairs = ops.stack([real, imaginary], -1 if interleaved else -2)
     y = ops.concat(
         [ops.reshape(pairs, (*x.shape[:-1], turned)), ops.cut(x, -1, slice(turned, None))], -1
     )

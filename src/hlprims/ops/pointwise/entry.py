@@ -11,12 +11,12 @@ from hlprims.problems.pointwise import DTYPES, FUNCTIONS, Pointwise
 from hlprims.schedules.elementwise.knobs import PointwiseSchedule
 
 
-def _parse(text: str, layout: str, dtype: str, function: str, cast_to: str) -> Pointwise:
+def _parse(text: str, layout: str, dtype: str, operation: str, cast_to: str) -> Pointwise:
     x = strided.parse_input(text, layout, dtype, DTYPES)
-    arguments = [x] * FUNCTIONS[one_of("function", function, FUNCTIONS)]
-    if function == "where":
+    arguments = [x] * FUNCTIONS[one_of("operation", operation, FUNCTIONS)]
+    if operation == "where":
         arguments[0] = replace(x, dtype="bool")
-    return Pointwise.of(function, arguments, cast_to, x.layout).labelled()
+    return Pointwise.of(operation, arguments, cast_to, x.layout).labelled()
 
 
 def _tolerance(job: Job) -> float:
@@ -33,7 +33,7 @@ POINTWISE = register(
         {
             "layout": strided.LAYOUT,
             "dtype": Option("float32", ", ".join(DTYPES)),
-            "function": Option("cast", ", ".join(FUNCTIONS)),
+            "operation": Option("cast", ", ".join(FUNCTIONS)),
             "cast_to": Option("int32", "the type of a cast"),
         },
         tolerance=_tolerance,

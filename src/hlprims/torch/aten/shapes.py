@@ -68,9 +68,7 @@ def _split(call: Call) -> list[Value]:
 @operator("cat", "concat", "concatenate", "stack")
 def _concat(call: Call) -> Value:
     parts, axis = [ops.cast(part, call.dtype) for part in call.given["input"]], call.given["dim"]
-    return ops.concat(
-        [ops.unsqueeze(part, [axis]) for part in parts] if call.name == "stack" else parts, axis
-    )
+    return (ops.stack if call.name == "stack" else ops.concat)(parts, axis)
 
 
 @operator("repeat")

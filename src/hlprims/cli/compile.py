@@ -1,0 +1,34 @@
+"""Compile an ONNX file into a bundle: a library, a header and the weights."""
+
+import argparse
+from pathlib import Path
+
+from hlprims.bundles import building, spec
+from hlprims.bundles.models import of_model
+from hlprims.cli import build, models
+from hlprims.runtime import cpu
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    models.add_arguments(parser)
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="the bundle's folder")
+    add("--name", help="the prefix of its C functions (default: the folder's name)")
+    add(
+        "--target",
+        action="append",
+        choices=list(cpu.ISAS),
+        type=str.lower,
+        help=f"may be repeated (default: {', '.join(spec.DEFAULT_TARGETS)})",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name = building.name_for(arguments.output) if arguments.name is None else arguments.name
+    targets = spec.targets_from(arguments.target or spec.DEFAULT_TARGETS)
+    bundle = of_model(models.read(arguments), name, targets)
+    build.write(
+        bundle, arguments.output, f"a model with {len(bundle.weights) / 1e6:.1f} MB of weights"
+    )
+    return 0
