@@ -1,6 +1,7 @@
 """Finding and running the other programs that tests need."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sysconfig
@@ -21,3 +22,14 @@ def run(*command, **environment):
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def sanitized(sanitizer, tmp_path):
+    """Return the flags to compile with, and the words to put before the program."""
+    flags = ["-g", "-O1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
+    probe = ["cc", *flags, "-x", "c", "-", "-o", tmp_path / "probe"]
+    if subprocess.run(probe, input=b"int main(void) {}", capture_output=True).returncode:
+        pytest.skip(f"this compiler has no -fsanitize={sanitizer}")
+    # Older sanitizers cannot place their shadow memory beside widely randomised addresses.
+    fixed = ["setarch", platform.machine(), "--addr-no-randomize"]
+    return flags, [] if subprocess.run([*fixed, "true"], capture_output=True).returncode else fixed

@@ -26,7 +26,8 @@ class Function:
 
     @property
     def signature(self) -> str:
-        return f"{self.returns}{' ' * (self.returns[-1] != '*')}{self.name}({', '.join(self.parameters) or 'void'})"
+        parameters = ", ".join(self.parameters) or "void"
+        return f"{self.returns} {self.name}({parameters})".replace("* ", "*")
 
     def declaration(self) -> str:
         indent = " " * (self.signature.index("(") + 1)

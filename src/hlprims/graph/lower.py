@@ -79,7 +79,7 @@ class _Lowering:
                     else self._kernel
                 )(value, node)
             except (TypeError, ValueError) as error:
-                raise type(error)(
+                raise ValueError(
                     " ".join([*(" ".join(o) + ":" for o in node.origins[:1]), str(error)])
                 ) from None
             self.done.add(value)

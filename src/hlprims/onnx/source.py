@@ -59,7 +59,7 @@ class OnnxSource(Source):
         outputs = _Translation(self.opset, self.store.arrays()).body(self.body, values)
         for each, value in zip(self.outputs, outputs, strict=True):
             if each.dtype not in ("", value.dtype):
-                raise TypeError(
+                raise ValueError(
                     f"the output {each.name!r} is declared {each.dtype}, but is {value.dtype}"
                 )
         return Graph(inputs, outputs)

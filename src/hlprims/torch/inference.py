@@ -1,5 +1,6 @@
 """`optimize`, and the module that it returns."""
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -20,7 +21,7 @@ from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
 from hlprims.problems.checks import one_of
 from hlprims.torch import state, tensors, weights
-from hlprims.torch.capture import Capture, distinct
+from hlprims.torch.capture import Capture, CaptureError, distinct
 from hlprims.torch.nodes import arguments, name_of
 from hlprims.torch.program import Program, Settings, whole_graph
 from hlprims.torch.threads import torch_threads
@@ -72,8 +73,21 @@ def optimize(
         optimized = Optimized(
             copy, algorithm, True, narrow, flag("dynamic", dynamic), bool(tensors.autocast_type())
         )
-    optimized._prepare(*_flattened(args, dict(kwargs or {})))
+    leaves, structure = _flattened(args, dict(kwargs or {}))
+    optimized._prepare(leaves, structure)
+    if dynamic:
+        with contextlib.suppress(CaptureError):  # The model may take only one batch size.
+            optimized._prepare(_at_the_other_batch(leaves), structure)
+        optimized._prepare(leaves, structure)
     return optimized
+
+
+def _at_the_other_batch(leaves: Sequence[Any]) -> list[Any]:
+    """A batch of one broadcasts, so it has its own capture and a few kernels of its own."""
+    given = [tensor for tensor in distinct(leaves) if tensor.ndim]
+    batched = (tensor for tensor in given if len(tensor) == len(given[0]))
+    others = {id(t): torch.cat([t, t]) if len(t) == 1 else t[:1] for t in batched}
+    return [others.get(id(leaf), leaf) for leaf in leaves]
 
 
 def _module_of(exported: ExportedProgram) -> nn.Module:

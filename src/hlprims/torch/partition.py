@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from hlprims.torch import aliases
 from hlprims.torch.aten import LAYERS
-from hlprims.torch.nodes import name_of
+from hlprims.torch.nodes import arguments, name_of
 from hlprims.torch.translation import Sizes, Translation
 
 
@@ -98,4 +98,6 @@ class Partition:
 
 
 def has_effects(node: Node) -> bool:
+    if name_of(node) == "scaled_dot_product_attention":
+        return bool(arguments(node)["dropout_p"])
     return node.op == "call_function" and bool(node.is_impure() or aliases.overwritten(node))

@@ -15,6 +15,8 @@ from hlprims.ops.resize.functions import describe
 from hlprims.problems.reduce import KINDS
 from hlprims.problems.resize import COORDINATES
 
+pytestmark = pytest.mark.outside
+
 IN_OTHER_TYPES = {"test_maxpool_2d_uint8"}
 
 

@@ -1,0 +1,143 @@
+"""PyTorch on the graph: transformers, changing sizes, bfloat16, exported programs, bundles."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed; see `make test-torch`")
+
+import torch.nn.functional as F  # noqa: E402
+from support import BEST  # noqa: E402
+from torch import nn  # noqa: E402
+from torch_models import Net, agree, checked, held, images, maps, places, pointwise, residual  # noqa: E402
+
+import hlprims as hp  # noqa: E402
+from hlprims.torch import optimize  # noqa: E402
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def encoder():
+    def forward(m, tokens):
+        batch, length = tokens.shape
+        x = m.norm(m.words(tokens) + m.places(torch.arange(length)))
+        q, k, v = m.project(x).view(batch, length, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        heads = F.scaled_dot_product_attention(q, k, v, (tokens != 0)[:, None, None])
+        return F.gelu(m.mix(heads.transpose(1, 2).reshape(batch, length, -1))) + x
+
+    tables = {"words": nn.Embedding(9, 16), "places": nn.Embedding(99, 16)}
+    return Net(
+        forward, norm=nn.LayerNorm(16), project=nn.Linear(16, 48), mix=nn.Linear(16, 16), **tables
+    )
+
+
+def is_all_ours(fast):
+    return {place for _, place in places(fast)} == {"hlprims"}
+
+
+def types_of(fast, word):
+    return ["bfloat16" in row for row in fast.report().splitlines() if f"  {word} " in row]
+
+
+@pytest.mark.parametrize(
+    ("make", "calls"),
+    [
+        (
+            encoder,
+            lambda: [
+                torch.randint(9, size) for size in ((2, 12), (3, 5), (2, 70), (1, 12), (1, 30))
+            ],
+        ),
+        (
+            lambda: pointwise(lambda m, x: m.conv(m.conv(x).relu() * x.mean((2, 3), True))),
+            lambda: [
+                torch.randn(n, 16, h, w)
+                for n, h, w in ((2, 6, 6), (3, 9, 4), (2, 20, 33), (1, 6, 6), (1, 7, 5))
+            ],
+        ),
+    ],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_with_dynamic_a_new_size_compiles_nothing(make, calls, order):
+    model, (first, *others) = make(), calls()[::order]
+    fast = optimize(model, (first,), dynamic=True)
+    before = held(fast)
+    for x in (first, *others):
+        agree(fast, model, x)
+    assert held(fast) == before and "PyTorch:" not in fast.report()
+
+
+def test_a_bad_token_is_an_error():
+    fast = checked(encoder(), torch.randint(9, (2, 12)))
+    for token in (9, -1):
+        with pytest.raises(RuntimeError, match="out of range"):
+            fast(torch.full((2, 12), token))
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
+
+
+@torch.no_grad()
+def test_each_way_to_bfloat16():
+    model, x = residual(), images()
+    asked = optimize(model, (x,), dtype=torch.bfloat16)
+    close(asked(x), model(x))
+    narrow = copy.deepcopy(model).bfloat16()
+    given = optimize(narrow, (x.bfloat16(),))
+    close(given(x.bfloat16()), narrow(x.bfloat16()))
+    with torch.autocast("cpu"):
+        following = optimize(model, (x,))
+        close(following(x), model(x))
+    for fast in (asked, given, following):
+        assert is_all_ours(fast) and types_of(fast, "conv") == [True] * 3
+    agree(following, model, x)
+
+
+@torch.no_grad()
+def test_a_region_under_autocast():
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            y = torch.addbmm(x[0, 0], m.conv(x)[0, :2], x[1, :2])
+        return y, m.conv(x)
+
+    model, x = pointwise(forward), maps()
+    fast = optimize(model, (x,))
+    close(fast(x), model(x))
+    assert types_of(fast, "conv") == [True, False]
+
+
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_an_exported_program(is_decomposed):
+    model = residual()
+    exported = torch.export.export(
+        model, (images(),), dynamic_shapes=(({0: torch.export.Dim.AUTO},),)
+    )
+    fast = optimize(exported.run_decompositions() if is_decomposed else exported)
+    for batch in (2, 5):
+        agree(fast, model, images(batch))
+    assert is_all_ours(fast) and len(places(fast)) == 7
+
+
+def test_an_exported_program_keeps_its_sizes_and_its_mode():
+    fast = optimize(torch.export.export(pointwise(lambda m, x: m.conv(x) * len(x)), (maps(),)))
+    with pytest.raises(ValueError, match="cannot capture"):
+        fast(maps(3))
+    with pytest.raises(ValueError, match="training mode"):
+        optimize(torch.export.export(residual().train(), (images(),)))
+
+
+def test_a_bundle(tmp_path):
+    model, tokens = encoder(), torch.randint(9, (2, 12))
+    bundle = hp.load(hp.build(optimize(model, (tokens,)), tmp_path / "net", targets=[BEST]))
+    (found,) = bundle.run({bundle.inputs[0].name: tokens.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(tokens))
+    with pytest.raises(ValueError, match=r"no PyTorch.*\n.*cumprod"):
+        hp.build(
+            optimize(pointwise(lambda m, x: m.conv(x).cumprod(1)), (maps(),)), tmp_path / "other"
+        )
