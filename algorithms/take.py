@@ -17,9 +17,8 @@ class TakeStages(Stages):
 
 def take(problem: Take, inputs: Inputs) -> TakeStages:
     items, index = inputs.size("items", problem.items), dtypes.as_index(inputs["indices"][c])
-    near = hl.clamp(index, -items, items - 1)
-    place = hl.select(near < 0, near + items, near)
-    complaint = hl.Expr("index"), index, hl.Expr("is out of range; the axis has"), items
-    places = func("places", [c], hl.require(index == near, place, *complaint))
+    complaint = hl.Expr("is out of range as an index into an axis of"), items
+    checked = hl.require((index >= -items) & (index < items), index, *complaint)
+    places = func("places", [c], hl.clamp(checked, -items, items - 1) % items)
     result = func("result", (x, c, n), inputs["x"][x, hl.clamp(places[c], 0, items - 1), n])
     return TakeStages((result,), places)

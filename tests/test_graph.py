@@ -51,6 +51,20 @@ def test_activations_are_recognised_by_their_values(x):
     assert "gelu" not in after(activations.recognise, gelu(x, 1.414))
 
 
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda x: unary("clip", unary("sigmoid", x), 1e-6, 1 - 1e-6),
+        lambda x: binary("add", binary("mul", unary("sigmoid", x), x), 1e-10),
+        lambda x: binary("mul", unary("sigmoid", unary("clip", x, -15, 15)), x),
+        lambda x: unary("swish", binary("div", unary("round", binary("mul", x, 1e6)), 1e6)),
+    ],
+)
+def test_a_guard_on_an_activation_is_kept(x, guarded):
+    kept = after(activations.recognise, guarded(x))
+    assert {"clip", "add", "round"} & {*kept}
+
+
 def test_a_step_that_another_reads_is_kept(x):
     gate = unary("sigmoid", x)
     assert after(activations.recognise, binary("mul", gate, x), gate) == ["sigmoid", "mul"]
@@ -129,6 +143,12 @@ def test_bfloat16_is_cast_once_at_each_end(x):
     assert [value.dtype for value in graph.values()] == ["bfloat16"] * 4 + ["float32"]
 
 
+def test_bfloat16_spares_angles(x):
+    angles = ops.matmul(x, constant(integers(6, 6)))
+    precision.narrow(Graph([x], [ops.pointwise("cos", ops.concat([angles, angles], 3))]))
+    assert angles.dtype == angles.node.inputs[0].dtype == "float32"
+
+
 def steps_of(x, *outputs):
     return lower(
         simplify(Graph([x], outputs)), Jobs("fixed"), [(0, 2, 3, 1)], [None] * len(outputs)
@@ -139,6 +159,21 @@ def test_splitting_and_joining_copy_nothing(x):
     first, second = ops.split(conv(x, constant(integers(16, 8, 3, 3))), 1, [8, 8])
     program = steps_of(x, ops.concat([conv(first), conv(second)], 1))
     assert [step.recipe.primitive for step in program.steps] == ["conv"] * 3
+
+
+def test_every_sum_of_a_chain_takes_its_residuals_place(x):
+    y = conv(x)
+    for _ in range(4):
+        y = binary("add", conv(conv(y)), y)
+    sums = steps_of(x, y).steps[::2]
+    assert len({step.operands[-1].block for step in sums}) == 1
+
+
+def test_deeply_nested_concatenations():
+    x = y = Value((1, 1, 1, 2), "float32")
+    for _ in range(600):
+        y = ops.concat([y, x], 3)
+    assert len(steps_of(x, y).steps) < 700
 
 
 def test_blocks_that_are_alive_together_never_overlap(x):

@@ -157,6 +157,21 @@ def test_a_quantised_file_stays_in_bytes(data, per_channel, tmp_path):
     assert primitives(compiled).count("conv") == 3
 
 
+def test_a_row_of_the_least_float_survives_bfloat16():
+    body = "s = MatMul(x, w)  masked = Add(s, mask)  y = Softmax(masked)"
+    mask = np.float32([[0], [np.finfo(np.float32).min]])
+    model = parsed("(float[2, 4] x) => (float[2, 3] y)", body, w=normal(4, 3), mask=mask)
+    agree(compile(model, dtype="bfloat16"), model, 0.02)
+
+
+def test_a_coarse_rounding_is_kept_and_its_integers_can_be_read():
+    body = """p = MatMul(x, w)  q = QuantizeLinear(p, coarse, zero)
+        d = DequantizeLinear(q, coarse, zero)
+        y = QuantizeLinear(d, fine, zero)  z = Cast<to = 6>(q)"""
+    numbers = {"w": normal(4, 3), "coarse": 0.5, "fine": 0.02, "zero": np.uint8(128)}
+    checked(parsed("(float[5, 4] x) => (uint8[5, 3] y, int32[5, 3] z)", body, **numbers), 0)
+
+
 def test_a_dynamically_quantised_product_is_exact():
     body = "q, scale, zero = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w, zero, w_zero)"
     w = np.random.default_rng(0).integers(0, 256, (40, 9), np.uint8)
@@ -223,7 +238,9 @@ def test_an_index_out_of_range_fails_the_call(index):
     compiled = compile(
         parsed("(int64[2] i) => (float[2, 4] y)", "y = Gather(t, i)", t=normal(3, 4))
     )
-    with pytest.raises(RuntimeError, match="out of range"):
+    with pytest.raises(
+        RuntimeError, match=r"^-?\d+ is out of range as an index into an axis of 3$"
+    ):
         compiled.run({"i": np.array([0, index])})
 
 

@@ -112,6 +112,34 @@ def test_a_region_under_autocast():
     assert types_of(fast, "conv") == [True, False]
 
 
+@pytest.mark.parametrize("is_inner", [False, True])
+@torch.no_grad()
+def test_the_back_end_obeys_a_region_of_autocast(is_inner):
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=is_inner):
+            y = m.conv(x)
+        return y, m.conv(x)
+
+    model, x = pointwise(forward), maps()
+    with torch.autocast("cpu", enabled=not is_inner):
+        found, expected = torch.compile(model, backend="hlprims")(x), model(x)
+    close(found, expected)
+    torch.testing.assert_close(found[is_inner], expected[is_inner])
+
+
+def test_a_bundles_inputs_come_in_the_order_of_the_parameters(tmp_path):
+    class Shifted(nn.Module):
+        def forward(self, x, bias):
+            return x.softmax(0) - bias
+
+    given = {"bias": torch.randn(5), "x": torch.randn(5)}
+    fast = optimize(Shifted().eval(), (), given)
+    bundle = hp.load(hp.build(fast, tmp_path / "net", targets=[BEST]))
+    assert [each.name for each in bundle.inputs] == ["x", "bias"]
+    (found,) = bundle.run({name: tensor.numpy() for name, tensor in given.items()})
+    torch.testing.assert_close(torch.from_numpy(found), Shifted()(**given))
+
+
 @pytest.mark.parametrize("is_decomposed", [False, True])
 def test_an_exported_program(is_decomposed):
     model = residual()

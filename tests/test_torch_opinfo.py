@@ -31,8 +31,9 @@ def infos():
 def samples_of(name, infos):
     for info in infos:
         if info.name.rpartition(".")[2] == name and info.name.split(".")[0] in (name, "nn"):
-            is_float = torch.float32 in info.supported_dtypes("cpu")
-            for sample in info.sample_inputs("cpu", torch.float32 if is_float else torch.bool):
+            known = {torch.float32, torch.bool} & info.supported_dtypes("cpu")
+            dtype = torch.float32 if torch.float32 in known else torch.bool
+            for sample in info.sample_inputs("cpu", dtype) if known else ():
                 leaves = torch.utils._pytree.tree_leaves(sample.input)
                 if all(
                     t.numel() for t in leaves if isinstance(t, torch.Tensor)

@@ -83,4 +83,4 @@ def places(fast):
 
 def held(fast):
     """Return the kernels and the packed weights that a module has."""
-    return set(fast._resources.jobs._known.values()), set(fast._resources.constants)
+    return set(fast._resources.jobs._known.values()), {k for k in fast._resources.constants if k[1]}

@@ -53,7 +53,8 @@ def name_for(folder: Path) -> str:
 def _kernels(plans: Any, targets: Sequence[str]) -> tuple[Kernel, ...]:
     if not isinstance(plans, Mapping | list | tuple):
         raise TypeError(
-            f"plans must be a dict of plans by name, a list or a model, not {type(plans)}"
+            "plans must be a dict of plans by name, a list, or what hlprims.onnx.compile or "
+            f"hlprims.torch.optimize gives, not {type(plans)}"
         )
     specs.check_count(len(plans))
     kernels = []

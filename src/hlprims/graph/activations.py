@@ -5,7 +5,8 @@ value is evaluated on probes, and compared with the functions that a single post
 """
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,54 +18,54 @@ from hlprims.ops import post_reference
 from hlprims.ops.pointwise.reference import evaluate
 
 _FAR = np.geomspace(8, 1e38, 60)
-PROBES = np.concatenate([-_FAR, np.linspace(-8, 8, 321), _FAR])
+PROBES = np.concatenate([-_FAR, np.random.default_rng(0).uniform(-8, 8, 400), _FAR])
+SLACK = np.where(abs(PROBES) < 4, 1e-7, 1e-13)
+"""Constants in float32 move a curve a little, but an epsilon that guards its tail must not pass."""
 KNOWN = [
-    *(Link(name) for name in ("gelu", "swish", "hardswish", "hardsigmoid", "mish", "sigmoid")),
+    *map(Link, ("gelu", "swish", "hardswish", "mish")),
     Link("gelu", (True,)),
     Link("swish", (1.702,)),
 ]
 MAX_NODES = 16
 
 
+class _Curve(NamedTuple):
+    """A function of one value."""
+
+    argument: Value
+    at_probes: NDArray[Any]
+    values: list[Value]
+    """Those on the way, and last the result."""
+
+
 def recognise(graph: Graph) -> None:
-    curves: dict[Value, tuple[Value, NDArray[Any], list[Node]]] = {}
-    """For a function of one value: that value, the function at the probes, and its nodes."""
+    curves: dict[Value, _Curve] = {}
     readers = graph.readers()
-
-    def root_of(value: Value) -> Value:
-        return curves[value][0] if value in curves else value
-
     for value in graph.values():
-        node = value.node
-        assert node
-        if not (node.op == "elementwise" or node.options.get("function") == "erf"):
+        if not (curve := _extended(value, curves)):
             continue
-        # A value that is read twice may be the argument, such as a scaled sum before a GELU.
-        roots = {root_of(read) for read in node.reads}
-        root, *others = roots
-        if others or root.data is not None or root.shape != value.shape:
-            continue
-        given = [curves[read][1] if read in curves else PROBES for read in node.reads]
-        nodes = [
-            *dict.fromkeys(n for read in node.reads if read in curves for n in curves[read][2]),
-            node,
-        ]
-        if len(nodes) <= MAX_NODES:
-            curves[value] = root, _evaluated(node, given), nodes
-        if len(nodes) > 1 and value in curves and (link := _known(curves[value][1])):
-            is_private = all(
-                r and r.node in nodes
-                for n in nodes
-                for v in n.reads
-                if v is not root
-                for r in readers[v]
-            )
-            if is_private:
-                value.become(ops.unary(link.name, root, *link.numbers), nodes)
-                if link.name not in ("sigmoid", "hardsigmoid"):
-                    del curves[value]
-                else:
-                    curves[value] = root, curves[value][1], [value.node]  # type: ignore[list-item]
+        *inside, _ = curve.values
+        is_private = all(reader in curve.values for each in inside for reader in readers[each])
+        if inside and is_private and (link := _known(curve.at_probes)):
+            made = ops.unary(link.name, curve.argument, *link.numbers)
+            value.become(made, [each.node for each in inside if each.node])
+        else:
+            curves[value] = curve
+
+
+def _extended(value: Value, curves: Mapping[Value, _Curve]) -> _Curve | None:
+    node = value.node
+    assert node
+    if not (node.op == "elementwise" or node.options.get("function") == "erf"):
+        return None
+    given = [curves.get(read) or _Curve(read, PROBES, []) for read in node.reads]
+    argument, *others = {curve.argument for curve in given}
+    values = [*dict.fromkeys(each for curve in given for each in curve.values), value]
+    if others or argument.data is not None or len(values) > MAX_NODES:
+        return None
+    if any(link.name in ("round", "prelu") for link in node.chain):
+        return None  # Steps could hide between the probes.
+    return _Curve(argument, _evaluated(node, [curve.at_probes for curve in given]), values)
 
 
 def _evaluated(node: Node, given: list[NDArray[Any]]) -> NDArray[Any]:
@@ -76,7 +77,7 @@ def _evaluated(node: Node, given: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _known(curve: NDArray[Any]) -> Link | None:
-    return next((link for link in KNOWN if np.allclose(curve, _curve(link), 1e-6, 2e-6)), None)
+    return next((link for link in KNOWN if np.allclose(curve, _curve(link), 1e-5, SLACK)), None)
 
 
 @functools.cache

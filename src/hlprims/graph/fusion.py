@@ -8,6 +8,7 @@ from hlprims.graph.calls import WITH_CHAINS
 from hlprims.graph.ir import Graph, Link, Node, Value
 
 MAX_CHAIN = 16
+_SUMS = ("add", "clip", "quantize")
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
@@ -46,9 +47,10 @@ def _fused(source: Value, chain: list[Link], result: Value) -> Node | None:
     if not source.scale:
         is_alike = source.dtype == result.dtype or result.scale
         return replace(node, chain=node.chain + chain) if is_alike else None
-    # A layer's own rounding is not needed before another, but its saturation may be a ReLU.
-    if node.op == "elementwise" or chain[0].name not in ("add", "quantize") or not result.scale:
-        return None
+    # A layer's own rounding can go if the next hides it. Its saturation stays, and may be a ReLU.
     (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
+    is_hidden = result.scale and scale <= 2 * result.scale[0]
+    if node.op == "elementwise" or not is_hidden or any(k.name not in _SUMS for k in chain):
+        return None
     clip = Link("clip", ((ends.min - zero_point) * scale, (ends.max - zero_point) * scale))
     return replace(node, chain=[*node.chain[:-1], clip, *chain])

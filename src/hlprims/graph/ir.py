@@ -66,7 +66,6 @@ class Value:
             origin for each in (node, *absorbed, self.node) if each for origin in each.origins
         )
         self.node = replace(node, origins=list(dict.fromkeys(origins)))
-        self.dtype, self.scale = other.dtype, other.scale
 
 
 class Link(NamedTuple):
@@ -127,10 +126,10 @@ def constant(data: Any, dtype: Any = None) -> Value:
     return Value(array.shape, array.dtype.name, data=array)
 
 
-def credit(results: Iterable[Value], origin: Origin) -> None:
+def credit(results: Iterable[Value], *origins: Origin) -> None:
     """Name the operation for which a front end has just built these."""
-    stack = list(results)
+    stack = list(results) if origins else []
     while stack:
         if (node := stack.pop().node) and not node.origins:
-            node.origins.append(origin)
+            node.origins.extend(origins)
             stack += node.reads

@@ -1,5 +1,6 @@
 """Chooses the order in memory of each result's axes, by the copies that it would save."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ TURNED_READ = 0.5
 """What a kernel that must transpose an input on the way pays, as a share of a separate copy."""
 ON_MAPS = ("conv", "conv_transpose", "max_pool", "avg_pool", "resize", "roi_align")
 """These know only the named layouts, and are fastest on channels-last."""
-_FREE = ("elementwise", "pointwise", "copy", "concat", "softmax", "layer_norm", "group_norm")
+_KEEP_LAYOUT = ("softmax", "layer_norm", "group_norm")
+_FREE = ("elementwise", "pointwise", "copy", "concat", *_KEEP_LAYOUT)
 _BY_ROWS = ("gemm", "attention", "layer_norm")
 
 
@@ -52,22 +54,22 @@ class Layouts:
             return channels_last(value.ndim) if order_of(sources[0])[-1] == 1 else None
         if value.op not in _FREE:
             return None
-        given = [
-            order_of(array)
-            for array in sources
-            if array.ndim == value.ndim and (value.op == "concat" or array.shape == value.shape)
-        ]
-        wishes = (
-            self._wishes(value) if value.op not in ("softmax", "layer_norm", "group_norm") else []
+        is_joined = value.op == "concat"
+        given = Counter(
+            order_of(array) for array in sources if is_joined or array.shape == value.shape
         )
+        wishes = [] if value.op in _KEEP_LAYOUT else self._wishes(value)
+
+        def significant(order: Order) -> list[int]:
+            return [axis for axis in order if value.shape[axis] > 1]
 
         def cost(order: Order) -> float:
-            def differs(other: Order) -> bool:
-                return [a for a in order if value.shape[a] > 1] != [
-                    a for a in other if value.shape[a] > 1
-                ]
-
-            return TURNED_READ * sum(map(differs, given)) + sum(map(differs, wishes))
+            turned = sum(
+                n for other, n in given.items() if significant(other) != significant(order)
+            )
+            return TURNED_READ * turned + sum(
+                significant(wish) != significant(order) for wish in wishes
+            )
 
         return min([*given, *wishes, plain(value.ndim)], key=cost)
 

@@ -4,7 +4,8 @@ Each value gets a place: a NumPy view that says how it lies in a block, and whos
 touched. A primitive is asked about those views, and whatever it cannot take as it lies is copied.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +14,19 @@ from numpy.typing import NDArray
 from hlprims.engine import arrays, quantized
 from hlprims.engine.arrays import Constant
 from hlprims.engine.recipe import Recipe
-from hlprims.engine.requests import recipe_of
+from hlprims.engine.requests import Request, recipe_of
 from hlprims.generators.job import Job
 from hlprims.graph import calls, layouts
 from hlprims.graph.ir import VIEWS, Graph, Node, Origin, Value
 from hlprims.graph.jobs import Jobs
 from hlprims.graph.layouts import Layouts, Order
 from hlprims.graph.program import Block, Operand, Port, Program, Step
+from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import _native
+
+MAX_NESTING = 16
+"""The concatenations, one within another, that a value is written straight into."""
 
 
 class Place(NamedTuple):
@@ -32,6 +37,13 @@ class Place(NamedTuple):
     @classmethod
     def new(cls, array: NDArray[Any], **kind: Any) -> "Place":
         return cls(Block(array.nbytes, **kind), array, array)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.view.transpose(layouts.order_of(self.view)).flags.c_contiguous
+
+    def part(self, index: tuple[slice, ...]) -> "Place":
+        return self._replace(view=self.view[index])
 
     def operand(self, tensor: Tensor) -> Operand:
         return Operand(self.block, _native.address(self.view) - _native.address(self.whole), tensor)
@@ -60,6 +72,8 @@ class _Lowering:
         self.places: dict[Value, Place] = {}
         self.copies: dict[tuple[Value, tuple[int, ...]], Place] = {}
         self.constants: dict[Any, Place] = {}
+        self.tenants: dict[Block, Value] = {}
+        self.parts: dict[Value, dict[Value, tuple[slice, ...]]] = {}
         self.done: set[Value | None] = set()
         for slot, (value, order) in enumerate(zip(graph.inputs, self.orders, strict=True)):
             self.places[value] = Place.new(
@@ -123,64 +137,44 @@ class _Lowering:
         elif not np.may_share_memory(view := place.view.reshape(value.shape), place.view):
             place = self._arranged(node.inputs[0], layouts.plain(place.view.ndim), node)
             view = place.view.reshape(value.shape)
-        self.places[value] = place._replace(view=view)
+        self._settle(value, place._replace(view=view))
 
     def _concat(self, value: Value, node: Node) -> None:
-        sources = [
-            self.places[part].view
-            for part in node.inputs
-            if part in self.places and part.data is None
-        ]
-        for number, part in enumerate(node.inputs):
-            target = self._part_of(value, number, self.layouts.choose(value, sources))
+        if value not in self.places:
+            sources = [self.places[part].view for part in node.inputs if part.data is None]
+            self._settle(value, self._home(value, self.layouts.choose(value, sources) or ()))
+        for part, index in zip(node.inputs, self._indices(node), strict=True):
+            target = self.places[value].part(index)
             place = (
                 self._place(part) if part.data is None else self._constant(_unrepeated(part.data))
             )
             if place.block is not target.block or not arrays.same_elements(place.view, target.view):
                 self._copy(place, target, node)
 
-    def _part_of(self, joined: Value, number: int, order: Order | None) -> Place:
-        """Return the place of a part of a concatenation. The first to ask settles the layout."""
-        assert joined.node
-        if joined not in self.places:
-            self.places[joined] = self._home(joined, order or layouts.plain(joined.ndim))
-        axis, parts, place = joined.node.options["axis"], joined.node.inputs, self.places[joined]
-        start = sum(part.shape[axis] for part in parts[:number])
-        part = slice(start, start + parts[number].shape[axis])
-        return place._replace(view=place.view[(*[slice(None)] * axis, part)])
+    def _indices(self, concat: Node) -> list[tuple[slice, ...]]:
+        """Return where each part lies in a concatenation."""
+        axis = concat.options["axis"]
+        ends = itertools.accumulate((part.shape[axis] for part in concat.inputs), initial=0)
+        return [(*[slice(None)] * axis, slice(*pair)) for pair in itertools.pairwise(ends)]
 
-    def _home(self, value: Value, order: Order) -> Place:
+    def _home(self, value: Value, order: Order, depth: int = 0) -> Place:
         """Return where to compute a value: straight into a concatenation, if one lies alike."""
         own = Place.new(calls.unwritten(value.shape, value.dtype, order))
-        for reader in self.readers[value]:
-            if reader and reader.node and reader.op == "concat":
-                part = self._part_of(reader, reader.node.inputs.index(value), order)
-                return part if layouts.order_of(part.view) == layouts.order_of(own.view) else own
-        return own
+        joined = next((r for r in self.readers[value] if r and r.op == "concat"), None)
+        if not (joined and joined.node) or depth > MAX_NESTING:
+            return own
+        if joined not in self.places:  # The first part settles its layout.
+            self._settle(joined, self._home(joined, order, depth + 1))
+        if joined not in self.parts:
+            self.parts[joined] = dict(
+                zip(joined.node.inputs, self._indices(joined.node), strict=True)
+            )
+        part = self.places[joined].part(self.parts[joined][value])
+        return part if layouts.order_of(part.view) == layouts.order_of(own.view) else own
 
     def _kernel(self, value: Value, node: Node) -> None:
-        given = {read: self._place(read) for read in node.reads if read.data is None}
-        x = node.inputs[0]
-        if (
-            x in given
-            and node.op in ("conv", "conv_transpose")
-            and x.shape[1] > layouts.FEW_CHANNELS
-        ):
-            given[x] = self._arranged(x, layouts.channels_last(x.ndim), node)
-        if node.op == "gemm" and self.jobs.sizes == "any":
-            # A matrix's gaps are compiled in, and would change with the sizes.
-            for read in (
-                v
-                for v in node.inputs
-                if v in given
-                and not given[v].view.transpose(layouts.order_of(given[v].view)).flags.c_contiguous
-            ):
-                given[read] = self._copied(read, Tensor("", read.shape, dtype=read.dtype), node)
-        passed = {
-            read: calls.dressed(read, given[read].view if read in given else read.data)
-            for read in node.reads
-        }
-
+        given = self._activations(node)
+        passed = {v: calls.dressed(v, given[v].view if v in given else v.data) for v in node.reads}
         order = self.layouts.choose(
             value, [place.view for place in given.values()] or [np.empty(0)]
         )
@@ -193,61 +187,73 @@ class _Lowering:
         recipe = self.jobs.loosened(recipe_of(request))
         problem, result = recipe.problem, recipe.problem.outputs[0]
 
-        named = {
-            name: a.array if isinstance(a, Constant) else a for name, a in request.arrays.items()
-        }
-        parts = quantized.taken_apart(quantized.arguments(problem), list(named.values()))
         sources = {
             name: next(v for v in passed if passed[v] is a) for name, a in request.arrays.items()
         }
-        places, pitches = {}, {}
-        for tensor in problem.inputs:
-            if (source := sources.get(tensor.name)) not in given:
-                places[tensor.name] = self._constant(arrays.conformed(parts[tensor.name], tensor))
-                continue
-            assert source
-            if (pitch := self._pitch(given[source].view, tensor, node)) is None:
-                places[tensor.name] = self._copied(source, tensor, node)
-            else:
-                places[tensor.name], pitches[tensor.name] = given[source], pitch
-        pitch = self._pitch(home.view, result, node)
-        out = home if pitch is not None else Place.new(np.asarray(arrays.allocator(result)()))
-        if out.view is out.whole:
-            out = next(self._dying(value, problem.inputs, sources, places, out), out)
-        places[result.name], pitches[result.name] = out, pitch or 0
-
-        constants = [name for name in named if sources[name] not in given]
-        job, compiled = self.jobs.job(recipe, constants, tuple(p for p in pitches.items() if p[1]))
-        self._call(job, compiled, places, recipe, node.origins)
-        self.places[value] = out
-
-    def _dying(
-        self,
-        value: Value,
-        tensors: Sequence[Tensor],
-        sources: dict[str, Value],
-        places: dict[str, Place],
-        out: Place,
-    ) -> Any:
-        """Yield any residual that nothing needs after this, so that the sum can take its place."""
-        for tensor in (tensor for tensor in tensors if tensor.in_place):
-            place, source = places[tensor.name], sources[tensor.name]
-            is_alone = sum(other.block is place.block for other in places.values()) == 1
-            sharers = [v for v, other in self.places.items() if other.block is place.block]
-            is_last = all(
-                r is value or (r and r in self.done and r.op not in VIEWS)
-                for v in sharers
-                for r in self.readers[v]
+        places = self._constants(request, problem, [n for n, v in sources.items() if v in given])
+        constants, pitches = [name for name in sources if name in places], {}
+        for tensor in (tensor for tensor in problem.inputs if tensor.name not in places):
+            source = sources[tensor.name]
+            pitches[tensor.name] = pitch = self._pitch(given[source].view, tensor, node)
+            places[tensor.name] = (
+                self._copied(source, tensor, node) if pitch is None else given[source]
             )
-            is_alike = place.view is place.whole and place.view.strides == out.view.strides
-            if (
-                place.block.is_in_arena
-                and is_alone
-                and is_alike
-                and is_last
-                and sharers == [source]
-            ):
-                yield place
+
+        pitches[result.name] = pitch = self._pitch(home.view, result, node)
+        out = Place.new(np.asarray(arrays.allocator(result)())) if pitch is None else home
+        for tensor in (tensor for tensor in problem.inputs if tensor.in_place):
+            if self._can_overwrite(sources[tensor.name], value, places[tensor.name], out):
+                out = places[tensor.name]
+        places[result.name] = out
+
+        job, compiled = self.jobs.job(
+            recipe, constants, tuple((n, p) for n, p in pitches.items() if p)
+        )
+        self._call(job, compiled, places, recipe, node.origins)
+        self._settle(value, out)
+
+    def _activations(self, node: Node) -> dict[Value, Place]:
+        """Return what a kernel reads beside constants, copied where it is worth a better layout."""
+        given, x = (
+            {read: self._place(read) for read in node.reads if read.data is None},
+            node.inputs[0],
+        )
+        if x in given and node.op.startswith("conv") and x.shape[1] > layouts.FEW_CHANNELS:
+            given[x] = self._arranged(x, layouts.channels_last(x.ndim), node)
+        if node.op == "gemm" and self.jobs.sizes == "any":
+            # A matrix's gaps are compiled in, and would change with the sizes.
+            for read in (v for v in node.inputs if v in given and not given[v].is_dense):
+                given[read] = self._copied(read, Tensor("", read.shape, dtype=read.dtype), node)
+        return given
+
+    def _constants(
+        self, request: Request, problem: Problem, others: Collection[str]
+    ) -> dict[str, Place]:
+        """Return the places of a kernel's weights, and of its scales and zero points."""
+        given = [a.array if isinstance(a, Constant) else a for a in request.arrays.values()]
+        parts = quantized.taken_apart(quantized.arguments(problem), given)
+        wanted = (tensor for tensor in problem.inputs if tensor.name not in others)
+        return {t.name: self._constant(arrays.conformed(parts[t.name], t)) for t in wanted}
+
+    def _can_overwrite(self, residual: Value, result: Value, place: Place, out: Place) -> bool:
+        """Whether a sum can take the place of its residual, since nothing needs that afterwards."""
+        assert result.node
+        is_whole = place.view is place.whole and out.view is out.whole and place.block.is_in_arena
+        is_alike = (place.view.strides, place.view.dtype) == (out.view.strides, out.view.dtype)
+        # The block's last tenant would be a view of the residual, if one had been made.
+        is_alone = (
+            self.tenants.get(place.block) is residual and result.node.reads.count(residual) == 1
+        )
+        readers = self.readers[residual]
+        return (
+            is_whole
+            and is_alike
+            and is_alone
+            and all(r is result or r in self.done for r in readers)
+        )
+
+    def _settle(self, value: Value, place: Place) -> None:
+        self.places[value], self.tenants[place.block] = place, value
 
     def _pitch(self, view: NDArray[Any], tensor: Tensor, node: Node) -> int | None:
         """Return the stride of a kernel's pixels, 0 if it needs none, or None if it cannot cope."""

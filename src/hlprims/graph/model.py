@@ -1,6 +1,5 @@
 """A model with named inputs, which is translated and planned for each of their sizes."""
 
-import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -86,6 +85,8 @@ class Model(Buildable):
         algorithm: str,
         is_eager: bool = True,
     ):
+        if dtype in ("int8", "uint8"):
+            raise ValueError(f"dtype cannot be {dtype!r}: give a file that has been quantised")
         self.inputs, self.outputs = with_shapes(source.inputs, shapes or {}), tuple(source.outputs)
         is_fixed = all(each.is_fixed() for each in self.inputs) and not source.settings
         sizes = (
@@ -94,7 +95,7 @@ class Model(Buildable):
         self._planner = _Planner(
             source, one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm), Resources(sizes)
         )
-        self._ready = functools.lru_cache(MAX_EXECUTABLES)(self._planner.executable)
+        self._ready: dict[_Key, Executable] = {}
         self._lock = threading.Lock()
         self._latest = _Key(tuple(each.shape for each in self.inputs)) if is_fixed else None
         if self._latest and is_eager:
@@ -136,9 +137,13 @@ class Model(Buildable):
         return _Key(tuple(array.shape for array in given), tuple(settings))
 
     def _executable(self, key: _Key) -> Executable:
-        with self._lock:
-            ready, self._latest = self._ready(key), key
-            return ready
+        """Only planning takes the lock, so that a new size does not hold up calls at old ones."""
+        if not (ready := self._ready.get(key)):
+            with self._lock:
+                ready = self._ready.get(key) or self._planner.executable(key)
+                self._ready = dict([*self._ready.items(), (key, ready)][-MAX_EXECUTABLES:])
+        self._latest = key
+        return ready
 
     def _latest_key(self) -> _Key:
         if self._latest is None:

@@ -1,11 +1,25 @@
 """Runs a float32 model in bfloat16, and casts wherever a kernel's types would be mixed."""
 
 from hlprims.graph import ops
-from hlprims.graph.ir import Graph, Node, Value, credit
+from hlprims.graph.ir import VIEWS, Graph, Link, Node, Origin, Value, credit
 from hlprims.problems.types import FLOATS
 
 PRODUCTS = {"conv": 2, "conv_transpose": 2, "gemm": 2, "attention": 3}
 """With their factors. A bias or a mask after those stays as it is."""
+
+
+LEAST = -(2 - 2**-7) * 2.0**127
+
+
+def _angles(graph: Graph) -> set[Value]:
+    """Return what leads to a sine or a cosine, such as rotary positions. Eight bits will not do."""
+    found: set[Value] = set()
+    for value in reversed(graph.values()):
+        assert value.node
+        passes_on = value in found and value.op in (*VIEWS, "concat", "elementwise", "copy")
+        if passes_on or value.node.options.get("function") in ("sin", "cos"):
+            found.update(value.node.reads)
+    return found
 
 
 def narrow(graph: Graph) -> None:
@@ -18,16 +32,21 @@ def narrow(graph: Graph) -> None:
             return value
         if (value, dtype) not in casts:
             casts[value, dtype] = ops.cast(value, dtype)
-            for origin in reader.origins[:1]:
-                credit([casts[value, dtype]], origin._replace(operation="cast"))
+            credit([casts[value, dtype]], *(Origin(o.layer, "cast") for o in reader.origins[:1]))
         return casts[value, dtype]
 
-    for value in graph.values():
+    values, readers, angles = graph.values(), graph.readers(), _angles(graph)
+    for value in values:
         node = value.node
         assert node
         is_narrow = any(read.dtype == "bfloat16" for read in node.reads)
-        if node.op == "pointwise" or value.scale or any(read.scale for read in node.reads):
-            # Comparisons and quantised steps see the numbers that the model wrote.
+        if (
+            value in angles
+            or node.op == "pointwise"
+            or value.scale
+            or any(read.scale for read in node.reads)
+        ):
+            # Angles, comparisons and quantised steps see the numbers that the model wrote.
             is_cast = node.options.get("function") == "cast"
             node.inputs = [v if is_cast else cast(v, "float32", node) for v in node.inputs]
             node.chain = [
@@ -40,6 +59,9 @@ def narrow(graph: Graph) -> None:
             dtype = node.inputs[0].dtype if node.op == "roi_align" else "bfloat16"
             node.inputs[:count] = [cast(v, dtype, node) for v in node.inputs[:count]]
             value.dtype = dtype
+            if node.chain and any(reader and reader.op == "softmax" for reader in readers[value]):
+                # A mask of the least float32 would round to -inf, and a row of those is NaN.
+                node.chain = [*node.chain, Link("maximum", (LEAST,))]
     pairs = zip(graph.outputs, wanted, strict=True)
     graph.outputs = [
         cast(value, dtype, value.node) if value.node else value for value, dtype in pairs

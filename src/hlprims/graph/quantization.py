@@ -19,13 +19,19 @@ def keep_bytes(graph: Graph) -> None:
         assert node
         if node.op == "dequantize":
             source, scale = node.inputs[0], node.options["scale"]
-            if source.scale != scale:
-                source = Value(source.shape, source.dtype, Node("retype", [source]), scale=scale)
-            value.node = Node("elementwise", [source], origins=node.origins)
+            value.node = Node("elementwise", [_retyped(source, scale)], origins=node.origins)
         elif node.op == "quantize":
-            value.become(_quantized(node.inputs[0], node.options["scale"], value.dtype))
+            made = _quantized(node.inputs[0], node.options["scale"], value.dtype)
+            credit([made], *node.origins[:1])
+            value.node = Node("retype", [made])  # To any other reader these are just integers.
         else:
             _read_bytes(value, node)
+
+
+def _retyped(integers: Value, scale: tuple[float, int]) -> Value:
+    if integers.node and integers.op == "retype" and integers.node.inputs[0].scale == scale:
+        return integers.node.inputs[0]
+    return Value(integers.shape, integers.dtype, Node("retype", [integers]), scale=scale)
 
 
 def _make_unsigned(graph: Graph) -> None:
@@ -83,11 +89,10 @@ def _quantized(value: Value, scale: tuple[float, int], dtype: str) -> Value:
     node, made = value.node, Value(value.shape, dtype, scale=scale)
     if is_alike(source := _bytes_of(value)):
         assert source
-        made.node = Node("reshape", [source])
-    elif node and node.op == "concat":
+        return source
+    if node and node.op == "concat":
         parts = [_quantized(part, scale, dtype) for part in node.inputs]
-        for origin in node.origins[:1]:
-            credit(parts, origin)
+        credit(parts, *node.origins[:1])
         made.node = replace(node, inputs=parts)
     elif node and node.op in ("avg_pool", "resize") and is_alike(_bytes_of(node.inputs[0])):
         made.node = replace(node, inputs=[_bytes_of(node.inputs[0]) or value])

@@ -148,6 +148,8 @@ def _refuse_unknown(nodes: Sequence[onnx.NodeProto]) -> None:
         + f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
         for operator, names in lacking.items()
     ]
+    if any("QLinear" in operator or "Integer" in operator for operator in lacking):
+        lines.append("\nFor int8, use quantize_static with its default format, QuantFormat.QDQ")
     if lines:
         raise UnsupportedError(f"hlprims lacks these operators, at these nodes:{''.join(lines)}")
 

@@ -75,6 +75,18 @@ def _settings(algorithm: str = "auto", freeze: bool = False, **others: Any) -> t
     return algorithms.checked(algorithm), freeze
 
 
+def _enter_autocast(*settings: Any) -> Any:
+    return torch.autocast(*settings).__enter__()
+
+
+def _exit_autocast(region: Any) -> None:
+    region.__exit__(None, None, None)
+
+
+_AUTOCAST = {torch.amp._enter_autocast: _enter_autocast, torch.amp._exit_autocast: _exit_autocast}
+"""Export would record Dynamo's own calls without obeying them, and trace the wrong types."""
+
+
 class _Bound(nn.Module):
     """Dynamo's graph, with the weights as its own and each size read off its tensor."""
 
@@ -93,6 +105,8 @@ class _Bound(nn.Module):
             for item in list(inputs[position].users):
                 item.replace_all_uses_with(inputs[position])
                 nodes.erase_node(item)
+        for node in nodes.nodes:
+            node.target = _AUTOCAST.get(node.target, node.target)
         self.pieces = fx.GraphModule(graph, nodes)
         self.fixed, self.free, self.sizes = list(weights), list(free), dict(sizes)
         for position, weight in weights.items():

@@ -60,7 +60,7 @@ class Capture:
         self.nodes: list[Node] = list(self.module.graph.nodes)
         self.inputs = [node for node in self.nodes if node.op == "placeholder"]
         self.names = _names(model, leaves, structure)
-        """Those of the inputs."""
+        """Those of the inputs, by their places, in the order of the model's parameters."""
         self.volatile = aliases.volatile(self.nodes)
         self.folded: set[Node] = set()
         """The attributes whose values `fold` has read."""
@@ -108,19 +108,21 @@ def distinct(leaves: Sequence[Any]) -> list[Tensor]:
     return [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()]
 
 
-def _names(model: nn.Module, leaves: Sequence[Any], structure: Any) -> list[str]:
+def _names(model: nn.Module, leaves: Sequence[Any], structure: Any) -> dict[int, str]:
     """A tensor has its parameter's name, with its path if it is within a list or a dict."""
     args, kwargs = pytree.tree_unflatten(leaves, structure)
-    parameters = inspect.signature(model.forward).parameters.values()
-    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    named = {
-        known[i] if i < len(known) else f"input{i}": arg for i, arg in enumerate(args)
-    } | kwargs
-    found: dict[int, str] = {}
+    parameters = inspect.signature(model.forward).parameters
+    known = [
+        k for k, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    named = {known[i] if i < len(known) else f"input{i}": arg for i, arg in enumerate(args)}
+    named |= {name: kwargs[name] for name in parameters if name in kwargs} | kwargs
+    places, found = [id(tensor) for tensor in distinct(leaves)], dict[int, str]()
     for name, argument in named.items():
         for path, leaf in pytree.tree_leaves_with_path(argument):
-            found.setdefault(id(leaf), name + pytree.keystr(path))
-    return [found[id(tensor)] for tensor in distinct(leaves)]
+            if isinstance(leaf, Tensor):
+                found.setdefault(places.index(id(leaf)), name + pytree.keystr(path))
+    return found
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -200,8 +202,9 @@ def _export(flat: _Flat, tensors: tuple[Tensor, ...], dynamic: bool) -> Any:
     except Exception as error:  # the model's own code may raise anything
         cause = str(error).strip().partition("\n")[0]
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        given = f"inputs of shape {shapes}" if shapes else "an example with no tensors"
         raise CaptureError(
-            f"torch.export cannot capture the model for inputs of shape {shapes}: {cause}\n"
+            f"torch.export cannot capture the model for {given}: {cause}\n"
             "If the model itself takes these inputs, use torch.compile(model, backend='hlprims'), "
             "which captures it in pieces"
         ) from error

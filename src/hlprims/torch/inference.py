@@ -57,6 +57,8 @@ def optimize(
         if not (args or kwargs):
             args, kwargs = model.example_inputs or ((), {})
         model = _module_of(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("TorchScript cannot be captured: give the module that it was made from")
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module or an ExportedProgram, not {type(model).__name__}"
@@ -177,7 +179,11 @@ class Optimized(nn.Module, Buildable):
         program = self._latest
         with _capturing, torch.no_grad(), _no_autocast():
             graph = whole_graph(program.capture, program.shapes, self._settings)
-        return graph, program.capture.names, [f"output{i}" for i in range(len(graph.outputs))]
+        names, graph.inputs = (
+            program.capture.names,
+            [graph.inputs[i] for i in program.capture.names],
+        )
+        return graph, list(names.values()), [f"output{i}" for i in range(len(graph.outputs))]
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure = _flattened(args, kwargs)

@@ -1,8 +1,10 @@
 /* The checks that a pipeline can fail. Each records a message and returns; none aborts. */
 #include "runtime.h"
 
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 int hlp_fail(hlp_call *call, int code, const char *format, ...) {
     if (call && !atomic_flag_test_and_set(&call->failed)) {
@@ -33,7 +35,8 @@ int halide_error_access_out_of_bounds(void *call, const char *name, int axis, in
 }
 
 int halide_error_requirement_failed(void *call, const char *condition, const char *message) {
-    return hlp_fail(call, HLP_ERROR, "%s (%s)", message, condition);
+    int length = strcspn(message, "\n");
+    return hlp_fail(call, HLP_ERROR, "%.*s", length ?: INT_MAX, length ? message : condition);
 }
 
 /* The others begin with the name of what failed, and their further arguments add little. */

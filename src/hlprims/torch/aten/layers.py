@@ -115,6 +115,17 @@ def _reduce(call: Call) -> Value:
     return ops.reduce(call.x, kind, call.given.get("dim") or None, call.given.get("keepdim", False))
 
 
+@operator("any", "all")
+def _any(call: Call) -> Value:
+    if call.given.get("dim") == []:
+        raise UnsupportedError("it has no axes")
+    axes, kind = call.given.get("dim"), "max" if call.name == "any" else "min"
+    truth = ops.cast(call.given["input"], "bool")
+    return ops.reduce(
+        truth, kind, [axes] if isinstance(axes, int) else axes, call.given.get("keepdim", False)
+    )
+
+
 @operator("argmax", "argmin")
 def _place_of(call: Call) -> Value:
     x, axis = call.given["input"], call.given["dim"]
