@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import io
 import json
 import os
 import subprocess
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 import hlprims as hp
 import hlprims.torch
 from hlprims.cli.display import print_table
+from hlprims.measure.peers import engines
 
 NETWORKS = {
     "resnet18": models.resnet18,
@@ -29,6 +29,10 @@ NETWORKS = {
     "vgg16": models.vgg16,
     "resnet50": models.resnet50,
     "mobilenet_v2": models.mobilenet_v2,
+    "efficientnet_b0": models.efficientnet_b0,
+    "unet": models.unet,
+    "yolo": models.Yolo,
+    "vit": models.Vit,
     "alternating": models.alternating,
 }
 BACKEND_CASES = {"backend-resnet50": "resnet50", "backend-mobilenet_v2": "mobilenet_v2"}
@@ -49,30 +53,17 @@ print(time.perf_counter() - start)
 Run = Callable[[], Any]
 
 
-def peers(model: nn.Module, x: Tensor, threads: int) -> dict[str, Run]:
-    """Both read one ONNX file, and run at their highest level of optimisation, for latency."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    sys.modules.update(dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"]))
-    import onnxruntime
-    import openvino
-
-    file, image = io.BytesIO(), x.numpy()
+def export(model: nn.Module, x: Tensor, path: str) -> None:
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (x,), file, input_names=["x"], dynamo=False)
+        torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
 
-    core = openvino.Core()
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    settings["INFERENCE_PRECISION_HINT"] = "f32"
-    compiled = core.compile_model(core.read_model(file.getvalue()), "CPU", settings)
-    request = compiled.create_infer_request()
-    return {
-        "OpenVINO": lambda: request.infer([image], share_inputs=True, share_outputs=True)[0],
-        "ONNX Runtime": lambda: session.run(None, {"x": image})[0],
-    }
+def peers(model: nn.Module, x: Tensor, threads: int) -> dict[str, Run]:
+    """Both read one ONNX file."""
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        export(model, x, file.name)
+        arguments = file.name, {"x": x.numpy()}, threads, "float32"
+        return {name: start(*arguments) for name, start in engines.installed().items()}
 
 
 def ncnn_peer(model: nn.Module, x: Tensor, threads: int) -> Run:
@@ -110,7 +101,9 @@ def inference(name: str, threads: int) -> dict[str, Run]:
         model, last = (part.to(memory_format=torch.channels_last) for part in (model, x))
         runs["PyTorch"] = lambda: model(last)
     else:
-        runs |= peers(model, x, threads) | {"ncnn": ncnn_peer(model, x, threads)}
+        runs |= peers(model, x, threads)
+        if name != "vit":  # pnnx cannot convert its five axes.
+            runs["ncnn"] = ncnn_peer(model, x, threads)
     for contender, run in runs.items():
         check(contender, run(), expected)
     return runs
@@ -185,12 +178,14 @@ def measure(case: str, threads: int, rounds: int) -> dict[str, Any]:
         runs = backend(BACKEND_CASES[case])
     else:
         runs = training() if case == "training" else inference(case, threads)
-    times = best_times(runs, rounds)
+    return record(case, best_times(runs, rounds))
+
+
+def record(case: str, times: Mapping[str, float]) -> dict[str, Any]:
     others = min(seconds for name, seconds in times.items() if name not in ("hlprims", "frozen"))
     milliseconds = {name: seconds * 1e3 for name, seconds in times.items()}
     return {
         "case": case,
-        "threads": threads,
         "ms": milliseconds,
         "ratio": others / times["hlprims"],
     }
@@ -200,7 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)} (default: all)")
     parser.add_argument("--threads", type=int, default=hp.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=20, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=8, help="turns for each contender")
     parser.add_argument("--json", action="store_true", help="print a list of records")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):

@@ -19,6 +19,10 @@ NETWORKS = {
     "resnet50": "ResNet-50",
     "vgg16": "VGG-16",
     "mobilenet_v2": "MobileNetV2",
+    "efficientnet_b0": "EfficientNet-B0",
+    "unet": "U-Net",
+    "yolo": "YOLOv8n",
+    "vit": "ViT-S/16",
 }
 OTHER_CASES = {
     "alternating": "Mapped and unmapped layers in turn",
@@ -44,6 +48,9 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
     parts["overhead"] = _table(["", "Cost"], costs.items())
     parts["sizes"] = _table(["", "Speed of the kernel for any size"], _changing_sizes(results))
     parts["networks"] = _table(["", "Threads", "Ratio", "Milliseconds"], _networks(results))
+    parts["files"] = _table(
+        ["", "Ratio", "Milliseconds", "Error: ours, OpenVINO's"], _files(results)
+    )
     errors = results.get("accuracy", {}).items()
     parts["accuracy"] = _table(
         ["Case", "Direct", "Winograd"], ([k, *(f"{e:.1e}" for e in v.values())] for k, v in errors)
@@ -70,7 +77,8 @@ def draw_chart(tables: Mapping[str, Results], path: Path) -> None:
     }
     for record in results.get("networks 1", []):
         if record["case"] in NETWORKS:
-            bars[f"{NETWORKS[record['case']]} (OpenVINO, ONNX Runtime, ncnn)"] = record["ratio"]
+            peer = min(record["ms"].keys() - {"hlprims"}, key=record["ms"].get)
+            bars[f"{NETWORKS[record['case']]} ({peer})"] = record["ratio"]
     figure = Figure(figsize=(7.5, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), list(bars.values()), color="#3b75af")
@@ -109,9 +117,23 @@ def _networks(results: Results) -> Iterable[list[str]]:
     records = [(record, n) for n in "12" for record in results.get(f"networks {n}", [])]
     cases = [record["case"] for record, _ in records]
     for record, threads in sorted(records, key=lambda pair: cases.index(pair[0]["case"])):
-        times = ", ".join(f"{name} {ms:.1f}" for name, ms in record["ms"].items())
-        ratio = f"{record['ratio']:.2f}" if "ratio" in record else ""
-        yield [(NETWORKS | OTHER_CASES)[record["case"]], threads, ratio, times]
+        yield [(NETWORKS | OTHER_CASES)[record["case"]], threads, *_ratio_and_times(record)]
+
+
+def _files(results: Results) -> Iterable[list[str]]:
+    for record in results.get("files", []):
+        name, comma, kind = record["case"].partition(",")
+        errors = [f"{error:.1e}" for error in record.get("errors", {}).values()][:2]
+        yield [
+            NETWORKS.get(name, name) + comma + kind,
+            *_ratio_and_times(record),
+            ", ".join(errors) or "-",
+        ]
+
+
+def _ratio_and_times(record: Results) -> list[str]:
+    times = ", ".join(f"{name} {ms:.1f}" for name, ms in record["ms"].items())
+    return [f"{record['ratio']:.2f}" if "ratio" in record else "-", times]
 
 
 def _changing_sizes(results: Results) -> Iterable[list[str]]:

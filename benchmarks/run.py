@@ -23,6 +23,7 @@ RESULTS = ROOT / "benchmarks/results.json"
 SCRIPTS = {
     "overhead": ["overhead", "benchmarks/overhead.py"],
     "bundles": ["overhead", "benchmarks/bundles.py"],
+    "files": ["files", "benchmarks/onnx_files.py"],
     "accuracy": ["accuracy", "benchmarks/accuracy.py", "--json"],
     **{
         f"sizes {op}": [

@@ -87,6 +87,13 @@ def test_attention_is_a_softmax_over_the_keys(x, axis, expected):
     assert y.node.options.get("scale", 0.75) == 0.75
 
 
+def test_attention_takes_in_its_guard_against_nan(x):
+    weights = ops.kernel("softmax", ops.matmul(x, ops.swap(x)), axis=-1)
+    is_nan = ops.logical_not(binary("equal", weights, weights))
+    y = ops.matmul(ops.where(is_nan, constant(0, np.float32), weights), x)
+    assert after(patterns.recognise, y) == ["attention"]
+
+
 @pytest.mark.parametrize(("fill", "expected"), [(0, ["conv"]), (1, ["concat", "concat", "conv"])])
 def test_a_pad_of_zeros_folds_into_a_convolution(x, fill, expected):
     y = conv(ops.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)], fill=fill))

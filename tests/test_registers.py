@@ -17,6 +17,8 @@ NAMED = [
     ("conv", "mb1ic3ih224oc64kh7sh2ph3", {"algorithm": "direct", "bias": True, "post": ["relu"]}),
     ("conv", "g4mb1ic128ih28oc128kh3ph1", {"post": ["add", "gelu"]}),
     ("conv", "mb1ic8192ih7oc64kh3ph1", {"algorithm": "direct"}),
+    ("gemm", "196x384:384x1536", {"constant_b": True, "beta": "1", "post": ["gelu"]}),
+    ("gemm", "1024x144:144x288", {"constant_b": True, "post": ["swish"]}),
     ("roi_pool", "mb1ic256ih50oh7rois16", {}),
 ]
 

@@ -42,7 +42,7 @@ def test_timms_resnet18(photographs):
     model.load_state_dict(safetensors.load_file(weights))
     fast = optimize(model, (photographs[:1],))
     check(fast(photographs), model(photographs))
-    assert "23 kernels, 1 left to PyTorch" in repr(fast)
+    assert "23 kernels, 0 left to PyTorch" in repr(fast)
 
 
 @torch.no_grad()
@@ -52,4 +52,4 @@ def test_transformers_resnet50(photographs):
     found, expected = fast(photographs), model(photographs)
     assert type(found) is type(expected)
     check(found.logits, expected.logits)
-    assert "56 kernels, 1 left to PyTorch" in repr(fast)
+    assert "56 kernels, 0 left to PyTorch" in repr(fast)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from hlprims.problems import types
 from hlprims.problems.checks import one_of
 from hlprims.problems.gemm import Gemm, dense_axis
-from hlprims.problems.post import is_light
 from hlprims.problems.problem import LONG_SUM
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.schedules import cost, microkernel
@@ -231,14 +230,12 @@ class GemmSchedule(Knobs):
         """Return the tile that covers this many rows and columns in the least time."""
         full, branches = full_lanes(problem, target), 1 if sides_of(problem)[0].static else 1.25
         pack = pack_of(problem, target)
-        # Beside a loop of post-ops, LLVM spills the sums of a tile that leaves no register free.
-        registers = target.registers - (pack == 1 and not is_light(problem.post))
         candidates = [
             cls(tile.broadcasts, tile.vectors * lanes)
             for lanes in (full, full // 2, full // 4)
             if lanes * sum_bytes(problem) >= 16
             for tile in microkernel.fitting(target.gemm.tiles, target, pack)
-            if tile.broadcasts <= height and tile.registers(target) <= registers
+            if tile.broadcasts <= height
         ]
 
         def time(knobs: Self) -> float:

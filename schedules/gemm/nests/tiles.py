@@ -113,6 +113,9 @@ def loop_nest(
         else:
             # A loop over the tile needs it in memory, where the sum itself must not be.
             _registers(nest, sums.in_().compute_at(store, column_tile))
+            if not is_light(problem.post):
+                # LLVM gives registers to the deepest loop first, and that must be the sum's.
+                store.unroll(vector)
     else:
         depth = knobs.depth(problem) // nest.pack
         steps = math.gcd(steps, depth) if isinstance(steps, int) else steps

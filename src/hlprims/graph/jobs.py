@@ -7,6 +7,7 @@ from typing import Any
 from hlprims.engine.recipe import Recipe
 from hlprims.generators.job import Job
 from hlprims.problems.gemm import Gemm
+from hlprims.problems.take import Take
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.targets import Target
 
@@ -22,7 +23,8 @@ class Jobs:
     def loosened(self, recipe: Recipe) -> Recipe:
         """Return the recipe with the run-time sizes that the model wants."""
         problem = recipe.problem
-        if self.sizes == "any":
+        # Indices are flattened, so their count follows the batch.
+        if self.sizes == "any" or (self.sizes == "batch" and isinstance(problem, Take)):
             problem = problem.with_dynamic_sizes()
         elif self.sizes == "fixed" and isinstance(problem, Gemm):
             problem = replace(problem, dynamic=())  # Its tile can then suit a single row.

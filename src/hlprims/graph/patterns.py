@@ -119,6 +119,8 @@ def _attention(value: Value) -> Match:
     if not (value.node and value.op == "gemm"):
         return None
     (weights, v), inside = value.node.inputs, value.node.inputs[:1]
+    if guarded := _without_nan(weights):
+        weights, inside = guarded[-1], inside + guarded
     node = weights.node
     if not (node and node.op == "softmax" and not node.options.get("log")) or v.ndim < 2:
         return None
@@ -137,6 +139,26 @@ def _attention(value: Value) -> Match:
     if mask and mask.data is not None and np.all(mask.data == 0):
         mask = None
     return ops.kernel("attention", q, ops.swap(k), v, mask, scale=scale), [*inside, scores]
+
+
+def _without_nan(value: Value) -> list[Value]:
+    """Exporters give a query that attends to nothing 0 by where(isnan(p), 0, p). Last comes p."""
+
+    def arguments(value: Value, function: str) -> list[Value]:
+        return (
+            value.node.inputs
+            if value.node and value.node.options.get("function") == function
+            else []
+        )
+
+    if (chosen := arguments(value, "where")) and (negated := arguments(chosen[0], "equal")):
+        is_nan, zero, weights = chosen
+        if (
+            zero.number == negated[1].number == 0
+            and arguments(negated[0], "equal") == [weights] * 2
+        ):
+            return [is_nan, negated[0], weights]
+    return []
 
 
 def _unscaled(value: Value, passed: list[Value]) -> tuple[Value, float]:
