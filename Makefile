@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators notebooks schedules src tests setup.py
 
-.PHONY: demo test test-torch test-outside soak api lint wheel notebooks check-notebooks classify bench clean
+.PHONY: demo test test-torch test-outside soak api lint wheel installs notebooks check-notebooks classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ lint: .venv/with-dev
 wheel: .venv/with-dev
 	$(BIN)/python .ci/check_wheel.py
 
+installs: .venv/with-dev .peers/oldest .peers/newest
+	$(BIN)/python .ci/check_installs.py .peers/oldest/bin/python .peers/newest/bin/python
+
 notebooks: .venv/with-explore
 	$(BIN)/jupyter lab notebooks
 
@@ -67,7 +70,9 @@ $(BIN)/python:
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PACKAGE_onednn := onednn=3.13=omp*
 PACKAGE_libxsmm := libxsmm=1.17
+PACKAGE_oldest := python=3.11
+PACKAGE_newest := python=3.13
 
 .peers/%:
-	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install $*; `hlprims bench` runs without it))
+	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install $*))
 	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge "$(PACKAGE_$*)"

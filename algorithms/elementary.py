@@ -45,11 +45,17 @@ def exp(v: hl.Expr) -> hl.Expr:
 
 def exp_of_negative(v: hl.Expr) -> hl.Expr:
     """Return e^v for v up to 0, within 3e-7, in half the steps. It is 0 from about -88 down."""
-    v, bias = hl.strict_float(at_least(v, -88)), hl.f32(1.5 * 2**23 + 127)
+    rest, power = _quick_exp(at_least(v, -88))
+    return hl.strict_float(rest * power)
+
+
+def _quick_exp(v: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
+    """Return two factors of e^v, for v from -88, where the second is 0, to 89, where it is inf."""
+    v, bias = hl.strict_float(v), hl.f32(1.5 * 2**23 + 127)
     shifted = hl.strict_float(_fused(v, 1 / math.log(2), bias))
     small = _fused(hl.strict_float(shifted - bias), -math.log(2), v)
     minimax = [1, 0.999999705, 0.499991461, 0.166676401, 0.0418983901, 0.0082902293]
-    return hl.strict_float(_polynomial(small, minimax) * from_bits(hl.u32(_bits(shifted)) << 23))
+    return _polynomial(small, minimax), from_bits(hl.u32(_bits(shifted)) << 23)
 
 
 def expm1(v: hl.Expr) -> hl.Expr:
@@ -85,6 +91,12 @@ def tanh(v: hl.Expr) -> hl.Expr:
 def sigmoid(v: hl.Expr) -> hl.Expr:
     small = exp_of_negative(-hl.abs(v))
     return hl.select(v < 0, small, 1.0) / (small + 1)
+
+
+def silu(v: hl.Expr) -> hl.Expr:
+    """Return v / (1 + e^-v). Far below 0 that divides a finite number by infinity, and gives 0."""
+    v = at_least(v, -89)
+    return v / _fused(*_quick_exp(at_least(-v, -88)), 1)
 
 
 def normal_cdf(v: hl.Expr) -> hl.Expr:

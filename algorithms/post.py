@@ -75,6 +75,12 @@ def _mish(v: hl.Expr) -> hl.Expr:
     return _gated(v, e * (e + 2) / (e * (e + 2) + 2))
 
 
+def _swish(v: hl.Expr, beta: float) -> hl.Expr:
+    if beta == 1:
+        return fn.silu(v)
+    return _gated(v, fn.sigmoid(_scaled(v, beta))) if beta else v / 2
+
+
 def _gelu(v: hl.Expr, approximate: float) -> hl.Expr:
     if not approximate:
         return _gated(v, fn.normal_cdf(v))
@@ -102,7 +108,7 @@ _UNARY: dict[str, Callable[..., hl.Expr]] = {
     "softplus": lambda v: fn.at_least(v, 0) + fn.log1p(fn.exp(-hl.abs(v))),
     "sqrt": hl.sqrt,
     "square": lambda v: v * v,
-    "swish": lambda v, beta: _gated(v, fn.sigmoid(_scaled(v, beta))) if beta else v / 2,
+    "swish": _swish,
     "tanh": fn.tanh,
 }
 

@@ -1,15 +1,21 @@
-"""Compile ResNet-18's convolutions for three targets, then load, check and time them."""
+"""Compile, check and time ResNet-18: its convolutions for three targets, and then all of it."""
 
+import tempfile
 import time
 from pathlib import Path
 
+import onnx
+import resnet18
+
 import hlprims as hp
+import hlprims.onnx
 from hlprims.cli.batch_files import Reader
 from hlprims.cli.display import print_table, progress
 from hlprims.engine import kernels
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.bench import bench
+from hlprims.measure.models import race
 from hlprims.measure.trial import Trial
 from hlprims.problems.notation import Layer
 from hlprims.runtime import cpu
@@ -18,7 +24,7 @@ SHAPES = Path(__file__).parent.parent / "benchmarks/shapes/resnet18.txt"
 TARGETS = ("sse41", "avx2", "avx512")
 
 
-def main() -> None:
+def convolutions() -> None:
     conv = PRIMITIVES["conv"]
     layers = [Layer.parse(line.text) for line in Reader("conv").read(SHAPES)]
     problems = [conv.problem(layer.text, bias=True, post=["relu"]) for layer in layers]
@@ -50,5 +56,21 @@ def main() -> None:
     print_table(["target", ">ms", ">GFLOP/s", "result"], rows)
 
 
+def whole_network() -> None:
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        onnx.save(resnet18.untrained(), file.name)
+        model = hlprims.onnx.compile(file.name, {"image": (1, 3, 224, 224)})
+        results = race(model, file.name, "float32", seconds=1)
+    ours, rows = results["hlprims"].seconds, []
+    for name, (seconds, difference, failure) in results.items():
+        if failure or not (difference or 0) < 1e-4:
+            raise SystemExit(f"{name}: {failure or f'its answer is {difference:.0e} from ours'}")
+        verdict = "" if difference is None else f"within {difference:.0e} of ours"
+        rows.append([name, f"{seconds * 1e3:.1f}", f"{seconds / ours:.2f}x", verdict])
+    print("\nThe whole network, from an ONNX file with random weights:")
+    print_table(["engine", ">ms", ">our speed-up", "result"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    convolutions()
+    whole_network()

@@ -1,11 +1,13 @@
 """The command line, and the problem strings and files that it reads."""
 
+import argparse
 import json
 
 import pytest
 from support import python
 
 import hlprims as hp
+from hlprims import cli
 from hlprims.cli import main
 from hlprims.cli.batch_files import Reader
 from hlprims.engine.registry import PRIMITIVES
@@ -126,7 +128,12 @@ def test_bench_as_a_table_and_as_json(capsys):
 
 def test_cache_list_and_clear(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HLPRIMS_CACHE_DIR", str(tmp_path))
-    for command in (["verify", "reorder", "1x2x91"], ["cache"], ["cache", "clear"], ["cache"]):
+    for command in (
+        ["verify", "reorder", "1x2x91"],
+        ["cache", "list"],
+        ["cache", "clear"],
+        ["cache"],
+    ):
         assert main(command) == 0
     out = capsys.readouterr().out
     assert "Copy 1x2x1x1x91" in out and "removed 1 kernels" in out and "0 kernels" in out
@@ -160,3 +167,29 @@ def test_mistakes_get_one_line_and_status_2(arguments, message, capsys):
 def test_bench_in_sequence_counts_repeats(capsys):
     assert main(["bench", "conv", f'{SMALL}n"a*3"', SMALL, "--sequence", "--seconds", "0"]) == 0
     assert "4 layers in sequence" in capsys.readouterr().out
+
+
+def test_every_help_ends_with_an_example_that_parses():
+    def commands(command):
+        yield command
+        for action in command._actions:
+            if isinstance(action, argparse._SubParsersAction):
+                yield from (each for inner in action.choices.values() for each in commands(inner))
+
+    top = cli.parser()
+    for command in commands(top):
+        given = top.parse_args(cli._spelled_out(command.epilog.split()[2:]))
+        for text in getattr(given, "problems", ()):
+            assert not PRIMITIVES[given.primitive].is_built_in or text != "PROBLEM"
+
+
+def test_a_batch_size_in_the_place_of_a_file(capsys):
+    assert main(["bench", "gemm", "2x2:2x2", "--batch", "8"]) == 2
+    assert "a file of problems; for a batch size, use --mb 8" in capsys.readouterr().err
+
+
+def test_the_cache_is_summed_up_in_a_line(capsys):
+    assert main(["verify", "reorder", "1x2x91"]) == 0
+    capsys.readouterr()
+    assert main(["cache"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 1

@@ -19,6 +19,7 @@ from hlprims.schedules.targets import TARGETS
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/data/format1"
+MANIFESTS = [STORED / manifest.FILE, ROOT / "tests/data/format2/bundle" / manifest.FILE]
 PROBLEMS = [
     'g2mb1ic8oc4_id3ih9oh5kh3sh2dh0ph1kd1n"a*2"',
     "mb1ic64ih56oc64kh3ph1",
@@ -90,7 +91,9 @@ def test_specs(tmp_path, content):
 
 
 @many
-@given(content=file_like((STORED / manifest.FILE).read_text()), signed=st.booleans())
+@given(
+    content=st.one_of(*(file_like(path.read_text()) for path in MANIFESTS)), signed=st.booleans()
+)
 def test_manifests(tmp_path, content, signed):
     """Half of them get a right checksum again, or nothing past it would be tried."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):

@@ -50,3 +50,12 @@ def test_a_tuning_log(op, text, monkeypatch, threads):
     knobs = explore.knobs_of(explore.problem(op, text), isa="sse41")
     assert best["knobs"].items() <= asdict(knobs).items()
     assert explore.attempt(explore.problem(op, text), knobs, isa="sse41", seconds=0.001).error == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it holds x86 code")
+def test_a_models_bundle():
+    needs("sse41")
+    model, x = hp.load(STORED.parent / "format2/bundle"), integers(3, 5)
+    assert model.inputs == (("x", (3, 5), "float32"),)
+    (y,) = model.run({"x": x})
+    assert_array_equal(y, (x @ (np.arange(20).reshape(5, 4) - 9) + 1).clip(0))

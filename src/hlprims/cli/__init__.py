@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hlprims import __version__
-from hlprims.cli import bench, build, cache, compile, explain, info, models, tune, verify
+from hlprims.cli import bench, build, cache, compile, examples, explain, info, models, tune, verify
 from hlprims.cli.display import complain
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.peers import PeerUnavailableError
@@ -22,12 +22,15 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="hlprims", description="CPU deep-learning primitives in Halide.")
+    top.epilog = examples.epilog("hlprims compile", examples.COMMANDS["compile"])
     top.add_argument("--version", action="version", version=f"hlprims {__version__}")
     top.set_defaults(skipped=0)
     commands = top.add_subparsers(metavar="COMMAND", required=True)
     for module in (info, verify, bench, explain, tune, build, compile, cache):
         name = module.__name__.rpartition(".")[2]
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.epilog = examples.epilog(command.prog, examples.COMMANDS[name])
+        module.configure(command)
     return top
 
 

@@ -1,4 +1,4 @@
-"""List or clear the compiled kernels on disk."""
+"""Sum up, list or clear the compiled kernels on disk."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from hlprims.engine import cache
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    parser.add_argument("action", nargs="?", choices=["list", "clear"])
     parser.set_defaults(run=run)
 
 
@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"removed {cache.clear()} kernels from {cache.folder()}")
         return 0
     entries = cache.entries()
-    if entries:
+    if entries and arguments.action == "list":
         print_table([">kB", "kernel"], ([f"{e.size / 1e3:.0f}", e.description] for e in entries))
     megabytes = sum(entry.size for entry in entries) / 1e6
     print(f"{len(entries)} kernels, {megabytes:.1f} MB, in {cache.folder()}")

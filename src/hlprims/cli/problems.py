@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from hlprims.cli import batch_files, models
+from hlprims.cli import batch_files, examples, models
 from hlprims.cli.display import complain, progress
 from hlprims.engine import kernels
 from hlprims.engine.recipe import Recipe
@@ -33,11 +33,13 @@ def add_primitives(
     commands = parser.add_subparsers(dest="primitive", required=True)
     if for_models:
         command = commands.add_parser(models.WORD, help="a whole model; FILE.onnx alone will do")
+        command.epilog = examples.epilog(parser.prog, "net.onnx --shape x=1x3x224x224")
         models.add_arguments(command)
         command.add_argument("--threads", type=int, help="default: one for each usable core")
         for_models(command)
     for primitive in PRIMITIVES.values():
         command = commands.add_parser(primitive.name)
+        command.epilog = examples.epilog(command.prog, examples.problem_of(primitive))
         add = command.add_argument
         add("problems", nargs="*", metavar="PROBLEM", help="in benchdnn's notation")
         add(
@@ -80,6 +82,8 @@ def read_cases(arguments: argparse.Namespace) -> list[Case]:
     if arguments.mb is not None:
         whole("--mb", arguments.mb, 1)
     cpu.choose_isa(arguments.isa)
+    for path in (path for path in arguments.batch if str(path).isdecimal() and not path.exists()):
+        raise ValueError(f"--batch takes a file of problems; for a batch size, use --mb {path}")
     reader = batch_files.Reader(arguments.primitive)
     lines = [batch_files.Line("", text) for text in arguments.problems]
     lines += [line for path in arguments.batch for line in reader.read(path)]

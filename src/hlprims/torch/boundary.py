@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from hlprims.graph.layouts import Order
 from hlprims.torch import aliases
 from hlprims.torch.capture import Capture
 from hlprims.torch.nodes import aten, is_pointwise, name_of, traced_order
-from hlprims.torch.tensors import Order
 
 _INDIFFERENT = frozenset(
     {

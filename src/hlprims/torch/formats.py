@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from hlprims.torch.tensors import Order, channels_last, plain
+from hlprims.graph.layouts import Order, channels_last, plain
 
 
 def suggested(x: Tensor) -> Order:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hlprims.graph import algorithms
+from hlprims.graph import algorithms, layouts
 from hlprims.torch import ops, tensors
 
 __all__ = [
@@ -151,7 +151,7 @@ def _avg_pool(
     divisor = "include_padding" if count_include_pad else "exclude_padding"
     y = ops.avg_pool(input, divisor, *_window(input, kernel_size, stride, padding, 1), ceil_mode)
     # PyTorch has no channels-last kernel for volumes.
-    return tensors.restrided(y, tensors.plain(5)) if y.ndim == 5 else y
+    return tensors.restrided(y, layouts.plain(5)) if y.ndim == 5 else y
 
 
 def _window(

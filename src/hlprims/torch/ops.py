@@ -12,16 +12,9 @@ from torch import Tensor
 
 import hlprims as hp
 from hlprims.graph import algorithms
+from hlprims.graph.layouts import channels_last, plain
 from hlprims.torch import formats
-from hlprims.torch.tensors import (
-    arranged,
-    array_of,
-    channels_last,
-    empty,
-    has_tangent,
-    order_of,
-    plain,
-)
+from hlprims.torch.tensors import arranged, array_of, empty, has_tangent, order_of
 from hlprims.torch.threads import torch_threads
 
 Ints = Sequence[int]

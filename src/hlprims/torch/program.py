@@ -16,6 +16,7 @@ from torch.fx import Node, map_arg
 from hlprims.graph import program, report
 from hlprims.graph.executable import Executable, Resources
 from hlprims.graph.ir import Graph, UnsupportedError, Value
+from hlprims.graph.layouts import Order
 from hlprims.graph.lower import lower
 from hlprims.graph.report import Row
 from hlprims.graph.simplify import simplify
@@ -24,7 +25,6 @@ from hlprims.torch.boundary import Boundary
 from hlprims.torch.capture import Capture
 from hlprims.torch.nodes import example, module_of, name_of, traced_order
 from hlprims.torch.partition import Partition, Segment
-from hlprims.torch.tensors import Order
 from hlprims.torch.translation import Sizes, Translation
 
 Values = dict[Node, Any]

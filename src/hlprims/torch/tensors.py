@@ -14,16 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from hlprims.engine import foreign
-
-Order = tuple[int, ...]
-
-
-def plain(rank: int) -> Order:
-    return tuple(range(rank))
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
+from hlprims.graph.layouts import Order, channels_last, plain
 
 
 def order_of(*maps: Tensor) -> Order:

@@ -190,12 +190,13 @@ const void *hlp_port_at(int index, int first, int count) {
 
 void hlp_format2_share_pool(hlp_parallel_for *theirs) { hlp_pool = theirs; }
 
-/* The target must be one that the manifest lists. */
 int hlp_format2_create(const char *name, const char *path, hlp_model **model) {
     hlp_call call = NEW_CALL;
     int target = 0;
-    while (strcmp(hlp_targets[target].name, name)) target++;
-    return close_if_failed("create", model, &call, create(target, path, model, &call));
+    while (hlp_targets[target].name && strcmp(hlp_targets[target].name, name)) target++;
+    int error = hlp_targets[target].is_built ? create(target, path, model, &call)
+                                             : hlp_fail(&call, UNSUPPORTED_CPU, "no code for %s", name);
+    return close_if_failed("create", model, &call, error);
 }
 
 int hlp_format2_run(hlp_model *model, void *const *arrays) { return hlp_run_model(model, arrays); }
