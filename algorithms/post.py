@@ -26,6 +26,8 @@ def apply(
         elif op.name == "sum":
             previous = dtypes.real(inputs[PREVIOUS_OUT][tuple(where)], result, inputs)
             value = hl.strict_float(value + _scaled(previous, *op.numbers))
+        elif op == PostOp("div", (0,)):  # Halide refuses to divide by a constant 0.
+            value = hl.strict_float(value * hl.f32(math.copysign(math.inf, *op.numbers)))
         elif op.operand or op.name in BINARY:
             other = _operand(op.operand, where, inputs) if op.operand else hl.f32(*op.numbers)
             value = hl.strict_float(_BINARY[op.name](hl.f32(value), other))

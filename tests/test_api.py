@@ -23,7 +23,17 @@ MODULES = [
     "hlprims.onnx",
 ]
 TORCH_MODULES = ["hlprims.torch", "hlprims.torch.functional"]
-MADE_BY_US = {"Plan", "Optimized", "Result", "Results", "Code", "Tuned", "WrongResultError"}
+MADE_BY_US = {
+    "Model",
+    "UnsupportedError",
+    "Plan",
+    "Optimized",
+    "Result",
+    "Results",
+    "Code",
+    "Tuned",
+    "WrongResultError",
+}
 """Classes whose constructors are not public."""
 
 

@@ -43,6 +43,8 @@ LIMITS = {
     "div(7)": (-INF, INF),
     "maximum(1)": (1, INF),
     "minimum(1)": (-INF, 1),
+    "swish": (0, INF),
+    "div(0)": (-INF, INF),
 }
 SIZES = np.float32([0, 1e-42, 1e-20, 1e-4, 0.5, 1.5, 2.5, 30, 87, 100, 1e10])
 FINITE = np.concatenate([SIZES, -SIZES, np.linspace(-12, 12, 999, dtype=np.float32)])
@@ -55,7 +57,7 @@ def test_values_and_limits(index, text):
     plan = hp.Plan(trial.plan._recipe, {"w": ONE}, trial.job)
     y = plan(row(*values)).ravel()
     assert_array_equal(y[:3], [*LIMITS[text], NAN])
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         expected = reference.apply(
             trial.problem.post, FINITE.astype(float), {}, trial.problem.outputs[0]
         ).astype(np.float32)

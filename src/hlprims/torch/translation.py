@@ -11,9 +11,10 @@ from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
 from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, credit
+from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
 from hlprims.problems.pointwise import DTYPES
 from hlprims.torch import tensors
-from hlprims.torch.aten import OPERATORS, Call
+from hlprims.torch.aten import LAYERS, OPERATORS, Call
 from hlprims.torch.capture import Capture
 from hlprims.torch.nodes import arguments, module_of, name_of
 
@@ -72,6 +73,8 @@ class Sizes:
         shape = tuple(map(self.number, traced.shape))
         if traced.layout != torch.strided or 0 in shape:
             raise UnsupportedError("a tensor is sparse or empty")
+        if len(shape) > MAX_RANK:
+            raise UnsupportedError(f"a tensor has more than {MAX_RANK} axes")
         return Value(shape, dtype)
 
 
@@ -107,6 +110,8 @@ class Translation:
                 traced[:1] if _gives_statistics(node) else traced if is_list else [traced],
             )
         )
+        if name not in LAYERS and wanted[0].size > MAX_EXTENT:  # A layer checks its own limits.
+            raise UnsupportedError(f"it has more than {MAX_EXTENT} elements")
         given = map_arg(arguments(node), self.read)
         made = OPERATORS[name](Call(name, given, [each.shape for each in wanted], wanted[0].dtype))
         results = [made] if isinstance(made, Value) else made

@@ -25,7 +25,8 @@ def onnx_runtime(path: str, inputs: Inputs, threads: int, dtype: str) -> Run:
 
 def openvino(path: str, inputs: Inputs, threads: int, dtype: str) -> Run:
     """Where the CPU has no bfloat16, it runs such a model in float32."""
-    sys.modules.update(dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"]))  # no telemetry
+    unwanted: dict[str, Any] = dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])
+    sys.modules.update(unwanted)  # Importing these would send telemetry.
     import openvino
 
     core = openvino.Core()
