@@ -246,7 +246,10 @@ def test_building_again_replaces_only_the_bundle(mynet, plans, tmp_path):
     (copy / "lib/libmine.so").write_text("mine")
     (copy / "manifest.json").write_text((copy / "manifest.json").read_text()[:100])
     hp.build([plans["turn"]], copy, name="second", targets=[BEST])
-    assert set(map(str, contents(copy))) == {"lib/libmine.so", *folder.paths("second")}
+    assert set(map(str, contents(copy))) == {
+        "lib/libmine.so",
+        *folder.paths("second").of_kind(False),
+    }
     assert list(hp.load(copy)) == ["reorder0"]
     assert_array_equal(loaded.edge(image(1, 3, 3), W, B), edge(image(1, 3, 3)))
 
@@ -261,7 +264,7 @@ def test_a_file_in_the_way_is_left_alone(tmp_path, path):
 
 def test_an_interruption_at_any_rename_leaves_the_earlier_bundle(mynet, tmp_path, monkeypatch):
     copy = shutil.copytree(mynet, tmp_path / "copy")
-    files, rename = dict.fromkeys(folder.paths("mynet"), b"new"), os.replace
+    files, rename = dict.fromkeys(folder.paths("mynet").of_kind(False), b"new"), os.replace
     for moment in range(2 * len(files)):
         calls = iter(range(100))
 
@@ -272,7 +275,7 @@ def test_an_interruption_at_any_rename_leaves_the_earlier_bundle(mynet, tmp_path
 
         monkeypatch.setattr(os, "replace", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            folder.publish(copy, "mynet", files)
+            folder.publish(copy, files)
         assert contents(copy) == contents(mynet)
 
 
@@ -310,5 +313,5 @@ def test_a_failed_build_leaves_the_earlier_bundle(mynet, plans, tmp_path, monkey
 def test_mistakes_in_a_description(tmp_path, old, new, message):
     (tmp_path / "k.toml").write_text(SPEC.replace(old, new), "utf-8-sig", newline="\r\n")
     with pytest.raises((TypeError, ValueError), match=message):
-        next(building.steps(spec.read(tmp_path / "k.toml"), tmp_path / "out"))
+        next(building.of_kernels(spec.read(tmp_path / "k.toml")).write(tmp_path / "out"))
     assert not (tmp_path / "out").exists()

@@ -71,7 +71,7 @@ def bundle(tmp_path_factory):
     recipes = {name: dynamic_recipe(name) for name in PRIMITIVES}
     kernels = [Kernel(n, r, PRIMITIVES[n].weights, {BEST: job_for(r)}) for n, r in recipes.items()]
     folder = tmp_path_factory.mktemp("every")
-    for _ in building.steps(Spec("every", (BEST,), tuple(kernels)), folder):
+    for _ in building.of_kernels(Spec("every", (BEST,), tuple(kernels))).write(folder):
         pass
     return hp.load(folder)
 

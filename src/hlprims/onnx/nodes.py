@@ -137,7 +137,7 @@ def _every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def _refuse_unknown(nodes: Sequence[onnx.NodeProto]) -> None:
     lacking = defaultdict[str, list[str]](list)
     for node in nodes:
-        operator = node.op_type if node.domain in files.DOMAINS else f"{node.domain}.{node.op_type}"
+        operator = f"{node.domain}." * (node.domain not in files.DOMAINS) + str(node.op_type)
         if operator in OPERATORS:
             for name in {a.name for a in node.attribute} - OPERATORS[operator].parameters.keys():
                 lacking[f"{operator} with {name}"].append(_name(node))

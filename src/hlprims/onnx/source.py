@@ -111,6 +111,8 @@ class _Translation:
 
 
 def _named(info: onnx.ValueInfoProto) -> Named:
+    if not isinstance(info.name, str):
+        raise ValueError(f"the name {info.name!r} is not UTF-8, so the file is damaged")
     if info.type.WhichOneof("value") not in (None, "tensor_type"):
         raise UnsupportedError(f"{info.name!r} is not a tensor")
     tensor = info.type.tensor_type
