@@ -1,7 +1,9 @@
 """Whole ONNX models against ONNX Runtime, and what a bad file or a bad call is told."""
 
+import gc
 import json
 import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,6 +128,25 @@ def test_many_threads_and_an_empty_batch():
             list(threads.map(compiled.run, calls)), [reference(model, call) for call in calls]
         )
     assert compiled.run({"x": integers(0, 3, 8, 8)})[0].shape == (0, 5)
+
+
+def test_a_model_holds_only_its_packed_weights():
+    w = normal(1024, 1024)
+    model = parsed(
+        "(float[8, 1024] x) => (float[8, 1024] y)",
+        "p = MatMul(x, w)  y = Mul(p, two)",
+        w=w,
+        two=2.0,
+    )
+    compile(model)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        compiled = compile(model)
+        assert w.nbytes < tracemalloc.get_traced_memory()[0] < 1.2 * w.nbytes, compiled.report()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_bfloat16():

@@ -15,7 +15,7 @@ from hlprims.onnx.operators import OPERATORS
 pytestmark = pytest.mark.outside
 
 UNCLAIMED = {
-    "a type that we lack": r"inputs and outputs may be|no kernels for|not a tensor|holds strings",
+    "a type that we lack": r"inputs and outputs may be|no kernels for|not a tensor|Sequence",
     "a form that we lack": r"training mode|softcap|first 1 of its outputs|"
     r"tf_crop_and_resize|its reduction|its mode is 'max'|to a power|diagonal|peepholes|"
     r"own activations|with (clip|activation_\w+)|depends on the values|may not hold",

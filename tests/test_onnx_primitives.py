@@ -154,7 +154,7 @@ def run(case):
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     attributes |= {"indices": True} if len(node.output) > 1 else {}
     for inputs, outputs in case.data_sets:
-        if inputs[0].dtype == np.float16:
+        if inputs[0].dtype in (np.float16, np.float64):
             raise UnclaimedError
         given = iter(inputs)
         arguments = [next(given) if name else None for name in node.input]

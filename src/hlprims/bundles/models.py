@@ -83,7 +83,8 @@ def _program(program: Program, symbols: tables.Symbols, stored: weights.Weights)
     constants, packed_bytes = [], 0
     for block in program.constants():
         source = block.packing.operands[0].block if block.packing else block
-        slots = {source: (0, 0), block: (1, 0)}
+        ends = block.packing.operands if block.packing else ()
+        slots = {operand.block: (slot, 0) for slot, operand in enumerate(ends)}
         packing = _step(block.packing, symbols, slots.__getitem__) if block.packing else "{0}"
         constants.append((stored.add(source), packed_bytes, packing))
         offsets[block] = packed_bytes

@@ -66,7 +66,8 @@ class Resources:
             return held
         self.constants[key] = held = _memory(block.nbytes)
         if block.packing:
-            _bound([block.packing], [], {source: raw, block: held}).run()
+            ends = {source: raw, block.packing.operands[1].block: held}
+            _bound([block.packing], [], ends).run()
         else:
             held[:] = raw
         return held

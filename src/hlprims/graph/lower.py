@@ -292,7 +292,8 @@ class _Lowering:
                 if place.block.data is None:
                     self.steps.append(step)
                 else:
-                    block.packing = step
+                    # With a block of its own there is no cycle, and the source is freed at once.
+                    block = Block(packed.nbytes, packing=step)
                 operands.append(Operand(block, 0, tensor))
             else:
                 operands.append(place.operand(job.stored(tensor)))

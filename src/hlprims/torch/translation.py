@@ -28,8 +28,8 @@ class Sizes:
         self.capture = capture
         traced = (size for node in capture.inputs for size in node.meta["val"].shape)
         pairs = zip(traced, (size for shape in shapes for size in shape), strict=True)
-        self._symbols = {a.node.expr: b for a, b in pairs if isinstance(a, torch.SymInt)}
-        self._number = functools.cache(lambda expr: expr.xreplace(self._symbols))
+        self._symbols = symbols = {a.node.expr: b for a, b in pairs if isinstance(a, torch.SymInt)}
+        self._number = functools.cache(lambda expr: expr.xreplace(symbols))
         self._values: dict[Node, Any] = {}
         self.known: set[Node] = set()
         for node in capture.nodes:
