@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import linker
+from hlprims.runtime.files import in_memory
 from hlprims.schedules.loops import Output
 
 # The runtime is ours, errors go to the caller's record, and a batch may pass 2^31 elements.
@@ -142,7 +142,7 @@ def _check_results(stages: Stages, problem: Problem) -> None:
 def _compiled(module: hl.Module, *kinds: str) -> dict[str, bytes]:
     # LLVM ends the process if a disk fills up under it, so it writes to memory.
     with contextlib.ExitStack() as stack:
-        files = {kind: stack.enter_context(open(os.memfd_create(kind), "rb")) for kind in kinds}
+        files = {kind: stack.enter_context(open(in_memory(kind), "rb")) for kind in kinds}
         paths = {kind: f"/proc/self/fd/{file.fileno()}" for kind, file in files.items()}
         module.compile({getattr(hl.OutputFileType, kind): paths[kind] for kind in kinds})
         return {kind: file.read() for kind, file in files.items()}

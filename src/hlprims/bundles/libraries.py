@@ -1,13 +1,13 @@
 """Finds a bundle's code, checks it, and chooses which of its targets to run."""
 
 import hashlib
-import os
 from pathlib import Path
 
 from hlprims.bundles import manifest as manifests
 from hlprims.bundles.manifest import Manifest
 from hlprims.problems.checks import one_of
 from hlprims.runtime import cpu
+from hlprims.runtime.files import in_memory
 from hlprims.schedules.targets import TARGETS
 
 _copies: dict[str, str] = {}
@@ -24,7 +24,7 @@ def checked_copy(folder: Path, manifest: Manifest) -> str:
         raise manifests.damaged(folder, f"{manifest.library} is not the library that was built")
     if digest not in _copies:
         # The descriptor stays open, because the loader knows a library by its path.
-        handle = os.memfd_create(f"lib{manifest.name}.so")
+        handle = in_memory(f"lib{manifest.name}.so")
         with open(handle, "wb", closefd=False) as file:
             file.write(content)
         _copies[digest] = f"/proc/self/fd/{handle}"

@@ -19,6 +19,7 @@ from pathlib import Path
 import platformdirs
 
 from hlprims.runtime import _native
+from hlprims.runtime.files import in_memory
 
 MAX_BYTES = 512 << 20
 ENTRY_POINT = "kernel"
@@ -111,7 +112,7 @@ def _open(path: Path) -> _native.Kernel:
 
 
 def open_in_memory(key: str, library: bytes) -> _native.Kernel:
-    with open(os.memfd_create(key), "wb") as file, tempfile.TemporaryDirectory() as spare:
+    with open(in_memory(key), "wb") as file, tempfile.TemporaryDirectory() as spare:
         file.write(library)
         file.flush()
         # The loader knows a library by its path, and a descriptor's number is soon used again.
