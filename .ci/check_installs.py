@@ -1,6 +1,6 @@
 """Install hlprims as a stranger would, and take an ONNX file all the way to a C program.
 
-One wheel goes to the oldest Python with the oldest packages that we allow, and to the newest Python.
+One wheel goes to the oldest Python with the oldest packages that we allow, and to the newest.
 Then the git URL does.
 """
 
