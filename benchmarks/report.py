@@ -79,12 +79,16 @@ def draw_chart(tables: Mapping[str, Results], path: Path) -> None:
         if record["case"] in NETWORKS:
             peer = min(record["ms"].keys() - {"hlprims"}, key=record["ms"].get)
             bars[f"{NETWORKS[record['case']]} ({peer})"] = record["ratio"]
-    figure = Figure(figsize=(7.5, 1 + 0.3 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(7.5, 1.3 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), list(bars.values()), color="#3b75af")
     axes.bar_label(drawn, fmt="%.2fx", label_type="center", color="white")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_xlabel(f"Speed over the fastest peer in brackets\nfloat32, {_heading(*column)}")
+    kinds = {"dense": f"Layers, with {ISA_NAMES[column[0]]}", "networks": "Networks"}
+    machines = "".join(
+        f"\n{kind}: {tables[name]['cpu']}" for name, kind in kinds.items() if name in tables
+    )
+    axes.set_xlabel(f"Speed over the peer in brackets, float32, 1 thread{machines}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hlprims"}):
