@@ -12,7 +12,7 @@ import hlprims as hp
 from hlprims.bundles import building
 from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.engine import arrays
+from hlprims.engine import arrays, memory
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.standard import GENERATORS
@@ -59,7 +59,7 @@ def trials(recipe):
 def check_with(trial, function, names):
     """Put `function` in the place of the trial's plan, with these arrays."""
     given = [
-        arrays.copied(trial.arrays[t.name], t) for t in trial.problem.inputs if t.name in names
+        memory.copied(trial.arrays[t.name], t) for t in trial.problem.inputs if t.name in names
     ]
     out = tuple(trial.outputs) if len(trial.outputs) > 1 else trial.outputs[0]
     trial.run = lambda: function(*given, out=out)

@@ -12,7 +12,7 @@ import pytest
 from random_problems import draw
 
 import hlprims as hp
-from hlprims.engine import arrays
+from hlprims.engine import arrays, memory
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
@@ -29,14 +29,14 @@ class Fenced:
     def __init__(self, tensor, gap, at_end):
         gap *= tensor.numpy_dtype.itemsize
         inside = round_up(tensor.nbytes + gap, PAGE)
-        memory = np.frombuffer(mmap.mmap(-1, inside + 2 * PAGE), np.uint8)
-        memory[:] = CANARY
-        for fence in (memory, memory[-PAGE:]):
+        pages = np.frombuffer(mmap.mmap(-1, inside + 2 * PAGE), np.uint8)
+        pages[:] = CANARY
+        for fence in (pages, pages[-PAGE:]):
             assert mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(PAGE), 0) == 0
         start = PAGE + (inside - gap - tensor.nbytes if at_end else gap)
-        self.margins = memory[PAGE:start], memory[start + tensor.nbytes : -PAGE]
-        shape, strides = arrays.geometry(tensor)
-        data = np.ndarray(shape, tensor.numpy_dtype, memory, start, strides)
+        self.margins = pages[PAGE:start], pages[start + tensor.nbytes : -PAGE]
+        shape, strides = memory.geometry(tensor)
+        data = np.ndarray(shape, tensor.numpy_dtype, pages, start, strides)
         self.array = hp.Blocked(data, tensor.shape[1]) if tensor.layout in CHANNEL_BLOCKS else data
 
     def untouched(self):
@@ -49,7 +49,7 @@ def passed(trial):
 
 def check_on(trial, inputs, outputs):
     for array, tensor in zip(inputs, passed(trial), strict=True):
-        arrays.assign(array, trial.arrays[tensor.name])
+        memory.assign(array, trial.arrays[tensor.name])
     trial.outputs = outputs
     trial.run = lambda: trial.plan._run(inputs, tuple(outputs) if len(outputs) > 1 else outputs[0])
     trial.check()
@@ -66,8 +66,8 @@ def bits_on(trial, threads):
     rng = np.random.default_rng(1)
     for array, tensor in zip(trial.inputs, passed(trial), strict=True):
         if tensor.numpy_dtype.kind not in "iu" and not (tensor.casts or "scale" in tensor.name):
-            arrays.assign(array, rng.standard_normal(tensor.shape))
-    outputs = [arrays.allocator(tensor)() for tensor in trial.problem.outputs]
+            memory.assign(array, rng.standard_normal(tensor.shape))
+    outputs = [memory.allocator(tensor)() for tensor in trial.problem.outputs]
     for output in outputs:
         arrays.storage_of(output).fill(0)
     hp.set_num_threads(threads)

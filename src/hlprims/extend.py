@@ -1,7 +1,7 @@
 """All that a primitive of your own needs. examples/pixel_shuffle.py is a whole one."""
 
 from hlprims.algorithms.base import Inputs, Stages
-from hlprims.engine.arrays import layout_of
+from hlprims.engine.memory import layout_of
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.engine.requests import Request, primitive
 from hlprims.problems.lengths import Length, Stair

@@ -16,7 +16,7 @@ from hlprims.bundles.loaded_model import BundledModel
 from hlprims.bundles.manifest import Manifest, StoredProblem
 from hlprims.bundles.spec import numbered
 from hlprims.engine import arrays as np_arrays
-from hlprims.engine import binding, quantized
+from hlprims.engine import binding, memory, quantized
 from hlprims.engine.arrays import Array, Constant
 from hlprims.engine.plans import Plan
 from hlprims.engine.requests import Precompiled, check_examples
@@ -173,9 +173,9 @@ class BundledPlan(Plan):
         request = self._request(self._problem, self._problem.inputs.index(tensor))
         count = self._library.packed_bytes(request.ctypes)
         packed = Tensor("packed", (-(-count // 64), 64), dtype="uint8")
-        result = np_arrays.allocator(packed)()
+        result = memory.allocator(packed)()
         call = self._bound_call(request, _Arguments((tensor,), (packed,)), [tensor], {})
-        if not (count and call.run(np_arrays.conformed(array, tensor), result)):
+        if not (count and call.run(memory.conformed(array, tensor), result)):
             raise ValueError(f"{tensor.name} with shape {tensor.shape} cannot be packed")
         return result
 

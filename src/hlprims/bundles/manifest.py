@@ -163,6 +163,8 @@ def read(folder: Path) -> Manifest:
     try:
         table = json.loads(data)
         name, version = table[NAME_KEY], table["format"]
+        if type(version) is not int or version < KERNELS_FORMAT:
+            raise ValueError("its format is not a whole number from 1 up")
         if version <= MODEL_FORMAT:
             if table.pop("sha256") != _digest(table):
                 raise ValueError("it has been changed")

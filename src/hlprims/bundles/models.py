@@ -10,8 +10,8 @@ from hlprims.bundles import folder, manifest, spec, tables, toolchain, weights
 from hlprims.bundles.contents import Contents
 from hlprims.bundles.interface import C_TYPES, Function
 from hlprims.bundles.tables import braces, listed
-from hlprims.engine.arrays import CACHE_LINE
 from hlprims.engine.binding import type_code
+from hlprims.engine.memory import CACHE_LINE
 from hlprims.graph.jobs import Jobs
 from hlprims.graph.lower import lower
 from hlprims.graph.model import Buildable

@@ -10,7 +10,7 @@ import struct
 
 import numpy as np
 
-from hlprims.engine.arrays import CACHE_LINE
+from hlprims.engine.memory import CACHE_LINE
 from hlprims.graph.program import Block
 
 MAGIC = b"HLPRIMSW"

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hlprims.engine.arrays import Array, Blocked, geometry, storage_of
+from hlprims.engine.arrays import Array, Blocked, storage_of
+from hlprims.engine.memory import geometry
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor
 from hlprims.runtime import _native

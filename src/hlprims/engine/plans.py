@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hlprims.engine import arrays as np_arrays
-from hlprims.engine import binding, kernels, quantized
+from hlprims.engine import binding, kernels, memory, quantized
 from hlprims.engine.arrays import Array
 from hlprims.engine.recipe import Recipe
 from hlprims.generators.job import Job
@@ -125,12 +125,12 @@ class Plan:
 
     def _pack(self, tensor: Tensor, array: Array) -> Array:
         if tensor.name not in self._job.packings:
-            return np_arrays.copied(array, tensor)
+            return memory.copied(array, tensor)
         job = self._job.packings[tensor.name]
         (packed,) = job.problem.outputs
-        result = np_arrays.allocator(packed)()
+        result = memory.allocator(packed)()
         call = binding.bind(job, {"": self._kernels[tensor.name]}, [tensor], [packed], {})
-        _must_run(call, np_arrays.conformed(array, tensor), result)
+        _must_run(call, memory.conformed(array, tensor), result)
         return result
 
     def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Call:
@@ -140,7 +140,7 @@ class Plan:
     def _bind(self, problem: Problem) -> _Bound:
         inputs = tuple(t for t in problem.inputs if t.name not in (*self._packed, PREVIOUS_OUT))
         call = binding.DECLINES_ALL if problem.empty else self._call(problem, inputs)
-        return _Bound(problem, inputs, call, tuple(map(np_arrays.allocator, problem.outputs)))
+        return _Bound(problem, inputs, call, tuple(map(memory.allocator, problem.outputs)))
 
     def _bound_for(self, arrays: Sequence[Array], out: Any) -> _Bound:
         named = {t.name: array.shape for t, array in zip(self._last.inputs, arrays, strict=True)}
@@ -173,10 +173,10 @@ class Plan:
             raise ValueError("the sum post-op adds what out holds, so it needs out=")
         targets = [] if out is None else _checked_outputs(out, bound, arrays)
 
-        inputs = list(map(np_arrays.conformed, arrays, bound.inputs))
+        inputs = list(map(memory.conformed, arrays, bound.inputs))
         problem.check_values(self._constants | dict(zip(names, inputs, strict=True)))
         results = [
-            np_arrays.conformed_apart(target, tensor, inputs)
+            memory.conformed_apart(target, tensor, inputs)
             for target, tensor in zip(targets, problem.outputs, strict=False)
         ]
         results = results or [allocate() for allocate in bound.allocators]
@@ -188,7 +188,7 @@ class Plan:
             _must_run(bound.call, *inputs, *results)
         for target, result in zip(targets, results, strict=False):
             if result is not target:
-                np_arrays.assign(target, result)
+                memory.assign(target, result)
         if out is not None:
             return tuple(out) if len(results) > 1 else out
         return tuple(results) if len(results) > 1 else results[0]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from hlprims.engine import arrays, binding, kernels
+from hlprims.engine import binding, kernels, memory
 from hlprims.engine.recipe import Recipe
 from hlprims.graph.ir import Origin
 from hlprims.graph.jobs import Jobs
@@ -86,7 +86,7 @@ class Executable:
         constants = {block: resources.constant(block) for block in program.constants()}
         self.constant_bytes = sum({id(a): a.nbytes for a in constants.values()}.values())
         self._tensors = list(map(_tensor, program.inputs + program.outputs))
-        self._allocators = list(map(arrays.allocator, self._tensors[len(self.inputs) :]))
+        self._allocators = list(map(memory.allocator, self._tensors[len(self.inputs) :]))
         expected = [
             binding.expectation(t, i >= len(self.inputs)) for i, t in enumerate(self._tensors)
         ]
@@ -114,7 +114,7 @@ class Executable:
             rest = (*results, arena[: self.arena_bytes], *([] if seconds is None else [seconds]))
             run = self._call.run if seconds is None else self._call.time
             if not (
-                run(*inputs, *rest) or run(*map(arrays.conformed, inputs, self._tensors), *rest)
+                run(*inputs, *rest) or run(*map(memory.conformed, inputs, self._tensors), *rest)
             ):
                 raise RuntimeError("the runtime declined arrays that had been checked")
         finally:
@@ -134,7 +134,7 @@ def _tensor(port: Port) -> Tensor:
 
 
 def _memory(nbytes: int) -> Array:
-    return np.asarray(arrays.allocator(Tensor("", (nbytes,), dtype="uint8"))())
+    return np.asarray(memory.allocator(Tensor("", (nbytes,), dtype="uint8"))())
 
 
 def _bound(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims.engine import arrays, quantized
+from hlprims.engine import arrays, memory, quantized
 from hlprims.engine.arrays import Constant
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.requests import Request, recipe_of
@@ -200,7 +200,7 @@ class _Lowering:
             )
 
         pitches[result.name] = pitch = self._pitch(home.view, result, node)
-        out = Place.new(np.asarray(arrays.allocator(result)())) if pitch is None else home
+        out = Place.new(np.asarray(memory.allocator(result)())) if pitch is None else home
         for tensor in (tensor for tensor in problem.inputs if tensor.in_place):
             if self._can_overwrite(sources[tensor.name], value, places[tensor.name], out):
                 out = places[tensor.name]
@@ -233,7 +233,7 @@ class _Lowering:
         given = [a.array if isinstance(a, Constant) else a for a in request.arrays.values()]
         parts = quantized.taken_apart(quantized.arguments(problem), given)
         wanted = (tensor for tensor in problem.inputs if tensor.name not in others)
-        return {t.name: self._constant(arrays.conformed(parts[t.name], t)) for t in wanted}
+        return {t.name: self._constant(memory.conformed(parts[t.name], t)) for t in wanted}
 
     def _can_overwrite(self, residual: Value, result: Value, place: Place, out: Place) -> bool:
         """Whether a sum can take the place of its residual, since nothing needs that afterwards."""
@@ -257,7 +257,7 @@ class _Lowering:
 
     def _pitch(self, view: NDArray[Any], tensor: Tensor, node: Node) -> int | None:
         """Return the stride of a kernel's pixels, 0 if it needs none, or None if it cannot cope."""
-        if arrays.conforms(view, tensor):
+        if memory.conforms(view, tensor):
             return 0
         if tensor.layout != "channels_last" or node.op not in layouts.ON_MAPS[:-1]:
             return None
@@ -265,7 +265,7 @@ class _Lowering:
         pitch = min(steps, default=0) // view.itemsize
         return (
             pitch
-            if pitch > view.shape[1] and arrays.conforms(view, tensor.with_pitch(pitch))
+            if pitch > view.shape[1] and memory.conforms(view, tensor.with_pitch(pitch))
             else None
         )
 
@@ -302,7 +302,7 @@ class _Lowering:
     def _constant(self, array: Any) -> Place:
         key = (_native.address(array), array.shape, array.strides, array.dtype)
         if key not in self.constants:
-            size = Tensor("", array.shape, arrays.strided_layout_of(array), array.dtype.name).nbytes
+            size = Tensor("", array.shape, memory.strided_layout_of(array), array.dtype.name).nbytes
             self.constants[key] = Place(Block(size, data=array), array, array)
         return self.constants[key]
 
@@ -312,11 +312,11 @@ class _Lowering:
         if layouts.order_of(place.view) == layouts.order_of(wanted) and reader.op != "reshape":
             return place
         return self._copied(
-            value, Tensor("", value.shape, arrays.strided_layout_of(wanted), value.dtype), reader
+            value, Tensor("", value.shape, memory.strided_layout_of(wanted), value.dtype), reader
         )
 
     def _copied(self, value: Value, tensor: Tensor, reader: Node) -> Place:
-        array = np.asarray(arrays.allocator(tensor)())
+        array = np.asarray(memory.allocator(tensor)())
         if (value, array.strides) not in self.copies:
             self.copies[value, array.strides] = target = Place.new(array)
             self._copy(self._place(value), target, reader)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import foreign
-from hlprims.engine.arrays import CACHE_LINE
+from hlprims.engine.memory import CACHE_LINE
 from hlprims.engine.recipe import Recipe
 from hlprims.generators.job import Job
 from hlprims.graph.ir import Origin

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from hlprims.engine import arrays
+from hlprims.engine import arrays, memory
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.generators.job import Job
@@ -38,7 +38,7 @@ def bandwidth(isa: str, footprint: int) -> float:
 def _bandwidth(isa: str, footprint: int, _threads: int) -> float:
     copy = between((footprint >> 15, 1, 4096), "plain", "plain", "float32")
     plan = Plan(Recipe("reorder", copy, isa=isa), {})
-    x, y = (arrays.allocator(copy.outputs[0])() for _ in range(2))
+    x, y = (memory.allocator(copy.outputs[0])() for _ in range(2))
     arrays.storage_of(x).fill(1)
     (seconds,) = best_times([functools.partial(plan, x, out=y)], 0.05, settle=False)
     return footprint / seconds

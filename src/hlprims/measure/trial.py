@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import arrays as np_arrays
-from hlprims.engine import quantized
+from hlprims.engine import memory, quantized
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
@@ -35,7 +35,7 @@ class Trial:
         self.primitive, self.problem = PRIMITIVES[recipe.primitive], recipe.problem
         self.job = job or job_for(recipe)
         self._recipe = recipe
-        self.outputs = [np_arrays.allocator(tensor)() for tensor in self.problem.outputs]
+        self.outputs = [memory.allocator(tensor)() for tensor in self.problem.outputs]
         self.take(self.primitive.sample(self.problem, np.random.default_rng(seed)))
 
     def take(self, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -51,7 +51,7 @@ class Trial:
         fixed = [tensor for tensor in self.problem.inputs if tensor.name in self._weights]
         known = {*self._weights, *(part.name for t in fixed for part in t.parameters), PREVIOUS_OUT}
         self.inputs = [
-            np_arrays.copied(self.arrays[tensor.name], tensor)
+            memory.copied(self.arrays[tensor.name], tensor)
             for tensor in self.problem.inputs
             if tensor.name not in known
         ]
@@ -93,7 +93,7 @@ class Trial:
         for output in self.outputs:
             np_arrays.storage_of(output).fill(77 if output.dtype.kind in "iu" else np.nan)
         if PREVIOUS_OUT in self.arrays:
-            np_arrays.assign(self.outputs[0], self.arrays[PREVIOUS_OUT])
+            memory.assign(self.outputs[0], self.arrays[PREVIOUS_OUT])
 
     def check(self) -> float:
         """Run on poisoned outputs. Return the error as a share of the largest expected value."""

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine.arrays import Array, Quantized, dtype_of, layout_of
+from hlprims.engine.arrays import Array, Quantized, dtype_of
+from hlprims.engine.memory import layout_of
 from hlprims.problems.checks import whole
 
 

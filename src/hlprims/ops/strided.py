@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hlprims.engine import chains
-from hlprims.engine.arrays import Array, dtype_of, strided_layout_of, typed
+from hlprims.engine.arrays import Array, dtype_of, typed
+from hlprims.engine.memory import strided_layout_of
 from hlprims.engine.registry import Option
 from hlprims.generators.job import Job
 from hlprims.ops.arguments import data_type

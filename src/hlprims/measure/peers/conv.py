@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine.arrays import allocator, copied
+from hlprims.engine.memory import allocator, copied
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.trial import Trial
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, ConvGeometry

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine import arrays as np_arrays
+from hlprims.engine import memory
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.trial import Trial
 from hlprims.problems.blocked_gemm import BlockedGemm
@@ -81,8 +81,8 @@ def _openblas(trial: Trial, threads: int) -> list[Contender]:
     libraries.limit(limits=threads)
     for library in libraries.info():
         _shorten_spinning(library["filepath"])
-    a, b = (np_arrays.copied(trial.arrays[t.name], t) for t in (problem.a, problem.b))
-    y = np_arrays.allocator(problem.y)()
+    a, b = (memory.copied(trial.arrays[t.name], t) for t in (problem.a, problem.b))
+    y = memory.allocator(problem.y)()
     name = "{version} {architecture}".format(**libraries.info()[0])
     return [Contender(name, functools.partial(np.matmul, a, b, y), lambda: {"y": y})]
 
@@ -122,7 +122,7 @@ def _libxsmm(trial: Trial, threads: int) -> list[Contender]:
     if problem.dtype not in _LIBXSMM_TYPES or (problem.alpha, problem.beta) != (1, 1):
         raise PeerUnavailableError("the LIBXSMM peer adds a product of floats to c; give --beta 1")
     xsmm.libxsmm_set_target_arch(_LIBXSMM_TARGETS[trial.job.target.lanes])
-    a, b, c = (np.asarray(np_arrays.copied(trial.arrays[t.name], t)) for t in problem.inputs)
+    a, b, c = (np.asarray(memory.copied(trial.arrays[t.name], t)) for t in problem.inputs)
     kind, one = _LIBXSMM_TYPES[problem.dtype], np.ones(1, problem.dtype)
 
     def contender(k_blocks: int) -> Contender | None:

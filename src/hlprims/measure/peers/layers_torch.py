@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine import arrays
+from hlprims.engine import memory
 from hlprims.measure.peers import Contender, Peer, PeerUnavailableError, import_peer
 from hlprims.measure.trial import Trial
 from hlprims.problems.post import Chain
@@ -108,8 +108,8 @@ def _contenders(
             return torch.from_numpy(np.asarray(array))
         return torch.from_numpy(np.asarray(array).view(np.int16)).view(torch.bfloat16)
 
-    given = {t.name: arrays.copied(trial.arrays[t.name], t) for t in problem.inputs}
-    given["y"] = arrays.allocator(problem.outputs[0])()
+    given = {t.name: memory.copied(trial.arrays[t.name], t) for t in problem.inputs}
+    given["y"] = memory.allocator(problem.outputs[0])()
     run = prepare(torch, problem, {name: viewed(array) for name, array in given.items()})
     return [Contender("eager", run, lambda: {"y": run().float().numpy()})]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine.arrays import copied
+from hlprims.engine.memory import copied
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer, onednn
 from hlprims.measure.peers.conv import layouts
 from hlprims.measure.trial import Trial

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from hlprims.engine import chains
-from hlprims.engine.arrays import Array, layout_of, typed
+from hlprims.engine.arrays import Array, typed
+from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import data_type
 from hlprims.ops.conv.entry import CONV, CONV_BACKWARD_DATA

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hlprims.engine.arrays import Array, dtype_of, layout_of
+from hlprims.engine.arrays import Array, dtype_of
+from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.conv.entry import CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHTS
 from hlprims.ops.conv.functions import completed, filter_layout, geometry

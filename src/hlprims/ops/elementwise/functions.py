@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hlprims.engine import chains
-from hlprims.engine.arrays import Array, strided_layout_of
+from hlprims.engine.arrays import Array
+from hlprims.engine.memory import strided_layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops import strided
 from hlprims.ops.elementwise.entry import ELEMENTWISE

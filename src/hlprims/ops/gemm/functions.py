@@ -8,15 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import chains
-from hlprims.engine.arrays import (
-    Array,
-    Constant,
-    allocator,
-    as_array,
-    dtype_of,
-    matrix_layout_of,
-    typed,
-)
+from hlprims.engine.arrays import Array, Constant, as_array, dtype_of, typed
+from hlprims.engine.memory import allocator, matrix_layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import data_type
 from hlprims.ops.gemm.entry import BLOCKED_GEMM, GEMM

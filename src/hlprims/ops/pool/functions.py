@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlprims.engine.arrays import Array, dtype_of, layout_of
+from hlprims.engine.arrays import Array, dtype_of
+from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import checked_shape, data_type, flag, gradient_layout
 from hlprims.ops.pool.entry import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD

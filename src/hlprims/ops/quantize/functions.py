@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine.arrays import Array, as_array, constant, dtype_of, layout_of
+from hlprims.engine.arrays import Array, as_array, constant, dtype_of
+from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.quantize.entry import QUANTIZE
 from hlprims.problems import types

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hlprims.engine.arrays import Array, Quantized, as_array, layout_of, strided_layout_of
+from hlprims.engine.arrays import Array, Quantized, as_array
+from hlprims.engine.memory import layout_of, strided_layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import data_type
 from hlprims.ops.elementwise.entry import ELEMENTWISE

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.engine.arrays import Array, layout_of, typed
+from hlprims.engine.arrays import Array, typed
+from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import data_type
 from hlprims.ops.resize.entry import RESIZE

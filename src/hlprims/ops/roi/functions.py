@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from hlprims.engine.arrays import Array, dtype_of, layout_of
+from hlprims.engine.arrays import Array, dtype_of
+from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import checked_shape, flag, gradient_layout
 from hlprims.ops.roi.entry import ROI_ALIGN, ROI_POOL, ROI_POOL_BACKWARD
