@@ -42,7 +42,7 @@ def key(suite: Suite, isa: str, threads: int) -> str:
 def write_page(tables: Mapping[str, Results], page: Path) -> None:
     """Replace what lies between each `<!-- name -->` and the next `<!-- end -->`."""
     results = _together(tables)
-    parts = {name: _speed_table(suites, results) for name, suites in TABLES.items()}
+    parts = {name: _speed_tables(suites, results) for name, suites in TABLES.items()}
     parts["losses"] = _table(["Suite", "Run", "Layer", "Ratio"], _losses(results))
     costs = {**results.get("overhead", {}), **results.get("bundles", {})}
     parts["overhead"] = _table(["", "Cost"], costs.items())
@@ -99,9 +99,14 @@ def _together(tables: Mapping[str, Results]) -> Results:
     return {key: figures for table in tables.values() for key, figures in table.items()}
 
 
+def _speed_tables(suites: Sequence[Suite], results: Results) -> str:
+    """Suites share a table if they have the same columns, so that no cell is empty."""
+    groups = {s.columns: [each for each in suites if each.columns == s.columns] for s in suites}
+    return "\n\n".join(_speed_table(group, results) for group in groups.values())
+
+
 def _speed_table(suites: Sequence[Suite], results: Results) -> str:
-    offered = dict.fromkeys(column for suite in suites for column in suite.columns)
-    columns = [c for c in offered if any(key(suite, *c) in results for suite in suites)]
+    columns = [c for c in suites[0].columns if key(suites[0], *c) in results]
 
     def cell(suite: Suite, column: tuple[str, int]) -> str:
         found = results.get(key(suite, *column), {})

@@ -8,6 +8,7 @@ import sweep
 COLUMNS = (("avx512", 1), ("avx512", 2), ("avx2", 1), ("sse41", 1))
 WIDEST = COLUMNS[:2]
 ALONE = (COLUMNS[0], *COLUMNS[2:])
+FIRST = COLUMNS[:1]
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def _slug(text: str) -> str:
 
 DENSE = [
     Suite("conv", "Forward", f"{DIRECT} {ONEDNN}", charted="Direct convolution (oneDNN)"),
-    Suite("conv-16", "Forward, batch 16", f"{DIRECT} --mb 16 {ONEDNN}", WIDEST[:1]),
-    Suite("conv-plain", "Forward, plain data", f"{DIRECT} {EAGER}", WIDEST),
+    Suite("conv-16", "Forward, batch 16", f"{DIRECT} --mb 16 {ONEDNN}", FIRST),
+    Suite("conv-plain", "Forward, plain data", f"{DIRECT} {EAGER}", FIRST),
     *(
         Suite(
             f"conv-{side}{suffix}",
@@ -57,7 +58,7 @@ DENSE = [
             columns,
         )
         for side, op in BACKWARD.items()
-        for batch, suffix, columns in [(1, "", COLUMNS), (16, "-16", WIDEST)]
+        for batch, suffix, columns in [(1, "", COLUMNS), (16, "-16", FIRST)]
     ),
 ]
 
@@ -72,7 +73,7 @@ SWEEP = [
 ]
 
 UNUSUAL = [
-    Suite(f"unusual-{_slug(name)}", name.capitalize(), f"{op} {EAGER}", WIDEST[:1])
+    Suite(f"unusual-{_slug(name)}", name.capitalize(), f"{op} {EAGER}", FIRST)
     for name, op in {
         **{name: f"{op.split()[0]} @unusual" for name, op in PASSES.items()},
         **{f"pooling, {name}": f"{op} @unusual_pool" for name, op in POOLS.items()},
@@ -94,7 +95,7 @@ WINOGRAD = [
             f"sequence-{file}",
             f"All of {network}'s convolutions in sequence",
             f"conv @{file} {FUSED} --sequence --seconds 2 {ONEDNN}",
-            COLUMNS[:3],
+            WIDEST,
         )
         for file, network in [("vgg16", "VGG-16"), ("resnet50", "ResNet-50")]
     ),
@@ -111,9 +112,9 @@ DEPTHWISE = [
     for name, op in PASSES.items()
     for suffix, variant, flags, columns in [
         ("", "", f"--layout BLOCKED {ONEDNN}", COLUMNS),
-        ("-16", ", batch 16", f"--layout BLOCKED --mb 16 {ONEDNN}", WIDEST),
-        ("-last", ", both channels-last", "--peer onednn-channels-last", WIDEST),
-        ("-plain", ", plain data", EAGER, WIDEST),
+        ("-16", ", batch 16", f"--layout BLOCKED --mb 16 {ONEDNN}", FIRST),
+        ("-last", ", both channels-last", "--peer onednn-channels-last", FIRST),
+        ("-plain", ", plain data", EAGER, FIRST),
     ]
 ]
 DEPTHWISE += [
@@ -121,7 +122,7 @@ DEPTHWISE += [
         f"depthwise-{_slug(name)}-every-kernel",
         f"{name.capitalize()}, with 5x5 and 7x7",
         f"{op} @depthwise --layout BLOCKED {ONEDNN}",
-        WIDEST[:1],
+        FIRST,
     )
     for name, op in PASSES.items()
 ]
@@ -234,7 +235,7 @@ LAYERS = [
         f"layers-{_slug(name)}-{peer}",
         name[0].upper() + name[1:] + more,
         f"{command} --peer {peer}",
-        ALONE[:2],
+        FIRST,
     )
     for peer, more, commands in [
         ("torch", "", IN_TORCH),
