@@ -19,6 +19,7 @@ from hlprims.schedules.targets import TARGETS
 X86 = ("sse41", "avx2", "avx512")
 LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
 BEST = cpu.usable_isas()[-1]
+BEST_FLOAT32 = "avx512" if "avx512" in BEST else BEST
 
 
 def job_of(name, text, isa=BEST, schedule=None, algorithm="auto", dynamic=False, **options):
@@ -34,7 +35,7 @@ def runnable(job):
     if job.target.name in cpu.usable_isas():
         return job
     # With VNNI, Halide would take the instruction for bfloat16 too.
-    features = TARGETS["avx512" if "avx512" in BEST else BEST].features
+    features = TARGETS[BEST_FLOAT32].features
     return replace(job, target=replace(job.target, features=features))
 
 

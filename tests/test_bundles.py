@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from programs import run, tool
-from support import BEST, X86, integers, nans, python
+from support import BEST, BEST_FLOAT32, X86, integers, nans, python
 
 import hlprims as hp
 from hlprims.bundles import building, folder, manifest, spec
@@ -78,7 +78,7 @@ def programs(mynet, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["edges", "edges_static"])
 def test_the_example(programs, name):
-    assert run(programs / name) == f"target {BEST}\n{RIGHT}"
+    assert run(programs / name) == f"target {BEST_FLOAT32}\n{RIGHT}"
     assert run(programs / name, HLPRIMS_MAX_ISA="SSE41") == f"target sse41\n{RIGHT}"
 
 

@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import BEST, LAYOUTS, X86, check, inner_loops, integers, nans, needs, row, trial_of
+from support import (
+    BEST_FLOAT32,
+    LAYOUTS,
+    X86,
+    check,
+    inner_loops,
+    integers,
+    nans,
+    needs,
+    row,
+    trial_of,
+)
 
 import hlprims as hp
 from hlprims.schedules import ConvSchedule, PlanarSchedule
@@ -149,7 +160,7 @@ def test_isa_argument(isa):
 
 
 def test_the_best_isa_is_the_default():
-    assert f"target:    {BEST}" in str(hp.plan(hp.conv, row(1, 2, 3), row(1, 10)))
+    assert f"target:    {BEST_FLOAT32}\n" in str(hp.plan(hp.conv, row(1, 2, 3), row(1, 10)))
 
 
 X, W = integers(1, 4, 6, 6), integers(8, 4, 3, 3)

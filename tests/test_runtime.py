@@ -176,6 +176,8 @@ def test_cpuid_agrees_with_the_kernel():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
     needed = {"sse41": {"sse4_1"}, "avx2": {"avx2", "fma"}, "avx512": {"avx512bw", "avx512vl"}}
+    needed["avx512_vnni"] = needed["avx512"] | {"avx512_vnni", "avx512_vbmi2", "gfni"}
+    needed["avx512_bf16"] = needed["avx512_vnni"] | {"avx512_bf16"}
     assert set(cpu.usable_isas()) == {"generic", *(i for i in needed if needed[i] <= flags)}
 
 

@@ -46,4 +46,4 @@ def settled(recipe: Recipe, may_spill: bool = False) -> Job:
     schedule = None if usual else recipe.schedule
     roomy = replace(target, registers=2 * target.registers) if may_spill else target
     job = settle(recipe.problem, roomy, recipe.algorithm, schedule, primitive.weights)
-    return replace(job, target=target)
+    return replace(job, target=target.serving(recipe.problem))
