@@ -146,11 +146,13 @@ class DepthwiseSchedule(Knobs):
         # Take the most vectors that leave the tile wider than the kernel, so that its windows share
         # their loads. A row of run-time length needs masks too, and leaves room for only one.
         # So does a narrow type, whose elements take registers to widen.
-        choices = (1,) if "ow" in problem.dynamic or problem.dtype != "float32" else (4, 2, 1)
+        is_narrow = problem.dtype != "float32"
+        choices = (1,) if "ow" in problem.dynamic or is_narrow else (4, 2, 1)
+        # Each tile widens its own overlap with the next, so there half the registers go to pixels.
+        widest = max(target.depthwise.pixels, (target.registers // 2 - 2) * is_narrow)
         for vectors in (v for v in choices if v <= run and one.count % v == 0):
             tiles = (
-                cls(pixels, vectors, unroll_columns=unrolls)
-                for pixels in range(target.depthwise.pixels, 1, -1)
+                cls(pixels, vectors, unroll_columns=unrolls) for pixels in range(widest, 1, -1)
             )
             most = next((tile.pixels for tile in tiles if tile.registers(problem) <= budget), 0)
             if most * problem.phases > max(row.kernel, 3):
