@@ -183,12 +183,22 @@ NARROW = [
         f"{kind}-{_slug(name)}",
         f"{kind}, {name}",
         f"{layers} {FUSED} {flags} --peer {peer}{second}",
-        ((isa, 1), ("avx2", 1)),
+        tuple((isa, 1) for isa in isas),
     )
     # The scale is no power of two, whose division would become a multiplication.
-    for kind, isa, flags, second in [
-        ("int8", "avx512_vnni", "--post quantize(0.3) --dtype uint8 --scales channel", ""),
-        ("bfloat16", "avx512_bf16", "--dtype bfloat16", " --peer onednn-float32"),
+    for kind, isas, flags, second in [
+        (
+            "int8",
+            ("avx512_vnni", "avx2"),
+            "--post quantize(0.3) --dtype uint8 --scales channel",
+            "",
+        ),
+        (
+            "bfloat16",
+            ("avx512_bf16", "avx512", "avx2"),
+            "--dtype bfloat16",
+            " --peer onednn-float32",
+        ),
     ]
     for name, layers, peer in [
         ("dense", "conv @resnet50", "onednn-channels-last"),
