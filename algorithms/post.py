@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import halide as hl
+import numpy as np
 
 from hlprims.algorithms import dtypes
 from hlprims.algorithms import elementary as fn
@@ -37,6 +38,9 @@ def apply(
         return dtypes.stored(value, result)
     scale, zero_point = (dtypes.parameter(inputs, result, which) for which in (0, 1))
     value = hl.f32(func("post_op", where, value)[*where])
+    # A zero point at the bottom of its type rectifies too, and needs no test for NaN either.
+    fixed = result.quantization.fixed
+    is_rectified |= fixed is not None and fixed[1] == np.iinfo(result.dtype).min
     return dtypes.quantized(value, scale, zero_point, result.dtype, is_rectified)
 
 

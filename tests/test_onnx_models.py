@@ -178,6 +178,34 @@ def test_a_quantised_file_stays_in_bytes(data, per_channel, tmp_path):
     assert primitives(compiled).count("conv") == 3
 
 
+@pytest.mark.parametrize(("unit", "divides"), [(1.0, False), (2.0**-60, True)])
+def test_a_layer_in_bytes_counts_in_steps_of_its_result(unit, divides):
+    """Scales that are powers of two leave nothing to round but the result."""
+    body = """
+        a = DequantizeLinear(x, half, low)  w = DequantizeLinear<axis = 0>(bytes, scales, zeros)
+        r = DequantizeLinear(skip, fine, low)
+        p = Conv(a, w, b)  c = Clip(p, least, most)  s = Add(c, r)
+        y = QuantizeLinear(s, step, low)"""
+    signature = "(uint8[1, 8, 5, 5] x, uint8[1, 4, 5, 5] skip) => (uint8[1, 4, 5, 5] y)"
+    rng = np.random.default_rng(0)
+    sizes = {"fine": 0.25, "step": 4.0, "least": -90.0, "most": 700.0}
+    model = parsed(
+        signature,
+        body,
+        bytes=rng.integers(-9, 10, (4, 8, 1, 1), np.int8),
+        scales=np.float32([1, 0.5, 0.25, 2]) * np.float32(unit),
+        zeros=np.zeros(4, np.int8),
+        b=np.float32([3, -20, 50, 0]) * np.float32(unit),
+        half=0.5,
+        low=np.uint8(31),
+        **{name: size * unit for name, size in sizes.items()},
+    )
+    x, skip = (rng.integers(0, 256, (1, channels, 5, 5), np.uint8) for channels in (8, 4))
+    compiled = checked(model, 0, x=x, skip=skip)
+    (layer,) = (problem for problem in kernels(compiled) if problem.startswith("conv"))
+    assert ("quantize(1, 31" not in layer) == divides
+
+
 def test_a_row_of_the_least_float_survives_bfloat16():
     body = "s = MatMul(x, w)  masked = Add(s, mask)  y = Softmax(masked)"
     mask = np.float32([[0], [np.finfo(np.float32).min]])

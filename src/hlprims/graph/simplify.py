@@ -8,6 +8,7 @@ from hlprims.graph import (
     patterns,
     precision,
     quantization,
+    requantization,
 )
 from hlprims.graph.ir import Graph
 from hlprims.problems.checks import one_of
@@ -22,6 +23,7 @@ def simplify(graph: Graph, dtype: str = "float32", algorithm: str = "auto") -> G
     folding.fold_affine(graph)
     quantization.keep_bytes(graph)
     fusion.fuse(graph)
+    requantization.fold_scales(graph)
     algorithms.choose(graph, algorithm)
     if one_of("dtype", dtype, DTYPES) == "bfloat16":
         precision.narrow(graph)
