@@ -102,7 +102,10 @@ def dequantized(total: hl.Expr, problem: Problem, inputs: Inputs, channel: hl.Ex
     """Return the number that a finished sum stands for. It is an integer if its factors are."""
     data, weights = problem.factors
     if not data.quantization:
-        return hl.i32(total) if data.dtype in (*BYTES, "int16") else _expression(total)
+        total = _expression(total)
+        is_whole = data.dtype in (*BYTES, "int16") and total.type().is_float()
+        # Halide merges a plain cast with a later one to unsigned, which loses a negative float.
+        return hl.saturating_cast(hl.Int(32), total) if is_whole else total
     scale = parameter(inputs, data, 0) * parameter(inputs, weights, 0, channel)
     return hl.strict_float(hl.f32(total) * scale)
 

@@ -171,6 +171,14 @@ def test_a_quantised_product_with_a_bias():
     assert_array_equal(hp.gemm(a, b, bias, beta=1), np.asarray(a) @ np.asarray(b) + bias)
 
 
+@pytest.mark.parametrize("layout", ["plain", "channels_last"])
+def test_negative_depthwise_sums_take_an_integer_bias(layout):
+    x, w = bytes_of(1, 20, 6, 16, dtype=np.int8), bytes_of(20, 1, 1, 1, dtype=np.int8)
+    bias = np.arange(20, dtype=np.int32)
+    y = hp.conv(hp.reorder(x, layout), w, bias, groups=20)
+    assert_array_equal(y, x * w[:, 0].astype(np.int32) + bias[:, None, None], strict=True)
+
+
 def test_no_terms_give_the_zero_point():
     a, b = hp.Quantized(bytes_of(2, 0), 1), hp.Quantized(bytes_of(0, 3, dtype=np.int8), 1)
     assert hp.gemm(a, b, post=[hp.post.quantize(1, 9)]).data.tolist() == [[9] * 3] * 2
