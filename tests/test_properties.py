@@ -6,6 +6,7 @@
 import ctypes
 import mmap
 import os
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from hlprims.measure.trial import Trial
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
+FOUND = [(92, "conv_backward_data"), (109, "conv"), (139, "max_pool"), (141, "conv_backward_data")]
+"""Draws that have shown a fault."""
 CANARY = 0xA5
 PAGE = mmap.PAGESIZE
 mprotect = ctypes.CDLL(None).mprotect
@@ -75,8 +78,7 @@ def bits_on(trial, threads):
     return b"".join(arrays.storage_of(output).tobytes() for output in outputs)
 
 
-@pytest.mark.parametrize("name", PRIMITIVES)
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("seed", "name"), dict.fromkeys([*product(SEEDS, PRIMITIVES), *FOUND]))
 def test_right_in_bounds_and_the_same_on_any_threads(name, seed, threads):
     recipe, job = draw(name, seed)
     print(job, recipe.problem.dynamic, job.knobs, job.origin)

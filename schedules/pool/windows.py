@@ -217,8 +217,8 @@ def ring_size(pool: Pool, axis: Axis) -> int:
         return 0
     # Where a plane may have no real tap, Halide skips its rows and loses count of the ring.
     deep = pool.window[0]
-    has_gaps = deep.stride > 1 or deep.dilation > 1 or pool.may_be_empty(deep)
-    if has_gaps and axis is not deep and not isinstance(pool, MaxPool):
+    has_gaps = (deep.stride > 1 or deep.dilation > 1) and not isinstance(pool, MaxPool)
+    if axis is not deep and (has_gaps or pool.may_be_empty(deep)):
         return 0
     # Halide may start a ring one row early, so it must hold more than a window.
     return 1 << visits.bit_length()

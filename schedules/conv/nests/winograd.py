@@ -43,6 +43,7 @@ from hlprims.schedules.conv.winograd import (
 )
 from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.definition import Definition
+from hlprims.schedules.knobs import largest_divisor
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output
 from hlprims.schedules.targets import Target
 
@@ -210,7 +211,7 @@ def _copy_input(source: hl.Func, level: hl.LoopLevel, conv: Conv, target: Target
         # A first layer has so few channels that they are moved one at a time.
         lanes = math.gcd(conv.in_channels, target.lanes)
         copy = source.split(c, c, lane, lanes).vectorize(lane)
-        copy.unroll(c, min(channels // lanes, 64), ROUND_UP)
+        copy.unroll(c, largest_divisor(channels // lanes, 64), ROUND_UP)
     copy.compute_at(level).bound(c, 0, channels)
 
 
