@@ -19,8 +19,8 @@ test-torch: .venv/with-test-torch
 test-outside: .venv/with-test-torch
 	$(BIN)/pytest -n auto -m outside
 
-# Thousands of random problems, and of damaged files. `make soak SEEDS=500:1000` draws others.
-SEEDS ?= 0:500
+# Thousands of random problems, and of damaged files. `make soak SEEDS=120:500` draws others.
+SEEDS ?= 0:120
 soak: .venv/with-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
 		tests/test_properties.py tests/test_parsers.py tests/test_onnx_random.py

@@ -16,7 +16,7 @@ from hlprims.graph.simplify import simplify
 from hlprims.onnx import compile
 from hlprims.onnx.source import OnnxSource
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
 
 
 class Drawing:

@@ -175,7 +175,7 @@ def read(folder: Path) -> Manifest:
                 return replace(head, kernels=tuple(map(_kernel, table["kernels"])))
             inputs, outputs = (tuple(map(_named, table[side])) for side in ("inputs", "outputs"))
             return replace(head, weights=table["weights"], inputs=inputs, outputs=outputs)
-    except (LookupError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(folder, f"{FILE}: {cause}") from None
     raise ValueError(

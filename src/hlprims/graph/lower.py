@@ -81,21 +81,15 @@ class _Lowering:
             )
 
     def program(self) -> Program:
+        others = dict.fromkeys(VIEWS, self._view) | {"concat": self._concat}
         for value in self.graph.values():
             node = value.node
             assert node
             try:
-                (
-                    self._view
-                    if node.op in VIEWS
-                    else self._concat
-                    if node.op == "concat"
-                    else self._kernel
-                )(value, node)
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    " ".join([*(" ".join(o) + ":" for o in node.origins[:1]), str(error)])
-                ) from None
+                others.get(node.op, self._kernel)(value, node)
+            except (MemoryError, TypeError, ValueError) as error:
+                layer = "".join(f"{name} {operation}: " for name, operation in node.origins[:1])
+                raise ValueError(f"{layer}{error}") from None
             self.done.add(value)
         inputs = [
             Port(v.shape, v.dtype, o) for v, o in zip(self.graph.inputs, self.orders, strict=True)
