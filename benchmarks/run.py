@@ -55,7 +55,7 @@ def measure(suite: Suite, isa: str, threads: int) -> dict[str, Any]:
     """Return the mean, and the worst layer. A layer counts against its fastest peer."""
     blocked = "blocked16" if isa == "avx512" else "blocked8"
     name, *rest = (word.replace("BLOCKED", blocked) for word in suite.words)
-    flags = ["--json", "--isa", isa, "--threads", str(threads), "--seconds", "0.05"]
+    flags = ["--json", "--isa", isa, "--threads", str(threads), "--seconds", "0.1"]
     found = output_of(["-m", "hlprims", "bench", name, *flags, *rest])
     if "seconds" in found:
         ours = found["seconds"].pop("hlprims")
