@@ -44,7 +44,7 @@ def nest(
     out.split(d, d, lane, side, GUARD).vectorize(lane).unroll(line)
     loops.parallelize(out, [lane, line, d, i], [band, *stages.stack])
     loops.by_squares(stages.output, out, d, d, i, target)
-    _transposed(stages.query, d, target).compute_at(out, task)
+    _transposed(stages.query, d, knobs, target).compute_at(out, task)
 
     def tiled(stage: hl.Func | hl.Stage, axis: hl.Var, count: int) -> None:
         stage.split(i, i_tile, vector, knobs.vectors * lanes, ROUND_UP).split(
@@ -79,13 +79,17 @@ def nest(
         func.compute_at(each_tile).vectorize(i, lanes, ROUND_UP)
         func.update().reorder(i, *func.rvars()).vectorize(i, knobs.vectors * lanes, ROUND_UP)
     if stages.mask and problem.mask and problem.mask.label(len(problem.mask.shape) - 2):
-        _transposed(stages.mask, j, target).compute_at(each_tile)
+        _transposed(stages.mask, j, knobs, target).compute_at(each_tile)
     for func in (stages.key, stages.value) * knobs.copy:
         func.compute_at(each_block).vectorize(d, lanes, GUARD)
 
 
-def _transposed(source: hl.Func, along: hl.Var, target: Target) -> hl.Func:
+def _transposed(
+    source: hl.Func, along: hl.Var, knobs: AttentionSchedule, target: Target
+) -> hl.Func:
     copy, side = source.in_(), loops.square_side(target)
+    # Lanes left unwritten may hold denormals, on which Intel's FMAs take a hundred times as long.
+    copy.align_extent(i, knobs.vectors * target.lanes)
     copy.split(i, i, lane, side, ROUND_UP).split(along, along, line, side, GUARD).reorder(
         lane, line, along, i
     )
