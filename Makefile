@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks examples generators notebooks schedules src tests setup.py
 
-.PHONY: demo test test-torch test-outside soak api lint wheel installs notebooks check-notebooks classify bench clean
+.PHONY: demo test test-slow test-torch test-outside soak api lint wheel installs notebooks check-notebooks classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-dev
-	$(BIN)/pytest -n auto -m "not torch and not outside"
+	$(BIN)/pytest -n auto -m "not slow and not torch and not outside"
+
+test-slow: .venv/with-dev
+	$(BIN)/pytest -n auto -m "slow and not torch"
 
 # This downloads PyTorch, and the weights of two networks.
 test-torch: .venv/with-test-torch

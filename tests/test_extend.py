@@ -11,6 +11,8 @@ import hlprims
 from hlprims import extend
 from hlprims.engine.registry import PRIMITIVES
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[1] / "examples/pixel_shuffle.py"
 CALL = """
 x = np.arange(8, dtype="f").reshape(1, 4, 1, 2)

@@ -5,6 +5,8 @@ import signal
 import pytest
 from support import python
 
+pytestmark = pytest.mark.slow
+
 CALL = """
 x = np.arange(6, dtype=np.float32).reshape(1, 2, 3)
 assert hp.reorder(x, "channels_last").tolist() == x.tolist()

@@ -9,6 +9,8 @@ from hlprims.generators import assembly, pipeline
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import TARGETS
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(30)
 PASSES = ["conv", "conv", "conv_backward_data", "conv_backward_weights"]
 
