@@ -37,7 +37,7 @@ class Loops:
         ):
             is_dynamic = not digit.size and tensor.label(digit.axis) in problem.dynamic
             loops.append(Loop(var, digit.axis, LONG if is_dynamic else extent))
-        return cls(out.func, loops, may_repeat=not any(t.in_place for t in problem.inputs))
+        return cls(out.func, loops, may_repeat=not problem.may_run_in_place())
 
     def along(self, axis: int) -> Loop:
         return next(loop for loop in self.outer if loop.axis == axis)

@@ -144,6 +144,16 @@ def test_slopes_and_an_operand_in_place():
     assert_array_equal(out, expected)
 
 
+@every_isa
+@pytest.mark.parametrize("layer", [hp.elementwise, hp.layer_norm])
+def test_an_operand_in_place_is_read_once_at_batch_1(layer, isa):
+    """The same kernel would broadcast it over a larger batch. The rows end in part of a vector."""
+    x, out = integers(1, 42), integers(1, 42, seed=1)
+    expected = layer(x, post=[], isa=isa) + out
+    layer(x, post=[hp.post.add(out)], out=out, isa=isa)
+    assert_allclose(out, expected, 0, 1e-5)
+
+
 def test_quantised_data_gives_float32_unless_the_chain_quantises():
     x = hp.Quantized(np.uint8([0, 10, 255]), 0.5, 10)
     assert hp.elementwise(x, []).tolist() == [-5, 0, 122.5]

@@ -16,6 +16,7 @@ import hlprims as hp
 from hlprims.engine import arrays, memory
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
+from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
@@ -58,6 +59,15 @@ def check_on(trial, inputs, outputs):
     trial.check()
 
 
+def check_in_place(trial, tensor):
+    """Give the result the memory of this input."""
+    given = {t.name: memory.copied(trial.arrays[t.name], t) for t in passed(trial)}
+    out = given[tensor.name]
+    trial.poison, trial.outputs = lambda: None, [out]
+    trial.run = lambda: trial.plan._run([*given.values()], out)
+    trial.check()
+
+
 def scattered(tensor):
     """Return an array that runs backwards along every axis, over every other element."""
     spread = np.zeros([2 * size for size in tensor.shape], tensor.numpy_dtype)
@@ -91,3 +101,6 @@ def test_right_in_bounds_and_the_same_on_any_threads(name, seed, threads):
         check_on(trial, *([each.array for each in side] for side in fenced))
         assert all(each.untouched() for side in fenced for each in side)
     check_on(trial, list(map(scattered, passed(trial))), list(map(scattered, outputs)))
+    for tensor in passed(trial):
+        if tensor.in_place and PREVIOUS_OUT not in trial.arrays:
+            check_in_place(trial, tensor)
