@@ -21,6 +21,8 @@ CASES = [
     ("softmax", "2x300001", {"dtype": "bfloat16"}),
     ("softmax", "2x21x9x11", {"axis": "1", "to": "channels_last"}),
     ("softmax", "2x21x9x11", {"axis": "1", "layout": "blocked8"}),
+    ("softmax", "1x12x6x12", {"axis": "2", "layout": "blocked16"}),
+    ("layer_norm", "1x8x6x12", {"axis": "2", "layout": "blocked16"}),
     ("reduce", "3x50x19x4", {"axis": "1,3", "kind": "min"}),
     ("reduce", "700x900", {"axis": "0,1", "kind": "mean"}),
     ("reduce", "7000x90", {"axis": "0"}),

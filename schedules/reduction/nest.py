@@ -8,6 +8,8 @@
 Where one result's terms outgrow the cache, each of those steps goes through the whole array.
 """
 
+import math
+
 import halide as hl
 
 from hlprims.algorithms.base import Inputs
@@ -16,7 +18,7 @@ from hlprims.algorithms.reduce import reduce
 from hlprims.algorithms.reduction import Reducing, Reduction, ReductionStages, lane, reducing
 from hlprims.algorithms.softmax import softmax
 from hlprims.problems.strided import Strided
-from hlprims.problems.tensor import ceil_div
+from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_ELEMENTS, vector_axis
@@ -71,7 +73,9 @@ def _by_results(
 ) -> hl.LoopLevel:
     """Cut the kept axes into sets of results, and return the loop over those of a task."""
     results, group = max(knobs.results // taken, 1), getattr(problem, "group", 1)
-    results = ceil_div(results, group) * group
+    # A set takes whole blocks of channels, since one of nothing but spare lanes would be empty.
+    block = next((d.size for d in problem.y.digits if d.size and d.axis in kept), 1)
+    results = round_up(results, math.lcm(group, ceil_div(block, taken)))
     for loop in out.outer:
         extent = loop.extent
         if loop.axis not in kept and extent > 1:
