@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+from onnxruntime import quantization
 
 import hlprims.onnx
 
@@ -44,6 +45,17 @@ def checked(model, tolerance=1e-5, **inputs):
     compiled = hlprims.onnx.compile(model)
     agree(compiled, model, tolerance, **inputs)
     return compiled
+
+
+def quantized(model, samples, folder, data, per_channel):
+    """Return what ONNX Runtime's quantiser makes of a model, with `data` as in its QuantType."""
+    calls, path = iter(samples), folder / "quantized.onnx"
+    reader = type("Reader", (), {"get_next": lambda _: next(calls, None)})()
+    onnx.save(model, path)
+    quantization.quantize_static(
+        path, path, reader, per_channel=per_channel, activation_type=quantization.QuantType[data]
+    )
+    return onnx.load(path)
 
 
 def kernels(compiled):

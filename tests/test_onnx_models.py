@@ -18,6 +18,7 @@ from onnx_models import (
     normal,
     parsed,
     primitives,
+    quantized,
     reference,
     segmenter,
 )
@@ -159,21 +160,12 @@ def test_bfloat16():
 @pytest.mark.parametrize(("data", "per_channel"), [("QInt8", False), ("QUInt8", True)])
 def test_a_quantised_file_stays_in_bytes(data, per_channel, tmp_path):
     inputs = {"x": normal(1, 3, 16, 16)}
-    calls = iter([inputs])
-    reader = type("Reader", (), {"get_next": lambda _: next(calls, None)})()
     onnx.save(segmenter(), tmp_path / "given.onnx")
     quantization.quant_pre_process(
         tmp_path / "given.onnx", tmp_path / "float.onnx", skip_symbolic_shape=True
     )
-    kind = quantization.QuantType[data]
-    quantization.quantize_static(
-        tmp_path / "float.onnx",
-        tmp_path / "q.onnx",
-        reader,
-        per_channel=per_channel,
-        activation_type=kind,
-    )
-    compiled = checked(onnx.load(tmp_path / "q.onnx"), 0.03, **inputs)
+    model = quantized(onnx.load(tmp_path / "float.onnx"), [inputs], tmp_path, data, per_channel)
+    compiled = checked(model, 0.03, **inputs)
     assert all("uint8" in problem for problem in kernels(compiled))
     assert primitives(compiled).count("conv") == 3
 
@@ -291,6 +283,17 @@ def test_an_index_out_of_range_fails_the_call(index):
         RuntimeError, match=r"^-?\d+ is out of range as an index into an axis of 3$"
     ):
         compiled.run({"i": np.array([0, index])})
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "name"),
+    [("Resize", ["x", "", "s"], "scales"), ("Expand", ["x", ""], "shape")],
+)
+def test_a_missing_input_is_named_where_the_opset_has_no_schema(operator, inputs, name):
+    model = parsed("(float[2] x) => (float[4] y)", "y = Identity(x)", 7, s=np.float32([2]))
+    model.graph.node[0].CopyFrom(onnx.helper.make_node(operator, inputs, ["y"]))
+    with pytest.raises(ValueError, match=f"{operator} 'y': its input {name} is missing"):
+        compile(model)
 
 
 def test_a_truncated_file():

@@ -38,6 +38,8 @@ def _resize(
     opset: int,
 ) -> Value:
     if opset < 11:
+        if roi is None:
+            raise ValueError("its input scales is missing")
         return _upsample(x, roi, mode=mode)  # Its second input was the scales.
     if coordinate_transformation_mode == "tf_crop_and_resize":
         raise UnsupportedError("its coordinates are tf_crop_and_resize")

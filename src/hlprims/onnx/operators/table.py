@@ -40,9 +40,10 @@ class Operator:
         bound = self.signature.bind(*inputs, **attributes, **asked)
         for name, value in bound.arguments.items():
             parameter = self.parameters[name]
-            if parameter.annotation is Value and None in (
-                value if isinstance(value, tuple) else [value]
-            ):
+            is_needed = (
+                parameter.annotation in (Value, Known) and parameter.default is parameter.empty
+            )
+            if is_needed and None in (value if isinstance(value, tuple) else [value]):
                 raise ValueError(f"its input {name} is missing")
             if parameter.annotation is Known:
                 bound.arguments[name] = parameter.default if value is None else known(value, name)
