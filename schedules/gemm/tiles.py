@@ -238,9 +238,12 @@ class GemmSchedule(Knobs):
             if tile.broadcasts <= height
         ]
 
+        # A dot product in two instructions fills every port, so no slack hides a late vector.
+        fetch = target.l2_fetch if pack > 1 and pack not in target.fused_packs else 0
+
         def time(knobs: Self) -> float:
             # A last tile leaves out the rows that it lacks, by branching if their count may vary.
-            column = cost.sweep(knobs.tile(problem, target), height, target, tail=branches)
+            column = cost.sweep(knobs.tile(problem, target), height, target, fetch, branches)
             if problem.block_k:
                 # Blocks are read in place: part of a vector is gathered, and part of a row skips.
                 is_gathered = width % knobs.lanes(problem, target)
