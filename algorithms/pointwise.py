@@ -27,7 +27,9 @@ def pointwise(problem: Pointwise, inputs: Inputs) -> ElementwiseStages:
 
 
 def _wrapped(value: hl.Expr, dtype: hl.Type) -> hl.Expr:
-    whole = hl.saturating_cast(hl.Int(64), value) if value.type().is_float() else value
+    # Before AVX-512, floats become 64-bit integers only one at a time.
+    wide = hl.Int(64 if dtype.bits() > 16 else 32)
+    whole = hl.saturating_cast(wide, value) if value.type().is_float() else value
     return hl.reinterpret(dtype, hl.cast(hl.UInt(dtype.bits()), whole))
 
 
