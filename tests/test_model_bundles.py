@@ -58,6 +58,15 @@ def test_many_threads_and_a_wrong_input(net):
         model.run({"x": integers(1, 3, 8, 8)})
 
 
+def test_a_process_can_open_many_models(net, tmp_path):
+    for number in range(60):
+        shutil.copy(net / "lib/libnet.so", tmp_path / f"{number}.so")
+    code = f"""if True:
+        import ctypes, pathlib
+        print(len([ctypes.CDLL(path) for path in pathlib.Path({str(tmp_path)!r}).iterdir()]))"""
+    assert python(code).stdout.strip() == "60"
+
+
 def test_any_damage_to_the_weights_is_found(net, tmp_path):
     copy, rng = shutil.copytree(net, tmp_path / "copy"), random.Random(0)
     whole = (copy / WEIGHTS).read_bytes()

@@ -17,9 +17,9 @@ typedef struct frame {
     int stack, is_free;
 } frame;
 
-/* A thread holds a stack only while it has a frame on it. A library that is loaded late would
- * otherwise allocate this at a thread's first use. */
-static _Thread_local frame *top __attribute__((tls_model("initial-exec")));
+/* A thread holds a stack only while it has a frame on it. This is not initial-exec, because glibc
+ * keeps room for only a few such libraries to be loaded late. */
+static _Thread_local frame *top;
 
 int hlp_open_stacks(hlp_stacks *stacks, size_t bytes) {
     int threads = hlp_pool_size(), cores = hlp_usable_cores("/proc/self/cgroup", "/sys/fs/cgroup");
@@ -40,7 +40,7 @@ void hlp_close_stacks(hlp_stacks *stacks) {
 
 /* A thread tries the one that it had last, which is in its cache. */
 static int take_stack(hlp_stacks *stacks) {
-    static _Thread_local int last __attribute__((tls_model("initial-exec")));
+    static _Thread_local int last;
     for (;; sched_yield())
         for (int i = 0; i < stacks->count; i++) {
             int stack = (last + i) % stacks->count;
