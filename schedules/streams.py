@@ -5,7 +5,9 @@ from typing import Self
 
 import halide as hl
 
+from hlprims.problems import post
 from hlprims.problems.problem import Problem
+from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules.knobs import SHORT_AXIS
 from hlprims.schedules.loops import GUARD, SHIFT, Output, parallelize
@@ -37,7 +39,7 @@ class Loops:
         ):
             is_dynamic = not digit.size and tensor.label(digit.axis) in problem.dynamic
             loops.append(Loop(var, digit.axis, LONG if is_dynamic else extent))
-        return cls(out.func, loops, may_repeat=not problem.may_run_in_place())
+        return cls(out.func, loops, may_repeat=not _may_run_in_place(problem))
 
     def along(self, axis: int) -> Loop:
         return next(loop for loop in self.outer if loop.axis == axis)
@@ -79,3 +81,13 @@ class Loops:
     def parallelize(self) -> None:
         """Make the loops that are left one parallel loop."""
         parallelize(self.func, self.inner, [loop.var for loop in self.outer])
+
+
+def _may_run_in_place(problem: Problem) -> bool:
+    """Whether an input may be the output, at any of the sizes that one kernel serves."""
+    if not isinstance(problem, Strided):
+        return any(tensor.in_place for tensor in problem.inputs)
+    # An operand that broadcasts along a run-time axis fills the result when that is 1 long.
+    least = problem.resized(problem.least_sizes())
+    operands = post.operands(least.post, least.y)
+    return any((t.shape, t.dtype) == (least.y.shape, least.y.dtype) for t in operands)

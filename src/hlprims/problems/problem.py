@@ -96,10 +96,6 @@ class Problem(ABC):
             least[stair.label] = max(least[stair.label], stair.divisor - stair.offset)
         return least
 
-    def may_run_in_place(self) -> bool:
-        """Whether an input may be the output, at any of the sizes that one kernel serves."""
-        return any(tensor.in_place for tensor in self.inputs)
-
     def typical_sizes(self) -> dict[str, int]:
         """Return the sizes of the dynamic axes that the rules should plan for."""
         return {label: self._typical(label) for label in self.dynamic}

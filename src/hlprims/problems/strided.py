@@ -98,12 +98,6 @@ class Strided(Problem):
         free = (k for axis, k in enumerate(self.lead.labels) if axis not in self._fixed())
         return replace(self, dynamic=tuple(dict.fromkeys([*self.dynamic, *free])))
 
-    def may_run_in_place(self) -> bool:
-        # An operand that broadcasts along a run-time axis fills the result when that is 1 long.
-        least = self.resized(self.least_sizes())
-        operands = posts.operands(least.post, least.y)
-        return any((t.shape, t.dtype) == (least.y.shape, least.y.dtype) for t in operands)
-
     def _typical(self, label: str) -> int:
         if label not in self.lead.labels:
             return 1
