@@ -9,6 +9,9 @@ from pathlib import Path
 
 from hlprims.schedules.custom import pickled
 
+_COMPILED = ("problems", "algorithms", "schedules", "generators")
+"""Imports point down, so no other folder of hlprims has a say in a kernel's code."""
+
 
 def digest_of(kind: type) -> str:
     """Return a digest of a class from outside hlprims and the code around it. Ours have none."""
@@ -42,7 +45,9 @@ def _source_digest(kind: type) -> str:
     module = sys.modules[kind.__module__]
     package = sys.modules[(module.__package__ or kind.__module__).partition(".")[0]]
     if hasattr(package, "__path__"):
-        walks = (os.walk(folder, followlinks=True) for folder in package.__path__)
+        parts = _COMPILED if package.__name__ == "hlprims" else ("",)
+        folders = (os.path.join(root, part) for root in package.__path__ for part in parts)
+        walks = (os.walk(folder, followlinks=True) for folder in folders)
         paths = [
             os.path.join(at, name) for walk in walks for at, _, names in walk for name in names
         ]

@@ -24,13 +24,18 @@ hypothesis.settings.register_profile("soak", max_examples=200, print_blob=True, 
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kernels", help="a kernel cache to keep between runs, for quick repeats")
+
+
 def pytest_configure(config):
     """Give the run an empty kernel cache, which xdist's workers inherit and share."""
     if hasattr(config, "workerinput"):
         return
     os.environ.pop("HLPRIMS_MAX_ISA", None)
     os.environ.pop("HLPRIMS_TUNING_LOG", None)  # which leaves the log in that empty folder too
-    folder = os.environ["HLPRIMS_CACHE_DIR"] = tempfile.mkdtemp(prefix="hlprims-tests-")
+    folder = tempfile.mkdtemp(prefix="hlprims-tests-")
+    os.environ["HLPRIMS_CACHE_DIR"] = config.getoption("--kernels") or folder
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
