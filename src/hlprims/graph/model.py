@@ -1,6 +1,5 @@
 """A model with named inputs, which is translated and planned for each of their sizes."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from hlprims.graph.lower import lower
 from hlprims.graph.named import Named, checked_inputs, describe, with_shapes
 from hlprims.graph.simplify import DTYPES, simplify
 from hlprims.problems.checks import one_of
+from hlprims.runtime import locks
 
 Shape = tuple[int, ...]
 MAX_EXECUTABLES = 64
@@ -96,7 +96,7 @@ class Model(Buildable):
             source, one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm), Resources(sizes)
         )
         self._ready: dict[_Key, Executable] = {}
-        self._lock = threading.Lock()
+        self._lock = locks.new()
         self._latest = _Key(tuple(each.shape for each in self.inputs)) if is_fixed else None
         if self._latest and is_eager:
             self._executable(self._latest)
