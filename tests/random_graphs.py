@@ -35,7 +35,7 @@ class Drawing:
         kinds = [self.conv, self.residual, self.activation, self.arithmetic, self.concat] * 3
         kinds += [self.pool, self.gate, self.cut, self.pad, self.transpose, self.reshape]
         kinds += [self.product, self.softmax, self.resize, self.upward, self.norm, self.choose]
-        kinds += [self.gather, self.repeat, self.similarity]
+        kinds += [self.gather, self.repeat, self.similarity, self.adapter, self.adapter]
         last = "x"
         while count:
             x = self.rng.choice([last] * 3 + [*self.shapes][-3:])
@@ -133,7 +133,7 @@ class Drawing:
         return self.node("Mul", x, summary)
 
     def concat(self, x):
-        axis = self.rng.choice([0, 1, 1, 1, 2, 3])
+        axis = self.rng.choice([0, 1, 1, 2, 3, 3])
         others = [self.alike(x, axis) for _ in range(self.rng.randint(1, 2))]
         return self.node("Concat", x, *others, axis=axis)
 
@@ -152,7 +152,7 @@ class Drawing:
 
     def pad(self, x):
         mode = self.rng.choice(["constant", "edge"])
-        return self.node("Pad", x, [0, 0, 1, 0, 0, 0, 1, 2], mode=mode)
+        return self.node("Pad", x, self.rng.choices([0, 0, 1, 2], k=8), mode=mode)
 
     def transpose(self, x):
         return self.node("Transpose", x, perm=self.rng.sample(range(4), 4))
@@ -165,6 +165,14 @@ class Drawing:
         if not (size := self.size(x, 3)):
             return None
         return self.node("MatMul", x, self.weights(size, self.rng.choice([size, 5]), terms=size))
+
+    def adapter(self, x):
+        """A product with a residual or a table of positions, which is then joined or padded."""
+        if not (y := self.product(x)):
+            return None
+        table = self.weights(*(self.size(y, axis) or 1 for axis in range(4)))
+        y = self.node("Add", y, self.rng.choice([self.alike(y), table]))
+        return self.rng.choice([self.concat, self.concat, self.pad])(y)
 
     def similarity(self, x):
         """Attention, as exporters spell it out."""

@@ -6,6 +6,7 @@ import random
 import resource
 
 import pytest
+from fences import fence_blocks
 from numpy.linalg import norm
 from onnx import helper
 from onnx_models import agree, classifier, quantized, reference
@@ -18,6 +19,11 @@ from hlprims.onnx import compile
 from hlprims.onnx.source import OnnxSource
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
+
+
+@pytest.fixture(autouse=True)
+def fenced(monkeypatch):
+    fence_blocks(monkeypatch)
 
 
 def drawn(seed, count, free=False):

@@ -3,13 +3,12 @@
 `make soak` runs thousands. SEEDS, such as 0:400, says which problems each primitive gets.
 """
 
-import ctypes
-import mmap
 import os
 from itertools import product
 
 import numpy as np
 import pytest
+from fences import CANARY, fenced_pages
 from random_problems import draw
 
 import hlprims as hp
@@ -17,14 +16,11 @@ from hlprims.engine import arrays, memory
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
+from hlprims.problems.tensor import CHANNEL_BLOCKS
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
 FOUND = [(92, "conv_backward_data"), (109, "conv"), (139, "max_pool"), (141, "conv_backward_data")]
 """Draws that have shown a fault."""
-CANARY = 0xA5
-PAGE = mmap.PAGESIZE
-mprotect = ctypes.CDLL(None).mprotect
 
 
 class Fenced:
@@ -32,13 +28,9 @@ class Fenced:
 
     def __init__(self, tensor, gap, at_end):
         gap *= tensor.numpy_dtype.itemsize
-        inside = round_up(tensor.nbytes + gap, PAGE)
-        pages = np.frombuffer(mmap.mmap(-1, inside + 2 * PAGE), np.uint8)
-        pages[:] = CANARY
-        for fence in (pages, pages[-PAGE:]):
-            assert mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(PAGE), 0) == 0
-        start = PAGE + (inside - gap - tensor.nbytes if at_end else gap)
-        self.margins = pages[PAGE:start], pages[start + tensor.nbytes : -PAGE]
+        pages = fenced_pages(tensor.nbytes + gap)
+        start = len(pages) - gap - tensor.nbytes if at_end else gap
+        self.margins = pages[:start], pages[start + tensor.nbytes :]
         shape, strides = memory.geometry(tensor)
         data = np.ndarray(shape, tensor.numpy_dtype, pages, start, strides)
         self.array = hp.Blocked(data, tensor.shape[1]) if tensor.layout in CHANNEL_BLOCKS else data

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import Graph
+from hlprims.graph.steps import before_steps, is_step
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import Conv
@@ -19,7 +20,9 @@ def checked(algorithm: str) -> str:
 
 
 def choose(graph: Graph, algorithm: str) -> None:
-    for node in (value.node for value in graph.values() if value.op.startswith("conv")):
+    exact = before_steps(graph)
+    for value in (value for value in graph.values() if value.op.startswith("conv")):
+        node = value.node
         assert node
         weights, options = node.inputs[1], node.options
         window = (options["stride"], options["dilation"], options["groups"])
@@ -27,6 +30,8 @@ def choose(graph: Graph, algorithm: str) -> None:
         if weights.dtype in BYTES:
             # Its sums are exact by either algorithm, but not every layer has a Winograd tile.
             chosen = "auto" if algorithm != "direct" else algorithm
+        elif chosen == "auto" and (value in exact or is_step(node)):
+            chosen = "direct"
         elif weights.data is not None:
             chosen = for_weights(chosen, weights.data)
         options["algorithm"] = chosen

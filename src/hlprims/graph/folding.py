@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Graph, Link, Node, Value, constant
+from hlprims.graph.steps import before_steps
 
 
 def fold_pads(graph: Graph) -> None:
@@ -47,8 +48,8 @@ def _pads_alike(node: Node, padded: Node) -> bool:
 
 def fold_affine(graph: Graph) -> None:
     """This is all that is left of a batch norm, a layer scale or a separate bias."""
-    readers = graph.readers()
-    for value in graph.values():
+    readers, exact = graph.readers(), before_steps(graph)
+    for value in (value for value in graph.values() if value not in exact):
         node = value.node
         assert node
         layer = node.inputs[0]

@@ -47,10 +47,10 @@ def _fused(source: Value, chain: list[Link], result: Value) -> Node | None:
     if not source.scale:
         is_alike = source.dtype == result.dtype or result.scale
         return replace(node, chain=node.chain + chain) if is_alike else None
-    # A layer's own rounding can go if the next hides it. Its saturation stays, and may be a ReLU.
-    (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
-    is_hidden = result.scale and scale <= 2 * result.scale[0]
-    if node.op == "elementwise" or not is_hidden or any(k.name not in _SUMS for k in chain):
+    if node.op == "elementwise" or not result.scale or any(k.name not in _SUMS for k in chain):
         return None
-    clip = Link("clip", ((ends.min - zero_point) * scale, (ends.max - zero_point) * scale))
-    return replace(node, chain=[*node.chain[:-1], clip, *chain])
+    # The layer rounds and saturates as if it had stored its bytes, but keeps them in registers.
+    (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
+    limits = (ends.min - zero_point, ends.max - zero_point)
+    rounding = [Link("div", (scale,)), Link("round"), Link("clip", limits), Link("mul", (scale,))]
+    return replace(node, chain=[*node.chain[:-1], *rounding, *chain])

@@ -36,7 +36,8 @@ class Place(NamedTuple):
 
     @classmethod
     def new(cls, array: NDArray[Any], **kind: Any) -> "Place":
-        return cls(Block(array.nbytes, **kind), array, array)
+        start, end = np.lib.array_utils.byte_bounds(array)
+        return cls(Block(end - start, **kind), array, array)
 
     @property
     def is_dense(self) -> bool:
@@ -296,8 +297,7 @@ class _Lowering:
     def _constant(self, array: Any) -> Place:
         key = (_native.address(array), array.shape, array.strides, array.dtype)
         if key not in self.constants:
-            size = Tensor("", array.shape, memory.strided_layout_of(array), array.dtype.name).nbytes
-            self.constants[key] = Place(Block(size, data=array), array, array)
+            self.constants[key] = Place.new(array, data=array)
         return self.constants[key]
 
     def _arranged(self, value: Value, order: Order, reader: Node) -> Place:

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims.engine import foreign
 from hlprims.engine.memory import CACHE_LINE
 from hlprims.engine.recipe import Recipe
 from hlprims.generators.job import Job
 from hlprims.graph.ir import Origin
 from hlprims.problems.tensor import Tensor, round_up
-from hlprims.runtime import _native
 
 
 @dataclass(eq=False)
@@ -29,11 +27,14 @@ class Block:
     """In the arena, which holds all the others."""
 
     def raw(self) -> NDArray[Any]:
-        """Return a constant's bytes."""
-        assert self.data is not None
-        return foreign.view(
-            self.data, _native.address(self.data), np.dtype(np.uint8), (self.nbytes,), (1,)
-        )
+        """Return a constant's bytes. What lies in its gaps is not the model's, so those are 0."""
+        data = self.data
+        assert data is not None
+        if data.nbytes == self.nbytes:
+            return data.ravel("K").view(np.uint8)
+        raw = np.zeros(self.nbytes, np.uint8)
+        np.ndarray(data.shape, data.dtype, raw, 0, data.strides)[...] = data
+        return raw
 
     @property
     def is_in_arena(self) -> bool:
@@ -74,6 +75,10 @@ class Program:
 
     def __post_init__(self) -> None:
         self.arena_bytes = _plan_arena(self.steps)
+        for step in [*self.steps, *(block.packing for block in self.constants() if block.packing)]:
+            for block, offset, tensor in step.operands:
+                if not 0 <= offset <= block.nbytes - tensor.span:
+                    raise AssertionError(f"{tensor.name} of {step.job} does not fit its block")
 
     def constants(self) -> list[Block]:
         """Return those that the steps read."""

@@ -20,29 +20,45 @@ def fold_scales(graph: Graph) -> None:
     for value in graph.values():
         node = value.node
         assert node
-        if not _can_fold(node):
+        if node.op not in ("conv", "conv_transpose", "gemm") or not node.inputs[0].scale:
             continue
-        (x, weights, *bias), (*links, last) = node.inputs, node.chain
-        step, *rest = last.numbers
-        assert weights.bytes
-        old = weights.bytes
-        scaled = Quantized(old.data, np.divide(old.scale, step), old.zero_point, old.axis)
-        node.inputs = [x, replace(weights, bytes=scaled)]
-        node.inputs += [constant(np.asarray(each.data) / step, "float32") for each in bias]
-        node.chain = [*(_in_steps(link, step) for link in links), Link("quantize", (1.0, *rest))]
+        # Each division moves back past what can be restated, to a factor or else to the weights.
+        chain: list[Link] = []
+        for link in node.chain:
+            start = max((i + 1 for i, k in enumerate(chain) if not _is_homogeneous(k)), default=0)
+            step = link.numbers[0] if link.name in ("div", "quantize") and link.numbers else 0
+            factor = chain[start - 1] if start and chain[start - 1].name == "mul" else None
+            can_move = factor.numbers if factor else not start
+            if can_move and _can_fold(node, chain, step):
+                chain[start:] = [_in_steps(each, step) for each in chain[start:]]
+                if factor:
+                    chain[start - 1] = Link("mul", (factor.numbers[0] / step,))
+                else:
+                    _divide_weights(node, step)
+                chain += [Link("quantize", (1.0, *link.numbers[1:]))] * (link.name == "quantize")
+            else:
+                chain.append(link)
+        node.chain = chain
 
 
-def _can_fold(node: Node) -> bool:
-    if not (node.op in ("conv", "conv_transpose", "gemm") and node.inputs[0].scale and node.chain):
-        return False
-    (x, weights, *bias), (*links, last) = node.inputs, node.chain
-    if not (weights.bytes and last.name == "quantize" and all(map(_is_homogeneous, links))):
-        return False
+def _divide_weights(node: Node, step: float) -> None:
+    x, weights, *bias = node.inputs
+    old = weights.bytes
+    assert old
+    scaled = Quantized(old.data, np.divide(old.scale, step), old.zero_point, old.axis)
+    node.inputs = [x, replace(weights, bytes=scaled)]
+    node.inputs += [constant(np.asarray(each.data) / step, "float32") for each in bias]
+
+
+def _can_fold(node: Node, links: list[Link], step: float) -> bool:
+    x, weights, *bias = node.inputs
+    assert weights.bytes
     activations = [x, *(link.operand for link in links if link.operand)]
     given = (each.scale[0] for each in activations if each.scale)
-    scales = np.hstack([weights.bytes.scale, last.numbers[0], *given])
+    scales = np.hstack([weights.bytes.scale, step, *given])
     is_usual = _USUAL[0] < scales.min() and scales.max() < _USUAL[1]
-    return is_usual and all(each.data is not None for each in bias)
+    is_rounded = any(link.name == "quantize" for link in node.chain)
+    return is_usual and is_rounded and all(each.data is not None for each in bias)
 
 
 def _is_homogeneous(link: Link) -> bool:

@@ -229,7 +229,7 @@ def reshaped(chain: Chain, rank: int, reshape: Callable[[Tensor], Tensor]) -> Ch
 def is_light(chain: Chain) -> bool:
     """Whether the chain is so few instructions that a kernel can repeat it for a whole tile."""
     light = (*BINARY, "relu", "clip", "linear", "abs", "square", "sum", "prelu", "hardswish")
-    steps = [op.name for op in chain if op.name != "quantize"]
+    steps = [op.name for op in chain if op.name not in ("quantize", "round")]
     return len(steps) <= 4 and all(name in light for name in steps)
 
 

@@ -141,6 +141,12 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.extents[:1] + self.strides[:1]) * self.numpy_dtype.itemsize
 
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last, with any gaps between."""
+        last = sum((n - 1) * stride for n, stride in zip(self.extents, self.strides, strict=True))
+        return (last + 1) * self.numpy_dtype.itemsize * all(self.extents)
+
     def label(self, axis: int) -> str:
         return self.labels[axis] if axis < len(self.labels) else ""
 

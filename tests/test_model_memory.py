@@ -1,0 +1,47 @@
+"""A model stays within its blocks, and its weights hold only what it was given."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fences import fence_blocks
+from onnx_models import checked, normal, parsed
+
+import hlprims as hp
+import hlprims.onnx
+from hlprims.graph import ops
+from hlprims.graph.ir import Graph, Value
+from hlprims.graph.jobs import Jobs
+from hlprims.graph.lower import lower
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("addend", ["x", "table"])
+def test_a_residual_product_that_is_joined(axis, addend, monkeypatch):
+    fence_blocks(monkeypatch)
+    body = f"p = MatMul(x, w)  s = Add(p, {addend})  j = Concat<axis = {axis}>(x, s)  y = Tanh(j)"
+    weights = {"w": normal(32, 32) / 6, "table": normal(2, 40, 32, seed=1)}
+    checked(parsed("(float[2, 40, 32] x) => (float[A, B, C] y)", body, **weights))
+
+
+def test_a_plan_refuses_an_operand_that_overruns_its_block():
+    x = Value((4, 8), "float32")
+    program = lower(Graph([x], [ops.unary("relu", x)]), Jobs("fixed"))
+    program.steps[0].operands[-1].block.nbytes -= 1
+    with pytest.raises(AssertionError, match="does not fit its block"):
+        replace(program)
+
+
+def test_two_builds_give_the_same_weights(tmp_path):
+    body = "p = MatMul(x, w)  s = Add(p, table)  y = Concat<axis = 1>(x, s)"
+    weights = {"w": normal(8, 8), "table": normal(50, 8)}
+    model, files = parsed("(float[50, 8] x) => (float[50, 16] y)", body, **weights), []
+    for filler in (1, 2):
+        compiled = hlprims.onnx.compile(model)
+        freed = [np.full(size, filler, np.uint8) for size in range(3000, 4000, 16)]
+        del freed
+        folder = hp.build(compiled, tmp_path / str(filler), name="net", targets=["sse41"])
+        files.append((folder / "share/net/weights.bin").read_bytes())
+    assert files[0] == files[1]
+    stored = np.frombuffer(files[0], np.float32, offset=64)
+    assert {*stored} == {0, *weights["w"].flat, *weights["table"].flat}
