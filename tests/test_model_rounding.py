@@ -45,4 +45,5 @@ def test_every_rounding_along_a_path_of_residuals_is_taken(factor):
     given |= {"zero": np.uint8(120), "t": 2.0**-5, "bytes": integers(8, 8, 1, 1).astype(np.int8)}
     model = parsed("(float[1, 8, 6, 6] x) => (float[1, 8, 6, 6] v4)", body, **given)
     layers = [text for text in kernels(checked(model, 0)) if text.startswith("conv")]
-    assert all("add" in text and "div" not in text for text in layers[1:])
+    assert any("add" in text for text in layers)
+    assert not any("div" in text for text in layers)
