@@ -1,10 +1,14 @@
 """What the tests of every primitive share."""
 
+import ctypes
+import functools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +22,7 @@ from hlprims.schedules.targets import TARGETS
 
 X86 = ("sse41", "avx2", "avx512")
 LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
-BEST = cpu.usable_isas()[-1]
+BEST = cpu.choose_isa(None)
 BEST_FLOAT32 = "avx512" if "avx512" in BEST else BEST
 
 
@@ -30,9 +34,20 @@ def job_of(name, text, isa=BEST, schedule=None, algorithm="auto", dynamic=False,
     return problem, primitive.job(problem, TARGETS[isa], algorithm, schedule, primitive.weights)
 
 
+@functools.cache
+def bf16_emulator():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).parent / "c/emulate_bf16.c", f"{folder}/emulator.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True)
+        return ctypes.CDLL(library)
+
+
 def runnable(job):
     """A target that this CPU lacks keeps its lanes and loop nest, on the instructions at hand."""
     if job.target.name in cpu.usable_isas():
+        return job
+    if job.target.name == "avx512_bf16" and "avx512_vnni" in cpu.usable_isas():
+        bf16_emulator()
         return job
     # With VNNI, Halide would take the instruction for bfloat16 too.
     features = TARGETS[BEST_FLOAT32].features

@@ -10,6 +10,7 @@ from pathlib import Path
 import halide as hl
 import numpy as np
 import pytest
+from programs import run
 from support import BEST, integers, job_of, python, trial_of
 
 import hlprims as hp
@@ -257,6 +258,12 @@ stop.set()
 def test_affinity_sets_the_default():
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
     assert python(code + "print(hp.get_num_threads())", HLPRIMS_NUM_THREADS="").stdout == "1\n"
+
+
+def test_affinity_on_a_machine_with_thousands_of_cpus(tmp_path):
+    run("cc", "-shared", "-fPIC", Path(__file__).parent / "c/many_cpus.c", "-o", tmp_path / "a.so")
+    code = "from hlprims.runtime import _native; print(_native.usable_cores('', ''))"
+    assert python(code, LD_PRELOAD=tmp_path / "a.so").stdout == "3\n"
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ def _discover() -> list[Target]:
     found = [m.TARGET for m in map(importlib.import_module, names) if hasattr(m, "TARGET")]
     found.sort(key=lambda target: (len(target.cpu_features), target.name))
     for target in found:
-        cpu.add_isa(target.name, target.cpu_features)
+        cpu.add_isa(target.name, target.cpu_features, target.wins_on, target.bases)
     return found
 
 
 TARGETS = {target.name: target for target in _discover()}
-"""The best comes last: that which asks the most of a CPU."""
+"""The one that asks the most of a CPU comes last. It is the best, if it has its `wins_on`."""

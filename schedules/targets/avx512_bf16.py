@@ -14,5 +14,7 @@ TARGET = replace(
     cpu_features=avx512_vnni.TARGET.cpu_features | {"avx512_bf16"},
     base=avx512_vnni.TARGET,
     own_types=("bfloat16",),
+    # On Intel's CPUs the instruction multiplies half as many numbers in a cycle as float32's FMA.
+    wins_on=("amd",),
     chains=13,  # Two ports of six cycles' latency need 12 sums.
 )

@@ -150,6 +150,8 @@ class Target:
     base: "Target | None" = field(default=None, repr=False)
     own_types: tuple[str, ...] = ()
     """A target that only adds instructions for these types leaves all others to its `base`."""
+    wins_on: tuple[str, ...] = field(default=(), repr=False)
+    """On a CPU that lacks these features it is slower than its `base`, and runs only if named."""
     avoids_sse4a: bool = False
     """Whether `features` allow AMD's own instructions, though the target's CPUs may lack them."""
 
@@ -160,6 +162,10 @@ class Target:
             return self
         machine = {name: getattr(self, name) for name in ("l1_bytes", "l2_bytes", "memory_fetch")}
         return replace(self.base, **machine).serving(problem)
+
+    @property
+    def bases(self) -> tuple[str, ...]:
+        return (self.base.name, *self.base.bases) if self.base else ()
 
     @property
     def fma(self) -> bool:

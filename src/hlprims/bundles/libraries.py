@@ -37,9 +37,8 @@ def choose_target(manifest: Manifest, isa: str | None) -> str:
         while target.name not in manifest.targets and target.base:
             target = target.base
         return one_of(f"isa, in the bundle {manifest.name},", target.name, manifest.targets)
-    for usable in reversed(cpu.usable_isas()):
-        if usable in manifest.targets:
-            return usable
+    if best := cpu.best_isa(tuple(manifest.targets)):
+        return best
     if manifest.targets[0] not in cpu.ISAS:
         raise RuntimeError(
             f"the bundle {manifest.name} is for {manifest.targets[0]}, which hlprims lacks"

@@ -34,10 +34,13 @@ def all_targets(built: Sequence[str]) -> list[str]:
 
 def preamble(built: Sequence[str], names: Symbols) -> str:
     """Return what the tables of any bundle begin with."""
-    targets = (
-        braces(f'"{isa}"', int(isa in built), braces(braces(*cpu.feature_words(cpu.ISAS[isa]))))
-        for isa in all_targets(built)
-    )
+
+    def described(isa: str) -> str:
+        needs_and_wants = cpu.ISAS[isa], cpu.wanted_features(isa, built)
+        words = (braces(braces(*cpu.feature_words(features))) for features in needs_and_wants)
+        return braces(f'"{isa}"', int(isa in built), *words)
+
+    targets = map(described, all_targets(built))
     declarations = "".join(f"int {name}_argv(void **);\n" for name in names.values())
     return f"{declarations}\nconst hlp_target hlp_targets[] = {braces(*targets, '{0}')};\n"
 

@@ -42,8 +42,9 @@ _BITS = (
     },
     {"avx_vnni": 4, "avx512_bf16": 5},
     {"lzcnt": 5},
+    {"amd": 0},
 )
-"""Where each feature is, in the words of CPUID that `hlp_cpu_features` returns."""
+"""Where each feature is, in the words that `hlp_cpu_features` returns."""
 
 FEATURES = frozenset(
     name
@@ -56,13 +57,24 @@ FEATURES = frozenset(
 ISAS: dict[str, frozenset[str]] = {}
 """The features that each target needs, the best last. Each is added by `add_isa`."""
 
+_WINS: dict[str, tuple[frozenset[str], frozenset[str]]] = {}
+"""For each target, the further features without which it loses to its bases, and those bases."""
 
-def add_isa(name: str, features: frozenset[str]) -> None:
+
+def add_isa(
+    name: str, features: frozenset[str], wins_on: Collection[str] = (), bases: Collection[str] = ()
+) -> None:
     if name in ISAS:
         raise ValueError(f"two targets are named {name!r}")
-    for feature in features:
+    for feature in (*features, *wins_on):
         one_of(f"a CPU feature of {name}", feature, [known for bits in _BITS for known in bits])
-    ISAS[name] = features
+    ISAS[name], _WINS[name] = features, (frozenset(wins_on), frozenset(bases))
+
+
+def wanted_features(isa: str, among: Collection[str]) -> frozenset[str]:
+    """Return what a CPU needs for the target to be taken from among these without being named."""
+    wins_on, bases = _WINS[isa]
+    return ISAS[isa] if bases.isdisjoint(among) else ISAS[isa] | wins_on
 
 
 def feature_words(features: Collection[str]) -> list[int]:
@@ -70,7 +82,7 @@ def feature_words(features: Collection[str]) -> list[int]:
 
 
 def usable_isas() -> tuple[str, ...]:
-    """Return the instruction sets that CPUID and HLPRIMS_MAX_ISA allow, the best last."""
+    """Return the instruction sets that CPUID and HLPRIMS_MAX_ISA allow, the newest last."""
     return _within(FEATURES, os.environ.get("HLPRIMS_MAX_ISA", ""))
 
 
@@ -81,12 +93,24 @@ def _within(features: frozenset[str], cap: str) -> tuple[str, ...]:
     return tuple(isa for isa, needed in ISAS.items() if needed <= features)
 
 
+def best_isa(among: tuple[str, ...]) -> str | None:
+    """Return the fastest of these that can run here, or the one that HLPRIMS_MAX_ISA names."""
+    return _best(among, FEATURES, os.environ.get("HLPRIMS_MAX_ISA", ""))
+
+
+@functools.lru_cache(maxsize=16)
+def _best(among: tuple[str, ...], features: frozenset[str], cap: str) -> str | None:
+    for isa in reversed(_within(features, cap)):
+        if isa in among and (isa == cap.strip().lower() or wanted_features(isa, among) <= features):
+            return isa
+    return None
+
+
 def choose_isa(isa: str | None) -> str:
     """Return the best instruction set, or the one asked for if it can run here."""
-    usable = usable_isas()
     if isa is None:
-        return usable[-1]
-    if isa not in usable:
+        return best_isa(tuple(ISAS)) or "generic"
+    if isa not in (usable := usable_isas()):
         one_of("isa", isa, ISAS)
         cause = "HLPRIMS_MAX_ISA rules it out" if ISAS[isa] <= FEATURES else "this CPU lacks it"
         raise ValueError(f"isa {isa!r} cannot run: {cause}; use one of {', '.join(usable)}")

@@ -11,9 +11,9 @@ static int best_target = -1;
 static pthread_once_t configured = PTHREAD_ONCE_INIT;
 static _Thread_local char last_error[320];
 
-static int offers(hlp_features features, int target) {
+static int offers(hlp_features features, hlp_features asked) {
     for (int i = 0; i < HLP_FEATURE_WORDS; i++)
-        if (hlp_targets[target].needs.word[i] & ~features.word[i]) return 0;
+        if (asked.word[i] & ~features.word[i]) return 0;
     return 1;
 }
 
@@ -27,13 +27,17 @@ static int demands(int target) {
 
 static void configure(void) {
     const char *cap = getenv("HLPRIMS_MAX_ISA"), *text = getenv("HLPRIMS_NUM_THREADS");
-    hlp_features cpu = hlp_cpu_features(), allowed = cpu;
+    hlp_features cpu = hlp_cpu_features();
+    const hlp_target *named = NULL;
     for (const hlp_target *target = hlp_targets; cap && target->name; target++)
-        if (strcasecmp(cap, target->name) == 0) allowed = target->needs;
-    for (int target = 0; hlp_targets[target].name; target++)
-        if (hlp_targets[target].is_built && offers(cpu, target) &&
-            offers(allowed, target) && (best_target < 0 || demands(target) >= demands(best_target)))
-            best_target = target;
+        if (strcasecmp(cap, target->name) == 0) named = target;
+    for (int i = 0; hlp_targets[i].name; i++) {
+        const hlp_target *target = &hlp_targets[i];
+        if (target->is_built && offers(cpu, target == named ? target->needs : target->wants) &&
+            (!named || offers(named->needs, target->needs)) &&
+            (best_target < 0 || demands(i) >= demands(best_target)))
+            best_target = i;
+    }
     long threads = text ? strtol(text, NULL, 10) : 0;
     if (threads >= 1 && threads <= HLP_MAX_THREADS) hlp_set_threads((int)threads);
 }
@@ -47,8 +51,9 @@ int hlp_choose_target(hlp_call *call, int *target) {
     if (hlp_target_name()) return *target = best_target, OK;
     int least = 0;
     while (!hlp_targets[least].is_built) least++;
+    int could_run = offers(hlp_cpu_features(), hlp_targets[least].needs);
     return hlp_fail(call, UNSUPPORTED_CPU, "this bundle needs %s, which %s", hlp_targets[least].name,
-                    offers(hlp_cpu_features(), least) ? "HLPRIMS_MAX_ISA rules out" : "this CPU lacks");
+                    could_run ? "HLPRIMS_MAX_ISA rules out" : "this CPU lacks");
 }
 
 int hlp_report(const char *function, const hlp_call *call, int error) {

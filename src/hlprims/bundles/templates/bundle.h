@@ -11,7 +11,8 @@ enum { CACHE_LINE = 64 };
 typedef struct {
     const char *name; /* null at the end of the list */
     int is_built;
-    hlp_features needs;
+    hlp_features needs; /* to run */
+    hlp_features wants; /* to be taken without being named */
 } hlp_target;
 
 extern const hlp_target hlp_targets[];

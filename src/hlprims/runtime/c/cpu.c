@@ -16,7 +16,8 @@
 
 hlp_features hlp_cpu_features(void) {
     enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
-    unsigned w[5] = {0}, unused, saved = 0;
+    unsigned w[5] = {0}, unused, saved = 0, vendor = 0;
+    __get_cpuid(0, &unused, &vendor, &unused, &unused);
     __get_cpuid(1, &unused, &unused, &w[0], &unused);
     __get_cpuid_count(7, 0, &unused, &w[1], &w[2], &unused);
     __get_cpuid_count(7, 1, &w[3], &unused, &unused, &unused);
@@ -26,7 +27,7 @@ hlp_features hlp_cpu_features(void) {
     if (w[0] & bit_OSXSAVE) __asm__("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
     if ((saved & YMM_STATE) != YMM_STATE) w[0] &= ~bit_AVX;
     if ((saved & ZMM_STATE) != ZMM_STATE) w[1] &= ~bit_AVX512F;
-    return (hlp_features){{w[0], w[1], w[2], w[3], w[4]}};
+    return (hlp_features){{w[0], w[1], w[2], w[3], w[4], vendor == signature_AMD_ebx}};
 }
 #else
 hlp_features hlp_cpu_features(void) { return (hlp_features){{0}}; }
@@ -65,29 +66,34 @@ static long quota_along(const char *root, const char *mount, const char *path) {
     return least;
 }
 
+/* Linux refuses a set with room for fewer CPUs than the machine may have, and a cpu_set_t holds
+ * only 1024. This is four times the most that Linux can be built for. */
+enum { MAX_CPUS = 1 << 15 };
+typedef cpu_set_t cpu_mask[MAX_CPUS / CPU_SETSIZE];
+
 /* A bundle must link without -ldl, which an older C library needs for these. */
 #pragma weak dlopen
 #pragma weak dlsym
 #pragma weak dlclose
 
 /* If an OpenMP library has bound this thread to one of its places, add all its other places. */
-static void add_places(const char *path, cpu_set_t *allowed) {
+static void add_places(const char *path, cpu_mask allowed) {
     void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
     if (!library) return;
     int (*places)(void) = dlsym(library, "omp_get_num_places");
     int (*size_of)(int) = dlsym(library, "omp_get_place_num_procs");
     void (*cpus_of)(int, int *) = dlsym(library, "omp_get_place_proc_ids");
-    cpu_set_t all = *allowed, one;
-    int bound = 0, cpus[CPU_SETSIZE];
+    cpu_mask all = {0};
+    int bound = 0;
     for (int place = places && size_of && cpus_of ? places() : 0; place--;) {
-        if (size_of(place) > CPU_SETSIZE) continue;
+        cpu_mask one = {0};
+        int count = size_of(place), cpus[count + 1];
         cpus_of(place, cpus);
-        CPU_ZERO(&one);
-        for (int i = size_of(place); i--;) CPU_SET(cpus[i], &one);
-        bound |= CPU_EQUAL(&one, allowed);
-        CPU_OR(&all, &all, &one);
+        while (count--) CPU_SET_S(cpus[count], sizeof one, one);
+        bound |= CPU_EQUAL_S(sizeof one, one, allowed);
+        CPU_OR_S(sizeof all, all, all, one);
     }
-    if (bound) *allowed = all;
+    if (bound) memcpy(allowed, all, sizeof all);
     dlclose(library);
 }
 
@@ -99,8 +105,8 @@ static int note_openmp(struct dl_phdr_info *object, size_t size, void *path) {
 }
 
 /* This thread's affinity, as it was before OpenMP narrowed it to a single place. */
-static int allowed_cpus(cpu_set_t *allowed) {
-    if (sched_getaffinity(0, sizeof *allowed, allowed) != 0) return 0;
+static int allowed_cpus(cpu_mask allowed) {
+    if (sched_getaffinity(0, sizeof(cpu_mask), allowed) != 0) return 0;
     char path[PATH_MAX];
     int binds = getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") ||
                 getenv("KMP_AFFINITY");
@@ -109,13 +115,14 @@ static int allowed_cpus(cpu_set_t *allowed) {
 }
 
 void hlp_unbind(int thread) {
-    cpu_set_t allowed;
-    if (allowed_cpus(&allowed)) sched_setaffinity(thread, sizeof allowed, &allowed);
+    cpu_mask allowed;
+    if (allowed_cpus(allowed)) sched_setaffinity(thread, sizeof allowed, allowed);
 }
 
 int hlp_usable_cores(const char *membership, const char *cgroup_root) {
-    cpu_set_t allowed;
-    long cores = allowed_cpus(&allowed) ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+    cpu_mask allowed;
+    long cores = allowed_cpus(allowed) ? CPU_COUNT_S(sizeof allowed, allowed)
+                                       : sysconf(_SC_NPROCESSORS_ONLN);
 
     /* Lines read "id:controllers:path". Version 2 lists no controllers. Version 1 may mount the
      * CPU's under any of these names, whatever order the line gives them in. */

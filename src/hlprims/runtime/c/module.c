@@ -237,7 +237,7 @@ static PyObject *address(PyObject *Py_UNUSED(module), PyObject *array) {
 static PyObject *cpu_features(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     hlp_features found = hlp_cpu_features();
     const uint32_t *w = found.word;
-    return Py_BuildValue("IIIII", w[0], w[1], w[2], w[3], w[4]);
+    return Py_BuildValue("IIIIII", w[0], w[1], w[2], w[3], w[4], w[5]);
 }
 
 static PyObject *usable_cores(PyObject *Py_UNUSED(module), PyObject *arguments) {

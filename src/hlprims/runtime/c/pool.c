@@ -118,6 +118,8 @@ static void *serve(void *self) {
 static void start_workers(int count) {
     sigset_t all, before;
     sigfillset(&all);
+    /* A fault that is blocked ends the process without running its handler. */
+    sigdelset(&all, SIGILL), sigdelset(&all, SIGSEGV), sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     while (pool.workers < count) {
         void *self = (void *)(intptr_t)(pool.workers + 1);

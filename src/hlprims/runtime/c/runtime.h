@@ -45,8 +45,9 @@ enum { HLP_ERROR = -1, HLP_OUT_OF_MEMORY = -11 };
 int hlp_fail(hlp_call *call, int code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* The words of CPUID that hold the features which targets need. cpu.py names their bits. */
-enum { HLP_FEATURE_WORDS = 5 };
+/* The words of CPUID that hold the features which targets need, and one for the vendor. cpu.py
+ * names their bits. */
+enum { HLP_FEATURE_WORDS = 6 };
 typedef struct {
     uint32_t word[HLP_FEATURE_WORDS];
 } hlp_features;
