@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import halide as hl
 
 from hlprims.problems.post import PostOp
+from hlprims.runtime.files import scratch_folder
 
 
 def trace(function: Callable[[Any], Any]) -> PostOp:
@@ -32,8 +31,8 @@ def trace(function: Callable[[Any], Any]) -> PostOp:
 
 def _fingerprint(func: hl.Func) -> str:
     """Hash the function as C, since no other printed form gives every bit of its constants."""
-    with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
-        path = Path(folder, "custom.c")
+    with scratch_folder() as folder:
+        path = folder / "custom.c"
         func.compile_to_c(str(path), [], "traced", hl.Target("x86-64-linux-no_runtime-no_asserts"))
         body = path.read_text().rpartition("// produce")[2].partition("_argv(")[0]
     # Temporaries are numbered by all that the process has made, so number them afresh.

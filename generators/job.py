@@ -1,8 +1,8 @@
 """A job: all that decides one kernel's code."""
 
-import functools
 from dataclasses import dataclass, field, replace
 
+from hlprims.problems.caching import cached_property
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.custom import CustomNest
@@ -40,12 +40,12 @@ class Job:
     def schedule(self) -> str:
         return f"{self.custom.name} with {self.knobs}" if self.custom else str(self.knobs)
 
-    @functools.cached_property
+    @cached_property
     def packings(self) -> dict[str, "Job"]:
         packings = self.knobs.packings(self.problem, self.target).items()
         return {name: Job(*parts, self.target, digest=self.digest) for name, parts in packings}
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         """The kernel's inputs: the problem's, with the packed ones in their packed form."""
         return tuple(

@@ -9,11 +9,10 @@ import pickle
 import queue
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from hlprims.generators.job import Job
-from hlprims.runtime import _native
+from hlprims.runtime import _native, locks
 from hlprims.schedules.custom import pickled
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; import hlprims.generators.worker as w; w.serve()"
@@ -26,7 +25,7 @@ class Workers(ThreadPoolExecutor):
         super().__init__(_native.usable_cores())
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._starting, self._is_open = threading.Lock(), True
+        self._starting, self._is_open = locks.new(), True
 
     def __exit__(self, *_: object) -> None:
         with self._starting:
@@ -54,7 +53,7 @@ class Workers(ThreadPoolExecutor):
         with self._starting:
             if not self._is_open:
                 raise RuntimeError("compiling was interrupted")
-            self._processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe))
+            self._processes.append(locks.spawn(command, stdin=pipe, stdout=pipe))
             _native.unbind(self._processes[-1].pid)
             return self._processes[-1]
 

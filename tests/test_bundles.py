@@ -245,13 +245,22 @@ def test_building_again_replaces_only_the_bundle(mynet, plans, tmp_path):
     loaded = hp.load(copy)
     (copy / "lib/libmine.so").write_text("mine")
     (copy / "manifest.json").write_text((copy / "manifest.json").read_text()[:100])
-    hp.build([plans["turn"]], copy, name="second", targets=[BEST])
+    hp.build([plans["turn"]], copy, name="mynet", targets=[BEST])
     assert set(map(str, contents(copy))) == {
         "lib/libmine.so",
-        *folder.paths("second").of_kind(False),
+        *folder.paths("mynet").of_kind(False),
     }
     assert list(hp.load(copy)) == ["reorder0"]
     assert_array_equal(loaded.edge(image(1, 3, 3), W, B), edge(image(1, 3, 3)))
+
+
+def test_a_bundle_of_another_name_is_left_alone(other, plans, tmp_path):
+    copy = shutil.copytree(other, tmp_path / "copy")
+    with pytest.raises(FileExistsError, match="holds the bundle 'other'"):
+        hp.build(plans, copy, name="second", targets=[BEST])
+    with pytest.raises(FileExistsError, match="holds the bundle 'other'"):
+        folder.publish(copy, "second", {"manifest.json": b"from a build that began earlier"})
+    assert contents(copy) == contents(other)
 
 
 @pytest.mark.parametrize("path", ["manifest.json", "include/mynet.h", "lib"])
@@ -275,7 +284,7 @@ def test_an_interruption_at_any_rename_leaves_the_earlier_bundle(mynet, tmp_path
 
         monkeypatch.setattr(os, "replace", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            folder.publish(copy, files)
+            folder.publish(copy, "mynet", files)
         assert contents(copy) == contents(mynet)
 
 
@@ -284,7 +293,7 @@ def test_a_failed_build_leaves_the_earlier_bundle(mynet, plans, tmp_path, monkey
     for compiler, message in [("false", "could not build"), ("no-such-cc", "needs a C compiler")]:
         monkeypatch.setenv("CC", compiler)
         with pytest.raises(RuntimeError, match=message):
-            hp.build([plans["turn"]], copy, targets=[BEST])
+            hp.build([plans["turn"]], copy, name="mynet", targets=[BEST])
     assert contents(copy) == contents(mynet)
 
 

@@ -13,7 +13,7 @@ assert hp.reorder(x, "channels_last").tolist() == x.tolist()
 """
 
 
-@pytest.mark.parametrize("victim", ["subprocess.run", "os.replace"])
+@pytest.mark.parametrize("victim", ["subprocess.Popen", "os.replace"])
 def test_a_kill_while_linking_or_storing_leaves_a_usable_cache(tmp_path, victim):
     kill = f"import os, subprocess\n{victim} = lambda *_, **__: os.kill(os.getpid(), 9)\n"
     done = python(kill + CALL, check=False, HLPRIMS_CACHE_DIR=tmp_path, TMPDIR=tmp_path)

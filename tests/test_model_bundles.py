@@ -116,7 +116,7 @@ def test_names_stay_text_and_weights_are_stored_once(tmp_path):
 
 def test_a_bundle_of_kernels_takes_a_models_place(net, tmp_path):
     copy = shutil.copytree(net, tmp_path / "net")
-    hp.build([hp.plan(hp.softmax, integers(2, 3))], copy, targets=[BEST])
+    hp.build([hp.plan(hp.softmax, integers(2, 3))], copy, name="net", targets=[BEST])
     assert list(hp.load(copy)) == ["softmax0"] and not (copy / WEIGHTS).exists()
 
 

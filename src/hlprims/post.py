@@ -15,6 +15,7 @@ from hlprims.generators.importing import import_halide as _import_halide
 from hlprims.problems.post import PostOp as _PostOp
 from hlprims.problems.post import quantize as _quantize
 from hlprims.problems.post import with_numbers as _with_numbers
+from hlprims.runtime.locks import no_fork as _no_fork
 
 __all__ = [
     *("abs", "add", "clip", "custom", "div", "elu", "exp", "gelu", "hardsigmoid", "hardswish"),
@@ -182,7 +183,8 @@ def quantize(scale: float, zero_point: int = 0, dtype: Any = _np.uint8) -> _Step
 
 def custom(fn: Callable[[Any], Any]) -> _Step:
     """fn(v), for a function of one Halide expression. It is called once, now."""
-    _import_halide()
-    from hlprims.generators.custom import trace
+    with _no_fork:
+        _import_halide()
+        from hlprims.generators.custom import trace
 
     return _Step(trace(fn))

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from hlprims.bundles import folder as folders
 from hlprims.bundles import interface, manifest, tables, toolchain
 from hlprims.bundles.interface import Function
 from hlprims.generators.workers import Workers
+from hlprims.runtime.files import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,16 @@ class Contents:
     def write(self, folder: Path) -> Iterator[None]:
         """Yield after each compile, and at the end. All checks come first."""
         paths = folders.paths(self.name)
-        folders.check(folder, paths.of_kind(bool(self.weights)))
+        folders.check(folder, self.name, paths.of_kind(bool(self.weights)))
         toolchain.compiler()
-        with tempfile.TemporaryDirectory(prefix="hlprims-") as scratch:
+        with scratch_folder() as scratch:
             objects = [f"{symbol}.o" for symbol in self.symbols.values()]
             with Workers() as workers:
                 codes = workers.map(workers.emit, self.symbols, self.symbols.values())
                 for path, code in zip(objects, codes, strict=True):
-                    Path(scratch, path).write_bytes(code)
+                    (scratch / path).write_bytes(code)
                     yield
-            shared, static = self._linked(objects, Path(scratch))
+            shared, static = self._linked(objects, scratch)
         files = {
             paths.manifest: manifest.write(
                 self.name, self.targets, paths.shared, shared, self.manifest
@@ -58,7 +58,8 @@ class Contents:
             paths.static: static,
             paths.shared: shared,
         }
-        folders.publish(folder, files | ({paths.weights: self.weights} if self.weights else {}))
+        files |= {paths.weights: self.weights} if self.weights else {}
+        folders.publish(folder, self.name, files)
         yield
 
     def _linked(self, objects: Sequence[str], scratch: Path) -> tuple[bytes, bytes]:

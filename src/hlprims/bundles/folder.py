@@ -4,12 +4,12 @@ import contextlib
 import fcntl
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from hlprims.bundles import manifest
+from hlprims.runtime.files import scratch_folder
 
 
 class Paths(NamedTuple):
@@ -41,9 +41,9 @@ def paths(name: str) -> Paths:
     )
 
 
-def check(folder: Path, wanted: Iterable[str]) -> list[str]:
+def check(folder: Path, name: str, wanted: Iterable[str]) -> list[str]:
     """Refuse a folder in which the bundle has no place. Return the files of the one it replaces."""
-    earlier = _earlier_files(folder)
+    earlier = _earlier_files(folder, name)
     for path in wanted:
         if os.path.lexists(folder / path) and path not in earlier:
             raise FileExistsError(
@@ -58,7 +58,7 @@ def check(folder: Path, wanted: Iterable[str]) -> list[str]:
     return earlier
 
 
-def publish(folder: Path, files: Mapping[str, bytes]) -> None:
+def publish(folder: Path, name: str, files: Mapping[str, bytes]) -> None:
     """Write everything aside, and then swap it in by renames, which any failure undoes."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -66,8 +66,10 @@ def publish(folder: Path, files: Mapping[str, bytes]) -> None:
         stack.callback(os.close, lock)
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
             fcntl.flock(lock, fcntl.LOCK_EX)
-        earlier = check(folder, files)
-        aside = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".build", dir=folder)))
+            # Closing would not be enough, since a forked child shares the lock.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        earlier = check(folder, name, files)
+        aside = stack.enter_context(scratch_folder(".build", folder))
         moves = [(folder / path, aside / f"old{i}") for i, path in enumerate(earlier)]
         for i, (path, content) in enumerate(files.items()):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -88,14 +90,19 @@ def _move_back(source: Path, target: Path) -> None:
         os.replace(target, source)
 
 
-def _earlier_files(folder: Path) -> list[str]:
+def _earlier_files(folder: Path, name: str) -> list[str]:
     """Go by the first words of the manifest, so that a damaged bundle can be built again."""
     try:
         with (folder / manifest.FILE).open("rb") as file:
             start = file.read(4096).decode(errors="replace")
     except OSError:
         return []
-    name = re.search(rf'"{manifest.NAME_KEY}"\s*:\s*"(\w+)"', start)
+    if not (earlier := re.search(rf'"{manifest.NAME_KEY}"\s*:\s*"(\w+)"', start)):
+        return []
+    if earlier[1] != name:
+        raise FileExistsError(
+            f"{folder} holds the bundle {earlier[1]!r}, and a folder has room for one; build "
+            f"{name!r} into another folder, or name it {earlier[1]!r} to replace that one"
+        )
     is_model = bool(re.search(rf'"format"\s*:\s*{manifest.MODEL_FORMAT}\b', start))
-    found = paths(name[1]).of_kind(is_model) if name else ()
-    return [path for path in found if (folder / path).is_file()]
+    return [path for path in paths(name).of_kind(is_model) if (folder / path).is_file()]

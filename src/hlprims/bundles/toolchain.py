@@ -3,11 +3,11 @@
 import os
 import shlex
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hlprims import runtime
+from hlprims.runtime.linker import run_tool
 
 TEMPLATES = Path(__file__).parent / "templates"
 _RUNTIME = Path(runtime.__file__).parent / "c"
@@ -39,9 +39,7 @@ def link(
     """Return the shared and the static library. `objects` are files in the scratch `folder`."""
 
     def run(*command: str | Path) -> None:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(f"{command[0]} could not build the bundle: {done.stderr.strip()}")
+        run_tool(command, folder, f"{command[0]} could not build the bundle")
 
     cc = compiler()
     (folder / "tables.c").write_text(source)

@@ -19,7 +19,7 @@ from pathlib import Path
 import platformdirs
 
 from hlprims.runtime import _native
-from hlprims.runtime.files import in_memory
+from hlprims.runtime.files import in_memory, scratch_folder
 
 MAX_BYTES = 512 << 20
 ENTRY_POINT = "kernel"
@@ -112,11 +112,11 @@ def _open(path: Path) -> _native.Kernel:
 
 
 def open_in_memory(key: str, library: bytes) -> _native.Kernel:
-    with open(in_memory(key), "wb") as file, tempfile.TemporaryDirectory() as spare:
+    with open(in_memory(key), "wb") as file, scratch_folder() as spare:
         file.write(library)
         file.flush()
         # The loader knows a library by its path, and a descriptor's number is soon used again.
-        link = Path(spare, f"{key}.so")
+        link = spare / f"{key}.so"
         link.symlink_to(f"/proc/self/fd/{file.fileno()}")
         return _native.load(link, f"{ENTRY_POINT}_argv")
 

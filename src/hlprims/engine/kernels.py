@@ -13,13 +13,12 @@ from hlprims.generators import digests
 from hlprims.generators.importing import import_halide
 from hlprims.generators.job import Job
 from hlprims.generators.workers import Workers
-from hlprims.runtime import _native, linker
+from hlprims.runtime import _native, linker, locks
 from hlprims.schedules.targets import TARGETS, Target
 
 _OUR_DIGEST = digests.as_imported(Job)
 _compiling: dict[str, threading.RLock] = {}
 """A lock for each kernel that is being compiled, so that other threads wait for it."""
-os.register_at_fork(after_in_child=_compiling.clear)
 
 
 def load(job: Job) -> _native.Kernel:
@@ -61,7 +60,7 @@ class _Order:
 
 def _load(job: Job, emit: Callable[[Job, str], bytes]) -> _native.Kernel:
     key = _key(job)
-    with _compiling.setdefault(key, threading.RLock()):
+    with _compiling.setdefault(key, locks.new()):
         kernel = _loaded(_Order(key, job, emit))
         _compiling.pop(key, None)
         return kernel
@@ -95,10 +94,11 @@ def _is_native(target: Target) -> bool:
 
 
 def _emit_here(job: Job, name: str) -> bytes:
-    import_halide()
-    from hlprims.generators import pipeline  # the only way from a call to Halide
+    with locks.no_fork:  # Halide and the loop nests are imported on the way.
+        import_halide()
+        from hlprims.generators import pipeline  # the only way from a call to Halide
 
-    return pipeline.emit(job, name)
+        return pipeline.emit(job, name)
 
 
 def _key(job: Job) -> str:
@@ -108,5 +108,6 @@ def _key(job: Job) -> str:
 
 @functools.cache
 def _toolchain() -> str:
-    halide = importlib.metadata.version("halide")
+    with locks.no_fork:  # This imports a parser.
+        halide = importlib.metadata.version("halide")
     return f"{_OUR_DIGEST} {halide} {os.environ.get('HL_LLVM_ARGS')}"

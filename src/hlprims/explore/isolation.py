@@ -7,13 +7,12 @@ import queue
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from hlprims.runtime import _native
+from hlprims.runtime import _native, locks
 from hlprims.schedules.custom import pickled
 
 Item = TypeVar("Item")
@@ -35,7 +34,7 @@ class Sandbox:
         self._idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
         self._all: list[subprocess.Popen[bytes]] = []
         self._threads = ThreadPoolExecutor(self.width)
-        self._lock, self._open = threading.Lock(), True
+        self._lock, self._open = locks.new(), True
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +81,7 @@ class Sandbox:
             if not self._open:
                 raise RuntimeError("the work was interrupted")
             # In a group of its own, it leaves Ctrl-C to this process.
-            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, process_group=0)
+            process = locks.spawn(command, stdin=pipe, stdout=pipe, env=env, process_group=0)
             self._all.append(process)
         return process
 

@@ -64,12 +64,13 @@ class Resources:
         key = (hashlib.sha256(raw.data).digest(), block.packing and block.packing.job)
         if (held := self.constants.get(key)) is not None:
             return held
-        self.constants[key] = held = _memory(block.nbytes)
+        held = _memory(block.nbytes)
         if block.packing:
             ends = {source: raw, block.packing.operands[1].block: held}
             _bound([block.packing], [], ends).run()
         else:
             held[:] = raw
+        self.constants[key] = held  # Only when it is whole: a fork or an error may come first.
         return held
 
 

@@ -14,6 +14,7 @@ from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
+from hlprims.problems.caching import cached_property
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
@@ -71,17 +72,17 @@ class Trial:
             vars(other).pop(stale, None)
         return other
 
-    @functools.cached_property
+    @cached_property
     def plan(self) -> Plan:
         return Plan(self._recipe, self._weights, self.job)
 
-    @functools.cached_property
+    @cached_property
     def run(self) -> Callable[[], object]:
         """The call alone, with nothing left to prepare."""
         out = tuple(self.outputs) if len(self.outputs) > 1 else self.outputs[0]
         return functools.partial(self.plan._run, self.inputs, out)
 
-    @functools.cached_property
+    @cached_property
     def expected(self) -> tuple[NDArray[Any], ...]:
         results = self.primitive.reference(self.problem, self.arrays)
         shapes = [tensor.shape for tensor in self.problem.outputs]

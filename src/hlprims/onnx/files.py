@@ -112,17 +112,17 @@ class Store:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="hlprims-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._file.write(b"\0")  # An empty file cannot be mapped.
+        self._file.truncate(1)  # An empty file cannot be mapped.
         self._entries: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
 
     def add(self, array: NDArray[Any]) -> int:
         """Return the array's place in `arrays`."""
         offset = self._file.seek(round_up(self._file.tell(), 64)) if array.size else 0
         self._file.write(array.reshape(-1).view(np.uint8).data)
+        self._file.flush()  # Not in `arrays`, where a fork could find the file's lock held.
         self._entries.append((array.shape, array.dtype, offset))
         return len(self._entries) - 1
 
     def arrays(self) -> list[NDArray[Any]]:
-        self._file.flush()
         memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         return [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in self._entries]

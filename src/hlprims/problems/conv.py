@@ -1,6 +1,5 @@
 """Convolution and its two backward passes."""
 
-import functools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, Self
 from hlprims.problems import activations, notation, types
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
+from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import one_of
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
@@ -166,7 +166,7 @@ class DataPass(ConvGeometry):
     def filters(self, name: str) -> Tensor:
         return replace(super().filters(name), dtype=self.weight_dtype)
 
-    @functools.cached_property
+    @cached_property
     def factors(self) -> tuple[Tensor, Tensor]:
         data, weights = self._ends[0], self.filters("w")
         if not self.quantization:
@@ -261,7 +261,7 @@ class Conv(DataPass):
     def forward(self) -> "Conv":
         return self
 
-    @functools.cached_property
+    @cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
         return self.src("x"), self.dst("y")
 
@@ -275,7 +275,7 @@ class ConvBackwardData(DataPass):
 
     output_axis: ClassVar[int] = 1
 
-    @functools.cached_property
+    @cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
         source, result = ("x", "y") if self.transposed else ("dy", "dx")
         return self.dst(source), self.src(result)
@@ -306,7 +306,7 @@ class ConvBackwardData(DataPass):
         first = ceil_div(row.before - row.extent + 1, row.stride)
         return range(first, (row.before + row.stride - 1) // row.stride + 1)
 
-    @functools.cached_property
+    @cached_property
     def forward(self) -> Conv:
         window = (*map(_rows_reversed, self.window[:-1]), _phase(self.window[-1]))
         dynamic = tuple(label for label in self.dynamic if not label.endswith("_mb"))

@@ -1,11 +1,11 @@
 """What every primitive's problem offers to the layers above."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+from hlprims.problems.caching import cached_property
 from hlprims.problems.lengths import Length, Stair, lengths_of
 from hlprims.problems.tensor import Tensor, TooLargeError
 
@@ -37,13 +37,13 @@ class Problem(ABC):
     def __str__(self) -> str:
         """Return the problem in benchdnn's notation, followed by what that cannot say."""
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         """The arrays that a call takes, in order. A quantised one is followed by its parameters."""
         given = _tensors("_inputs", self._inputs())
         return tuple(part for tensor in given for part in (tensor, *tensor.parameters))
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         return _tensors("_outputs", self._outputs())
 

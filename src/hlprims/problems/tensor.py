@@ -9,6 +9,7 @@ from typing import Any, Self
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
+from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import MAX_EXTENT
 
 LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
@@ -119,12 +120,12 @@ class Tensor:
     def has_gaps(self) -> bool:
         return any(digit.gap or digit.pitch for digit in self.digits)
 
-    @functools.cached_property
+    @cached_property
     def extents(self) -> tuple[int, ...]:
         """The length of each digit."""
         return tuple(d.size or ceil_div(self.shape[d.axis], d.step) for d in self.digits)
 
-    @functools.cached_property
+    @cached_property
     def strides(self) -> tuple[int, ...]:
         """The elements between neighbours along each digit."""
         strides, span = [], 1

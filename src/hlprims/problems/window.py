@@ -1,6 +1,5 @@
 """Sliding windows: the geometry that convolution and pooling share."""
 
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import MAX_EXTENT, one_of, whole
 from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.tensor import ceil_div
@@ -42,7 +42,7 @@ class Axis:
         """The distance that one window covers."""
         return (self.kernel - 1) * self.dilation + 1
 
-    @functools.cached_property
+    @cached_property
     def out(self) -> int:
         return (self.size + self.offset) // self.stride
 

@@ -4,10 +4,11 @@ import ctypes
 import re
 import shutil
 import subprocess
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from hlprims.runtime import _native
+from hlprims.runtime import _native, locks
+from hlprims.runtime.files import scratch_folder
 
 _DIRECTIVES = {
     "semaphore|parallel_tasks|do_loop_task|mutex": "async_, or atomic on a tuple",
@@ -51,11 +52,16 @@ def assemble(assembly: bytes) -> bytes:
     return _output_of("assembling", ["as", "kernel"], assembly)
 
 
+def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
+    """Run a program in the folder. If it fails, raise `failure` with what it printed."""
+    with locks.spawn(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tool:
+        printed = tool.communicate()[0].decode(errors="replace")
+    if tool.returncode:
+        raise RuntimeError(f"{failure}: {printed.strip()}")
+
+
 def _output_of(step: str, command: list[str], kernel: bytes) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
-        Path(folder, "kernel").write_bytes(kernel)
-        command = [*command, "-o", "output"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(f"{step} a kernel failed: {done.stderr.strip()}")
-        return Path(folder, "output").read_bytes()
+    with scratch_folder() as folder:
+        (folder / "kernel").write_bytes(kernel)
+        run_tool([*command, "-o", "output"], folder, f"{step} a kernel failed")
+        return (folder / "output").read_bytes()

@@ -1,8 +1,11 @@
 """Locks that survive a fork, whose child has only the thread that forked."""
 
 import os
+import subprocess
 import threading
 import weakref
+from collections.abc import Sequence
+from typing import Any
 
 _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 
@@ -28,7 +31,13 @@ def _free_abandoned() -> None:
 os.register_at_fork(after_in_child=_free_abandoned)
 
 no_fork = threading.RLock()
-"""A fork waits for this. Hold it over work that a child can neither finish nor start again."""
+"""A fork waits for this. Hold it over work that a child cannot start again, such as an import."""
 os.register_at_fork(
     before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
 )
+
+
+def spawn(command: Sequence[str | os.PathLike[str]], **options: Any) -> "subprocess.Popen[bytes]":
+    """Start a program. A child that was forked meanwhile would keep its pipes from ever ending."""
+    with no_fork:
+        return subprocess.Popen(command, **options)

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include "model.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,8 +24,13 @@ struct hlp_model {
     const hlp_program *program;
     weights *packed;
     char *arena;
-    atomic_bool is_running;
+    atomic_uint runner; /* the generation of the process that is running it, or 0 */
 };
+
+/* A run that a fork interrupts never ends in the child, which knows it by its older generation. */
+static unsigned generation = 1;
+static void count_fork(void) { generation++; }
+__attribute__((constructor)) static void start(void) { pthread_atfork(NULL, NULL, count_fork); }
 
 static char *allocate(size_t bytes) {
     size_t unit = bytes < HUGE_PAGE ? CACHE_LINE : HUGE_PAGE;
@@ -163,15 +169,17 @@ static int check_arrays(void *const *arrays, hlp_call *call) {
 
 static int run(hlp_model *model, void *const *arrays, hlp_call *call) {
     if (!model) return hlp_fail(call, BAD_ARGUMENT, "the model is null");
-    if (atomic_exchange(&model->is_running, 1))
+    unsigned runner = atomic_exchange(&model->runner, generation);
+    if (runner == generation)
         return hlp_fail(call, BAD_ARGUMENT, "another thread is running this instance; clone it");
+    for (int i = 0; runner && i < model->stacks.count; i++) model->stacks.is_taken[i] = 0;
     int ports = NETWORK.inputs + NETWORK.outputs;
     void *memory[ports + 2];
     memcpy(memory, arrays, ports * sizeof(void *));
     memory[ports] = model->arena;
     memory[ports + 1] = model->packed->memory;
     int error = execute(model, model->program->step, model->program->steps, memory, call);
-    model->is_running = 0;
+    model->runner = 0;
     return error;
 }
 
