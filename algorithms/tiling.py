@@ -39,8 +39,12 @@ class Tiled(Windowed):
     """Whether the patches are read from a padded copy, in which the images lie below each other."""
     filter: "Transform | None"
     """The transform of the weights, unless they come transformed."""
+    filter_taps: hl.Func | None
+    """What that transform reads."""
     matrices: Sequence[Transforms]
     """Along x and along y."""
+    falls_back: bool
+    """Whether the tiles that mix unlike magnitudes are computed directly."""
 
     @property
     def grid(self) -> list[Size]:
@@ -58,20 +62,24 @@ class Tiled(Windowed):
         image = hl.min(row // rows, self.batch - 1)
         return strip * self.columns + t % self.columns, row % rows, image
 
+    def corner(self) -> tuple[hl.Expr, hl.Expr]:
+        """Return where that tile's patch starts, if the padded images lie below each other."""
+        (width, height), row = self.tile, t // self.columns
+        halo = taps(self.window.slides[1].axis) - 1
+        return self.place()[0] * width, row * height + row // self.grid[1] * halo
+
     def patches(self, name: str, channels: int) -> tuple[hl.Func, Grid]:
-        """Return the copy, and the elements that tile `t` reads in channel `c` of all phases."""
-        column, row, image = self.place()
-        (width, height), axes = self.tile, [slide.axis for slide in self.window.slides[:2]]
+        """Return those images, and what tile `t` reads in channel `c` of all phases."""
+        axes, (left, top) = [slide.axis for slide in self.window.slides[:2]], self.corner()
         halo, count = taps(axes[1]) - 1, channels * phases(axes[0]) * phases(axes[1])
-        pitch, last = self.grid[1] * height + halo, self.batch - 1
-        within, *phase = phase_of(hl.min(c, count - 1), channels, axes)
+        pitch, last = self.grid[1] * self.tile[1] + halo, self.batch - 1
+        within, *phase = phase_of(hl.min(c, count - 1) if self.is_copied else c, channels, axes)
         element = _element(self, name, within, (x, y % pitch), hl.min(y // pitch, last), phase)
-        copy = func("source", (c, x, y), hl.select(c < count, element, 0))
         if not self.is_copied:
-            within, *phase = phase_of(c, channels, axes)
-            return copy, patch_of(self, name, within, (column, row, image), phase)
-        top = t // self.columns * height + t // self.columns // self.grid[1] * halo
-        return copy, lambda u, v: copy[c, column * width + u, top + v]
+            source = func("source", (c, x, y), element)
+            return source, patch_of(self, name, within, self.place(), phase)
+        copy = func("source", (c, x, y), hl.select(c < count, element, 0))
+        return copy, lambda u, v: copy[c, left + u, top + v]
 
     def weights(self, channel: hl.Expr) -> hl.Expr:
         """Return the weight from an input channel to channel `c`, at the point `[a, b]`."""
@@ -103,6 +111,19 @@ class Transform:
     whole: hl.Func
     size: tuple[int, int]
     """Of the result, along `a` and `b`."""
+
+
+def channel_blocks(count: int, depth: int, *others: int) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
+    """Return domains over the channels of a `block` and over the blocks, and the channel.
+
+    The first has a further axis for each of `others`.
+    """
+    channels = hl.RDom([(0, extent) for extent in (min(depth, count), *others)], "channel")
+    ic = block * depth + channels.x
+    if count > depth and count % depth:
+        channels.where(ic < count)
+        ic = hl.unsafe_promise_clamped(ic, 0, count - 1)
+    return channels, hl.RDom([(0, ceil_div(count, depth))], "blocks"), ic
 
 
 def divided(multiple: hl.Expr, divisor: int) -> hl.Expr:

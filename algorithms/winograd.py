@@ -8,12 +8,12 @@ A strided layer is a sum of unstrided ones: each phase of the input, such as the
 the odd rows, meets only its own few taps. So its phases count as further input channels.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import halide as hl
 
 from hlprims.algorithms import dtypes
-from hlprims.algorithms.base import Inputs, Size, Stages, c, ceil_div, func, g, n, x, y, z
+from hlprims.algorithms.base import Inputs, Size, Stages, c, func, g, n, x, y, z
 from hlprims.algorithms.chunks import CHUNK
 from hlprims.algorithms.conv import finished
 from hlprims.algorithms.conv_weights import WeightsStages, bias_gradient, channel, i, kx, ky, kz, o
@@ -24,6 +24,7 @@ from hlprims.algorithms.tiling import (
     a,
     b,
     block,
+    channel_blocks,
     divided,
     patch_of,
     phase_of,
@@ -31,6 +32,7 @@ from hlprims.algorithms.tiling import (
     t,
     transform,
 )
+from hlprims.algorithms.winograd_fallback import Fallback, fall_back
 from hlprims.problems.conv import ConvBackwardWeights, DataPass
 from hlprims.problems.tensor import round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, taps
@@ -56,6 +58,7 @@ class WinogradStages(Stages):
     weights: hl.ImageParam
     filter: Transform | None
     """Indexed `[c, a, b, input channel]`, if the weights are transformed on the way."""
+    fallback: Fallback | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class WinogradWeightsStages(WeightsStages):
 @dataclass(frozen=True)
 class FilterStages(Stages):
     filter: Transform
+    taps: hl.Func
+    """The weights of each phase, indexed `[o, a, b, i]`."""
 
 
 def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
@@ -81,7 +86,7 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
     patch = transform("patch", [m.patch for m in along], (c, t, strip), elements)
 
     count = round_up(by_phase(problem.forward).in_channels, inputs.factors.pack)
-    channels, blocks, ic = _blocks(count, inputs.depth)
+    channels, blocks, ic = channel_blocks(count, inputs.depth)
     _skip_missing_taps(blocks, problem.forward.in_channels, inputs)
     dtype = dtypes.halide_type(inputs.factors.sums)
     weight, element = inputs.weights(ic), patch.whole[ic, a, b, t, strip]
@@ -94,6 +99,7 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
         product[point] += wrapping(accumulator[*point, blocks.x])
     else:
         product[point] = wrapping(accumulator[*point, 0])
+    fallback = fall_back(problem, inputs, source, elements, product) if inputs.falls_back else None
 
     tile = transform(
         *("tile", [m.tile.T for m in along], (c, x, y)),
@@ -101,6 +107,10 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
     )
     row = n * inputs.grid[1] + y // height
     total = tile.whole[c, x % width, y % height, x // width, row]
+    if fallback:
+        number = inputs.number(x // width, row)
+        direct = product[c, x % width, y % height, *number]
+        total = hl.select(fallback.screen.is_unsafe[number], direct, total)
     divisor = along[0].divisor * along[1].divisor
     sums[x, y, z, c, n] = total if dtype.is_float() else divided(total, divisor)
     result[x, y, z, c, n] = finished(problem, sums[x, y, z, c, n], inputs)
@@ -117,6 +127,7 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
         source,
         inputs.buffers["w"],
         inputs.filter,
+        fallback=fallback,
     )
 
 
@@ -134,9 +145,10 @@ def filters(problem: FilterTransform, inputs: Inputs) -> FilterStages:
         weight = w[hl.min(u, width - 1), hl.min(v, height - 1), 0, within, o]
         return hl.select((u < width) & (v < height), weight, 0)
 
-    evaluated = transform("filter", [m.filter for m in problem.matrices], (o, i), tap)
+    by_tap, along = func("by_tap", (o, a, b, i), tap(a, b)), [m.filter for m in problem.matrices]
+    evaluated = transform("filter", along, (o, i), lambda u, v: by_tap[o, u, v, i])
     result[a, b, i, o] = evaluated.whole[o, a, b, i]
-    return FilterStages((result,), evaluated)
+    return FilterStages((result,), evaluated, by_tap)
 
 
 def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsStages:
@@ -165,16 +177,6 @@ def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsS
     return WinogradWeightsStages(
         (dw, db), patch.whole, dy.whole, accumulator, tiles, total, bias, patch, dy, back
     )
-
-
-def _blocks(count: int, depth: int) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
-    """Return domains over the channels of a `block` and over the blocks, and the channel."""
-    channels = hl.RDom([(0, min(depth, count))], "channel")
-    ic = block * depth + channels.x
-    if count > depth and count % depth:
-        channels.where(ic < count)
-        ic = hl.unsafe_promise_clamped(ic, 0, count - 1)
-    return channels, hl.RDom([(0, ceil_div(count, depth))], "blocks"), ic
 
 
 def _skip_missing_taps(blocks: hl.RDom, channels: int, inputs: Tiled) -> None:

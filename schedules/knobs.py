@@ -71,6 +71,10 @@ class Knobs(ABC):
         """Tell whether it beats the schedules that come after it, given the constant inputs."""
         return True
 
+    def for_auto(self, problem: Any) -> Self:
+        """Return the knobs with whatever `algorithm="auto"` promises beyond their own algorithm."""
+        return self
+
     def check(self, problem: Any, target: Target) -> None:  # noqa: B027
         """Refuse knobs that cannot work, naming the limit that they break."""
 

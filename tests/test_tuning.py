@@ -98,6 +98,23 @@ def test_an_entry_for_anything_else_is_not_used(stored, other):
     assert LAYER.job().tuned
 
 
+@pytest.mark.parametrize("among", ["auto", "winograd"])
+def test_a_winograd_winner_falls_back_under_auto(stored, among):
+    knobs = {"height": 6, "width": 6, "tiles": 2, "vectors": 2}
+    names = {"algorithm": "winograd", "schedule": "WinogradSchedule", "among": among}
+    add(stored, problem="mb1ic64oc64_ih28oh28kh3ph1 channels_last", knobs=knobs, **names)
+    for algorithm in ("auto", "winograd"):
+        job = explore.problem("conv", "mb1ic64ih28oc64kh3ph1", algorithm=algorithm).job(["w"])
+        assert job.tuned and job.knobs.height == 6 and job.knobs.fallback == (algorithm == "auto")
+
+
+def test_a_search_under_auto_never_drops_the_fallback():
+    recipe = explore.problem("conv", "mb1ic64ih28oc64kh3ph1")
+    search = Search([seed := recipe.job(["w"])], recipe.problem, (), is_auto=True)
+    search.costs[seed] = 1
+    assert {job.knobs.fallback for job in search.propose(1000)} == {True}
+
+
 def test_an_entry_does_not_overrule_the_caller(stored):
     knobs = {"height": 2, "width": 2, "tiles": 2, "vectors": 2}
     problem = "mb1ic256oc256_ih4oh4kh3ph1 channels_last"

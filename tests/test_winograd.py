@@ -1,8 +1,10 @@
 """Winograd convolution: its matrices, its three passes, its accuracy and when it is chosen."""
 
+import math
+
 import numpy as np
 import pytest
-from support import X86, check, inner_loops, job_of, nans
+from support import X86, check, inner_loops, job_of, nans, trial_of
 
 import hlprims as hp
 from hlprims.engine.registry import PRIMITIVES
@@ -147,3 +149,102 @@ def test_the_error_on_tiny_maps_is_bounded_by_the_sum_of_magnitudes(kernel):
     )
     for x in maps:
         assert np.abs(winograd(x, w) - direct(x, w)).max() < 1e-5 * direct(abs(x), abs(w)).max()
+
+
+# Under "auto", each output keeps to its own window
+
+
+def uneven_maps(shape):
+    """Yield maps in which some windows hold far less than their neighbours."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(shape, np.float32)
+    some, left = rng.random((shape[0], 1, *shape[2:])) < 0.03, np.arange(shape[-1]) < shape[-1] // 2
+    for marker in (np.nan, np.inf, -9999, -1e6, 3e38):
+        for where in (some, rng.random(shape) < 0.03 / shape[1], left):
+            yield np.where(where, marker, x)
+    for scale in (0, 1e-6):
+        yield np.where(some | left, x, scale * x)
+    yield some * x * 1e-33
+    yield np.sign(x) * 3e37  # Only the transforms overflow.
+
+
+def window_peaks(primitive, problem, x):
+    """Return the largest magnitude in each window, as a filter for each tap picks it out."""
+    kernel = [axis.kernel for axis in problem.window]
+    single = type(problem)(1, 1, problem.window, batch=problem.batch)
+    peaks = {single.inputs[0].name: np.fmin(abs(x.astype("d")), 1e300).max(1, keepdims=True)}
+    filters = np.eye(math.prod(kernel)).reshape(-1, 1, 1, *kernel)
+    return np.max([primitive.reference(single, peaks | {"w": w})[0] for w in filters], axis=0)
+
+
+def assert_keeps_to_windows(trial, maps, w):
+    """Scale each output channel's weights so that their magnitudes sum to 1, and try each map."""
+    problem, name = trial.problem, trial.problem.inputs[0].name
+    w = w / abs(w).sum((1 - problem.output_axis, *range(2, w.ndim)), keepdims=True)
+    for x in maps:
+        given = {name: x.astype(problem.dtype), "w": w.astype(problem.dtype)}
+        trial.take(trial.arrays | given)
+        trial.poison()
+        trial.run()
+        y, peaks = np.asarray(trial.outputs[0], "d"), window_peaks(trial.primitive, problem, x)
+        with np.errstate(invalid="ignore"):
+            exact = trial.expected[0].astype("d")
+            # A bias is rounded together with the sum, and so is a result in bfloat16.
+            rounding = 1e-6 * problem.bias + abs(exact) * 2**-7 * (problem.dtype == "bfloat16")
+            is_close = np.isfinite(exact) & (abs(y - exact) <= 1e-3 * peaks + rounding)
+        assert (is_close | (y == exact) | np.isnan(y) & np.isnan(exact)).all()
+
+
+def falling_back(**knobs):
+    return WinogradSchedule(4, 3, tiles=3, vectors=1, depth=16, fallback=True, **knobs)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "isa", "options"),
+    [
+        ("conv", "mb3ic64ih14oc64kh3ph1", "avx512", {"bias": True, "post": ["sum", "abs"]}),
+        ("conv", "mb1ic64ih20iw45oc40kh3ph3", "avx2", {"layout": "plain"}),
+        ("conv", "mb2ic150ih18oc33kh5ph2", "sse41", {"layout": "blocked8"}),
+        ("conv", "mb2ic72ih17iw30oc48kh3ph1", "avx512", {"dynamic": True, "layout": "blocked16"}),
+        ("conv", "mb1ic64ih21oc64kh3ph0", "avx2", {"dtype": "bfloat16"}),
+        ("conv", "mb1ic3ih56oc64kh7sh2ph3", "avx2", {"layout": "plain", "to": "channels_last"}),
+        ("conv", "mb1ic32ih23oc32kh5sh2ph2", "avx2", {"dynamic": True}),
+        ("conv", "mb2ic35ih19oc20kh3ph1", "avx512", {"schedule": falling_back(shared=True)}),
+        ("conv_backward_data", "mb1ic64ih16oc96kh3ph1", "avx2", {}),
+        (
+            "conv_backward_data",
+            "mb1ic20ih16oc40kh3kw2ph1pw0",
+            "avx2",
+            {"schedule": falling_back(transform_weights=True)},
+        ),
+    ],
+)
+def test_auto_keeps_each_output_to_its_own_window(name, text, isa, options):
+    trial = trial_of(name, text, isa, **options)
+    assert trial.job.knobs.fallback
+    assert trial.check() > 0, "ordinary data must take Winograd's algorithm"
+    w = np.random.default_rng(1).standard_normal(trial.arrays["w"].shape)
+    assert_keeps_to_windows(trial, uneven_maps(trial.problem.inputs[0].shape), w)
+
+
+@pytest.mark.parametrize(("side", "depth"), [(4, 128), (5, 64), (6, 128)])
+def test_the_worst_rounding_stays_within_the_bound(side, depth):
+    """Equal channels round alike, and a filter of one tap has no errors that cancel."""
+    knobs = WinogradSchedule(side, side, tiles=4, vectors=2, depth=depth, fallback=True)
+    trial, rng = trial_of("conv", "mb1ic128ih77oc36kh3", schedule=knobs), np.random.default_rng(0)
+    x = rng.choice([-1, 1], (77, 77)) * rng.uniform(0.9, 1, (77, 77)) * np.ones((1, 128, 1, 1))
+    hole = np.arange(77) % 11 < 3
+    maps = (np.where(hole[:, None] & hole, x / 2**k, x) for k in range(1, 9))
+    assert_keeps_to_windows(trial, maps, np.tile(np.eye(9).reshape(9, 1, 3, 3), (4, 128, 1, 1)))
+
+
+def test_tiles_fall_back_alike_on_any_number_of_threads(threads):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, 28, 28, 64), np.float32).transpose(0, 3, 1, 2)
+    x[:, 5, ::9, ::11] = -9999
+    layer = hp.plan(hp.conv, x, hp.constant(rng.standard_normal((64, 64, 3, 3), "f")))
+    assert "fallback=True" in repr(layer)
+    threads(1)
+    alone = layer(x)
+    threads(3)
+    np.testing.assert_array_equal(layer(x), alone)

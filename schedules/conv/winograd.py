@@ -21,6 +21,7 @@ from hlprims.problems.winograd import (
     by_phase,
     factors_for,
     phases,
+    safe_ratio,
     taps,
     unsupported_reason,
 )
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 
 ACCURATE_PATCH = 7
 """The longest side of a patch that keeps the error within 1e-5 of the largest output."""
+USUAL_RATIO = 8
+"""In a trained network, a patch's largest magnitude is seldom more times a window's than this."""
 MAX_BAND = 1024
 BAND_TILES = 56
 """The uses of each weight that hide its fetch from memory."""
@@ -92,6 +95,8 @@ class WinogradSchedule(Knobs):
     """Whether the weights stay as small as they came, and each band transforms them again."""
     prefetch: bool = False
     """Whether transformed weights are fetched two blocks of `depth` ahead."""
+    fallback: bool = False
+    """Whether the tiles that mix unlike magnitudes are computed directly. "auto" turns it on."""
 
     def channels(self, target: Target) -> int:
         return self.vectors * target.lanes
@@ -169,6 +174,18 @@ class WinogradSchedule(Knobs):
             direct += raw
         return ours * MARGIN < direct
 
+    def for_auto(self, problem: DataPass) -> Self:
+        """Fall back, and shorten sums whose rounding would make ordinary data do so."""
+        if _pack(problem) > 1:
+            return self
+        along, count = (
+            self.filter_transform(problem).matrices,
+            by_phase(problem.forward).in_channels,
+        )
+        depths = [self.depth, *(k * LINE for k in (8, 4, 2, 1) if k * LINE < self.depth)]
+        depth = max(depths, key=lambda d: min(safe_ratio(along, count, d), USUAL_RATIO))
+        return replace(self, depth=depth, fallback=True)
+
     def check(self, problem: DataPass, target: Target) -> None:
         check_tile(self.height, self.width, by_phase(problem.forward))
         self.tile(problem).check(target, "tiles")
@@ -176,6 +193,8 @@ class WinogradSchedule(Knobs):
             raise ValueError(f"tiles of {self.height}x{self.width} could overflow on 8-bit data")
         if _pack(problem) > 1 and (self.transform_weights or self.depth % 2):
             raise ValueError("8-bit data needs an even depth, and transform_weights=False")
+        if _pack(problem) > 1 and self.fallback:
+            raise ValueError("sums of 8-bit data are exact, and have no fallback")
         if problem.forward.in_channels % _pack(problem) and not self.copy_input:
             raise ValueError("8-bit data with an odd number of channels needs copy_input")
         check_at_most("unroll", self.unroll, MAX_UNROLL)

@@ -36,6 +36,7 @@ from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, factors_for
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.nests import weights as conv_weights
+from hlprims.schedules.conv.nests import winograd_fallback
 from hlprims.schedules.conv.nests.direct import store_from_buffer
 from hlprims.schedules.conv.winograd import (
     FilterSchedule,
@@ -53,14 +54,17 @@ lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_i
 def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass, target: Target) -> Tiled:
     padded = windowed(inputs, problem, "xy", overhang="xy", factors=factors_for(problem.dtype))
     transform = knobs.filter_transform(problem)
+    weights = filters(transform, inputs) if knobs.transform_weights else None
     return Tiled(
         **vars(padded),
         tile=(knobs.width, knobs.height),
         most_columns=knobs.columns,
         depth=knobs.depth,
         is_copied=knobs.copy_input,
-        filter=filters(transform, inputs).filter if knobs.transform_weights else None,
+        filter=weights.filter if weights else None,
+        filter_taps=weights.taps if weights else None,
         matrices=transform.matrices,
+        falls_back=knobs.fallback,
     )
 
 
@@ -105,13 +109,17 @@ def nest(
     _multiply(stages, func, c_tile, knobs, conv, target)
     patch = stages.patch.whole.compute_at(func, loops.task).parallel(t, 2, GUARD)
     patch.align_storage(c, pack * _odd_lines(ceil_div(by_phase(conv).in_channels, pack)))
+    band, lanes = hl.LoopLevel(func, loops.task), target.lanes
     if knobs.copy_input:
-        _in_registers(stages.patch, c, target.lanes, ROUND_UP)
-        _copy_input(stages.source, hl.LoopLevel(func, loops.task), conv, target)
+        _in_registers(stages.patch, c, lanes, ROUND_UP)
+        _copy_input(stages.source, band, conv, target)
     else:
         lanes = conv_weights.copy_lanes(conv.in_channels, conv, target)
         is_long = conv.layout == "channels_last" and conv.in_channels % (lanes * pack) == 0
         _in_registers(stages.patch, c, lanes * pack if is_long else lanes, GUARD)
+    if stages.fallback:
+        winograd_fallback.screen(stages.fallback.screen, band, lanes, knobs.shared)
+        winograd_fallback.direct(stages.fallback, stages.product, lanes, knobs, target)
 
 
 def filters_nest(
@@ -169,7 +177,7 @@ def _multiply(
     product, c_run = stages.product.compute_at(out, c_tile), hl.Var("c_run")
     product.align_storage(c, _odd_lines(knobs.channels(target)))
     last, blocks = product, []
-    if product.has_update_definition():
+    if by_phase(conv).in_channels > knobs.depth:
         product.vectorize(c, target.lanes, ROUND_UP)
         last, blocks = product.update(), [stages.blocks.x]
     last.split(c, c_run, vector, knobs.channels(target), ROUND_UP).never_partition_all()

@@ -128,6 +128,8 @@ class Primitive:
             knobs, origin = chosen.source(nominal, target), "from the source kernel"
         else:
             knobs, origin = chosen.default(nominal, target), "from the default rule"
+        if algorithm == "auto" and not schedule:
+            knobs = knobs.for_auto(nominal)
         knobs.check(nominal, target)
         nest = CustomNest.of(custom) if custom else None
         return _job(problem, knobs, target, custom=nest, origin="given" if nest else origin)
@@ -143,7 +145,7 @@ class Primitive:
             if entry.among in latest or (switches and not algorithm == entry.among == "auto"):
                 continue
             try:
-                job = self.restored(entry, problem, usual.target)
+                job = self.restored(entry, problem, usual.target, algorithm)
             except (TypeError, ValueError) as error:
                 warnings.warn(f"{log}: an entry for {problem} is not used: {error}", stacklevel=1)
                 continue
@@ -154,12 +156,16 @@ class Primitive:
                 latest[entry.among] = entry.speedup, job
         return max(latest.values(), key=lambda pair: pair[0])[1] if latest else None
 
-    def restored(self, entry: tuning_log.Entry, problem: Problem, target: Target) -> Job:
+    def restored(
+        self, entry: tuning_log.Entry, problem: Problem, target: Target, algorithm: str
+    ) -> Job:
         """Return the job of a log's entry, or say why it no longer makes one."""
         nominal, target = problem.planned(), target.serving(problem)
         able = {kind.__name__: kind for kind in self.able(nominal, entry.algorithm)}
         chosen = able[one_of("schedule", entry.schedule, able)]
         knobs = entry.restored(chosen, nominal, target)
+        if algorithm == "auto":
+            knobs = knobs.for_auto(nominal)
         origin = f"from the tuning log ({entry.speedup:.2f}x the default rule's speed)"
         return _job(problem, knobs, target, origin=origin, tuned=True)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from hlprims.generators.job import Job
 from hlprims.problems.problem import Problem
+from hlprims.schedules.knobs import Knobs
 
 PARENTS = 40
 """The fastest of each class of knobs, whose neighbours are considered."""
@@ -42,10 +43,13 @@ class Move(NamedTuple):
 
 
 class Search:
-    def __init__(self, seeds: Sequence[Job], problem: Problem, only: Collection[str]) -> None:
+    def __init__(
+        self, seeds: Sequence[Job], problem: Problem, only: Collection[str], is_auto: bool = False
+    ) -> None:
         self.costs: dict[Job, float] = {}
         """Times relative to the first seed's, and infinite for candidates that failed."""
-        self._seeds, self._problem, self._only = seeds, problem.planned(), only
+        self._problem, self._only, self._is_auto = problem.planned(), only, is_auto
+        self._seeds = [self._candidate(job, job.knobs) for job in seeds]
         self._neighbours = functools.cache(self._find_neighbours)
 
     def ranked(self) -> list[Job]:
@@ -88,9 +92,13 @@ class Search:
                 knobs.check(self._problem, job.target)
             except ValueError:
                 continue  # past the register budget, or another limit
-            if knobs != job.knobs:
-                found.append((move, replace(job, knobs=knobs)))
+            if (child := self._candidate(job, knobs)) != job:
+                found.append((move, child))
         return found
+
+    def _candidate(self, job: Job, knobs: Knobs) -> Job:
+        """Return the job that a call would run, if these knobs won."""
+        return replace(job, knobs=knobs.for_auto(self._problem) if self._is_auto else knobs)
 
 
 def _moves(knobs: Any) -> Iterator[Move]:

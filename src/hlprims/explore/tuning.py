@@ -106,7 +106,8 @@ def tune(
     budget, time_limit = duration("budget", budget), duration("time_limit", time_limit)
     recipe = recipe_of(problem, schedule, isa)
     seeds = _seeds(recipe, only)
-    default, search = seeds[0], Search(seeds, recipe.problem, only)
+    default = seeds[0]
+    search = Search(seeds, recipe.problem, only, recipe.algorithm == "auto" and not default.custom)
     record = _Record(recipe, default, Path(log).expanduser() if log else tuning_log.location())
     search.costs = {**record.earlier(), default: 1.0}
     resumed, tried, failed = len(search.costs) - 1, 0, 0
@@ -161,7 +162,7 @@ class _Record:
                 # One that no longer passes its check is no candidate.
                 with contextlib.suppress(TypeError, ValueError):
                     job = self._primitive.restored(
-                        entry, self._recipe.problem, self._default.target
+                        entry, self._recipe.problem, self._default.target, entry.among
                     )
                     costs[job] = _cost(entry)
         return costs

@@ -25,6 +25,8 @@ Matrix: TypeAlias = NDArray[Any]
 MAX_PATCH = 8
 MAX_KERNEL = 5
 MAX_STRIDE = 4
+WINDOW_ERROR = 1e-3
+"""What "auto" allows an output, as a share of the sum of |w| times its window's largest |x|."""
 _MAGNITUDES = {
     1: (),
     2: (),
@@ -76,6 +78,19 @@ def transforms(outputs: int, taps: int, scales_filter: bool = True) -> Transform
     return Transforms(
         np.round(interpolation * scale, 12), evaluation(taps) / scale, evaluation(outputs)
     )
+
+
+def safe_ratio(along: Sequence[Transforms], channels: int, depth: int) -> float:
+    """Return how far a patch's largest magnitude may exceed a window's, within `WINDOW_ERROR`.
+
+    The transforms magnify a rounding most if all the weight is on one tap. A sum, taken in blocks
+    of `depth`, rounds worst if its terms are equal: it then gains about an ulp in 32 additions.
+    """
+    gain = math.prod(
+        float((abs(m.tile.T) * abs(m.patch).sum(axis=1) @ abs(m.filter)).max()) for m in along
+    )
+    additions = min(channels, depth) + channels // depth
+    return WINDOW_ERROR / (gain * 2**-24 * (1 + additions / 32))
 
 
 @functools.cache
