@@ -107,6 +107,14 @@ def normal_cdf(v: hl.Expr) -> hl.Expr:
     return hl.select(v < 0, tail, 1 - tail)
 
 
+def erf(v: hl.Expr) -> hl.Expr:
+    """Near 0 the subtraction would leave no digits, so there it is a Taylor series."""
+    slope = 2 / math.sqrt(math.pi)
+    series = [slope * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(10)]
+    far = normal_cdf(v * hl.f32(math.sqrt(2))) * 2 - 1
+    return hl.select(hl.abs(v) < 1, v * _polynomial(v * v, series), far)
+
+
 def power(v: hl.Expr, exponent: float) -> hl.Expr:
     if exponent == 0:
         return hl.select(hl.is_nan(v), v, hl.f32(1))

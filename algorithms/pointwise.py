@@ -1,12 +1,11 @@
 """Casts, comparisons, choices, and arithmetic on any type."""
 
-import math
 import operator
 from collections.abc import Callable
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, elementary, maxima
+from hlprims.algorithms import dtypes, elementary
 from hlprims.algorithms.base import Inputs, func
 from hlprims.algorithms.elementwise import ElementwiseStages
 from hlprims.algorithms.strided import axes_of, element
@@ -19,6 +18,8 @@ def pointwise(problem: Pointwise, inputs: Inputs) -> ElementwiseStages:
     value = _FUNCTIONS[problem.function](*arguments)
     if problem.y.dtype in FLOATS:
         value = dtypes.rounded(hl.strict_float(hl.f32(value)), problem.y.dtype)
+    elif problem.y.dtype == "float64":
+        value = hl.strict_float(hl.f64(value))
     elif problem.y.dtype == "bool":
         value = hl.u8(hl.strict_float(value if value.type().is_bool() else ~(value == 0)))
     else:
@@ -28,7 +29,7 @@ def pointwise(problem: Pointwise, inputs: Inputs) -> ElementwiseStages:
 
 def _wrapped(value: hl.Expr, dtype: hl.Type) -> hl.Expr:
     # Before AVX-512, floats become 64-bit integers only one at a time.
-    wide = hl.Int(64 if dtype.bits() > 16 else 32)
+    wide = hl.Int(64 if dtype.bits() > 16 else 32) if dtype.bits() < 64 else dtype
     whole = hl.saturating_cast(wide, value) if value.type().is_float() else value
     return hl.reinterpret(dtype, hl.cast(hl.UInt(dtype.bits()), whole))
 
@@ -63,16 +64,39 @@ def _sign_of_one(divisor: hl.Expr) -> hl.Expr:
 
 
 def _remainder(a: hl.Expr, b: hl.Expr) -> hl.Expr:
-    """It has the sign of the dividend. In float64 the product is exact for quotients of 29 bits."""
+    """It has the sign of the dividend.
+
+    The quotient of two float32 may have 277 bits. Long division takes 28 at a time, for which
+    float64 is exact.
+    """
     if not a.type().is_float():
         return hl.mod_round_to_zero(a, _safe(b))
-    whole = hl.trunc(hl.f64(a) / hl.f64(b))
-    return hl.select(whole == 0, a, hl.f32(hl.f64(a) - whole * hl.f64(b)))
+    rest, divisor = hl.f64(hl.abs(a)), hl.f64(hl.abs(b))
+    divisor = hl.select(divisor > hl.f64(2.0**128), hl.f64(2.0**128), divisor)
+    for shift in range(252, -1, -28):
+        unit = divisor * hl.f64(2.0**shift)
+        rest = rest - hl.trunc(rest / unit) * unit
+    return _with_sign_of(a, hl.f32(rest))
 
 
 def _modulus(a: hl.Expr, b: hl.Expr) -> hl.Expr:
     rest = _remainder(a, b)
-    return hl.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    rest = hl.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return _with_sign_of(b, hl.abs(rest)) if b.type().is_float() else rest
+
+
+def _rounded_to_half(a: hl.Expr) -> hl.Expr:
+    """Adding a number whose last bit is worth one step of float16 rounds to that step."""
+    size, dtype = hl.abs(a), a.type()
+    exponent = hl.clamp(dtypes.bits_of(size) >> 23, 127 - 14, 127 + 16)
+    spare_bits = (23 if dtype.bits() == 32 else 52) - 10
+    large = hl.cast(dtype, dtypes.from_bits((exponent + spare_bits) << 23))
+    nearest = hl.f32(hl.strict_float(hl.strict_float(size + large) - large))
+    return _with_sign_of(a, hl.select(nearest > 65504, hl.f32(elementary.INF), nearest))
+
+
+def _with_sign_of(a: hl.Expr, size: hl.Expr) -> hl.Expr:
+    return dtypes.from_bits(dtypes.bits_of(size) | (dtypes.bits_of(a) >> 31 << 31))
 
 
 def _extreme(beats: Callable[[hl.Expr, hl.Expr], hl.Expr]) -> Callable[..., hl.Expr]:
@@ -82,21 +106,24 @@ def _extreme(beats: Callable[[hl.Expr, hl.Expr], hl.Expr]) -> Callable[..., hl.E
 
 
 def _where(condition: hl.Expr, a: hl.Expr, b: hl.Expr) -> hl.Expr:
-    return (maxima.either if a.type().is_float() else hl.select)(condition > 0, a, b)
+    """Select by bits, since LLVM takes the result of a select on floats to be finite."""
+    a_bits, b_bits = (hl.reinterpret(hl.UInt(v.type().bits()), v) for v in (a, b))
+    return hl.reinterpret(a.type(), hl.select(condition > 0, a_bits, b_bits))
 
 
 _FUNCTIONS: dict[str, Callable[..., hl.Expr]] = {
     "cast": lambda a: a,
-    "floor": hl.floor,
-    "ceil": hl.ceil,
-    "erf": lambda a: elementary.normal_cdf(a * hl.f32(math.sqrt(2))) * 2 - 1,
-    "sin": hl.sin,
-    "cos": hl.cos,
+    **{name: getattr(hl, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "sin", "cos")},
+    "round_to_half": _rounded_to_half,
+    "erf": elementary.erf,
+    "exp": lambda a: hl.exp(hl.f64(a)),
+    "log": lambda a: hl.log(hl.f64(a)),
+    "tanh": lambda a: hl.tanh(hl.f64(a)),
     **{name: _wrapping(getattr(operator, name)) for name in ("add", "sub", "mul")},
     "div": _divided,
     "mod": _modulus,
     "fmod": _remainder,
-    "pow": lambda a, b: hl.f32(hl.pow(hl.f64(a), hl.f64(b))),
+    "pow": lambda a, b: hl.pow(hl.f64(a), hl.f64(b)),
     "maximum": _extreme(operator.gt),
     "minimum": _extreme(operator.lt),
     "equal": operator.eq,

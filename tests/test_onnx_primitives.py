@@ -142,6 +142,36 @@ OPERATORS = {
 }
 
 
+CLAIMED = {
+    "Softmax": 7,
+    "LogSoftmax": 13,
+    "LayerNormalization": 19,
+    "RMSNormalization": 19,
+    "GroupNormalization": 2,
+    "InstanceNormalization": 2,
+    "ReduceSum": 10,
+    "ReduceMean": 8,
+    "ReduceMax": 8,
+    "ReduceMin": 8,
+    "Resize": 11,
+    "Attention": 20,
+    "RoiAlign": 2,
+    "Add": 2,
+    "Sub": 3,
+    "Mul": 3,
+    "Div": 3,
+    "Conv": 6,
+    "ConvTranspose": 11,
+    "MaxPool": 18,
+    "AveragePool": 24,
+    "GlobalMaxPool": 3,
+    "GlobalAveragePool": 2,
+    "Gemm": 22,
+    "MatMul": 7,
+}
+"""The cases of onnx 1.24 whose options and types the functions have. A later onnx has more."""
+
+
 @functools.cache
 def node_tests():
     with warnings.catch_warnings(action="ignore"):  # other operators' cases overflow on purpose
@@ -179,5 +209,4 @@ def test_node_tests(operator):
         with contextlib.suppress(UnclaimedError):
             run(case)
             passed += 1
-    print(f"{passed} of {len(cases)}")
-    assert passed >= max(len(cases) // 8, 1)
+    assert passed >= CLAIMED[operator]

@@ -1,7 +1,7 @@
 """A model with named inputs, which is translated and planned for each of their sizes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,12 @@ class Source(ABC):
     outputs: Sequence[Named]
     settings: Sequence[str] = ()
     """The inputs whose values the plan depends on, such as a shape to reshape to."""
+    defaults: Collection[str] = ()
+    """Further inputs, which are constants in a call that does not give them."""
+
+    def taking(self, names: Collection[str]) -> "Source":
+        """Return the model in which these of the `defaults` follow the other inputs."""
+        return self
 
     @abstractmethod
     def translate(self, shapes: Sequence[Shape], settings: Mapping[str, NDArray[Any]]) -> Graph: ...
@@ -46,6 +52,7 @@ class Source(ABC):
 class _Key(NamedTuple):
     shapes: tuple[Any, ...]
     settings: tuple[bytes, ...] = ()
+    overridden: tuple[str, ...] = ()
 
 
 class _Planner(NamedTuple):
@@ -55,15 +62,16 @@ class _Planner(NamedTuple):
     resources: Resources
 
     def graph(self, key: _Key) -> Graph:
+        source = self.source.taking(key.overridden)
         named = {
             each.name: (shape, each.dtype)
-            for each, shape in zip(self.source.inputs, key.shapes, strict=True)
+            for each, shape in zip(source.inputs, key.shapes, strict=True)
         }
         settings = {
             name: np.ndarray(*named[name], data)
-            for name, data in zip(self.source.settings, key.settings, strict=True)
+            for name, data in zip(source.settings, key.settings, strict=True)
         }
-        return simplify(self.source.translate(key.shapes, settings), self.dtype, self.algorithm)
+        return simplify(source.translate(key.shapes, settings), self.dtype, self.algorithm)
 
     def executable(self, key: _Key) -> Executable:
         program = lower(self.graph(key), self.resources.jobs)
@@ -103,13 +111,13 @@ class Model(Buildable):
 
     def run(self, inputs: Mapping[str, Any]) -> list[NDArray[Any]]:
         """Return the outputs in the graph's order, for arrays by the names of the inputs."""
-        given = checked_inputs(self.inputs, inputs)
-        return list(self._executable(self._key(given))(given))
+        key, given = self._call(inputs)
+        return list(self._executable(key)(given))
 
     def report(self, inputs: Mapping[str, Any] | None = None) -> str:
         """Return a table of the layers. Given inputs, time each within a run on those."""
-        given = None if inputs is None else checked_inputs(self.inputs, inputs)
-        ready = self._executable(self._latest_key() if given is None else self._key(given))
+        key, given = (self._latest_key(), None) if inputs is None else self._call(inputs)
+        ready = self._executable(key)
         rows = list(map(report.row_of, ready.layers))
         return (
             f"{report.table(rows, () if given is None else ready.time(given).tolist())}\n"
@@ -121,20 +129,26 @@ class Model(Buildable):
         return describe(self.inputs, self.outputs)
 
     def _profile(self, inputs: Mapping[str, Any]) -> list[tuple[Layer, float]]:
-        given = checked_inputs(self.inputs, inputs)
-        ready = self._executable(self._key(given))
+        key, given = self._call(inputs)
+        ready = self._executable(key)
         return list(zip(ready.layers, ready.time(given).tolist(), strict=True))
 
-    def _key(self, given: Sequence[NDArray[Any]]) -> _Key:
-        settings = []
-        for each, array in zip(self.inputs, given, strict=True):
-            if each.name in self._planner.source.settings:
+    def _call(self, inputs: Mapping[str, Any]) -> tuple[_Key, list[NDArray[Any]]]:
+        """Return the key of a call's plan, and its arrays in order."""
+        source, wanted, settings = self._planner.source, self.inputs, []
+        names = inputs if source.defaults and isinstance(inputs, Mapping) else ()
+        if overridden := tuple(sorted(name for name in names if name in source.defaults)):
+            source = source.taking(overridden)
+            wanted += tuple(source.inputs[len(wanted) :])
+        given = checked_inputs(wanted, inputs)
+        for each, array in zip(wanted, given, strict=True):
+            if each.name in source.settings:
                 if array.size > MAX_SETTING:
                     raise UnsupportedError(
                         f"the model's shapes depend on the values in {each.name!r}"
                     )
                 settings.append(array.tobytes())
-        return _Key(tuple(array.shape for array in given), tuple(settings))
+        return _Key(tuple(array.shape for array in given), tuple(settings), overridden), given
 
     def _executable(self, key: _Key) -> Executable:
         """Only planning takes the lock, so that a new size does not hold up calls at old ones."""
@@ -142,7 +156,7 @@ class Model(Buildable):
             with self._lock:
                 ready = self._ready.get(key) or self._planner.executable(key)
                 self._ready = dict([*self._ready.items(), (key, ready)][-MAX_EXECUTABLES:])
-        self._latest = key
+        self._latest = self._latest if key.overridden else key
         return ready
 
     def _latest_key(self) -> _Key:

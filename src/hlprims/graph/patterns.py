@@ -4,6 +4,7 @@ Each rule looks at the last value of a pattern. It returns what that value is, a
 way, which nothing else may read.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -11,13 +12,14 @@ from typing import TypeAlias
 import numpy as np
 
 from hlprims.graph import ops
-from hlprims.graph.ir import Graph, Value
+from hlprims.graph.ir import VIEWS, Graph, Value
 
 Match: TypeAlias = tuple[Value, list[Value]] | None
 
 
 def recognise(graph: Graph) -> None:
-    for rule in (_layer_norm, _group_norm, _attention):
+    attention = functools.partial(_attention, functools.cache(_with_nan_rows))
+    for rule in (_layer_norm, _group_norm, attention):
         _apply(rule, graph)
 
 
@@ -114,7 +116,7 @@ def _group_norm(value: Value) -> Match:
     return ops.kernel("group_norm", x, **normal.node.options), [normal]
 
 
-def _attention(value: Value) -> Match:
+def _attention(with_nan_rows: Callable[[Value], Value], value: Value) -> Match:
     """softmax(scale q k^T + mask) v, with the scale on either factor or on their product."""
     if not (value.node and value.op == "gemm"):
         return None
@@ -138,7 +140,32 @@ def _attention(value: Value) -> Match:
         return None
     if mask and mask.data is not None and np.all(mask.data == 0):
         mask = None
+    if mask and not guarded:
+        mask = with_nan_rows(mask)
     return ops.kernel("attention", q, ops.swap(k), v, mask, scale=scale), [*inside, scores]
+
+
+def _with_nan_rows(mask: Value) -> Value:
+    """The softmax of a row of -inf is NaN, where the kernel gives 0 unless the mask has a NaN."""
+    if _is_finite(mask):
+        return mask
+    tops = ops.reduce(mask, "max", range(mask.ndim)[-1:], True)
+    return ops.binary("add", mask, ops.binary("mul", tops, 0))
+
+
+def _is_finite(value: Value) -> bool:
+    """Whether it is a finite constant, or made from integers by steps that cannot overflow."""
+    room = float(np.finfo(np.float32).max)
+    while (node := value.node) and "float" in value.dtype:
+        if len(_step(value, "mul") or _step(value, "add") or _step(value, "sub")) == 1:
+            size = abs(_number(value))
+            room = room / max(size, 1) if _step(value, "mul") else room - size
+        elif node.op not in VIEWS and node.options.get("function") != "cast":
+            return False
+        value = node.inputs[0]
+    if value.data is not None:
+        return bool(np.all(abs(value.data) <= room))
+    return "float" not in value.dtype and room >= 2.0**64
 
 
 def _without_nan(value: Value) -> list[Value]:

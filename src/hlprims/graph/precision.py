@@ -22,6 +22,14 @@ def _angles(graph: Graph) -> set[Value]:
     return found
 
 
+def _logits(graph: Graph) -> set[Value]:
+    """Return what a softmax reads, and the masks of attention with what they are made from."""
+    nodes = [value.node for value in graph.values() if value.node]
+    masks = [mask for node in nodes if node.op == "attention" for mask in node.inputs[3:]]
+    sources = (mask.node.inputs[0] for mask in masks if mask.node)
+    return {*masks, *sources, *(node.inputs[0] for node in nodes if node.op == "softmax")}
+
+
 def narrow(graph: Graph) -> None:
     """Products take bfloat16, and what follows them keeps it. Inputs and outputs stay float32."""
     casts: dict[tuple[Value, str], Value] = {}
@@ -35,7 +43,7 @@ def narrow(graph: Graph) -> None:
             credit([casts[value, dtype]], *(Origin(o.layer, "cast") for o in reader.origins[:1]))
         return casts[value, dtype]
 
-    values, readers, angles = graph.values(), graph.readers(), _angles(graph)
+    values, logits, angles = graph.values(), _logits(graph), _angles(graph)
     for value in values:
         node = value.node
         assert node
@@ -59,7 +67,7 @@ def narrow(graph: Graph) -> None:
             dtype = node.inputs[0].dtype if node.op == "roi_align" else "bfloat16"
             node.inputs[:count] = [cast(v, dtype, node) for v in node.inputs[:count]]
             value.dtype = dtype
-            if node.chain and any(reader and reader.op == "softmax" for reader in readers[value]):
+            if node.chain and value in logits:
                 # A mask of the least float32 would round to -inf, and a row of those is NaN.
                 node.chain = [*node.chain, Link("maximum", (LEAST,))]
     pairs = zip(graph.outputs, wanted, strict=True)

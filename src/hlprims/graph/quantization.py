@@ -69,9 +69,18 @@ def _read_bytes(value: Value, node: Node) -> None:
             bytes=weights.bytes,
         )
         node.inputs[:2] = source, stored
-    elif source and (node.op in (*VIEWS, "max_pool") or "nearest" in node.options.get("how", ())):
+    elif source and _only_selects(node):
         moved = Value(value.shape, source.dtype, replace(node, inputs=[source]), scale=source.scale)
         value.node = Node("elementwise", [moved])
+
+
+def _only_selects(node: Node) -> bool:
+    """Whether each result is one of the input's elements. A window on padding alone gives -inf."""
+    if node.op != "max_pool":
+        return node.op in VIEWS or "nearest" in node.options.get("how", ())
+    padding, dilation = node.options.get("padding", 0), node.options.get("dilation", 1)
+    fits = isinstance(padding, str) or np.all(padding < np.reshape(node.options["kernel"], (-1, 1)))
+    return bool(fits and np.all(np.less_equal(dilation, node.inputs[0].shape[2:])))
 
 
 def _has_exact_sums(node: Node, result: Value) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.problems.checks import one_of
-from hlprims.problems.resize import COORDINATES, MAX_SIDE, MODES, ROUNDINGS
+from hlprims.problems.resize import COORDINATES, MAX_SIDE, MODES, ROUNDINGS, ratio_of
 from hlprims.problems.types import FLOATS
 
 Array = NDArray[Any]
@@ -44,10 +44,19 @@ class Resampling:
         if not all(0 < size <= MAX_SIDE for axis, size in sizes.items() if size != x.shape[axis]):
             raise ValueError(f"a size must be from 1 to {MAX_SIDE}, not {list(sizes.values())}")
         axes = [a for a, size in sizes.items() if size != x.shape[a] or scales.get(a, 1) != 1]
+        if axes and self.mode != "nearest" and "int" in x.dtype:
+            wide, ends = (
+                "float32" if np.dtype(x.dtype).itemsize <= 2 else "float64",
+                np.iinfo(x.dtype),
+            )
+            y = ops.pointwise("round", self.apply(ops.cast(x, wide), sizes, scales))
+            y = ops.binary("minimum", ops.binary("maximum", y, ends.min), ends.max)
+            return ops.cast(y, x.dtype)
         if axes and (made := self._by_kernel(x, axes, sizes, scales)):
             return made
         for axis in axes:
-            x = self._along(x, axis, sizes[axis], scales.get(axis, sizes[axis] / x.shape[axis]))
+            scale = ratio_of(scales[axis]) if axis in scales else sizes[axis] / x.shape[axis]
+            x = self._along(x, axis, sizes[axis], float(scale))
         return x
 
     def _by_kernel(
@@ -99,8 +108,6 @@ class Resampling:
             )
             for places, weight in zip(taps, weights, strict=True)
         )
-        if x.dtype not in FLOATS:
-            raise UnsupportedError(f"it interpolates float32 and bfloat16, not {x.dtype}")
         return functools.reduce(functools.partial(ops.binary, "add"), terms)
 
     def _positions(self, given: int, size: int, scale: float) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, numpy_helper
 
 from hlprims.graph.ir import UnsupportedError
 from hlprims.problems.tensor import round_up
@@ -21,14 +21,14 @@ DOMAINS = ("", "ai.onnx")
 
 
 def read(source: Any) -> tuple[onnx.ModelProto, Path | None]:
-    """Return the model, and its folder if it came from one."""
+    """Return the model, and its path if it came from one."""
     if isinstance(source, onnx.ModelProto):
-        model, folder, name = source, None, "the ModelProto"
+        model, path, name = source, None, "the ModelProto"
     elif isinstance(source, bytes | bytearray | memoryview):
-        model, folder, name = _parsed(bytes(source), "the data"), None, "the data"
+        model, path, name = _parsed(bytes(source), "the data"), None, "the data"
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        model, folder, name = _parsed(path.read_bytes(), str(path)), path.parent, str(path)
+        model, name = _parsed(path.read_bytes(), str(path)), str(path)
     else:
         raise TypeError(
             f"source must be a path, bytes or a ModelProto, not {type(source).__name__}"
@@ -36,12 +36,7 @@ def read(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     if not model.graph.output or not model.opset_import:
         lacking = "opset" if model.graph.output else "graph with outputs"
         raise ValueError(f"{name} has no {lacking}: it is truncated, or it is not an ONNX model")
-    if model.functions:
-        try:
-            model = inliner.inline_local_functions(model)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise ValueError(f"the functions of {name} are malformed: {error}") from None
-    return model, folder
+    return model, path
 
 
 def _parsed(data: bytes, name: str) -> onnx.ModelProto:
@@ -53,9 +48,9 @@ def _parsed(data: bytes, name: str) -> onnx.ModelProto:
         raise ValueError(f"{name} is truncated, or it is not an ONNX model") from None
 
 
-def opset_of(model: onnx.ModelProto) -> int:
+def opset_of(owner: onnx.ModelProto | onnx.FunctionProto, default: int = 0) -> int:
     newest = onnx.defs.onnx_opset_version()
-    opset = next((o.version for o in model.opset_import if o.domain in DOMAINS), newest)
+    opset = next((o.version for o in owner.opset_import if o.domain in DOMAINS), default or newest)
     if not 1 <= opset <= newest:
         raise UnsupportedError(f"the model has opset {opset}, and this onnx knows 1 to {newest}")
     return int(opset)
@@ -67,12 +62,12 @@ def type_name(code: int) -> str:
     return str(helper.tensor_dtype_to_np_dtype(code).name)
 
 
-def array_of(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
+def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
     dtype = type_name(tensor.data_type)
     if dtype == "object":
         raise UnsupportedError(f"the tensor {tensor.name!r} holds strings")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raw = _external(tensor, folder, math.prod(tensor.dims) * np.dtype(dtype).itemsize)
+        raw = _external(tensor, model, math.prod(tensor.dims) * np.dtype(dtype).itemsize)
         tensor = onnx.TensorProto(
             name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=raw
         )
@@ -84,14 +79,17 @@ def array_of(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
     raise ValueError(f"the data of {tensor.name!r} does not fit its shape {tuple(tensor.dims)}")
 
 
-def _external(tensor: onnx.TensorProto, folder: Path | None, most_bytes: int) -> bytes:
+def _external(tensor: onnx.TensorProto, model: Path | None, most_bytes: int) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     what = f"the weights of {tensor.name!r} are in {location!r}"
-    if folder is None:
+    if model is None:
         raise ValueError(f"{what}: give the model's path, so that its folder is known")
-    path: Path = folder / location
-    if not path.resolve().is_relative_to(folder.resolve()):
+    # In Hugging Face's cache, the model and its data are both links into one folder of blobs.
+    folders = model.parent.resolve(), model.resolve().parent
+    places: list[Path] = [folder / location for folder in folders]
+    path = next(filter(os.path.lexists, places), places[0])
+    if not any(map(path.resolve().is_relative_to, folders)):
         raise ValueError(f"{what}, which is outside the model's folder; copy it beside the model")
     if not path.is_file():
         raise FileNotFoundError(f"{what}, but there is no file {path}")

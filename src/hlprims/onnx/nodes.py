@@ -1,9 +1,8 @@
 """An ONNX graph as plain Python, in order, with each node checked against what we can translate."""
 
 import graphlib
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,14 @@ from onnx import AttributeProto, checker
 
 from hlprims.graph.ir import UnsupportedError
 from hlprims.onnx import files
-from hlprims.onnx.operators import OPERATORS
+from hlprims.onnx.functions import Inliner
+from hlprims.onnx.operators import OPERATORS, operator_of
 
 MAX_NODES = 100_000
 MAX_NAMED = 5
 """The nodes that a refusal names for each operator."""
+HINTS = {"consumed_inputs", "output_sequence"}
+"""Attributes of the first opsets that change no result."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Stored:
     """A tensor in the model's `Store`."""
 
     place: int
+    is_half: bool
 
 
 @dataclass
@@ -35,6 +38,9 @@ class Node:
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    opset: int
+    is_half: bool = False
+    """Whether the file has its result in float16."""
 
     @property
     def branches(self) -> list["Body"]:
@@ -67,79 +73,84 @@ class Body:
 
 
 class Reader:
-    def __init__(self, opset: int, folder: Path | None) -> None:
-        self.opset, self.folder, self.store = opset, folder, files.Store()
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self.graph, self.path, self.store = model.graph, path, files.Store()
+        inliner = Inliner(model, MAX_NODES)
+        self.nodes, self.opsets = list(inliner.inlined(model.graph.node)), inliner.opsets
 
-    def body(self, graph: onnx.GraphProto) -> Body:
+    def body(self) -> Body:
         """Check all the nodes before reading any weights, so that a refusal is quick."""
-        nodes = list(itertools.islice(_every_node(graph), MAX_NODES + 1))
-        if len(nodes) > MAX_NODES:
-            raise ValueError(f"the model has more than {MAX_NODES} nodes, which is the limit")
-        _refuse_unknown(nodes)
-        for node in nodes:
-            self._check(node)
-        return self._body(graph)
+        _refuse_unknown(_every_node(self.nodes), self.opsets)
+        for node in _every_node(self.nodes):
+            _check(node, self.opsets[node.domain])
+        return self._body(self.graph, self.nodes)
 
-    def _body(self, graph: onnx.GraphProto) -> Body:
+    def _body(self, graph: onnx.GraphProto, given: Iterable[onnx.NodeProto]) -> Body:
         if graph.sparse_initializer:
             raise UnsupportedError("the model has sparse initialisers")
-        nodes, outputs = list(map(self._node, graph.node)), [each.name for each in graph.output]
+        nodes, outputs = list(map(self._node, given)), [each.name for each in graph.output]
         constants = {tensor.name: self._stored(tensor) for tensor in graph.initializer}
         return Body(constants, _needed(nodes, outputs), outputs)
 
     def _node(self, node: onnx.NodeProto) -> Node:
-        attributes = {each.name: self._attribute(each) for each in node.attribute}
-        return Node(_name(node), node.op_type, list(node.input), list(node.output), attributes)
+        attributes = {a.name: self._attribute(a) for a in node.attribute if a.name not in HINTS}
+        # Outputs with no name are left out, except that Split counts its parts by them.
+        outputs = list(node.output)
+        while outputs and not outputs[-1] and node.op_type != "Split":
+            outputs.pop()
+        opset = self.opsets[node.domain]
+        return Node(_name(node), node.op_type, list(node.input), outputs, attributes, opset)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.GRAPH:
-            return self._body(value)
+            return self._body(value, value.node)
         if attribute.type == AttributeProto.TENSOR:
             return self._stored(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _stored(self, tensor: onnx.TensorProto) -> Stored:
-        array = files.array_of(tensor, self.folder)
-        return Stored(
-            self.store.add(array.astype(np.float32) if array.dtype == np.float16 else array)
-        )
+        array = files.array_of(tensor, self.path)
+        is_half = array.dtype == np.float16
+        return Stored(self.store.add(array.astype(np.float32) if is_half else array), is_half)
 
-    def _check(self, node: onnx.NodeProto) -> None:
-        # The checker would look for a tensor's external data, and for a branch's outer names.
-        if node.op_type in ("Constant", "If") or not onnx.defs.has(node.op_type, self.opset):
-            return
-        context = checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
-        bare = onnx.NodeProto(
-            op_type=node.op_type, input=node.input, output=node.output, attribute=node.attribute
-        )
-        try:
-            if not onnx.defs.get_schema(node.op_type, self.opset).deprecated:
-                checker.check_node(bare, context)
-        except (checker.ValidationError, UnicodeDecodeError) as error:
-            cause = str(error).partition("\n")[0]
-            raise ValueError(f"{node.op_type} {_name(node)!r} is malformed: {cause}") from None
+
+def _check(node: onnx.NodeProto, opset: int) -> None:
+    # The checker would look for a tensor's external data, and for a branch's outer names.
+    if node.op_type in ("Constant", "If") or not onnx.defs.has(node.op_type, opset):
+        return
+    context = checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    bare = onnx.NodeProto(
+        op_type=node.op_type, input=node.input, output=node.output, attribute=node.attribute
+    )
+    try:
+        if not onnx.defs.get_schema(node.op_type, opset).deprecated:
+            checker.check_node(bare, context)
+    except (checker.ValidationError, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{node.op_type} {_name(node)!r} is malformed: {cause}") from None
 
 
 def _name(node: onnx.NodeProto) -> str:
     return str(node.name or "".join(map(str, node.output[:1])))
 
 
-def _every_node(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
+def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
         yield node
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
-                yield from _every_node(attribute.g)
+                yield from _every_node(attribute.g.node)
 
 
-def _refuse_unknown(nodes: Sequence[onnx.NodeProto]) -> None:
+def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
     lacking = defaultdict[str, list[str]](list)
     for node in nodes:
-        operator = f"{node.domain}." * (node.domain not in files.DOMAINS) + str(node.op_type)
+        operator = f"{node.domain}." * (node.domain not in opsets) + str(node.op_type)
         if operator in OPERATORS:
-            for name in {a.name for a in node.attribute} - OPERATORS[operator].parameters.keys():
+            taken = {*operator_of(operator, opsets[node.domain]).parameters, *HINTS}
+            for name in {a.name for a in node.attribute} - taken:
                 lacking[f"{operator} with {name}"].append(_name(node))
         elif operator != "If":
             lacking[operator].append(_name(node))

@@ -1,8 +1,10 @@
 """Translates an ONNX graph into ours, once for each size of its inputs."""
 
 import collections
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import onnx
 from numpy.typing import NDArray
@@ -10,9 +12,9 @@ from numpy.typing import NDArray
 from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, credit
 from hlprims.graph.model import Model, Source
 from hlprims.graph.named import Named
-from hlprims.onnx import files
+from hlprims.onnx import files, halves
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
-from hlprims.onnx.operators import OPERATORS
+from hlprims.onnx.operators import operator_of
 from hlprims.onnx.operators.table import known
 from hlprims.problems.pointwise import DTYPES
 
@@ -36,19 +38,30 @@ def compile(
 
 
 class OnnxSource(Source):
+    defaults: dict[str, onnx.ValueInfoProto]
+
     def __init__(self, source: Any) -> None:
-        model, folder = files.read(source)
-        reader = Reader(files.opset_of(model), folder)
-        self.body, self.opset, self.store = reader.body(model.graph), reader.opset, reader.store
-        # Old exporters list the weights as inputs too.
-        self.inputs = [
-            _named(each) for each in model.graph.input if each.name not in self.body.constants
-        ]
+        model, path = files.read(source)
+        reader = Reader(model, path)
+        self.body, self.store = reader.body(), reader.store
+        halves.mark(self.body, set())
+        listed, weights = model.graph.input, self.body.constants
+        self.inputs = [_named(each) for each in listed if each.name not in weights]
         self.outputs = list(map(_named, model.graph.output))
         if missing := self.body.reads - {each.name for each in self.inputs}:
             raise ValueError(f"nothing in the model computes {min(missing, key=str)!r}")
-        needed = _settings(self.body)
-        self.settings = [each.name for each in self.inputs if each.name in needed]
+        # A part of the ModelProto would keep all of it in memory, and a copy does not.
+        self.defaults = {each.name: copy.deepcopy(each) for each in listed if each.name in weights}
+        self._needed = _settings(self.body)
+        self.settings = [each.name for each in self.inputs if each.name in self._needed]
+
+    def taking(self, names: Collection[str]) -> Self:
+        other = copy.copy(self)
+        other.inputs = [*self.inputs, *(_named(self.defaults[name]) for name in names)]
+        other.settings = [each.name for each in other.inputs if each.name in self._needed]
+        kept = {name: each for name, each in self.body.constants.items() if name not in names}
+        other.body = replace(self.body, constants=kept)
+        return other
 
     def translate(
         self, shapes: Sequence[tuple[int, ...]], settings: Mapping[str, NDArray[Any]]
@@ -56,7 +69,7 @@ class OnnxSource(Source):
         inputs = [Value(shape, each.dtype) for each, shape in zip(self.inputs, shapes, strict=True)]
         values = {each.name: value for each, value in zip(self.inputs, inputs, strict=True)}
         values |= {name: constant(array) for name, array in settings.items()}
-        outputs = _Translation(self.opset, self.store.arrays()).body(self.body, values)
+        outputs = _Translation(self.store.arrays()).body(self.body, values)
         for each, value in zip(self.outputs, outputs, strict=True):
             if each.dtype not in ("", value.dtype):
                 raise ValueError(
@@ -66,8 +79,8 @@ class OnnxSource(Source):
 
 
 class _Translation:
-    def __init__(self, opset: int, weights: Sequence[NDArray[Any]]) -> None:
-        self.opset, self.weights = opset, weights
+    def __init__(self, weights: Sequence[NDArray[Any]]) -> None:
+        self.weights = weights
         self.spare_bytes = MAX_FOLDED_BYTES + 2 * sum(array.nbytes for array in weights)
 
     def body(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
@@ -94,7 +107,9 @@ class _Translation:
             results = self.body(branch, collections.ChainMap({}, values))
         else:
             attributes = {name: self._attribute(each) for name, each in node.attributes.items()}
-            results = OPERATORS[node.operator](inputs, attributes, self.opset, node.outputs)
+            results = operator_of(node.operator, node.opset)(
+                inputs, attributes, opset=node.opset, outputs=node.outputs, is_half=node.is_half
+            )
         if any(node.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         self.spare_bytes -= sum(
@@ -136,6 +151,8 @@ def _settings(body: Body) -> set[str]:
         if node.operator not in ("Shape", "Size") and needed.intersection(node.outputs):
             needed.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
         needed.update(
-            node.inputs if node.operator == "If" else OPERATORS[node.operator].settings(node.inputs)
+            node.inputs
+            if node.operator == "If"
+            else operator_of(node.operator, node.opset).settings(node.inputs)
         )
     return needed - {""}

@@ -12,10 +12,14 @@ from hlprims.problems.types import FLOATS
 
 INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
 DTYPES = (*FLOATS, "bool", *INTEGERS)
+INNER_DTYPES = (*DTYPES, "float64")
+"""A model may have float64 inside, but not as an input or an output."""
+INEXACT = ("erf", "sin", "cos", "exp", "log", "tanh")
+_OF_A_FLOAT = (*INEXACT, "abs", "sqrt", "floor", "ceil", "round", "round_to_half")
 COMPARISONS = ("equal", "less", "less_equal")
 _ARITHMETIC = ("add", "sub", "mul", "div", "mod", "fmod", "pow", "maximum", "minimum")
 FUNCTIONS = {
-    **dict.fromkeys(("cast", "floor", "ceil", "erf", "sin", "cos"), 1),
+    **dict.fromkeys(("cast", *_OF_A_FLOAT), 1),
     **dict.fromkeys((*_ARITHMETIC, *COMPARISONS, "and", "or", "xor"), 2),
     "where": 3,
 }
@@ -36,18 +40,20 @@ class Pointwise(Elementwise):
     ) -> Self:
         """`to` is the type of a cast."""
         count = FUNCTIONS[one_of("function", function, FUNCTIONS)]
-        dtypes = [one_of("a type", tensor.dtype, DTYPES) for tensor in arguments]
+        dtypes = [one_of("a type", tensor.dtype, INNER_DTYPES) for tensor in arguments]
         if len(arguments) != count or len(set(dtypes[function == "where" :])) > 1:
             raise TypeError(f"{function} takes {count} arrays of one type, not {', '.join(dtypes)}")
-        if function in ("and", "or", "xor") and dtypes[0] in FLOATS:
+        if function in ("erf", "mod", "fmod") and dtypes[0] == "float64":
+            raise TypeError(f"{function} does not take float64")
+        if function in ("and", "or", "xor") and "float" in dtypes[0]:
             raise TypeError(f"{function} takes booleans or integers, not {dtypes[0]}")
-        if function in ("floor", "ceil", "erf", "sin", "cos", "pow") and dtypes[0] not in FLOATS:
+        if function in (*_OF_A_FLOAT, "pow") and "float" not in dtypes[0]:
             raise TypeError(f"{function} takes floats, not {dtypes[0]}")
         if function in _ARITHMETIC and dtypes[0] == "bool":
             raise TypeError(f"{function} takes numbers, not booleans")
         dtype = to if function == "cast" else "bool" if function in COMPARISONS else dtypes[-1]
         shape = np.broadcast_shapes(*(tensor.shape for tensor in arguments))
-        y = Tensor("y", shape, layout, one_of("a type", dtype, DTYPES))
+        y = Tensor("y", shape, layout, one_of("a type", dtype, INNER_DTYPES))
         named = zip(("x", "second", "third"), arguments, strict=False)
         given = {name: replace(tensor, name=name) for name, tensor in named}
         return cls(

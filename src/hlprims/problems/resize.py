@@ -103,9 +103,7 @@ class Resize(Problem):
     def ratio(self, axis: int) -> Fraction | None:
         """Return the outputs for each input along an axis, unless that may change at run time."""
         if self.scales:
-            # A scale such as 0.6 means three fifths, and puts some outputs right on an input.
-            scale = Fraction(self.scales[axis - 2])
-            return scale.limit_denominator(math.ceil(2**16 / min(float(scale), 1)))
+            return ratio_of(self.scales[axis - 2])
         is_dynamic = {self.x.label(axis), self.y.label(axis)} & set(self.dynamic)
         return None if is_dynamic else Fraction(self.y.shape[axis], self.x.shape[axis])
 
@@ -140,6 +138,11 @@ class Resize(Problem):
         scales = (1.0,) * (5 - len(self.x.shape)) * bool(self.scales) + self.scales
         x, y = activations.lifted(self.x), activations.lifted(self.y)
         return replace(self, x=x, y=y, scales=scales)
+
+
+def ratio_of(scale: float) -> Fraction:
+    """A scale such as 0.6 means three fifths, and puts some outputs right on an input."""
+    return Fraction(scale).limit_denominator(math.ceil(2**16 / min(scale, 1)))
 
 
 def _scaled(x: Tensor, scales: tuple[float, ...]) -> tuple[int, ...]:

@@ -67,7 +67,9 @@ def pointwise(function: str, *arguments: Value, to: str = "") -> Value:
         return constant(
             evaluate(function, arrays, to or ("bool" if is_test else arguments[-1].dtype))
         )
-    for dtype in {to or "bool", *(a.dtype for a in arguments)} - set(pointwise_problems.DTYPES):
+    for dtype in {to or "bool", *(a.dtype for a in arguments)} - set(
+        pointwise_problems.INNER_DTYPES
+    ):
         raise UnsupportedError(f"there are no kernels for {dtype}")
     return kernel("pointwise", *arguments, function=function, to=to)
 
@@ -89,7 +91,7 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 def prelu(x: Value, slopes: Value) -> Value:
     """The slopes broadcast as in NumPy."""
-    if slopes.number is not None:
+    if slopes.number is not None and x.dtype in FLOATS:
         return unary("relu", x, slopes.number)
     aligned = (1,) * (x.ndim - slopes.ndim) + slopes.shape
     if x.ndim > 1 and aligned[1] == slopes.size and x.dtype in FLOATS:
@@ -149,10 +151,11 @@ def _of_nothing(kind: str, dtype: str) -> Any:
 
 def arg_extreme(x: Value, kind: str, axis: int, keepdims: bool, is_last: bool = False) -> Value:
     """Return the place of the first or the last "max" or "min". NaN wins."""
-    axis, is_exact = axis_of(axis, x.ndim), x.dtype in FLOATS or np.dtype(x.dtype).itemsize <= 2
-    if not is_exact or x.shape[axis] > 2**24:
-        raise UnsupportedError(f"float32 may not hold its {x.dtype} values or their places")
-    x, places = cast(x, "float32"), np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    axis = axis_of(axis, x.ndim)
+    if x.shape[axis] > 2**24:
+        raise UnsupportedError(f"float32 may not hold the places of {x.shape[axis]} values")
+    x = cast(x, "float32") if np.dtype(x.dtype).itemsize <= 2 else x
+    places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
     is_best = binary("equal", x, reduce(x, kind, [axis], True))
     is_best = binary("or", is_best, logical_not(binary("equal", x, x)))
     never = constant(-1 if is_last else x.shape[axis], np.float32)

@@ -13,10 +13,10 @@ from hlprims.problems.types import BYTES, FLOATS
 
 def matmul(a: Value, b: Value) -> Value:
     """Bytes give int32."""
-    if a.dtype not in (*FLOATS, *BYTES):
+    if a.dtype not in (*FLOATS, "float64", *BYTES):
         raise UnsupportedError(f"it multiplies floats and bytes, not {a.dtype}")
     product = kernel("gemm", a, b)
-    if a.dtype == "float32" and (arrays := data_of([a, b])):
+    if a.dtype in ("float32", "float64") and (arrays := data_of([a, b])):
         check_folded(product.shape, [a, b])
         return constant(np.matmul(*arrays))
     return product

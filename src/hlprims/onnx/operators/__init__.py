@@ -3,6 +3,7 @@
 from hlprims.onnx.operators import (
     arithmetic,
     attention,
+    early,
     indexing,
     layers,
     norms,
@@ -11,15 +12,17 @@ from hlprims.onnx.operators import (
     resize,
     shapes,
 )
-from hlprims.onnx.operators.table import OPERATORS
+from hlprims.onnx.operators.table import OPERATORS, operator_of
 
 __all__ = [
     "OPERATORS",
     "arithmetic",
     "attention",
+    "early",
     "indexing",
     "layers",
     "norms",
+    "operator_of",
     "quantized",
     "recurrent",
     "resize",

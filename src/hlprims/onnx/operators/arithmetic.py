@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
+import ml_dtypes
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
-from hlprims.graph.ops import binary, pointwise, unary
+from hlprims.graph.ops import binary, pointwise
 from hlprims.onnx.files import type_name
+from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import Known, ints, operator
 from hlprims.problems.checks import axis_of, one_of
 from hlprims.problems.types import FLOATS
@@ -115,27 +116,44 @@ def _where(condition: Value, a: Value, b: Value) -> Value:
 
 @operator("Cast")
 def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
-    """float16 is computed as float32. The two options concern types of 8 bits, which we lack."""
+    """The two options concern types of 8 bits, which we lack."""
     dtype = type_name(to)
-    if dtype.startswith(("float8", "float6", "float4", "complex", "object")) or dtype.endswith(
+    if dtype.startswith(("float8", "float6_", "float4", "complex", "object")) or dtype.endswith(
         ("int4", "int2")
     ):
         raise UnsupportedError(f"there are no kernels for {dtype}")
-    return ops.cast(x, "float32" if dtype == "float16" else dtype)
+    return _rounded(x, dtype)
 
 
 @operator("CastLike")
-def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "") -> Value:
-    return ops.cast(x, like.dtype)
+def _cast_like(
+    x: Value, like: Value, *, saturate: int = 1, round_mode: str = "", is_half: bool
+) -> Value:
+    return _rounded(x, "float16" if is_half else like.dtype)
+
+
+def _rounded(x: Value, dtype: str) -> Value:
+    """float16 is held in float32. A fused bfloat16 is wider than its type until it is stored."""
+    if dtype == "float16":
+        wide = x if x.dtype == "float64" else ops.cast(x, "float32")
+        return ops.cast(pointwise("round_to_half", wide), "float32")
+    return pointwise("cast", x, to=dtype) if dtype == "bfloat16" else ops.cast(x, dtype)
+
+
+def _largest(dtype: str) -> float:
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
 @operator("Clip")
-def _clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    low, high = (end.number if isinstance(end, Value) else end for end in (min, max))
-    is_known = (min is None) == (low is None) and (max is None) == (high is None)
-    ends = -math.inf if low is None else low, math.inf if high is None else high
-    if is_known and _is_float(x) and ends[0] <= ends[1]:
-        return unary("clip", x, *ends)
+def _clip(
+    x: Value, min: Value | float | None = None, max: Value | float | None = None, *, is_half: bool
+) -> Value:
+    if _is_float(x):
+        largest = _largest("float16" if is_half else x.dtype)
+        min, max = -largest if min is None else min, largest if max is None else max
+        low, high = (end.number if isinstance(end, Value) else end for end in (min, max))
+        if low is not None and high is not None and low <= high:
+            return unary("clip", x, low, high)
     for name, end in (("maximum", min), ("minimum", max)):
         x = x if end is None else binary(name, x, end)
     return x
@@ -205,12 +223,21 @@ def _reduction(name: str, formula: Callable[[Value, Sequence[int]], Value]) -> N
         )
 
 
+def _real_reduction(name: str, formula: Callable[[Value, Sequence[int]], Value]) -> None:
+    """Integers go through float64."""
+
+    def on_any(x: Value, axes: Sequence[int]) -> Value:
+        return ops.cast(formula(x if _is_float(x) else ops.cast(x, "float64"), axes), x.dtype)
+
+    _reduction(name, on_any)
+
+
 def _by(kind: str, x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce(x, kind, axes, keepdims=True)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    largest = float(np.finfo(np.float32).max)
+    largest = _largest(x.dtype)
     top = unary("clip", _by("max", x, axes), -largest, largest)
     return binary("add", unary("log", _by("sum", unary("exp", binary("sub", x, top)), axes)), top)
 
@@ -218,10 +245,10 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 for _name in ("Sum", "Mean", "Max", "Min", "Prod"):
     _reduction(_name, partial(_by, _name.lower()))
 _reduction("L1", lambda x, axes: _by("sum", _abs(x), axes))
-_reduction("L2", lambda x, axes: unary("sqrt", _by("sum", unary("square", x), axes)))
 _reduction("SumSquare", lambda x, axes: _by("sum", binary("mul", x, x), axes))
-_reduction("LogSum", lambda x, axes: unary("log", _by("sum", x, axes)))
-_reduction("LogSumExp", _log_sum_exp)
+_real_reduction("L2", lambda x, axes: unary("sqrt", _by("sum", unary("square", x), axes)))
+_real_reduction("LogSum", lambda x, axes: unary("log", _by("sum", x, axes)))
+_real_reduction("LogSumExp", _log_sum_exp)
 
 
 def _place_of(

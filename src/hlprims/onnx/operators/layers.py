@@ -197,6 +197,7 @@ def _gemm(
     *,
     alpha: float = 1,
     beta: float = 1,
+    broadcast: int = 0,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:

@@ -6,7 +6,9 @@ from functools import partial
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value
-from hlprims.graph.ops import binary, kernel, unary
+from hlprims.graph.ops import binary, kernel
+from hlprims.onnx.files import type_name
+from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import operator
 from hlprims.problems.checks import axis_of
 
@@ -23,10 +25,16 @@ def _batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
+    is_test: int = 0,
+    opset: int,
+    outputs: Sequence[str],
 ) -> Value:
-    if training_mode or scale.ndim != 1:
-        raise UnsupportedError("it is in training mode" if training_mode else "it is not spatial")
-    return ops.batch_norm(x, scale, bias, mean, variance, epsilon)
+    """Before opset 14, to have the statistics as outputs meant training."""
+    if training_mode or (not is_test if opset < 7 else opset < 14 and len(outputs) > 1):
+        raise UnsupportedError("it is in training mode")
+    # With `spatial` 0 each element of an image has statistics of its own.
+    channels = x if scale.ndim == 1 else ops.reshape(x, (x.shape[0], scale.size))
+    return ops.reshape(ops.batch_norm(channels, scale, bias, mean, variance, epsilon), x.shape)
 
 
 @operator("InstanceNormalization")
@@ -64,10 +72,10 @@ def _layer_norm(
     stash_type: int = 1,
     outputs: Sequence[str],
 ) -> list[Value]:
-    y = ops.layer_norm(x, scale, bias, axis, epsilon)
+    y = _normalized(x, scale, bias, axis, epsilon, stash_type)
     if not any(outputs[1:]):
         return [y]
-    axes = range(axis_of(axis, x.ndim), x.ndim)
+    axes, x = range(axis_of(axis, x.ndim), x.ndim), ops.cast(x, type_name(stash_type))
     mean = ops.reduce(x, "mean", axes, True)
     variance = ops.reduce(unary("square", binary("sub", x, mean)), "mean", axes, True)
     return [y, mean, unary("pow", binary("add", variance, epsilon), -0.5)]
@@ -77,15 +85,27 @@ def _layer_norm(
 def _rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    return ops.layer_norm(x, scale, None, axis, epsilon, rms=True)
+    return _normalized(x, scale, None, axis, epsilon, stash_type, rms=True)
+
+
+def _normalized(
+    x: Value, scale: Value, bias: Value | None, axis: int, eps: float, stash: int, rms: bool = False
+) -> Value:
+    """The `stash` type is that of the statistics, which the kernel has in float32."""
+    if not x.size:
+        return x
+    rows = ops.cast(x, "float32") if (x.dtype, type_name(stash)) == ("float64", "float32") else x
+    y = ops.cast(ops.layer_norm(rows, None, None, axis, eps, rms), scale.dtype)
+    y = binary("mul", y, scale)
+    return binary("add", y, bias) if bias else y
 
 
 @operator("MeanVarianceNormalization")
 def _mean_variance_norm(
     x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
-    centred = binary("sub", x, ops.reduce(x, "mean", axes, True))
-    deviation = unary("sqrt", ops.reduce(unary("square", centred), "mean", axes, True))
+    centred = binary("sub", x, ops.reduce(x, "mean", axes or None, True))
+    deviation = unary("sqrt", ops.reduce(unary("square", centred), "mean", axes or None, True))
     return binary("div", centred, binary("add", deviation, epsilon))
 
 
@@ -113,6 +133,11 @@ def _lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
 def _softmax(log: bool, x: Value, *, axis: int | None = None, opset: int) -> Value:
     """Before opset 13 it ran over all the axes from `axis` on."""
     along = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+    if x.dtype == "float64" or not x.size:
+        axes = [along] if opset >= 13 else range(along, x.ndim)
+        x = binary("sub", x, ops.reduce(x, "max", axes, True))
+        total = ops.reduce(powers := unary("exp", x), "sum", axes, True)
+        return binary("sub", x, unary("log", total)) if log else binary("div", powers, total)
     if opset >= 13 or math.prod(x.shape[along + 1 :]) == 1:
         return kernel("softmax", x, axis=along, log=log)
     rows = ops.reshape(x, (*x.shape[:along], math.prod(x.shape[along:])))

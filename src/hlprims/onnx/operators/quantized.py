@@ -10,36 +10,42 @@ from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops import binary, cast
 from hlprims.onnx.files import type_name
-from hlprims.onnx.operators.table import Known, operator
+from hlprims.onnx.operators.table import operator
 from hlprims.problems.checks import axis_of
 from hlprims.problems.types import BYTES
 
 
-def _spread(numbers: NDArray[Any], x: Value, axis: int, block_size: int) -> NDArray[Any]:
-    """Return scales or zero points in a shape that broadcasts to `x`."""
+def _spread(numbers: Value, x: Value, axis: int, block_size: int) -> Value:
+    """Return scales or zero points as float32, in a shape that broadcasts to `x`."""
+    numbers = cast(numbers, "float32")
     if numbers.size == 1:
-        return numbers.reshape(())
+        return ops.reshape(numbers, ())
     axis = axis_of(axis, x.ndim)
     if block_size:
-        return numbers.take(np.arange(x.shape[axis]) // block_size, axis)
-    return numbers.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+        return ops.take(numbers, constant(np.arange(x.shape[axis]) // block_size), axis)
+    return ops.reshape(numbers, (x.shape[axis], *[1] * (x.ndim - 1 - axis)))
 
 
-def _are_usable(scales: NDArray[Any]) -> bool:
-    return bool(scales.dtype == np.float32 and np.all((scales > 0) & np.isfinite(scales)))
+def _for_kernels(scale: Value, zero_point: Value) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """Return the scales and the zero points if kernels on bytes can take them."""
+    if scale.data is None or zero_point.data is None or zero_point.dtype not in BYTES:
+        return None
+    is_normal = (scale.data >= np.finfo(np.float32).tiny) & np.isfinite(scale.data)
+    is_usable = scale.dtype == "float32" and is_normal.all()
+    return (scale.data, zero_point.data.astype(int)) if is_usable else None
 
 
-def _zeros(zero_point: NDArray[Any] | None, dtype: str) -> NDArray[Any]:
+def _zero_point(given: Value | None, dtype: str) -> Value:
     if "int" not in dtype:
         raise UnsupportedError(f"there are no kernels for {dtype}")
-    return np.zeros((), int) if zero_point is None else zero_point.astype(int)
+    return given or constant(0, dtype)
 
 
 @operator("QuantizeLinear")
 def _quantize_linear(
     x: Value,
-    scale: Known,
-    zero_point: Known = None,
+    scale: Value,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -47,17 +53,11 @@ def _quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    dtype = (
-        zero_point.dtype.name
-        if zero_point is not None
-        else type_name(output_dtype)
-        if output_dtype
-        else "uint8"
-    )
-    zeros, x = _zeros(zero_point, dtype), cast(x, "float32")
-    if scale.size == 1 and dtype in BYTES and _are_usable(scale) and x.data is None:
-        return ops.quantize(x, scale.item(), zeros.item(), dtype)
-    scales, shifts = (constant(_spread(n, x, axis, block_size), np.float32) for n in (scale, zeros))
+    dtype = zero_point.dtype if zero_point else type_name(output_dtype) if output_dtype else "uint8"
+    zero_point, x = _zero_point(zero_point, dtype), cast(x, "float32")
+    if scale.size == 1 and x.data is None and (known := _for_kernels(scale, zero_point)):
+        return ops.quantize(x, known[0].item(), known[1].item(), dtype)
+    scales, shifts = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
     return _rounded(x, scales, shifts, dtype)
 
 
@@ -74,26 +74,29 @@ def _rounded(x: Value, scale: Value, zero_point: Value, dtype: str) -> Value:
 @operator("DequantizeLinear")
 def _dequantize_linear(
     x: Value,
-    scale: Known,
-    zero_point: Known = None,
+    scale: Value,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    zeros = _zeros(zero_point, x.dtype)
-    is_usual = x.dtype in BYTES and _are_usable(scale) and not block_size
-    if is_usual and scale.size == 1 and x.data is None:
-        return ops.dequantize(x, scale.item(), zeros.item())
-    scales, shifts = (constant(_spread(n, x, axis, block_size), np.float32) for n in (scale, zeros))
+    zero_point = _zero_point(zero_point, x.dtype)
+    scales, shifts = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
     y = binary("mul", binary("sub", cast(x, "float32"), shifts), scales)
-    if is_usual and x.data is not None:
-        data, zeros = _signed(x.data, zeros)
-        if scale.size == 1:
-            y.bytes = Quantized(data, scale.item(), zeros.item())
-        else:
-            y.bytes = Quantized(data, scale, zeros if zeros.any() else 0, axis_of(axis, x.ndim))
-    return y
+    if x.dtype in BYTES and not block_size and (known := _for_kernels(scale, zero_point)):
+        steps, zeros = known
+        if x.data is not None:
+            data, zeros = _signed(x.data, zeros)
+            y.bytes = (
+                Quantized(data, steps.item(), zeros.item())
+                if steps.size == 1
+                else Quantized(data, steps, zeros if zeros.any() else 0, axis_of(axis, x.ndim))
+            )
+        elif steps.size == 1:
+            y = ops.dequantize(x, steps.item(), zeros.item())
+    dtype = type_name(output_dtype) if output_dtype else scale.dtype
+    return cast(y, "float32" if dtype == "float16" else dtype)
 
 
 def _signed(weights: NDArray[Any], zero_point: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -118,6 +121,13 @@ def _dynamic_quantize_linear(x: Value) -> list[Value]:
 def _mat_mul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
+    """A vector is a matrix of one row or one column, which the result then loses."""
+    rows, columns = ops.unsqueeze(a, [0] * (a.ndim == 1)), ops.unsqueeze(b, [1] * (b.ndim == 1))
+    y = _centred_product(rows, columns, a_zero, b_zero)
+    return ops.reshape(y, (*y.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:]))
+
+
+def _centred_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
     """(a - s)(b - t) is ab less s sum(b - t) less t sum(a), and each of those is exact."""
     a_zero, b_zero = (
         cast(zero, "int32") if zero else constant(0, np.int32) for zero in (a_zero, b_zero)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from hlprims.problems.checks import axis_of, one_of
 
 @operator("Upsample")
 def _upsample(x: Value, scales: Known, *, mode: str = "nearest") -> Value:
-    rounding = "ceil" if scales.min() < 1 else "floor"
-    return _scaled(
-        x, Resampling(mode.removeprefix("bi"), "asymmetric", rounding), range(x.ndim), scales
-    )
+    """The nearest element lies ahead on an axis that shrinks, and behind on one that grows."""
+    how = Resampling(mode.removeprefix("bi"), "asymmetric", "floor")
+    if mode == "nearest":
+        x = _scaled(x, replace(how, rounding="ceil"), range(x.ndim), scales.clip(max=1))
+        scales = scales.clip(1)
+    return _scaled(x, how, range(x.ndim), scales)
 
 
 @operator("Resize")

@@ -96,7 +96,7 @@ def _transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 
 @operator("Concat")
-def _concat(*parts: Value, axis: int) -> Value:
+def _concat(*parts: Value, axis: int = 1) -> Value:
     return ops.concat(parts, axis)
 
 

@@ -2,8 +2,8 @@
 
 A function takes a node's inputs in order, and its attributes by name. So one parameter serves where
 a later opset turned an attribute into an input. One that is annotated `Known` must be known when
-the model is planned. A function may also ask for the `opset`, and for the names of the `outputs`,
-in which one that nothing reads is "".
+the model is planned. A function may also ask for the `opset`, for the names of the `outputs`, in
+which one that nothing reads is "", and whether its result `is_half`: float16 in the file.
 """
 
 import inspect
@@ -29,13 +29,8 @@ class Operator:
         return [name for name, parameter in pairs if parameter.annotation is Known]
 
     def __call__(
-        self,
-        inputs: Sequence[Value | None],
-        attributes: Mapping[str, Any],
-        opset: int,
-        outputs: Sequence[str],
+        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **context: Any
     ) -> Sequence[Value]:
-        context = {"opset": opset, "outputs": outputs}
         asked = {name: value for name, value in context.items() if name in self.parameters}
         bound = self.signature.bind(*inputs, **attributes, **asked)
         for name, value in bound.arguments.items():
@@ -43,7 +38,8 @@ class Operator:
             is_needed = (
                 parameter.annotation in (Value, Known) and parameter.default is parameter.empty
             )
-            if is_needed and None in (value if isinstance(value, tuple) else [value]):
+            given = value if isinstance(value, tuple) else [value]
+            if is_needed and any(each is None for each in given):
                 raise ValueError(f"its input {name} is missing")
             if parameter.annotation is Known:
                 bound.arguments[name] = parameter.default if value is None else known(value, name)
@@ -52,14 +48,25 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+_EARLY: dict[str, tuple[int, Operator]] = {}
 
 
-def operator(*names: str) -> Callable[[Function], Function]:
+def operator(name: str, before: int = 0) -> Callable[[Function], Function]:
+    """With `before`, declare the form that an operator had until that opset."""
+
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function)))
+        if before:
+            _EARLY[name] = before, Operator(function)
+        else:
+            OPERATORS[name] = Operator(function)
         return function
 
     return register
+
+
+def operator_of(name: str, opset: int) -> Operator:
+    before, early = _EARLY.get(name, (0, OPERATORS[name]))
+    return early if opset < before else OPERATORS[name]
 
 
 def known(value: Any, name: str = "input") -> NDArray[Any]:

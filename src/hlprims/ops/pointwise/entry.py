@@ -7,7 +7,7 @@ from hlprims.generators.job import Job
 from hlprims.ops import strided
 from hlprims.ops.pointwise.reference import pointwise
 from hlprims.problems.checks import one_of
-from hlprims.problems.pointwise import DTYPES, FUNCTIONS, Pointwise
+from hlprims.problems.pointwise import DTYPES, FUNCTIONS, INEXACT, Pointwise
 from hlprims.schedules.elementwise.knobs import PointwiseSchedule
 
 
@@ -21,7 +21,7 @@ def _parse(text: str, layout: str, dtype: str, operation: str, cast_to: str) -> 
 
 def _tolerance(job: Job) -> float:
     assert isinstance(job.problem, Pointwise)
-    return strided.rounding(job) if job.problem.function in ("erf", "sin", "cos", "pow") else 0
+    return strided.rounding(job) if job.problem.function in (*INEXACT, "pow") else 0
 
 
 POINTWISE = register(

@@ -7,7 +7,7 @@ from hlprims.engine.arrays import Array
 from hlprims.engine.requests import Request, primitive
 from hlprims.ops import strided
 from hlprims.ops.pointwise.entry import POINTWISE
-from hlprims.problems.pointwise import DTYPES, Pointwise
+from hlprims.problems.pointwise import INNER_DTYPES, Pointwise
 
 
 @primitive
@@ -18,6 +18,6 @@ def pointwise(*arrays: Any, function: str, to: str = "", out: Any = None) -> Req
 
 
 def _describe(arrays: Mapping[str, Array], function: str, to: str) -> Pointwise:
-    arguments = [strided.tensor_of(name, arrays, DTYPES) for name in arrays if name != "out"]
+    arguments = [strided.tensor_of(name, arrays, INNER_DTYPES) for name in arrays if name != "out"]
     y = strided.as_out_lies(Pointwise.of(function, arguments, to).y, arrays)
     return Pointwise.of(function, arguments, to, y.layout).labelled()

@@ -21,7 +21,7 @@ def evaluate(function: str, arguments: list[Array], dtype: str) -> Array:
     wide = (a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arguments)
     result = np.asarray((_OTHERS.get(function) or getattr(np, function))(*wide))
     is_narrowed = result.dtype.kind == "f" and np.dtype(dtype).kind in "iu"
-    return (result.astype(np.int64) if is_narrowed else result).astype(dtype)
+    return (result.astype(np.int64) if is_narrowed and dtype != "uint64" else result).astype(dtype)
 
 
 def _divided(a: Array, b: Array) -> Any:
@@ -31,6 +31,7 @@ def _divided(a: Array, b: Array) -> Any:
 _OTHERS: dict[str, Callable[..., Any]] = {
     "cast": np.asarray,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "round_to_half": lambda a: a.astype(np.float16),
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divided,

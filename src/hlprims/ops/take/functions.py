@@ -6,7 +6,7 @@ from typing import Any
 from hlprims.engine.arrays import Array, dtype_of
 from hlprims.engine.requests import Request, primitive
 from hlprims.ops.take.entry import TAKE
-from hlprims.problems.pointwise import DTYPES
+from hlprims.problems.pointwise import INNER_DTYPES
 from hlprims.problems.take import INDEX_TYPES, Take
 
 
@@ -18,5 +18,8 @@ def take(x: Any, indices: Any, *, out: Any = None) -> Request:
 
 def _describe(arrays: Mapping[str, Array]) -> Take:
     (outer, items, inner), (count,) = arrays["x"].shape, arrays["indices"].shape
-    dtypes = dtype_of("x", arrays["x"], DTYPES), dtype_of("indices", arrays["indices"], INDEX_TYPES)
+    dtypes = (
+        dtype_of("x", arrays["x"], INNER_DTYPES),
+        dtype_of("indices", arrays["indices"], INDEX_TYPES),
+    )
     return Take(items, inner, count, *dtypes, batch=outer)

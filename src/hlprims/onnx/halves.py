@@ -1,0 +1,37 @@
+"""Finds the nodes whose result the file has in float16, which we hold in float32."""
+
+import onnx
+
+from hlprims.onnx.nodes import Body, Node, Stored
+
+
+def mark(body: Body, halves: set[str]) -> None:
+    """Set each node's `is_half`, and add the names of such values to `halves`."""
+    halves.update(name for name, stored in body.constants.items() if stored.is_half)
+    for node in body.nodes:
+        for branch in node.branches:
+            mark(branch, inner := set(halves))
+            pairs = zip(node.outputs, branch.outputs, strict=False)
+            halves.update(outer for outer, name in pairs if outer and name in inner)
+        if not node.branches:
+            found = _half_outputs(node, halves)
+            halves.update(filter(None, (node.outputs[place] for place in found)))
+            node.is_half = 0 in found
+
+
+def _half_outputs(node: Node, halves: set[str]) -> list[int]:
+    stated = node.attributes.get("to") or node.attributes.get("output_dtype")
+    if stated:
+        return [0] * (stated in (onnx.TensorProto.FLOAT16, "FLOAT16"))
+    if isinstance(value := node.attributes.get("value"), Stored):
+        return [0] * value.is_half
+    if node.operator == "DequantizeLinear":
+        return [0] * bool(halves.intersection(node.inputs))
+    if halves.isdisjoint(node.inputs) or not onnx.defs.has(node.operator, node.opset):
+        return []
+    # The schema gives one name to the types that must be alike. Its last output may repeat.
+    schema = onnx.defs.get_schema(node.operator, node.opset)
+    pairs = zip(schema.inputs, node.inputs, strict=False)
+    types = {formal.type_str for formal, name in pairs if name in halves}
+    results = [schema.outputs[min(i, len(schema.outputs) - 1)] for i in range(len(node.outputs))]
+    return [place for place, formal in enumerate(results) if formal.type_str in types]
