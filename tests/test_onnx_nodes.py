@@ -1,8 +1,10 @@
 """Every one of ONNX's node tests whose operators we claim, through `hlprims.onnx`."""
 
 import functools
+import json
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,10 +20,13 @@ UNCLAIMED = {
     "a type that we lack": r"inputs and outputs may be|no kernels for|not a tensor|Sequence",
     "a form that we lack": r"training mode|softcap|first 1 of its outputs|"
     r"tf_crop_and_resize|its reduction|its mode is 'max'|to a power|diagonal|peepholes|"
-    r"own activations|with (clip|activation_\w+)|depends on the values|may not hold",
+    r"own activations|with (clip|activation_\w+)|depends on the values",
 }
 """Any other refusal fails its test."""
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+TESTS = Path(__file__).parent
+PASSED = json.loads((TESTS / "data/onnx_node_tests.json").read_text())
+"""By operator, of the cases in onnx 1.24. A later onnx has more."""
 
 
 @functools.cache
@@ -71,4 +76,8 @@ def test_node_tests(operator, record_property):
             counts["passed"] += 1
     for reason, count in counts.items():
         record_property(reason, count)
-    assert counts["passed"]
+    assert counts["passed"] >= PASSED[operator] > 0
+
+
+def test_the_manual_has_the_count():
+    assert f" {sum(PASSED.values())} pass." in (TESTS.parent / "docs/onnx.md").read_text()
