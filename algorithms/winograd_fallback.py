@@ -96,7 +96,7 @@ def _taps(inputs: Tiled) -> Transform:
     if given := inputs.filter_taps:
         same = [np.eye(m.filter.shape[1]) for m in inputs.matrices]
         return transform("taps", same, (c, i), lambda u, v: given[c, u, v, i])
-    back = [np.round(np.linalg.pinv(m.filter), 12) for m in inputs.matrices]
+    back = [m.taps_from_points for m in inputs.matrices]
     return transform("taps", back, (c, i), lambda u, v: inputs["w"][u, v, i, c])
 
 

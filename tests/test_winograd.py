@@ -10,7 +10,7 @@ import hlprims as hp
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import relative_error
 from hlprims.problems.winograd import MAX_PATCH, transforms
-from hlprims.schedules import WinogradSchedule, WinogradWeightsSchedule
+from hlprims.schedules import PolyphaseSchedule, WinogradSchedule, WinogradWeightsSchedule
 
 PASSES = ("conv", "conv_backward_data", "conv_backward_weights")
 
@@ -223,6 +223,13 @@ def test_auto_keeps_each_output_to_its_own_window(name, text, isa, options):
     trial = trial_of(name, text, isa, **options)
     assert trial.job.knobs.fallback
     assert trial.check() > 0, "ordinary data must take Winograd's algorithm"
+    w = np.random.default_rng(1).standard_normal(trial.arrays["w"].shape)
+    assert_keeps_to_windows(trial, uneven_maps(trial.problem.inputs[0].shape), w)
+
+
+def test_whole_blocks_of_phases_may_lack_a_tap():
+    knobs = PolyphaseSchedule(5, 1, tiles=6, vectors=1, depth=16, fallback=True)
+    trial = trial_of("conv", "mb2ic16ih10iw12oc5kh5kw2sh3sw2ph4pw0", "avx2", schedule=knobs)
     w = np.random.default_rng(1).standard_normal(trial.arrays["w"].shape)
     assert_keeps_to_windows(trial, uneven_maps(trial.problem.inputs[0].shape), w)
 

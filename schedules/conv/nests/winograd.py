@@ -118,6 +118,8 @@ def nest(
         is_long = conv.layout == "channels_last" and conv.in_channels % (lanes * pack) == 0
         _in_registers(stages.patch, c, lanes * pack if is_long else lanes, GUARD)
     if stages.fallback:
+        count = by_phase(conv).in_channels
+        lanes = lanes if count >= lanes else math.gcd(count, lanes)
         winograd_fallback.screen(stages.fallback.screen, band, lanes, knobs.shared)
         winograd_fallback.direct(stages.fallback, stages.product, lanes, knobs, target)
 

@@ -30,7 +30,7 @@ def screen(stages: Screen, band: hl.LoopLevel, lanes: int, is_shared: bool) -> N
     by_lane = peak.update().rfactor(within, lane).compute_at(peak, x).vectorize(lane)
     by_lane.update().reorder(lane, stages.channels.x).vectorize(lane)
     by_lane.update().unroll(stages.channels.x, 4, GUARD)
-    peak.update().atomic().vectorize(within).never_partition_all()
+    peak.update().atomic().vectorize(within).never_partition([y])
     if is_shared:
         peak.update().parallel(y)
 
@@ -49,7 +49,7 @@ def direct(
     outputs, terms = stages.outputs, stages.terms
     store = product.update(product.num_update_definitions() - 1).never_partition_all()
     store.split(c, vector, lane, target.lanes, ROUND_UP).vectorize(lane)
-    store.reorder(lane, outputs.x, outputs.y, vector, t).unroll(outputs.x)
+    store.reorder(lane, outputs.x, outputs.y, vector, t)
 
     # Halide skips a stage whose only reader is under a condition that is known by then.
     sums, accumulator = stages.sums.compute_at(product, vector), stages.accumulator
@@ -60,13 +60,15 @@ def direct(
 
     rows = largest_divisor(knobs.height, (target.registers - 2) // knobs.width)
     sums.update().split(b, b, row, rows)
-    accumulator.compute_at(sums, b).update().reorder(c, a, b, terms.x, terms.y, terms.z)
+    accumulator.compute_at(sums, b).update().reorder(c, a, b, terms.y, terms.x, terms.z)
+    accumulator.update().unroll(terms.y)
     for stage in (accumulator, accumulator.update()):
         loops.unroll(stage.never_partition_all(), a, b)
 
     pixels = stages.pixels.compute_at(block).bound_storage(c, knobs.depth)
     pixels.vectorize(c, lanes, GUARD).never_partition_all()
-    taps, half = stages.weights.whole, stages.weights.half
+    (width, height), half = stages.weights.size, stages.weights.half
+    taps = stages.weights.whole.bound(a, 0, width).bound(b, 0, height)
     taps.compute_at(block).bound_storage(i, knobs.depth).reorder_storage(c, i)
-    for stage in (taps, half.compute_at(taps, i).reorder(c, b, a)):
+    for stage in (taps, half.compute_at(taps, i).bound(b, 0, height).reorder(c, b, a)):
         loops.unroll(stage.vectorize(c, target.lanes).never_partition_all(), a, b)

@@ -5,6 +5,7 @@ multiply, and interpolate. Filtering is the transpose of that product.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -59,6 +60,18 @@ class Transforms:
     tile: Matrix
     divisor: int = 1
     """If all three are whole numbers, the outputs come out so many times too large."""
+
+    @property
+    def taps_from_points(self) -> Matrix:
+        """Undoes `filter` from the fewest points, and among them those that round least."""
+        size, count = self.filter.shape
+
+        def inverse(chosen: Sequence[int]) -> Matrix:
+            selection = np.eye(size)[list(chosen)]
+            return np.round(np.linalg.solve(selection @ self.filter, selection), 12)
+
+        inverses = map(inverse, itertools.combinations(range(size), count))
+        return min(inverses, key=lambda back: (abs(back) @ abs(self.filter)).sum(axis=0).max())
 
 
 @functools.cache
