@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from fences import fence_blocks
-from onnx_models import checked, normal, parsed
+from onnx_models import agree, checked, normal, parsed
 
 import hlprims as hp
 import hlprims.onnx
 from hlprims.graph import ops
-from hlprims.graph.ir import Graph, Value
+from hlprims.graph.ir import Graph, Node, Value
 from hlprims.graph.jobs import Jobs
 from hlprims.graph.lower import lower
 
@@ -45,3 +45,31 @@ def test_two_builds_give_the_same_weights(tmp_path):
     assert files[0] == files[1]
     stored = np.frombuffer(files[0], np.float32, offset=64)
     assert {*stored} == {0, *weights["w"].flat, *weights["table"].flat}
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "steps"),
+    [((3, 7), [1], [2]), ((2, 7, 5), [1], [3]), ((2, 3, 5, 7), [2, 3], [2, 2])],
+)
+@pytest.mark.parametrize("after", ["Identity", "Tanh"])
+def test_a_slice_whose_last_step_overhangs(shape, axes, steps, after, monkeypatch):
+    fence_blocks(monkeypatch)
+    signature = f"(float{list(shape)} x) => (float[{', '.join('ABCD'[: len(shape)])}] y)"
+    body = f"s = Slice(x, starts, ends, axes, steps)  y = {after}(s)"
+    ends = {"starts": [0] * len(axes), "ends": [99] * len(axes)}
+    checked(parsed(signature, body, axes=axes, steps=steps, **ends))
+
+
+def test_a_stepped_slice_of_any_size():
+    body = "y = Slice(x, zero, end, one, two)"
+    model = parsed("(float[A, B] x) => (float[A, C] y)", body, zero=[0], end=[99], one=[1], two=[2])
+    compiled = hlprims.onnx.compile(model)
+    for shape in (3, 7), (3, 8), (4, 41), (1, 5):
+        agree(compiled, model, x=normal(*shape))
+
+
+def test_a_copy_that_no_kernel_can_make_is_refused():
+    x = Value((4, 8), "float32")
+    backwards = Value((4, 8), "float32", Node("slice", [x], {"index": (slice(None, None, -1),)}))
+    with pytest.raises(ValueError, match="no kernel copies"):
+        lower(Graph([x], [backwards]), Jobs("fixed"))

@@ -54,7 +54,7 @@ def strided_layout_of(array: Array, any_step: bool = False) -> Layout:
     """Return the layout of any array: its axes in any order, and the stride of each after a gap.
 
     One that runs backwards, repeats itself or has no dense axis gets a dense one, and is copied.
-    With `any_step` it needs no dense axis.
+    With `any_step` it needs no dense axis, and a last step may overhang, as every other of 7 does.
     """
     if isinstance(array, Quantized):
         return strided_layout_of(array.data, any_step)
@@ -66,19 +66,19 @@ def strided_layout_of(array: Array, any_step: bool = False) -> Layout:
     order = [axis for axis, size in enumerate(array.shape) if size > 1]
     order.sort(key=lambda axis: -abs(array.strides[axis] or MAX_EXTENT))
     digits: dict[int, Digit] = {}
-    span = 1
+    span = reach = 1
     for axis in reversed(order):
         stride, misaligned = divmod(array.strides[axis], array.itemsize)
         if (
             misaligned
-            or stride < span
+            or stride < (reach if any_step else span)
             or (stride > span == 1 and not any_step)
             or stride * array.shape[axis] > MAX_EXTENT
         ):
             digits = {}
             break
-        digits[axis] = Digit(axis, pitch=stride * (stride > span))
-        span = stride * array.shape[axis]
+        digits[axis] = Digit(axis, gap=min(stride - span, 0), pitch=stride * (stride != span))
+        span, reach = stride * array.shape[axis], reach + stride * (array.shape[axis] - 1)
     # An axis of one element may grow later, and then most likely lies after the one before it.
     for axis in (axis for axis, size in enumerate(array.shape) if size == 1):
         order.insert(min(order.index(axis - 1) + 1, len(order) - 1) if axis else 0, axis)

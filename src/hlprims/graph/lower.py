@@ -319,6 +319,10 @@ class _Lowering:
     def _copy(self, source: Place, target: Place, reader: Node | None) -> None:
         request = calls.FUNCTIONS["copy"].gather(source.view, target.view.shape, out=target.view)
         recipe = self.jobs.loosened(recipe_of(request))
+        tensors = recipe.problem.inputs + recipe.problem.outputs
+        for view, tensor in zip((source.view, target.view), tensors, strict=True):
+            if view.size and not memory.conforms(view, tensor):
+                raise ValueError(f"no kernel copies shape {view.shape} at strides {view.strides}")
         origins = [
             origin._replace(operation="copy") for origin in (reader.origins[:1] if reader else ())
         ]
