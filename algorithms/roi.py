@@ -1,7 +1,7 @@
 """ROI pooling, forward and backward.
 
-Each box is first turned into tables of positions. Whatever a table or an index holds, it is clamped
-where it is used, so no box leads out of bounds, even in a kernel that is called from C.
+Each box is first checked, and turned into tables of positions. Whatever a table or an index holds,
+it is clamped where it is used, so none leads out of bounds.
 """
 
 import math
@@ -17,6 +17,7 @@ from hlprims.problems.roi import END_OF_LIST, RoiPool
 
 HERE = (x, y, c, n)
 LARGEST = float(np.finfo(np.float32).max)
+EXPONENT = 0x7F800000
 
 box, p, cell = hl.vars("box p cell")
 
@@ -60,8 +61,14 @@ class Boxes:
         ends = hl.strict_float(hl.f32(rois[0, row.x]) == END_OF_LIST)
         self.count[()] = hl.i32(self.rows)
         self.count[()] = hl.min(self.count[()], hl.select(ends, row.x, self.rows))
-        self.images = hl.Func("images")
-        self.images[box] = hl.i32(rois[0, box])
+        image, *corners = (hl.f32(rois[i, box]) for i in range(5))
+        is_valid = (image >= 0) & (image == hl.floor(image)) & (hl.f64(image) < hl.f64(self.batch))
+        for number in (image, *corners):
+            # A comparison of floats may be turned round, which would let NaN through.
+            is_valid &= hl.reinterpret(hl.Int(32), number) & EXPONENT != EXPONENT
+        complaint = hl.Expr("no such image, or a corner that is not finite, in row"), box
+        is_valid = hl.strict_float(is_valid) | ~self.listed(box)
+        self.images = func("images", [box], hl.require(is_valid, hl.i32(image), *complaint))
         self.across, self.down = (
             Side(hl.f32(rois[i, box]), hl.f32(rois[i + 2, box]), inputs.size(label, size), bins)
             for i, label, size, bins in zip(

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from onnx_models import agree, normal, parsed
 from support import LAYOUTS, X86, trial_of
 
 import hlprims as hp
+import hlprims.onnx
 
 RAMP = np.arange(36, dtype=np.float32).reshape(1, 1, 6, 6)
 
@@ -48,3 +50,18 @@ def test_huge_boxes_take_no_longer_than_the_image():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         hp.roi_align(RAMP, **{"rois": [[0, 0, 0, 1, 1]], "output_size": 2} | arguments)
+
+
+@pytest.mark.parametrize(("image", "corner"), [(2, 3), (-2, 3), (0, np.nan), (0, -np.inf)])
+def test_a_model_refuses_a_wrong_box(image, corner):
+    """Only the kernel sees these boxes, as in a call from C."""
+    signature = "(float[2, 3, 6, 6] x, float[2, 4] boxes, int64[2] images) => (float[2, 3, 1, 1] y)"
+    model = parsed(signature, "y = RoiAlign(x, boxes, images)")
+    compiled, x = hlprims.onnx.compile(model), normal(2, 3, 6, 6)
+    boxes, images = np.float32([[0, 0, 3, 3], [1, 1, 4, 3]]), np.int64([0, 1])
+    agree(compiled, model, x=x, boxes=boxes, images=images)
+    images[1], boxes[1, 3] = image, corner
+    with pytest.raises(
+        RuntimeError, match="no such image, or a corner that is not finite, in row 1"
+    ):
+        compiled.run({"x": x, "boxes": boxes, "images": images})
