@@ -4,8 +4,8 @@ from hlprims.graph.ir import VIEWS, Graph, Node, Value
 from hlprims.problems.pointwise import COMPARISONS
 
 _STEPS = ("floor", "ceil", "round", "round_to_half", "mod", "fmod", "cast", *COMPARISONS)
-_EXACT = (*VIEWS, "concat", "pad", "copy", "take", "elementwise", "pointwise")
-_EXACT += ("max_pool", "avg_pool", "reduce", "resize")
+_EXACT = {*VIEWS, "concat", "pad", "copy", "take", "elementwise", "pointwise"}
+_EXACT |= {"max_pool", "avg_pool", "reduce", "resize"}
 """These may hand a whole number on. Any other layer's own rounding hides that of its input."""
 
 
