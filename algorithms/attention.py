@@ -12,10 +12,11 @@ import halide as hl
 from hlprims.algorithms import dtypes, elementary, maxima
 from hlprims.algorithms.base import Inputs, Size, Stages, ceil_div, func
 from hlprims.problems.attention import Attention
+from hlprims.problems.problem import MAX_RUN
 from hlprims.problems.tensor import Tensor
 
-d, i, j, block = hl.vars("d i j block")
-"""A place in a head, a query, a key in its block, and that block."""
+d, i, j, block, run = hl.vars("d i j block run")
+"""A place in a head, a query, a key in its block, that block, and a run of blocks."""
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,7 @@ def attention(problem: Attention, inputs: Blocked) -> AttentionStages:
     if isinstance(keys, int) and keys <= inputs.keys:
         last = state[i, d, 0, *stack]
     else:
-        state = _merged(state, inputs, keys, visible, (i, d, *stack))
-        last = state[i, d, *stack]
+        state, last = _merged(state, inputs, keys, visible, (i, d, *stack))
     # A query that attends to nothing gives 0.
     mean = hl.strict_float(hl.select(hl.f32(last[1]) == 0, 0.0, dtypes.quotient(last[2], last[1])))
     output = func("output", (i, d, *stack), mean)
@@ -137,19 +137,33 @@ def _masked(problem: Attention, inputs: Blocked, score: hl.Expr, mask: hl.Expr |
 
 def _merged(
     state: hl.Func, inputs: Blocked, keys: Size, visible: Size, here: tuple[hl.Var, ...]
-) -> hl.Func:
-    blocks = hl.RDom([(0, ceil_div(keys, inputs.keys))], "blocks")
-    blocks.where(blocks.x * inputs.keys < visible)
-    merged = func("merged", here, (hl.f32(elementary.LOWEST), 0.0, 0.0))
-    old, new = (
-        [hl.f32(each[k]) for k in range(3)]
-        for each in (merged[here], state[i, d, blocks.x, *here[2:]])
-    )
+) -> tuple[hl.Func, hl.FuncRef]:
+    """Return the Func that merges the blocks, and its finished value.
+
+    Where they may be many, it merges each run of them apart, and then the runs into the first.
+    """
+    count = ceil_div(keys, inputs.keys)
+    runs = [] if isinstance(count, int) and count <= MAX_RUN else [run]
+    blocks = hl.RDom([(0, hl.min(count, MAX_RUN) if runs else count)], "blocks")
+    number = run * MAX_RUN + blocks.x if runs else blocks.x
+    blocks.where(number * inputs.keys < visible)
+    merged = func("merged", (*here, *runs), (hl.f32(elementary.LOWEST), 0.0, 0.0))
+    merged[*here, *runs] = _merger(merged[*here, *runs], state[i, d, number, *here[2:]])
+    if not runs:
+        return merged, merged[here]
+    later = hl.RDom([(1, ceil_div(count, MAX_RUN) - 1)], "later").x
+    merged[*here, 0] = _merger(merged[*here, 0], merged[*here, later])
+    # With the runs outermost, a sequence of only one pays nothing for this.
+    merged.update(1).reorder(*here, later)
+    return merged, merged[*here, 0]
+
+
+def _merger(*states: hl.FuncRef) -> tuple[hl.Expr, ...]:
+    old, new = ([hl.f32(state[k]) for k in range(3)] for state in states)
     shrink = elementary.exp_of_negative(hl.strict_float(-hl.abs(old[0] - new[0])))
     rises = new[0] > old[0]
     ours, theirs = hl.select(rises, shrink, 1.0), hl.select(rises, 1.0, shrink)
-    merged[here] = (
+    return (
         hl.max(old[0], new[0]),
         *(a * ours + b * theirs for a, b in zip(old[1:], new[1:], strict=True)),
     )
-    return merged

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Size, ceil_div
+from hlprims.algorithms.base import Size, ceil_div, sum_of
 from hlprims.algorithms.window import Windowed
+from hlprims.problems.problem import MAX_RUN
 
 CHUNK = hl.vars("chunk_x chunk_y chunk_z chunk_n")
 SHARE = hl.vars("share_x share_y share_z share_n")
 """The split of the reduction that a chunk belongs to."""
+RUN = hl.vars("run_x run_y run_z run_n")
+"""The run of its split that a chunk belongs to."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,9 @@ class Total:
     """The stages that add up what the chunks yield."""
 
     running: hl.Func
-    """A split's sum so far."""
+    """The sum so far of each of a split's runs. The first then takes the others."""
     turns: hl.RDom
-    """The chunks of one split."""
+    """The chunks of one run."""
     subtotal: hl.Func
     """A split's finished sum."""
     merged: hl.Func
@@ -66,22 +69,37 @@ class Chunks:
         return hl.select(column < self.sizes[0], value, 0.0) if self.overhang else value
 
     def total(self, name: str, axes: Sequence[hl.Var], part: hl.Func, is_long: bool) -> Total:
-        """Sum `part`, which is indexed by `axes` and then `CHUNK`, over all chunks."""
+        """Sum `part`, which is indexed by `axes` and then `CHUNK`, over all chunks.
+
+        One that `is_long` is summed in float64. Any other is cut into runs, as many as it needs.
+        """
         running, subtotal, merged = hl.funcs(f"{name}_running {name}_subtotal {name}_merged")
         counts = list(map(ceil_div, self.sizes, self.box))
-        pairs = zip(counts, self.most_splits, strict=True)
-        splits = [hl.min(hl.i32(count), most) if most > 1 else 1 for count, most in pairs]
+        splits = list(map(_at_most, counts, self.most_splits))
 
-        turns = hl.RDom([(0, size) for size in map(ceil_div, counts, splits)], f"{name}_turn")
-        chunk = [turns[axis] * splits[axis] + SHARE[axis] for axis in range(4)]
-        for axis in (axis for axis, most in enumerate(self.most_splits) if most > 1):
-            turns.where(chunk[axis] < counts[axis])
-            chunk[axis] = hl.min(chunk[axis], counts[axis] - 1)
+        lengths = list(map(ceil_div, counts, splits))
+        box = lengths if is_long else _run_of(lengths)
+        cut = [axis for axis in range(4) if box[axis] is not lengths[axis]]
+        turns, chunk = hl.RDom([(0, size) for size in box], f"{name}_turn"), []
+        for axis, count in enumerate(counts):
+            turn = turns[axis] + RUN[axis] * box[axis] if axis in cut else turns[axis]
+            chunk.append(turn * splits[axis] + SHARE[axis])
+            if self.most_splits[axis] > 1 or axis in cut:
+                turns.where(chunk[axis] < count)
+                chunk[axis] = hl.min(chunk[axis], count - 1)
 
-        wide = hl.f64 if is_long else hl.f32
-        running[*axes, *SHARE] = wide(0.0)
-        running[*axes, *SHARE] += wide(part[*axes, *chunk])
-        subtotal[*axes, *SHARE] = hl.f32(running[*axes, *SHARE])
+        wide, here = hl.f64 if is_long else hl.f32, (*axes, *SHARE)
+        run, first = [RUN[axis] for axis in cut], (*here, *[0] * len(cut))
+        running[*here, *run] = wide(0.0)
+        running[*here, *run] += wide(part[*axes, *chunk])
+        if cut:
+            runs = hl.RDom([(0, ceil_div(lengths[axis], box[axis])) for axis in cut], f"{name}_run")
+            other = [runs[place] for place in range(len(cut))]
+            runs.where(sum_of(other) > 0)
+            running[first] += running[*here, *other]
+            # With the runs outermost, a sum of only one pays nothing for this.
+            running.update(1).reorder(*here, *other)
+        subtotal[here] = hl.f32(running[first])
         if max(self.most_splits) == 1:
             merged[*axes] = subtotal[*axes, 0, 0, 0, 0]
         else:
@@ -89,6 +107,25 @@ class Chunks:
             merged[*axes] = 0.0
             merged[*axes] += subtotal[*axes, each.x, each.y, each.z, each.w]
         return Total(running, turns, subtotal, merged)
+
+
+def _at_most(size: Size, most: Size) -> Size:
+    if isinstance(most, int) and (isinstance(size, int) or most == 1):
+        return min(size, most) if isinstance(size, int) else 1
+    return hl.min(size, most)
+
+
+def _run_of(lengths: Sequence[Size]) -> list[Size]:
+    """Return a box of at most MAX_RUN chunks. An axis that surely fits keeps its very length."""
+    box: list[Size] = []
+    room: Size = MAX_RUN
+    for length in lengths:
+        if isinstance(length, int) and length <= (room if isinstance(room, int) else 1):
+            box.append(length)
+        else:
+            box.append(hl.clamp(hl.i32(length), 1, room))
+        room //= box[-1]
+    return box
 
 
 @dataclass(frozen=True)

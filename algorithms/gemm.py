@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import halide as hl
 
 from hlprims.algorithms import dtypes, post, zero_points
-from hlprims.algorithms.base import Size, Stages, ceil_div
+from hlprims.algorithms.base import Size, Stages
 from hlprims.algorithms.panels import Paneled, batch_axes, half, line, step, strip  # noqa: F401
 from hlprims.problems.gemm import Gemm
 
@@ -34,7 +34,7 @@ class GemmStages(Stages):
 def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
     sums, result = hl.funcs("sums result")
     batch, pack = batch_axes(problem), inputs.factors.pack
-    here, steps = (j, i, *batch), ceil_div(inputs.extent(problem.a, -1), pack)
+    here, steps = (j, i, *batch), inputs.steps
     k = hl.RDom([(0, pack), (0, steps)], "k")
 
     weight = dtypes.centred(inputs.b.read(j, k), problem.b, inputs, hl.min(j, inputs.b.lines - 1))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import halide as hl
 
 from hlprims.algorithms import dtypes
-from hlprims.algorithms.base import Inputs, Size, func, remainder
+from hlprims.algorithms.base import Inputs, Size, ceil_div, func, remainder
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.types import Factors
@@ -43,6 +43,7 @@ class Panels:
 class Paneled(Inputs):
     a: Panels
     b: Panels
+    steps: Size
 
 
 def paneled(
@@ -54,17 +55,18 @@ def paneled(
     packed: str = "",
     lanes: int = 1,
     by_words: str = "",
+    together: int = 1,
 ) -> Paneled:
     """Cut "a" and "b" into panels of these widths.
 
     The last panel of a `ragged` operand skips the lines that it lacks. A `packed` one is already
     stored as whole panels, filled up with zeros. Packs are read `lanes` at a time, and those of
-    the operand `by_words` are moved whole.
+    the operand `by_words` are moved whole. Zeros fill K up to a multiple of `together` steps.
     """
     inputs, batch, found = dtypes.as_factors(inputs, problem, factors), batch_axes(problem), []
     for matrix, axis, width in zip((problem.a, problem.b), (-2, -1), widths, strict=True):
         is_packed, lines = matrix.name == packed, inputs.extent(matrix, axis)
-        element = _element(inputs, matrix, axis, width, factors.pack, batch, is_packed)
+        element = _element(inputs, matrix, axis, width, factors.pack, together, batch, is_packed)
         axes = (line, step, strip, *batch)
         panels = words = func(f"{matrix.name}_strips", (half, *axes), element)
         if matrix.name == by_words and factors.pack > 1:
@@ -75,7 +77,8 @@ def paneled(
         limit = inputs.extent(problem.y, axis) if matrix.name == ragged else None
         stack = inputs.broadcast(matrix, batch)
         found.append(Panels(panels, width, stack, limit, lines, is_packed, lanes, words))
-    return Paneled(**vars(inputs), a=found[0], b=found[1])
+    steps = ceil_div(inputs.extent(problem.a, -1), factors.pack * together) * together
+    return Paneled(**vars(inputs), a=found[0], b=found[1], steps=steps)
 
 
 def batch_axes(problem: Gemm) -> tuple[hl.Var, ...]:
@@ -88,13 +91,15 @@ def _element(
     axis: int,
     width: int,
     pack: int,
+    together: int,
     batch: Sequence[hl.Var],
     is_packed: bool,
 ) -> hl.Expr:
     lines, depth = inputs.extent(matrix, axis), inputs.extent(matrix, -3 - axis)
     k, last = step * pack + half, (lines - 1) // width
-    # Where K may end within a pack, the rest of the pack is zeros.
-    is_short = not is_packed and pack > 1 and not (isinstance(depth, int) and depth % pack == 0)
+    # Where K may end within such a unit, the rest of it is zeros.
+    unit = pack * together
+    is_short = not is_packed and unit > 1 and not (isinstance(depth, int) and depth % unit == 0)
     within = hl.unsafe_promise_clamped(hl.min(hl.likely(k), depth - 1), 0, depth - 1)
     along = within if is_short else k
 

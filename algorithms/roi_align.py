@@ -5,9 +5,12 @@ from typing import NamedTuple
 import halide as hl
 
 from hlprims.algorithms import dtypes
-from hlprims.algorithms.base import Inputs, c, func, n, x, y
+from hlprims.algorithms.base import Inputs, c, func, n, sum_of, x, y
 from hlprims.algorithms.roi import HERE, Boxes, RoiStages, Side, box, p
 from hlprims.problems.roi import RoiAlign
+
+FEW_SAMPLES = 256
+"""The most in a bin that float32 adds up. It may have one for each element of the image."""
 
 
 class Grid(NamedTuple):
@@ -28,19 +31,29 @@ def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
         Grid(*(table[at, n][i] for i in range(4))) for table, at in zip(tables, (x, y), strict=True)
     )
 
-    sample = hl.RDom([(0, _most(roi, side)) for side in sides], "sample")
-    sample.where(sample.x < hl.i32(across.count))
-    sample.where(sample.y < hl.i32(down.count))
-    columns = _neighbours(across, sample.x, boxes.across, sample)
-    rows = _neighbours(down, sample.y, boxes.down, sample)
+    def samples(name: str) -> tuple[hl.RDom, hl.Expr]:
+        sample = hl.RDom([(0, _most(roi, side)) for side in sides], name)
+        sample.where(sample.x < hl.i32(across.count))
+        sample.where(sample.y < hl.i32(down.count))
+        columns = _neighbours(across, sample.x, boxes.across, sample)
+        rows = _neighbours(down, sample.y, boxes.down, sample)
+        return sample, sum_of(
+            dtypes.widened(inputs["x"][column, row, c, boxes.image(n)], roi.dtype) * (left * upper)
+            for row, upper in rows
+            for column, left in columns
+        )
 
-    total = func("total", HERE, 0.0)
-    value = hl.f32(total[HERE])
-    for row, row_weight in rows:
-        for column, weight in columns:
-            element = dtypes.widened(inputs["x"][column, row, c, boxes.image(n)], roi.dtype)
-            value += element * (weight * row_weight)
-    total[HERE] = value
+    total, (sample, value) = func("total", HERE, 0.0), samples("sample")
+    may_be_large = not 0 < roi.sampling_ratio**2 <= FEW_SAMPLES
+    is_large = hl.i64(across.count) * hl.i64(down.count) > FEW_SAMPLES
+    if may_be_large:
+        sample.where(~is_large)
+    total[HERE] += value
+    if may_be_large:
+        large, once = func("large", HERE, hl.f64(0)), hl.RDom([(0, 1)], "once")
+        large[HERE] += hl.f64(samples("large_sample")[1])
+        once.where(is_large)
+        total[HERE] += hl.f32(large[x + once.x, y, c, n])
     result = func("result", HERE, dtypes.rounded(total[HERE], roi.dtype))
     return RoiStages((result,), (boxes.count, boxes.images, *tables), total, sample)
 

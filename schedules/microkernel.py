@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hlprims.problems import types
+from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
 from hlprims.problems.types import FACTORS, Factors
 from hlprims.schedules.knobs import LINE, check_registers
@@ -64,7 +65,9 @@ def factors_of(problem: Problem, target: Target) -> Factors:
         return FACTORS[
             "int8" if 4 in target.fused_packs and types.is_symmetric(weights) else "int16"
         ]
-    if data.dtype == "bfloat16" and (data.dtype not in target.own_types or problem.has_long_sums):
+    # A convolution takes a long sum in float64, which no dot product adds to.
+    is_wide = problem.has_long_sums and not isinstance(problem, Gemm)
+    if data.dtype == "bfloat16" and (data.dtype not in target.own_types or is_wide):
         return FACTORS["float32"]
     return FACTORS[data.dtype]
 
@@ -172,13 +175,13 @@ def schedule_dots(
     vectors: "hl.Var",
     broadcasts: "hl.Var",
     steps: "hl.RVar",
-    pack: "hl.RVar | None" = None,
+    pack: "hl.RVar",
 ) -> None:
     """Keep a tile whose lanes lie along the reduction, so that both sides load vectors."""
     axes = (lanes, vectors, broadcasts)
     sums.reorder_storage(*axes).reorder(*axes)
     sums.bound_extent(broadcasts, tile.broadcasts).bound_extent(vectors, tile.vectors)
-    update = sums.update().reorder(*([] if pack is None else [pack]), *axes, steps)
+    update = sums.update().reorder(pack, *axes, steps)
     for stage in (sums, update):
         stage.vectorize(lanes).unroll(vectors).unroll(broadcasts)
     _as_dot_product(update, tile, pack)

@@ -1,6 +1,7 @@
 """The target with bfloat16's dot product: where it is the default, and its real code."""
 
 import ctypes
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -62,22 +63,40 @@ def test_the_vendor_agrees_with_the_kernel():
         assert ("amd" in cpu.FEATURES) == ("AuthenticAMD" in file.read())
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [("gemm", "19x67:67x70"), ("gemm", "1x333:333x1"), ("conv", "mb1ic19ih9oc33kh3ph1")],
+RAGGED = [
+    ("gemm", "19x67:67x70", {}),
+    ("gemm", "19x67:67x70", {"dynamic": True}),
+    ("gemm", "1x333:333x1", {}),
+    ("gemm", "40x333:333x1", {"dynamic": True}),
+    ("gemm", "3x67:67x50", {"transposed": "b"}),
+    ("conv", "mb1ic19ih9oc33kh3ph1", {"algorithm": "direct"}),
+]
+SKYLAKE_AND_BF16 = (
+    "generic64+avx512f+avx512bw+avx512cd+avx512dq+avx512vl+avx512_bf16"
+    "+fma+f16c+bmi+bmi2+lzcnt+movbe+popcnt"
 )
-def test_the_real_code_is_right_when_emulated(name, text, monkeypatch):
+
+
+@pytest.mark.parametrize(("name", "text", "options"), RAGGED)
+def test_the_real_code_is_right_when_emulated(name, text, options, monkeypatch, capfd, tmp_path):
     """Every dot product is made to trap, so this runs the emulator on a CPU that needs none."""
-    needs("avx512_vnni")
-    emit, count = pipeline.emit, ctypes.c_long.in_dll(bf16_emulator(), "emulated")
+    problem, job = job_of(name, text, "avx512_bf16", dtype="bfloat16", **options)
+    emit = pipeline.emit
+    code = emit(job.nominal(), "kernel", "assembly")
+    assert "emulated" not in "".join(capfd.readouterr()), "Halide multiplies a number at a time"
+
+    needs("avx512")
+    if "avx512_vnni" not in cpu.usable_isas():
+        command = ["as", f"-march={SKYLAKE_AND_BF16}", "-o", tmp_path / "kernel.o"]
+        if newer := subprocess.run(command, input=code, capture_output=True, check=False).stderr:
+            pytest.skip(f"this CPU lacks more than BF16: {newer.decode().splitlines()[-1]}")
 
     def trapping(job, name):
         code = emit(job, name, "assembly")
         return linker.assemble(code.replace(b"\tvdpbf16ps", b"\tud2\n\tvdpbf16ps"))
 
     monkeypatch.setattr(pipeline, "emit", trapping)
-    options = {"algorithm": "direct"} if name == "conv" else {}
-    problem, job = job_of(name, text, "avx512_bf16", dtype="bfloat16", **options)
+    count = ctypes.c_long.in_dll(bf16_emulator(), "emulated")
     before = count.value
     Trial(Recipe(name, problem), replace(job, digest="trapping")).check()
     assert count.value - before >= problem.flops // 2 // 32 // 2

@@ -163,9 +163,9 @@ class DepthwiseWeightsSchedule(TapTiles):
         span = largest_divisor(tile.count, min(run, tile.stored) // tile.channels)
         # Every tile of taps, and of channels in a run, finds the chunk still in the cache.
         row_bytes = 4 * span * tile.channels * columns * (1 + row.stride * height.stride)
-        rows = even_part(height.out, target.l2_bytes // 2 // row_bytes)
-        if conv.has_long_sums:
-            rows = even_part(height.out, min(rows, MAX_COLUMNS // columns))
+        # A chunk is one float32 sum, so it is no longer than the longest row.
+        rows = min(target.l2_bytes // 2 // row_bytes, MAX_COLUMNS // columns)
+        rows = even_part(height.out, rows)
         knobs = replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
         return knobs._with_splits(conv, tile.count // span)
 

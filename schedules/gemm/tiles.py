@@ -33,8 +33,8 @@ MAX_PANELS_K = 64
 MAX_BLOCK = 1 << 20
 MAX_PANELS = 1 << 10
 """Larger blocks and panel counts act like these, so that their products stay in 32 bits."""
-SHORT_SUM = 256
-"""The terms that float32 adds up to within a few parts in a million, whatever they are."""
+MAX_DEPTH = 512
+"""The terms that a register takes of a sum that may be long. They lose under one part in 10^5."""
 SOURCE_BLOCK = 32
 PAGE = 4096
 WIDTH = 64
@@ -151,15 +151,19 @@ class GemmSchedule(Knobs):
         rows, columns = sides_of(problem)
         return cut(rows, self.rows), cut(columns, self.columns)
 
-    def k_block(self, problem: Gemm) -> int:
+    def k_unit(self, problem: Gemm) -> int:
         """K is cut only between the blocks of its storage, and between packs."""
-        unit = math.lcm(problem.block_k or 1, ceil_div(4, problem.a.numpy_dtype.itemsize))
-        return round_up(min(self.block_k, MAX_BLOCK), unit)
+        return math.lcm(problem.block_k or 1, ceil_div(4, problem.a.numpy_dtype.itemsize))
+
+    def k_block(self, problem: Gemm) -> int:
+        return round_up(min(self.block_k, MAX_BLOCK), self.k_unit(problem))
 
     def depth(self, problem: Gemm) -> int:
-        """The terms in a work item."""
+        """The terms in a work item, which are few where the sum may be long."""
         block = self.k_block(problem)
-        return block * min(self.k_blocks, ceil_div(MAX_BLOCK, block))
+        terms = block * min(self.k_blocks, ceil_div(MAX_BLOCK, block))
+        most = round_up(MAX_DEPTH, self.k_unit(problem))
+        return min(terms, most) if problem.has_long_sums else terms
 
     def takes_all_of_k(self, problem: Gemm) -> bool:
         """Whether a panel is only one work item deep."""
@@ -208,12 +212,10 @@ class GemmSchedule(Knobs):
         tile = cls._best_tile(problem, target, *(side.size for side in sides_of(problem)))
         knobs = replace(tile, block_k=max(problem.k, 1))
         if problem.block_k:
-            knobs = knobs._for_blocks(problem, target, problem.block_k)
-        elif knobs._streams(problem, target):
-            knobs = knobs._streamed(problem, target)
-        else:
-            knobs = knobs._cached(problem, target)
-        return knobs._for_long_sums(problem) if problem.has_long_sums else knobs
+            return knobs._for_blocks(problem, target, problem.block_k)
+        if knobs._streams(problem, target):
+            return knobs._streamed(problem, target)
+        return knobs._cached(problem, target)
 
     @classmethod
     def source(cls, problem: Gemm, target: Target) -> Self:
@@ -326,7 +328,7 @@ class GemmSchedule(Knobs):
         width = max(round(min(width, columns.size) / self.columns), 1) * self.columns
         bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
         # Where the result is small and K is long, the tasks that are missing come from K.
-        deep = not problem.constant_b and k >= 4 * max(rows.size, columns.size)
+        deep = (not problem.constant_b or k > LONG_SUM) and k >= 4 * max(rows.size, columns.size)
         panels = _power_of_two(min(bands, k // 512)) if deep else 1
         bands //= panels
         if copy_columns and not self.packs_b(problem):
@@ -334,7 +336,8 @@ class GemmSchedule(Knobs):
             alone = columns.size <= width and panels == 1
             bands = min(bands, max(rows.size // band, 1 + alone))
         height = min(ceil_div(rows.size, bands), 2048)
-        depth = round_up(even_part(ceil_div(k, panels), room // width), 4)
+        terms = MAX_DEPTH if problem.has_long_sums else ceil_div(k, panels)
+        depth = round_up(even_part(terms, room // width), 4)
         knobs = replace(
             self, block_k=depth, panels_k=panels, order=f"{columns.letter}{rows.letter}K"
         )
@@ -363,14 +366,6 @@ class GemmSchedule(Knobs):
             panels_m=ceil_div(TASKS, panels_n),
             panels_n=panels_n if order == "KIJ" else 1,
         )
-
-    def _for_long_sums(self, problem: Gemm) -> Self:
-        """Add up in three short stages: terms in registers, then work items, then panels."""
-        block = problem.block_k or SHORT_SUM
-        # The panels' results together are no larger than the operands.
-        operands = max(problem.k, LONG_SUM) // min(side.size for side in sides_of(problem))
-        panels = _power_of_two(min(operands, MAX_PANELS_K))
-        return replace(self, block_k=block, k_blocks=ceil_div(SHORT_SUM, block), panels_k=panels)
 
     def _tasks(self, problem: Gemm, target: Target) -> int:
         """Return how many tasks one matrix of the stack should make."""

@@ -44,7 +44,7 @@ def forward(
 
     if stages.accumulator and stages.visits:
         best = stages.accumulator.compute_at(outputs[0].func, c_tile).bound_extent(c, channels)
-        for stage in (best, best.update()):
+        for stage in (best, *map(best.update, range(best.num_update_definitions()))):
             stage.split(c, vector, lane, lanes).split(vector, vector, half, knobs.passes)
             loops.unroll(stage.vectorize(lane), half, vector)
         best.update().reorder(lane, vector, stages.visits.x, stages.visits.y, half)

@@ -13,6 +13,10 @@
 If one work item takes all of K, a tile goes straight from its registers to the result. Panels along
 K each fill a result of their own, and those are added up in order. So no sum needs a lock, and none
 depends on the number of threads.
+
+A long sum has three short stages: terms in registers, work items, and runs of items. The runs are
+further panels if there are panels, and otherwise a task keeps sums for each. A short sum is one
+run, so a kernel need not know which it will get.
 """
 
 import math
@@ -26,6 +30,7 @@ from hlprims.algorithms.gemm import GemmStages, gemm
 from hlprims.algorithms.panels import Paneled, half, line, paneled, step, strip
 from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.post import is_light
+from hlprims.problems.problem import MAX_RUN
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.tiles import GemmSchedule, Side, pack_of, sum_bytes
@@ -34,7 +39,7 @@ from hlprims.schedules.targets import Target
 
 lane, vector, row, item, part, run = hl.vars("lane vector row item part run")
 row_tile, column_tile = hl.vars("row_tile column_tile")
-k_panel, k_item, k_block = map(hl.RVar, ("k_panel", "k_item", "k_block"))
+k_panel, k_run, k_item, k_block = map(hl.RVar, ("k_panel", "k_run", "k_item", "k_block"))
 
 TILE_LOOPS = (lane, vector, row, column_tile, row_tile)
 WORTH_THREADS = 1 << 16
@@ -117,6 +122,8 @@ def loop_nest(
                 # LLVM gives registers to the deepest loop first, and that must be the sum's.
                 store.unroll(vector)
     else:
+        if problem.has_long_sums and knobs.panels_k == 1:
+            sums = _split_runs(nest, sums.compute_at(store, column_tile))
         depth = knobs.depth(problem) // nest.pack
         steps = math.gcd(steps, depth) if isinstance(steps, int) else steps
         tile = sums.update().split(nest.k, k_item, nest.k, depth, GUARD).rfactor(k_item, item)
@@ -208,11 +215,37 @@ def _add_items(nest: _Nest, sums: hl.Func, inner: str, has_tasks: bool) -> Block
     return blocks
 
 
+def _run_steps(nest: _Nest, parts: int) -> Size:
+    """Return the steps in a run, if K is cut into at least so many.
+
+    They are whole work items, or else the innermost loop would have to test for their end.
+    """
+    depth = nest.knobs.depth(nest.problem) // nest.pack
+    items = ceil_div(nest.stages.sizes["step"], depth)
+    # Past MAX_RUN runs, there are as many items in a run as there are runs.
+    if isinstance(items, int):
+        return min(ceil_div(items, parts), max(math.isqrt(items), MAX_RUN)) * depth
+    return hl.min(_part(items, parts), hl.max(hl.i32(hl.sqrt(items)), MAX_RUN)) * depth
+
+
+def _split_runs(nest: _Nest, sums: hl.Func) -> hl.Func:
+    """Make a tile add up the runs along K, and return their sums."""
+    runs = (
+        sums.update().split(nest.k, k_run, nest.k, _run_steps(nest, 1), GUARD).rfactor(k_run, run)
+    )
+    runs.update().reorder(*sums.args(), run)
+    update = _registers(nest, sums).update().split(nest.var(nest.columns), vector, lane, nest.lanes)
+    update.rename(nest.var(nest.rows), row).reorder(lane, vector, row, k_run).vectorize(lane)
+    loops.unroll(update, vector, row)
+    return runs
+
+
 def _split_k(nest: _Nest, out: hl.Func) -> tuple[Size, hl.Func]:
     """Make the output add up the panels along K. Return the steps in each, and their sums."""
     knobs, problem, sums = nest.knobs, nest.problem, nest.stages.sums
     block = knobs.k_block(problem) // nest.pack
     steps = _part(ceil_div(nest.stages.sizes["step"], block), knobs.panels_k) * block
+    steps = _run_steps(nest, knobs.panels_k) if problem.has_long_sums else steps
     panels = sums.update().split(nest.k, k_panel, nest.k, steps, GUARD).rfactor(k_panel, part)
 
     across, down = nest.var(nest.columns), nest.var(nest.rows)

@@ -286,8 +286,10 @@ class ConvBackwardData(DataPass):
 
     @property
     def terms(self) -> int:
-        # An element lies under no more windows than there are.
-        return self.group_outputs * math.prod(min(_phase(a).kernel, a.out) for a in self.window)
+        # An element lies under no more windows than there are, if that is known.
+        is_free = not {*self.dynamic}.isdisjoint(windows.size_labels(self.window))
+        taps = (min(_phase(a).kernel, a.kernel if is_free else a.out) for a in self.window)
+        return self.group_outputs * math.prod(taps)
 
     @property
     def widest_row(self) -> Axis:
@@ -320,7 +322,8 @@ class ConvBackwardData(DataPass):
 @dataclass(frozen=True)
 class ConvBackwardWeights(ConvGeometry):
     def _sums_are_long(self) -> bool:
-        return math.prod(windows.out_shape(self.window)) > LONG_SUM
+        """Of the pixels that are known when compiling. Any other sum is cut into runs."""
+        return "iw" not in self.dynamic and math.prod(windows.out_shape(self.window)) > LONG_SUM
 
     @property
     def factors(self) -> tuple[Tensor, Tensor]:

@@ -150,7 +150,7 @@ class Gemm(Problem):
         return 2 * math.prod(self.y.shape) * self.k
 
     def _sums_are_long(self) -> bool:
-        return self.k > LONG_SUM and self.a.dtype in types.FLOATS
+        return ("k" in self.dynamic or self.k > LONG_SUM) and self.a.dtype in types.FLOATS
 
     @property
     def empty(self) -> bool:

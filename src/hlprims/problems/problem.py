@@ -11,6 +11,8 @@ from hlprims.problems.tensor import Tensor, TooLargeError
 
 LONG_SUM = 1 << 15
 """The terms past which a sum of products is long. No common layer has that many."""
+MAX_RUN = 256
+"""The parts of a long sum are added up in runs of at most so many, where float32 is accurate."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Problem(ABC):
     """The labels of the axes whose sizes a kernel learns only when it runs."""
 
     long_sums: bool | None = field(default=None, kw_only=True)
-    """In a nominal problem, whether the example that it stands for had long sums."""
+    """In a nominal problem, what `has_long_sums` said before the sizes were replaced."""
 
     checks_values: ClassVar[bool] = False
     """Whether `check_values` must see the arrays before every call."""
@@ -59,7 +61,7 @@ class Problem(ABC):
 
     @property
     def has_long_sums(self) -> bool:
-        """Whether a result has so many terms that one float32 accumulator would lose digits."""
+        """Whether a result may have so many terms that one float32 accumulator loses digits."""
         return self._sums_are_long() if self.long_sums is None else self.long_sums
 
     def _sums_are_long(self) -> bool:
