@@ -36,6 +36,14 @@ def test_gradients_of_pooling():
     assert_sums(hp.max_pool_backward(dy, indices, shape, taps, stride=1).max(), taps, rtol=1e-6)
 
 
+def test_pooling_with_only_its_height_free():
+    plan = hp.plan(hp.avg_pool, filled(1, 2, 8, 8), 8, dynamic=["ih"])
+    assert_sums(plan(filled(1, 2, 24, 8)), np.ones((1, 2, 3, 1)), rtol=1e-6)
+    dy, shape = filled(1, 2, 2, 4), (1, 2, 301, 4)
+    plan = hp.plan(hp.avg_pool_backward, dy, shape, (300, 1), stride=1, dynamic=["ih"])
+    assert_sums(plan(filled(1, 2, 900, 4))[:, :, 299:900], 1, rtol=1e-6)
+
+
 def test_gradient_of_many_boxes():
     dy = filled(20_000, 2, 7, 7)
     dx = hp.roi_pool_backward(dy, np.zeros((len(dy), 5)), (1, 2, 1, 1), method="bilinear")

@@ -87,7 +87,7 @@ class Pool(Problem):
     @property
     def static(self) -> bool:
         """Whether the image's size is known when compiling."""
-        return "iw" not in self.dynamic
+        return {*self.dynamic}.isdisjoint(windows.size_labels(self.window))
 
     def _sums_are_long(self) -> bool:
         """An average is held to 1e-6, so its sums are long much sooner than those of products."""
