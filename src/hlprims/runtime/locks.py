@@ -1,5 +1,9 @@
 """Locks that survive a fork, whose child has only the thread that forked."""
 
+# These two lock before a fork too, and the last to register locks first. So they come before
+# `no_fork`, whose holder may still need them.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import subprocess
 import threading
