@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
 from hlprims.torch.nodes import arguments, aten, is_pointwise, name_of
@@ -67,7 +67,11 @@ def make_out_of_place(node: Node) -> None:
     is_private = value.op == "call_function" and not bases(value)
     is_last_use = all(user is node or (user < node and not bases(user)) for user in value.users)
     types = {getattr(other.meta.get("val"), "dtype", None) for other in node.all_input_nodes}
-    if is_private and is_last_use and len(types) == 1:
+    if not (is_private and is_last_use and len(types) == 1):
+        return
+    # In place, a comparison keeps the type of its input.
+    args, kwargs = map_arg((node.args, node.kwargs), lambda other: other.meta["val"])
+    if twin(*args, **kwargs).dtype in types:
         node.target, node.meta["is_out_of_place"] = twin, True
 
 

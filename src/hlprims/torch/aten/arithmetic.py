@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
+import torch
 
 from hlprims.graph import ops
-from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ir import UnsupportedError, Value
 from hlprims.graph.ops import binary, unary
 from hlprims.problems.types import FLOATS
 from hlprims.torch.aten.table import Call, operator
@@ -25,7 +25,6 @@ _POST_OPS: dict[str, Callable[[Mapping[str, Any]], tuple[Any, ...] | None]] = {
     "gelu": lambda a: ("gelu", a["approximate"] == "tanh"),
     "softplus": lambda a: ("softplus",) if a["beta"] == 1 and a["threshold"] >= 20 else None,
     "silu": lambda _: ("swish",),
-    "rsqrt": lambda _: ("pow", -0.5),
     "reciprocal": lambda _: ("pow", -1),
 }
 """Each gives the name of a post-op and its numbers, or None if there is none for these."""
@@ -53,6 +52,12 @@ def _renamed(call: Call) -> Value:
 )
 def _post_op(call: Call) -> Value:
     return unary(call.name, call.x)
+
+
+@operator("rsqrt")
+def _rsqrt(call: Call) -> Value:
+    """Unlike the power -1/2, this is -inf at -0 and NaN at -inf."""
+    return unary("pow", unary("sqrt", call.x), -1)
 
 
 @operator("erf", "sin", "cos", "floor", "ceil")
@@ -87,12 +92,14 @@ def _binary(call: Call) -> Value:
     if call.given.get("rounding_mode") or call.given.get("alpha", 1) != 1:
         raise UnsupportedError("it has an alpha or a rounding_mode")
     a, b = call.operand("input"), call.operand("exponent" if call.name == "pow" else "other")
+    if call.name == "pow" and b == -0.5:
+        return _rsqrt(call)  # PyTorch does so too.
     return binary("sub", b, a) if call.name == "rsub" else binary(call.name, a, b)
 
 
 @operator("__and__", "bitwise_and", "logical_and", "__or__", "bitwise_or", "logical_or")
 def _logical(call: Call) -> Value:
-    return binary("and" if "and" in call.name else "or", call.x, call.operand("other"))
+    return binary("and" if "and" in call.name else "or", call.x, call.tensor("other"))
 
 
 @operator("logical_not", "bitwise_not")
@@ -102,16 +109,19 @@ def _not(call: Call) -> Value:
     return ops.logical_not(call.x)
 
 
+def _promoted(*operands: Value | float) -> str:
+    """Return the type in which PyTorch combines two tensors, or a tensor and a number."""
+    examples = (
+        torch.empty([1] * v.ndim, dtype=getattr(torch, v.dtype)) if isinstance(v, Value) else v
+        for v in operands
+    )
+    return str(torch.result_type(*examples)).removeprefix("torch.")
+
+
 @operator("eq", "ne", "lt", "le", "gt", "ge")
 def _compare(call: Call) -> Value:
-    a, b = call.given["input"], call.given["other"]
-    is_exact = (
-        a.dtype == b.dtype
-        if isinstance(b, Value)
-        else a.dtype == "float32" or np.array(b, a.dtype) == b
-    )
-    if not is_exact:
-        raise UnsupportedError("it compares values of two types")
+    promoted = call._replace(dtype=_promoted(call.given["input"], call.given["other"]))
+    a, b = promoted.x, promoted.tensor("other")
     function = {"lt": "less", "gt": "less", "le": "less_equal", "ge": "less_equal"}.get(
         call.name, "equal"
     )
@@ -124,7 +134,4 @@ def _where(call: Call) -> Value:
     condition, *choices = (
         ("input", "self", "other") if call.name == "where" else ("mask", "value", "input")
     )
-    a, b = (
-        v if isinstance(v, Value) else constant(v, call.dtype) for v in map(call.operand, choices)
-    )
-    return ops.where(call.given[condition], a, b)
+    return ops.where(call.given[condition], *map(call.tensor, choices))

@@ -10,6 +10,7 @@ from hlprims.graph.einsum import einsum
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops import binary, kernel
 from hlprims.graph.resampling import Resampling
+from hlprims.problems.types import FLOATS
 from hlprims.torch.aten.table import Call, layer, operator
 
 
@@ -193,6 +194,8 @@ def _upsample(call: Call) -> Value:
     if any(scale != 1 and sizes[axis] == x.shape[axis] for axis, scale in scales.items()):
         raise UnsupportedError("it has a scale that leaves the size as it is")
     if "nearest" not in call.name:
+        if call.dtype not in FLOATS:
+            raise UnsupportedError("PyTorch interpolates bytes in a fixed point of its own")
         coordinates = "align_corners" if given["align_corners"] else "half_pixel"
         return Resampling("cubic" if "cubic" in call.name else "linear", coordinates).apply(
             x, sizes, scales

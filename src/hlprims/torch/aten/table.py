@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from hlprims.graph import ops
-from hlprims.graph.ir import Value
+from hlprims.graph.ir import Value, constant
 
 
 class Call(NamedTuple):
@@ -23,10 +23,13 @@ class Call(NamedTuple):
 
     def tensor(self, name: str) -> Value:
         """Return an argument in the result's type, as promotion or autocast would leave it."""
-        return ops.cast(self.given[name], self.dtype)
+        given = self.given[name]
+        if isinstance(given, Value):
+            return ops.cast(given, self.dtype)
+        return constant(given, self.dtype)
 
     def operand(self, name: str) -> Any:
-        """Likewise for one that may be a number, or None."""
+        """Likewise, but a number or None stays as it is."""
         return self.tensor(name) if isinstance(self.given[name], Value) else self.given[name]
 
     def per_axis(self, name: str, default: Any = None) -> Any:
