@@ -8,7 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; see `make test-outside`")
 
-from torch_models import Net  # noqa: E402
+from torch_models import Net, places  # noqa: E402
 
 from hlprims.torch import optimize, partition  # noqa: E402
 from hlprims.torch.aten import OPERATORS  # noqa: E402
@@ -16,9 +16,11 @@ from hlprims.torch.aten import OPERATORS  # noqa: E402
 pytestmark = pytest.mark.outside
 
 SAMPLES = int(os.environ.get("SAMPLES", "3"))
-"""Of each operator, since each compiles. `SAMPLES=1000` runs them all."""
+"""How many of each operator's must be mapped, since each compiles. `SAMPLES=1000` runs them all."""
 ALSO = ("interpolate", "upsample_bilinear", "upsample_nearest", "__getitem__")
 """PyTorch's names for functions that come down to operators of other names."""
+USUAL = {"softplus": torch.nn.functional.softplus, "to": lambda x: x.to(torch.bfloat16)}
+"""The form that we map, where PyTorch's samples have only other arguments."""
 
 
 @pytest.fixture(scope="module")
@@ -39,21 +41,24 @@ def samples_of(name, infos):
                     t.numel() for t in leaves if isinstance(t, torch.Tensor)
                 ) and not sample.kwargs.get("dropout_p"):
                     yield info.op, sample
+                    if name in USUAL:
+                        yield USUAL[name], type(sample)(sample.input)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*sorted(OPERATORS), *ALSO])
-def test_samples(name, infos, monkeypatch, record_property):
+def test_samples(name, infos, monkeypatch):
     monkeypatch.setattr(partition, "LAYERS", set(OPERATORS))  # Map even an operation on its own.
     torch.manual_seed(0)
     samples, mapped = list(samples_of(name, infos)), 0
     if not samples:
         pytest.skip("PyTorch has no samples under this name; other operators reach it")
-    chosen = random.Random(name).sample(samples, min(SAMPLES, len(samples)))
-    for function, sample in chosen:
+    random.Random(name).shuffle(samples)
+    for function, sample in samples:
 
         def forward(_, x, function=function, sample=sample):
             y = function(x, *sample.args, **sample.kwargs)
+            y = y[0] if name.startswith("native_") else y  # A norm's statistics are not mapped.
             # A view is mapped only where a kernel reads it.
             return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, y)
 
@@ -67,6 +72,7 @@ def test_samples(name, infos, monkeypatch, record_property):
             equal_nan=True,
             msg=lambda text, sample=sample: f"{text}\n{sample.summary()}",
         )
-        mapped += repr(fast).endswith(" 0 left to PyTorch)")
-    record_property("samples", len(chosen))
-    record_property("mapped", mapped)
+        mapped += {place for _, place in places(fast)} == {"hlprims"}
+        if mapped == SAMPLES:
+            break
+    assert mapped, f"all {len(samples)} samples were left to PyTorch, as in\n{fast.report()}"
