@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from hlprims.graph import algorithms
-from hlprims.torch import tensors
+from hlprims.torch import hooks, tensors
 from hlprims.torch.capture import CaptureError
 from hlprims.torch.inference import TO_TRAIN, Optimized, without_gradient
 
@@ -37,8 +37,9 @@ def backend(
     modules: dict[tuple[int, ...], tuple[Optimized | None, list[int]]] = {}
 
     def run(*arguments: Any) -> Any:
-        if not tensors.are_memory(*arguments):
-            return graph(*arguments)
+        # Dynamo has put the hooks for all modules in the graph, and a call would run them again.
+        if hooks.global_hooks() or not tensors.are_memory(*arguments):
+            return graph.forward(*arguments)
         weights = [arguments[i] for i in fixed]
         key, addresses = tuple(map(id, weights)), [weight.data_ptr() for weight in weights]
         if key not in modules:
@@ -47,7 +48,9 @@ def backend(
         module, known = modules.get(key, (None, None))
         if known != addresses:
             bound = _Bound(graph, dict(zip(fixed, weights, strict=True)), free, sizes, numbers)
-            module = Optimized(bound, algorithm, frozen, dynamic=is_dynamic, follows_autocast=True)
+            module = Optimized(
+                bound, algorithm, frozen, dynamic=is_dynamic, follows_autocast=True, is_guarded=True
+            )
             modules[key] = module, addresses
         if module is None:
             return graph(*arguments)

@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from hlprims.runtime import locks
 from hlprims.torch import aliases, state
 from hlprims.torch.nodes import arguments, example, is_fixed, name_of
-from hlprims.torch.tensors import span
+from hlprims.torch.outside import Outside
+from hlprims.torch.rehearsal import rehearsed
+from hlprims.torch.tensors import duplicate
 
 _DROPOUTS = (
     *("dropout", "dropout1d", "dropout2d", "dropout3d"),
@@ -36,6 +39,7 @@ class Capture:
 
     Its inputs are the `distinct` tensors. Operations in place stay so, and must run in order.
     The batch is left free, and with `dynamic` so is every size that the model allows.
+    If the caller `is_guarded`, as by Dynamo, state outside the model is its concern.
     """
 
     def __init__(
@@ -45,15 +49,18 @@ class Capture:
         structure: Any,
         dynamic: bool,
         autocast: torch.dtype | None,
+        is_guarded: bool,
     ) -> None:
         tensors, flat = distinct(leaves), _Flat(model, leaves, structure)
         self._autocast = autocast and ("cpu", autocast)
+        rehearsal = rehearsed(model, flat.call, tensors)
         with (
-            state.plain_tensors_kept(model),
+            locks.no_fork,  # A child would be left with PyTorch's classes patched.
             torch.autocast("cpu", autocast, bool(autocast), False),
+            contextlib.nullcontext(Outside()) if is_guarded else rehearsal as self.outside,
+            state.plain_tensors_kept(model),
         ):
-            exported = _export(flat, tuple(map(_stand_in, tensors)), dynamic)
-        self.module = _simplified(exported)
+            self.module = _simplified(_export(flat, tuple(map(duplicate, tensors)), dynamic))
         self.result_structure, changed = flat.findings()
         if changed:
             state.refuse_history(model, flat.call, tensors, changed)
@@ -67,7 +74,9 @@ class Capture:
         self._offsets = flat.reads_offsets() and [t.storage_offset() for t in tensors]
 
     def holds_for(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the model would do the same at these sizes as it did at the example's."""
+        """Whether the model would do the same now, at these sizes, as it did for the example."""
+        if not self.outside.is_current():
+            return False
         if self._offsets and self._offsets != [tensor.storage_offset() for tensor in tensors]:
             return False
         pairs = [
@@ -123,12 +132,6 @@ def _names(model: nn.Module, leaves: Sequence[Any], structure: Any) -> dict[int,
             if isinstance(leaf, Tensor):
                 found.setdefault(places.index(id(leaf)), name + pytree.keystr(path))
     return found
-
-
-def _stand_in(tensor: Tensor) -> Tensor:
-    """Return a tensor that lies like this one, and shares its memory with no other."""
-    memory = tensor.new_empty(tensor.storage_offset() + span(tensor))
-    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
 class _Flat(nn.Module):

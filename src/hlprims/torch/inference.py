@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -20,17 +19,18 @@ from hlprims.graph.model import MAX_EXECUTABLES, Buildable
 from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
 from hlprims.problems.checks import one_of
-from hlprims.torch import state, tensors, weights
-from hlprims.torch.capture import Capture, CaptureError, distinct
+from hlprims.runtime import locks
+from hlprims.torch import hooks, state, tensors, weights
+from hlprims.torch.capture import Capture, distinct
 from hlprims.torch.nodes import arguments, name_of
 from hlprims.torch.program import Program, Settings, whole_graph
-from hlprims.torch.threads import torch_threads
+from hlprims.torch.threads import serial_after_fork, torch_threads
 
 MAX_CAPTURES = 16
 """How many kinds of input, such as sizes of image, a model stays ready for."""
 TO_TRAIN = "to train on hlprims, use hlprims.torch.convert(model)"
 
-_capturing = threading.RLock()
+_capturing = locks.new()
 """PyTorch traces by patching its own classes, so only one thread may."""
 
 
@@ -46,10 +46,11 @@ def optimize(
     """Return a module that computes what `model` does, for inference, on hlprims' kernels.
 
     `args` and `kwargs` are an example of a call; an `ExportedProgram` may bring its own. The model
-    is copied, so it is left as it is and later changes to it have no effect. Other batch sizes use
-    the same kernels, and with `dynamic=True` so do other sizes of any kind. `algorithm` is that of
-    the convolutions. With `dtype=torch.bfloat16` a float32 model's products are in that type, and
-    its results stay float32. If this is called under autocast, the module follows autocast.
+    is copied, so it is left as it is and later changes to it have no effect. State outside it, such
+    as a global, is followed. Other batch sizes use the same kernels, and with `dynamic=True` so do
+    other sizes of any kind. `algorithm` is that of the convolutions. With `dtype=torch.bfloat16` a
+    float32 model's products are in that type, and its results stay float32. If this is called under
+    autocast, the module follows autocast.
     """
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple such as (example,), not {type(args).__name__}")
@@ -70,7 +71,7 @@ def optimize(
                 f"call model.eval() first, or, {TO_TRAIN}"
             )
     narrow = one_of("dtype", str(dtype or "float32").removeprefix("torch."), DTYPES)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), serial_after_fork():
         copy = state.copied(model).requires_grad_(False)
         optimized = Optimized(
             copy, algorithm, True, narrow, flag("dynamic", dynamic), bool(tensors.autocast_type())
@@ -78,7 +79,7 @@ def optimize(
     leaves, structure = _flattened(args, dict(kwargs or {}))
     optimized._prepare(leaves, structure)
     if dynamic:
-        with contextlib.suppress(CaptureError):  # The model may take only one batch size.
+        with contextlib.suppress(Exception):  # The model may take only one batch size.
             optimized._prepare(_at_the_other_batch(leaves), structure)
         optimized._prepare(leaves, structure)
     return optimized
@@ -134,12 +135,14 @@ class Optimized(nn.Module, Buildable):
         dtype: str = "float32",
         dynamic: bool = False,
         follows_autocast: bool = False,
+        is_guarded: bool = False,
     ) -> None:
         super().__init__()
         self.training = False
         self._models = (model,)  # in a tuple, so that nothing takes its weights for ours
         self._settings, self._frozen = Settings(dtype, algorithms.checked(algorithm)), frozen
         self._dynamic, self._follows_autocast = dynamic, follows_autocast
+        self._is_guarded = is_guarded
         self._resources = Resources("any" if dynamic else "batch")
         self._variants: list[_Variant] = []
         self._place_for = functools.lru_cache(1024)(lambda _: list[_Variant]())
@@ -174,10 +177,10 @@ class Optimized(nn.Module, Buildable):
         return Optimized, (*self._models, algorithm, True, dtype, *modes)
 
     def _whole_graph(self) -> tuple[Graph, Sequence[str], Sequence[str]]:
-        if not self._latest:
-            raise ValueError("call the model first, so that its shapes are known")
+        if not (self._latest and self._latest.capture.outside.is_current()):
+            raise ValueError("call the model first, so that its shapes and its state are known")
         program = self._latest
-        with _capturing, torch.no_grad(), _no_autocast():
+        with _preparing():
             graph = whole_graph(program.capture, program.shapes, self._settings)
         names, graph.inputs = (
             program.capture.names,
@@ -195,6 +198,7 @@ class Optimized(nn.Module, Buildable):
         return pytree.tree_unflatten(results, program.capture.result_structure)
 
     def _prepare(self, leaves: Sequence[Any], structure: Any) -> tuple[Program, list[Tensor]]:
+        hooks.refuse_global()
         inputs = distinct(leaves)
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
         autocast = tensors.autocast_type() if self._follows_autocast else None
@@ -206,8 +210,8 @@ class Optimized(nn.Module, Buildable):
         shapes = tuple(tensor.shape for tensor in inputs)
         known = self._place_for((kind, shapes, *[tensor.storage_offset() for tensor in inputs]))
         program = known[0].programs.get(shapes) if known else None
-        if not (program and known[0].folded.are_current()):
-            with _capturing, torch.inference_mode(False), torch.no_grad(), _no_autocast():
+        if not (program and known[0].folded.are_current() and program.capture.outside.is_current()):
+            with _preparing():
                 known[:] = [self._variant(kind, leaves, structure, autocast)]
                 program = self._program(known[0], shapes)
         self.__dict__["_latest"] = program
@@ -220,7 +224,8 @@ class Optimized(nn.Module, Buildable):
             if variant.kind == kind and variant.capture.holds_for(distinct(leaves)):
                 return variant
         structure = structure or pytree.tree_structure((tuple(leaves), {}))
-        made = _Variant(kind, Capture(self._models[0], leaves, structure, self._dynamic, autocast))
+        modes = self._dynamic, autocast, self._is_guarded
+        made = _Variant(kind, Capture(self._models[0], leaves, structure, *modes))
         if len(self._variants) == MAX_CAPTURES:
             del self._variants[1]  # the first is the example's
             self._place_for.cache_clear()
@@ -276,6 +281,18 @@ def _run(program: Program, inputs: Sequence[Tensor], seconds: list[float] | None
             return _run(program, inputs, seconds)
     with torch.no_grad(), torch_threads():
         return program(inputs, seconds)
+
+
+@contextlib.contextmanager
+def _preparing() -> Iterator[None]:
+    with (
+        _capturing,
+        serial_after_fork(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _no_autocast(),
+    ):
+        yield
 
 
 def _no_autocast() -> Any:

@@ -17,10 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from hlprims.torch import hooks
+from hlprims.torch.places import PLAIN, is_same
+
 PROBES = 8
 """The calls in which a result that depends on history or on chance has to show it."""
 
-_PLAIN = (bool, int, float, str, type(None))
 _LIBRARIES = ("torch", "logging", "threading")
 """Their objects keep books that no result depends on."""
 _RANDOM = "the random generator of Python or NumPy"
@@ -106,30 +108,45 @@ def refuse_history(
         except AssertionError:
             break
     else:
-        changed = [name for name, value in settled.changes().items() if isinstance(value, _PLAIN)]
+        changed = [name for name, value in settled.changes().items() if isinstance(value, PLAIN)]
     if changed:
-        raise ValueError(
-            f"the model keeps state between calls in {', '.join(changed[:5])}, which a captured "
-            "graph would freeze. Hold a tensor as a buffer (register_buffer), or use "
-            "torch.compile(model, backend='hlprims')"
-        )
+        raise refusal(changed)
+
+
+def refusal(names: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"the model or a hook keeps state between calls in {', '.join(names[:5])}, which a "
+        f"captured graph would freeze. Hold a tensor as a buffer (register_buffer), or "
+        f"{hooks.TO_FOLLOW}"
+    )
 
 
 def copied(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+    return copy_with_parts(model, {id(p): p for p in model.parameters() if share_parameters})[0]
+
+
+def copy_with_parts(model: nn.Module, memo: dict[int, Any]) -> tuple[nn.Module, set[int]]:
+    """Return a copy and the ids of its parts. The user's hooks are shared, as functions are."""
     # deepcopy refuses a tensor with a history, such as the weight that weight_norm leaves behind.
-    memo = {
+    memo |= {
         id(value): value.detach().clone()
         for module in model.modules()
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    shared = {id(p): p for p in model.parameters()} if share_parameters else {}
-    return copy.deepcopy(model, memo | shared)
+    tables = [table for _, table in hooks.tables(model)]
+    memo |= {id(table): collections.OrderedDict() for table in tables}
+    made = copy.deepcopy(model, memo)
+    for table in tables:
+        for key, hook in table.items():
+            is_shared = hooks.is_foreign(hook, memo)
+            memo[id(table)][key] = hook if is_shared else copy.deepcopy(hook, memo)
+    return made, set(map(id, memo.values()))
 
 
 def _containers(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Yield each mutable container that can be reached. An object's path ends in a dot."""
-    if isinstance(value, (*_PLAIN, Tensor, type, types.ModuleType)) or id(value) in seen:
+    if isinstance(value, (*PLAIN, Tensor, type, types.ModuleType)) or id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, nn.Module):
@@ -150,7 +167,7 @@ def _containers(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, An
 
 def _changes(path: str, now: Any, before: Any) -> dict[str, Any]:
     old, is_resized = dict(_entries(path, before)), len(now) != len(before)
-    changes = {k: v for k, v in _entries(path, now) if k not in old or not _is_same(v, old[k])}
+    changes = {k: v for k, v in _entries(path, now) if k not in old or not is_same(v, old[k])}
     return changes | {path: len(now)} if is_resized and not path.endswith(".") else changes
 
 
@@ -165,10 +182,6 @@ def _entries(path: str, container: Any) -> list[tuple[str, Any]]:
 
 def _are_alike(old: Tensor, new: Tensor | None) -> bool:
     return new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and a == b)
 
 
 def _random_state() -> tuple[Any, ...]:

@@ -3,8 +3,10 @@
 A layout is an order of axes, from the slowest in memory to the fastest.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from torch.autograd import forward_ad
 
 from hlprims.engine import foreign
 from hlprims.graph.layouts import Order, channels_last, plain
+
+_thread = threading.local()
 
 
 def order_of(*maps: Tensor) -> Order:
@@ -69,6 +73,14 @@ def span(tensor: Tensor) -> int:
     return sum(steps) + 1 if tensor.numel() else 0
 
 
+def duplicate(tensor: Tensor) -> Tensor:
+    """Return a copy that lies like this tensor, and shares its memory with no other."""
+    offset, size = tensor.storage_offset(), span(tensor)
+    memory = tensor.new_empty(offset + size)
+    memory[offset:] = tensor.detach().as_strided([size], [1])
+    return memory.as_strided(tensor.shape, tensor.stride(), offset)
+
+
 def array_of(tensor: Tensor) -> NDArray[Any]:
     """Unlike `Tensor.numpy`, this leaves the storage free to be resized, as FSDP does."""
     tensor = tensor.resolve_neg()
@@ -76,14 +88,26 @@ def array_of(tensor: Tensor) -> NDArray[Any]:
     return foreign.view(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
 
 
+@contextlib.contextmanager
+def left_to_pytorch() -> Iterator[None]:
+    """Within this, converted layers and optimised models run PyTorch's own code."""
+    _thread.is_left = True
+    try:
+        yield
+    finally:
+        _thread.is_left = False
+
+
 def are_memory(*values: Any) -> bool:
     """Whether kernels can stand in for PyTorch here: nothing traces, transforms or intercepts."""
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return False
+    if not torch.compiler.is_dynamo_compiling() and getattr(_thread, "is_left", False):
+        return False
     for value in values:
         if isinstance(value, torch.fx.Proxy):
             return False
-        if isinstance(value, Tensor) and (_is_special(value) or has_tangent(value)):
+        if isinstance(value, Tensor) and (is_special(value) or has_tangent(value)):
             return False
     return True
 
@@ -101,7 +125,7 @@ def has_tangent(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _is_special(tensor: Tensor) -> bool:
+def is_special(tensor: Tensor) -> bool:
     is_subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
     intercepts = is_subclass and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return bool(intercepts or tensor.layout != torch.strided or tensor.is_nested)

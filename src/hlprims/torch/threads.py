@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 
 import torch
 
 from hlprims.runtime import _native
+
+_PROCESS = os.getpid()
 
 
 @contextlib.contextmanager
@@ -19,6 +22,16 @@ def torch_threads() -> Iterator[None]:
         yield
     finally:
         _native.lend_team(0, 0, 0)
+
+
+@contextlib.contextmanager
+def serial_after_fork() -> Iterator[None]:
+    """Within this, PyTorch uses one thread in the child of a fork, where its team would hang."""
+    with contextlib.ExitStack() as stack:
+        if os.getpid() != _PROCESS:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 @functools.cache

@@ -23,3 +23,7 @@ class Copies:
 
     def are_current(self) -> bool:
         return not any(_memcmp(t.data_ptr(), held, len(held)) for t, held in self._pairs)
+
+    def restore(self) -> None:
+        for tensor, held in self._pairs:
+            ctypes.memmove(tensor.data_ptr(), held, len(held))
