@@ -26,7 +26,7 @@ test-outside: .venv/with-test-torch
 SEEDS ?= 0:120
 soak: .venv/with-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
-		tests/test_properties.py tests/test_parsers.py tests/test_onnx_random.py
+		tests/ops/test_properties.py tests/test_parsers.py tests/onnx/test_onnx_random.py
 
 # Pins whatever has become public. It refuses if anything has gone.
 api: .venv/with-test-torch

@@ -1,5 +1,6 @@
 """What the tests of every primitive share."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -24,6 +25,27 @@ X86 = ("sse41", "avx2", "avx512")
 LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
 BEST = cpu.choose_isa(None)
 BEST_FLOAT32 = "avx512" if "avx512" in BEST else BEST
+
+# A primitive is given the first of these that it can read.
+TEXTS = (
+    "mb2ic8oc16ih9iw11kh3sh2ph1",
+    "mb2ic20ih9iw11kh3sh2ph1",
+    "mb2ic20ih9iw11oh3ow2rois5",
+    "mb2ic20ih9oh4iw5ow11",
+    "13x9:9x21",
+    "2x5x4x3",
+    "2x5x4:3",
+)
+
+every_primitive = pytest.mark.parametrize("name", PRIMITIVES)
+
+
+def text_for(name):
+    for text in TEXTS:
+        with contextlib.suppress(ValueError):
+            PRIMITIVES[name].problem(text)
+            return text
+    pytest.fail(f"add a problem of {name} to TEXTS")
 
 
 def job_of(name, text, isa=BEST, schedule=None, algorithm="auto", dynamic=False, **options):

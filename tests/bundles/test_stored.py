@@ -14,7 +14,7 @@ import hlprims as hp
 from hlprims import explore
 from hlprims.runtime import cpu
 
-STORED = Path(__file__).parent / "data/format1"
+STORED = Path(__file__).parents[1] / "data/format1"
 TUNED = [
     ("conv", "mb1ic16oc16ih12kh3sh2"),
     ("conv_backward_weights", "mb1ic16oc16ih8kh1"),

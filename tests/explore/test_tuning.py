@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import integers, needs, python
-from test_every_primitive import every_primitive, text_for
+from support import every_primitive, integers, needs, python, text_for
 
 import hlprims as hp
 from hlprims import explore
@@ -26,7 +25,7 @@ from hlprims.explore.subjects import recipe_of
 from hlprims.runtime import cpu
 from hlprims.schedules import ConvSchedule, CustomSchedule
 
-STORED = Path(__file__).parent / "data" / "format1" / "tuning.jsonl"
+STORED = Path(__file__).parents[1] / "data" / "format1" / "tuning.jsonl"
 BEST_CONV = json.loads(STORED.read_text().splitlines()[2])
 LAYER = explore.problem("conv", "mb1ic16ih8oc32kh3ph1")
 POOL = "mb1ic16ih8kh2sh2"

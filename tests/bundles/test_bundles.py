@@ -22,8 +22,8 @@ from hlprims.runtime import cpu
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the example is for x86")
 
-HERE = Path(__file__).parent
-EXAMPLE = HERE.parent / "examples/c"
+TESTS = Path(__file__).parents[1]
+EXAMPLE = TESTS.parent / "examples/c"
 SPEC = (EXAMPLE / "kernels.toml").read_text()
 W, B = integers(40, 12, 3, 3, seed=1), integers(40, seed=2)
 RIGHT = "20x20: 16000 of 16000 right\n1x1: 40 of 40 right\n7x45: 12600 of 12600 right\n"
@@ -116,7 +116,7 @@ def test_two_static_bundles_in_one_program_and_their_errors(mynet, other, tmp_pa
     options = ["--static", "--cflags", "--libs", "mynet", "other"]
     flags = run(tool("pkg-config"), *options, PKG_CONFIG_PATH=path).split()
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-static"]
-    run("cc", *strict, HERE / "data/two_bundles.c", *flags, "-o", tmp_path / "two")
+    run("cc", *strict, TESTS / "data/two_bundles.c", *flags, "-o", tmp_path / "two")
     assert run(tmp_path / "two").splitlines() == [
         "1 edge: iw must be from 1 to 53687091, not 0",
         "1 edge: x is too large at these sizes",
@@ -229,13 +229,13 @@ def test_a_damaged_or_newer_bundle_is_refused(mynet, tmp_path):
 
 
 def test_the_first_format_is_still_read_and_written(mynet):
-    (kernel,) = manifest.read(HERE / "data/format1").kernels
+    (kernel,) = manifest.read(TESTS / "data/format1").kernels
     x, w, bias, y = (problem := kernel.problem.resized({"mb": 3, "iw": 7})).inputs + problem.outputs
     assert (x.shape, x.layout, w.shape) == ((3, 12, 20, 7), "channels_last", (40, 12, 3, 3))
     assert (bias.dtype, y.shape) == ("float32", (3, 40, 20, 7))
     stored, fresh = (
         json.loads((root / "manifest.json").read_text())["kernels"][0]
-        for root in (HERE / "data/format1", mynet)
+        for root in (TESTS / "data/format1", mynet)
     )
     assert all(fresh[key] == stored[key] for key in ("sizes", "inputs", "outputs"))
 

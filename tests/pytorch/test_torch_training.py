@@ -246,6 +246,7 @@ def test_kernels_run_on_pytorchs_threads_and_on_our_own_after_a_fork():
 def test_distributed_data_parallel(tmp_path):
     losses(convert(network()), batches(1))  # so that the two need not both compile
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     ranks = [
         subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment)
         for rank in range(2)

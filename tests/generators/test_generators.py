@@ -46,7 +46,7 @@ def test_add_halide_library(tmp_path):
     found = Path(hl.install_dir())
     packages = (found.parent, Path(hlprims.__file__).parent.parent)
     run(
-        *(tool("cmake"), "-S", Path(__file__).parent.parent / "examples/halide", "-B", tmp_path),
+        *(tool("cmake"), "-S", Path(__file__).parents[2] / "examples/halide", "-B", tmp_path),
         f"-DCMAKE_PREFIX_PATH={next(found.glob('lib*/cmake'))}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-DHalide_PYTHON_LAUNCHER=env;PYTHONPATH={':'.join(map(str, packages))}",

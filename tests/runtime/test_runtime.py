@@ -261,7 +261,14 @@ def test_affinity_sets_the_default():
 
 
 def test_affinity_on_a_machine_with_thousands_of_cpus(tmp_path):
-    run("cc", "-shared", "-fPIC", Path(__file__).parent / "c/many_cpus.c", "-o", tmp_path / "a.so")
+    run(
+        "cc",
+        "-shared",
+        "-fPIC",
+        Path(__file__).parents[1] / "c/many_cpus.c",
+        "-o",
+        tmp_path / "a.so",
+    )
     code = "from hlprims.runtime import _native; print(_native.usable_cores('', ''))"
     assert python(code, LD_PRELOAD=tmp_path / "a.so").stdout == "3\n"
 

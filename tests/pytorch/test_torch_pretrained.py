@@ -28,7 +28,7 @@ from hlprims.torch import optimize  # noqa: E402
 
 pytestmark = pytest.mark.torch
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from hlprims.cli import main
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are x86's")
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 WEIGHTS = "share/net/weights.bin"
 
 
@@ -133,7 +133,7 @@ def test_instances_on_threads_allocate_nothing(sanitizer, tmp_path, monkeypatch)
     model = segmenter("2, 3, 40, 40")
     folder = hp.build(hlprims.onnx.compile(model), tmp_path / "net", targets=[BEST])
     wrapped = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc"
-    sources = HERE / "c/model.c", folder / "lib/libnet.a"
+    sources = TESTS / "c/model.c", folder / "lib/libnet.a"
     run("cc", *flags, wrapped, f"-I{folder}/include", *sources, "-lm", "-o", tmp_path / "model")
     done = subprocess.run(
         [*prefix, tmp_path / "model", folder / WEIGHTS], capture_output=True, timeout=300

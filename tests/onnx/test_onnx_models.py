@@ -252,7 +252,7 @@ def test_every_missing_operator_is_named_at_once():
 
 
 def test_the_manual_lists_every_operator():
-    text = (Path(__file__).parent.parent / "docs/onnx.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
     rows = re.findall(
         r"^\| .* \| (.*) \|$", text.split("| Kind | Operators |")[1].split("\n\n")[0], re.M
     )

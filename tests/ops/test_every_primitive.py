@@ -1,12 +1,11 @@
 """What every entry of the registry must be: a generator, a part of a bundle, and any size."""
 
-import contextlib
 from dataclasses import replace
 
 import halide as hl
 import numpy as np
 import pytest
-from support import BEST, nans
+from support import BEST, every_primitive, nans, text_for
 
 import hlprims as hp
 from hlprims.bundles import building
@@ -17,27 +16,6 @@ from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.standard import GENERATORS
 from hlprims.measure.trial import Trial, job_for
-
-# A primitive is given the first of these that it can read.
-TEXTS = (
-    "mb2ic8oc16ih9iw11kh3sh2ph1",
-    "mb2ic20ih9iw11kh3sh2ph1",
-    "mb2ic20ih9iw11oh3ow2rois5",
-    "mb2ic20ih9oh4iw5ow11",
-    "13x9:9x21",
-    "2x5x4x3",
-    "2x5x4:3",
-)
-
-every_primitive = pytest.mark.parametrize("name", PRIMITIVES)
-
-
-def text_for(name):
-    for text in TEXTS:
-        with contextlib.suppress(ValueError):
-            PRIMITIVES[name].problem(text)
-            return text
-    pytest.fail(f"add a problem of {name} to TEXTS")
 
 
 def dynamic_recipe(name):
