@@ -1,4 +1,4 @@
-"""The work that is done inside a sandbox: compiling, checking and timing."""
+"""The work that is done in other processes: compiling, checking and timing."""
 
 import functools
 import os
@@ -20,6 +20,9 @@ from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial
 from hlprims.runtime.threads import set_num_threads
 from hlprims.schedules.targets import Target
+
+MAX_PROCESSES = 8
+"""Each holds a compiler, of some 200 MB, beside the arrays of its problem."""
 
 
 class Timed(NamedTuple):

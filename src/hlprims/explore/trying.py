@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from hlprims.engine.recipe import Recipe
 from hlprims.explore import tasks
-from hlprims.explore.isolation import Sandbox
 from hlprims.explore.results import Code, Result, Results, roofs
 from hlprims.explore.subjects import Subject, recipe_of, settled
 from hlprims.generators.job import Job
+from hlprims.generators.workers import Workers
 from hlprims.problems.checks import one_of, real
 from hlprims.runtime.threads import get_num_threads
 from hlprims.schedules.custom import CustomSchedule, Schedule
@@ -138,21 +138,21 @@ def _run(entrants: Sequence[_Entrant], seconds: float, limit: float) -> list[Res
         except (TypeError, ValueError) as error:
             outcomes[i] = error
 
-    with Sandbox(limit) as sandbox:
+    with Workers(limit, tasks.MAX_PROCESSES) as workers:
         races: dict[Recipe, dict[int, Code]] = {}
-        for i, code in zip(jobs, sandbox.each(tasks.inspect, jobs.values()), strict=True):
+        for i, code in zip(jobs, workers.each(tasks.inspect, jobs.values()), strict=True):
             recipe = Recipe(entrants[i].recipe.primitive, entrants[i].recipe.problem)
             try:
                 if isinstance(code, Exception):
                     raise code
                 # Alone first, so that a crash is laid to the schedule that caused it.
-                sandbox.call(tasks.race, recipe, [jobs[i]], threads, 0)
+                workers.call(tasks.race, recipe, [jobs[i]], threads, 0)
                 races.setdefault(recipe, {})[i] = code
             except Exception as error:
                 outcomes[i] = error
         for recipe, codes in races.items():
-            sandbox.time_limit = (limit + seconds) * len(codes)
-            times = sandbox.call(tasks.race, recipe, [jobs[i] for i in codes], threads, seconds)
+            workers.time_limit = (limit + seconds) * len(codes)
+            times = workers.call(tasks.race, recipe, [jobs[i] for i in codes], threads, seconds)
             for (i, code), timed in zip(codes.items(), times, strict=True):
                 label, own, _ = entrants[i]
                 bounds = roofs(own, threads)

@@ -16,11 +16,11 @@ from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.engine.tuning_log import Entry, Key
 from hlprims.explore import tasks
-from hlprims.explore.isolation import Sandbox
 from hlprims.explore.search import Search
 from hlprims.explore.subjects import Subject, recipe_of, settled
 from hlprims.explore.trying import duration, one_line, with_knobs
 from hlprims.generators.job import Job
+from hlprims.generators.workers import Workers
 from hlprims.problems.checks import one_of, whole
 from hlprims.runtime import cpu
 from hlprims.schedules.custom import CustomSchedule, Schedule
@@ -113,23 +113,23 @@ def tune(
     resumed, tried, failed = len(search.costs) - 1, 0, 0
     bare, threads = Recipe(recipe.primitive, recipe.problem), record.key.threads
 
-    with Sandbox(max(time_limit, 600)) as sandbox:
-        width = sandbox.width if parallel is None else whole("parallel", parallel, 1, 10_000)
-        sandbox.call(tasks.race, bare, [default], threads, TRIAL_SECONDS)
+    with Workers(max(time_limit, 600), tasks.MAX_PROCESSES) as workers:
+        width = workers.width if parallel is None else whole("parallel", parallel, 1, 10_000)
+        workers.call(tasks.race, bare, [default], threads, TRIAL_SECONDS)
         # A process that takes a dead one's place must first compute the reference again.
-        limit = sandbox.time_limit = time_limit + 2 * (time.monotonic() - began)
+        limit = workers.time_limit = time_limit + 2 * (time.monotonic() - began)
         while not tried or time.monotonic() - began < budget * (1 - FINAL_SHARE):
             trials = [_Trial(bare, default, j, record.key, limit) for j in search.propose(width)]
             if not trials:
                 break
-            for job, outcome in _spread(trials, executor) if executor else _here(trials, sandbox):
+            for job, outcome in _spread(trials, executor) if executor else _here(trials, workers):
                 entry = record.add("trial", job, outcome)
                 search.costs[job] = _cost(entry)
                 tried, failed = tried + 1, failed + bool(entry.error)
             progress(min((time.monotonic() - began) / budget, 1))
 
         finalists = [default, *record.holder(), *search.ranked()[:FINALISTS]]
-        winner, times = _final(list(dict.fromkeys(finalists)), bare, threads, budget, sandbox)
+        winner, times = _final(list(dict.fromkeys(finalists)), bare, threads, budget, workers)
     record.add("best", winner, times)
     requests.forget_plans()
     found = with_knobs(recipe.schedule, winner.knobs), winner.algorithm, times[1]
@@ -209,12 +209,12 @@ def _seeds(recipe: Recipe, only: Collection[str]) -> list[Job]:
     return seeds
 
 
-def _here(trials: Sequence[_Trial], sandbox: Sandbox) -> Iterator[tuple[Job, list[float] | str]]:
+def _here(trials: Sequence[_Trial], workers: Workers) -> Iterator[tuple[Job, list[float] | str]]:
     """Compile on all cores, and then time one at a time."""
     for trial, built in zip(
-        trials, sandbox.each(tasks.build, [t.job for t in trials]), strict=True
+        trials, workers.each(tasks.build, [t.job for t in trials]), strict=True
     ):
-        yield trial.job, one_line(built) if isinstance(built, Exception) else _time(trial, sandbox)
+        yield trial.job, one_line(built) if isinstance(built, Exception) else _time(trial, workers)
 
 
 def _spread(
@@ -232,33 +232,33 @@ def _spread(
 def _elsewhere(trial: _Trial) -> list[float] | str:
     if cpu.model() != trial.key.cpu:
         raise ValueError(f"tuning for {trial.key.cpu} needs workers like it, not {cpu.model()}")
-    with Sandbox(trial.time_limit) as sandbox:
-        return _time(trial, sandbox)
+    with Workers(trial.time_limit) as workers:
+        return _time(trial, workers)
 
 
-def _time(trial: _Trial, sandbox: Sandbox) -> list[float] | str:
+def _time(trial: _Trial, workers: Workers) -> list[float] | str:
     """Return the default's time and the candidate's, or why there are none."""
     jobs = [trial.default, trial.job]
     try:
-        times = sandbox.call(tasks.race, trial.recipe, jobs, trial.key.threads, TRIAL_SECONDS)
+        times = workers.call(tasks.race, trial.recipe, jobs, trial.key.threads, TRIAL_SECONDS)
     except Exception as error:
         return one_line(error)
     return [timed.seconds for timed in times]
 
 
 def _final(
-    jobs: Sequence[Job], recipe: Recipe, threads: int, budget: float, sandbox: Sandbox
+    jobs: Sequence[Job], recipe: Recipe, threads: int, budget: float, workers: Workers
 ) -> tuple[Job, list[float]]:
     """Time the finalists afresh, since the best of many noisy times is partly luck."""
     seconds = min(max(budget * FINAL_SHARE / HEATS / len(jobs), 0.01), 0.5)
-    sandbox.each(tasks.build, jobs)
+    workers.each(tasks.build, jobs)
     sound = [jobs[0]]
     for job in jobs[1:]:
         with contextlib.suppress(Exception):  # one from the log may have stopped working
-            sandbox.call(tasks.race, recipe, [job], threads, 0)
+            workers.call(tasks.race, recipe, [job], threads, 0)
             sound.append(job)
-    sandbox.time_limit *= len(sound)
-    heats = [sandbox.call(tasks.race, recipe, sound, threads, seconds) for _ in range(HEATS)]
+    workers.time_limit *= len(sound)
+    heats = [workers.call(tasks.race, recipe, sound, threads, seconds) for _ in range(HEATS)]
     times = [[timed.seconds for timed in heat] for heat in heats]
     index, speedup = judge(times)
     usual = statistics.median(heat[0] for heat in times)
