@@ -134,9 +134,11 @@ def test_an_entry_does_not_overrule_the_caller(stored):
         ({"knobs": {"pixels": "__import__('os').abort()"}}, "pixels must be an int"),
         ({"schedule": "os.abort"}, "schedule must be one of"),
         ({"format": 2}, "line 6 .* upgrade"),
-        ({"kind": "winner"}, "line 6 .* its kind is 'winner'"),
+        ({"kind": "winner"}, "line 6 .* kind must be one of .* not 'winner'"),
         ({"seconds": -1}, "line 6 .* no time"),
-        ({"threads": [1]}, "line 6 .* threads"),
+        ({"threads": [1]}, "line 6 .* threads must be an int, not a list"),
+        ({"seconds": "1"}, "line 6 .* seconds must be a number"),
+        ({"seconds": 10**400}, "line 6 .* seconds"),
     ],
 )
 def test_a_bad_entry_gives_way_to_the_one_before(stored, changes, message):

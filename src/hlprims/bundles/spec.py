@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from hlprims.engine import records
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
@@ -132,21 +133,28 @@ def read(path: Path) -> Spec:
             raise ValueError("its brackets are nested too deeply") from None
 
 
+@dataclass(frozen=True)
+class _File:
+    name: str | None = None
+    targets: tuple[str, ...] = DEFAULT_TARGETS
+    kernel: tuple[dict[str, Any], ...] = ()
+
+
 def _from_table(table: Mapping[str, Any]) -> Spec:
     for key in table:
-        one_of("a key at the top", key, ("name", "targets", "kernel"))
-    if "name" not in table:
+        one_of("a key at the top", key, _File.__annotations__)
+    file = records.checked(table, _File)
+    if file.name is None:
         raise ValueError('the bundle needs a name, such as name = "mynet", before any [[kernel]]')
-    entries = table.get("kernel")
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+    if not file.kernel:
         raise ValueError("each kernel needs a [[kernel]] table, and there must be at least one")
-    check_count(len(entries))
-    targets = targets_from(table.get("targets", DEFAULT_TARGETS))
+    check_count(len(file.kernel))
+    targets = targets_from(file.targets)
     kernels = []
-    for number, entry in enumerate(entries, 1):
+    for number, entry in enumerate(file.kernel, 1):
         with blaming(f"kernel {entry.get('name', number)!r}"):
             kernels.append(_kernel(dict(entry), targets))
-    return Spec(table["name"], targets, tuple(kernels)).without_repeats()
+    return Spec(file.name, targets, tuple(kernels)).without_repeats()
 
 
 def _kernel(entry: dict[str, Any], targets: tuple[str, ...]) -> Kernel:

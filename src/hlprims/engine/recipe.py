@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hlprims.engine import tuning_log
+from hlprims.engine import records, tuning_log
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
@@ -46,7 +46,9 @@ class Recipe:
         primitive = PRIMITIVES[one_of("op", name, PRIMITIVES)]
         known = {**COMMON_OPTIONS, **primitive.options}
         for key, value in options.items():
-            _check_kind(key, value, known[one_of(f"a key of {name}", key, known)])
+            default = known[one_of(f"a key of {name}", key, known)].default
+            kind: Any = type(default) if isinstance(default, bool | str) else list[str]
+            records.checked(value, kind | bool if key == "dynamic" else kind, key)
         given: dict[str, Any] = {key: options.get(key, known[key].default) for key in known}
         text, algorithm, schedule, dynamic = map(given.pop, COMMON_OPTIONS)
         if not text:
@@ -83,15 +85,3 @@ def _restored(primitive: Primitive | None, fields: dict[str, Any]) -> Recipe:
     if primitive:
         register(primitive)
     return Recipe(**fields)
-
-
-def _check_kind(key: str, value: Any, option: Option) -> None:
-    if isinstance(option.default, bool):
-        right, kind = isinstance(value, bool), "true or false"
-    elif isinstance(option.default, str):
-        right, kind = isinstance(value, str), "a string"
-    else:
-        right = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-        right, kind = right or (key == "dynamic" and isinstance(value, bool)), "a list of strings"
-    if not right:
-        raise TypeError(f"{key} must be {kind}, not {value!r}")

@@ -6,18 +6,18 @@ and lets a search resume. A "best" is the winner of a final, and is all that cal
 
 import functools
 import json
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import platformdirs
 
-from hlprims.engine import cache
+from hlprims.engine import cache, records
 from hlprims.problems import notation
+from hlprims.problems.checks import one_of
 from hlprims.problems.problem import Problem
 from hlprims.runtime import cpu
 from hlprims.runtime.threads import get_num_threads
@@ -30,7 +30,8 @@ MAX_LINE = 64 << 10
 MAX_WARNINGS = 5
 
 
-class Key(NamedTuple):
+@dataclass(frozen=True)
+class Key:
     """What must be the same for one timing to say anything about another."""
 
     op: str
@@ -62,13 +63,19 @@ class Entry:
     """The algorithm to which the search was held."""
     error: str = ""
 
+    def __post_init__(self) -> None:
+        one_of("kind", self.kind, ("trial", "best"))
+        for time in (self.seconds, self.default_seconds):
+            if time is not None and not 1e-12 < time < 1e12:
+                raise ValueError(f"{time} seconds is no time")
+
     @property
     def speedup(self) -> float:
         return self.default_seconds / self.seconds if self.seconds and self.default_seconds else 0
 
     def table(self) -> dict[str, Any]:
-        own = {name: value for name, value in asdict(self).items() if name != "key"}
-        return {"kind": self.kind, **self.key._asdict(), **own}
+        own = asdict(self)
+        return {"kind": self.kind, **own.pop("key"), **own}
 
     def restored(self, kind: type[Knobs], problem: Problem, target: Target) -> Knobs:
         """Return the knobs, checked. One that is newer than the entry takes its default."""
@@ -117,7 +124,7 @@ def read(path: Path, trials: bool = True) -> Iterator[Entry]:
                 continue
             try:
                 yield _parse(line)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 skipped += 1
                 if skipped <= MAX_WARNINGS:
                     warnings.warn(f"{path}, line {number} is skipped: {error}", stacklevel=1)
@@ -163,25 +170,10 @@ def _parse(line: bytes) -> Entry:
         table = json.loads(line)
     except (RecursionError, ValueError):
         raise ValueError("it is torn, or is not JSON") from None
-
-    def take(name: str, kind: type) -> Any:
-        value = table.get(name) if isinstance(table, dict) else None
-        if type(value) is not kind:
-            raise ValueError(f"its {name} is missing, or is no {kind.__name__}")
-        return value
-
-    def time(name: str) -> float | None:
-        value = table.get(name)
-        if value is not None and not (type(value) in (int, float) and 1e-12 < value < math.inf):
-            raise ValueError(f"its {name} is no time")
-        return value and float(min(value, 1e12))
-
-    if (version := take("format", int)) > FORMAT:
+    version = records.checked(table, dict).get("format")
+    if records.checked(version, int, "format") > FORMAT:
         raise ValueError(f"its format is {version}, and this hlprims reads {FORMAT}; upgrade it")
-    if take("kind", str) not in ("trial", "best"):
-        raise ValueError(f"its kind is {table['kind']!r}, and not 'trial' or 'best'")
-    key = Key(*(take(name, kind) for name, kind in Key.__annotations__.items()))
-    key = key._replace(problem=notation.with_strides_spelled_out(key.problem))
-    names = (take("algorithm", str), take("schedule", str), take("knobs", dict))
-    times = (time("seconds"), time("default_seconds"))
-    return Entry(take("kind", str), key, *names, *times, take("among", str), take("error", str))
+    key = records.checked(table, Key)
+    key = replace(key, problem=notation.with_strides_spelled_out(key.problem))
+    entry: Entry = records.checked(table | {"key": key}, Entry)
+    return entry
