@@ -1,8 +1,9 @@
 """CPU deep-learning primitives, each defined once in Halide and compiled ahead of time."""
 
+import pkgutil
+from typing import TYPE_CHECKING
+
 from hlprims import post, schedules
-from hlprims.bundles.building import build
-from hlprims.bundles.loading import load
 from hlprims.engine.arrays import Blocked, Quantized, constant
 from hlprims.engine.plans import Plan
 from hlprims.engine.requests import plan, plan_all
@@ -19,7 +20,25 @@ from hlprims.ops.reorder.functions import reorder
 from hlprims.ops.resize.functions import resize
 from hlprims.ops.roi.functions import roi_align, roi_pool, roi_pool_backward
 from hlprims.ops.softmax.functions import softmax
+from hlprims.runtime import locks
 from hlprims.runtime.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from hlprims.bundles.building import build
+    from hlprims.bundles.loading import load
+else:
+
+    def __getattr__(name):
+        """Bundles bring in the graph and a toolchain, so they are imported at their first use."""
+        module = {"build": "building", "load": "loading"}.get(name)
+        if not module:
+            raise AttributeError(f"module 'hlprims' has no attribute {name!r}")
+        with locks.no_fork:
+            return pkgutil.resolve_name(f"hlprims.bundles.{module}:{name}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -111,7 +111,7 @@ def test_new_sizes_reuse_the_kernels(model, calls, monkeypatch):
     compiled = checked(model, **calls[0])
     with monkeypatch.context() as patch:
         patch.setattr(compiled_kernels, "_emit_here", None)
-        patch.setattr(compiled_kernels, "Workers", None)
+        patch.setattr("hlprims.generators.workers.Workers", None)
         for inputs in calls[1:4]:
             agree(compiled, model, **inputs)
     for inputs in calls[4:]:  # A size of 1 may compile.

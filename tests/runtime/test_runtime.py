@@ -42,6 +42,18 @@ def test_a_hit_needs_neither_halide_nor_a_linker_and_damage_is_repaired(tmp_path
     assert not compiles(folder)
 
 
+def test_importing_leaves_out_what_a_call_does_not_need():
+    done = python("""
+    import sys
+    from hlprims.engine.registry import PRIMITIVES
+    print(*sys.modules)
+    assert "take" in PRIMITIVES and "build" in dir(hp) and hp.load.__name__ == "load"
+    """)
+    heavy = {"cloudpickle", "concurrent.futures", "halide", "msgspec", "numpy.random", "rich"}
+    heavy |= {"hlprims.bundles", "hlprims.explore", "hlprims.graph", "hlprims.measure"}
+    assert not heavy & set(done.stdout.split())
+
+
 def test_a_planned_convolution_hits_without_halide():
     code = """
     import sys

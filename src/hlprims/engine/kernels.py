@@ -12,7 +12,6 @@ from hlprims.engine import cache
 from hlprims.generators import digests
 from hlprims.generators.importing import import_halide
 from hlprims.generators.job import Job
-from hlprims.generators.workers import Workers
 from hlprims.runtime import _native, linker, locks
 from hlprims.schedules.targets import TARGETS, Target
 
@@ -34,6 +33,8 @@ def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
     """Compile on all cores whatever the jobs need and the cache lacks. Yield each job once."""
     waiting = [(job, _parts(job)) for job in jobs]
     parts = {key: part for _, needed in waiting for key, part in needed.items()}
+    with locks.no_fork:
+        from hlprims.generators.workers import Workers
     with Workers() as workers:
 
         def build(part: Job) -> object:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.targets import Target
 
 Arrays = Mapping[str, NDArray[Any]]
+Sample = dict[str, NDArray[Any]]
+Random: TypeAlias = "np.random.Generator"  # To name it unquoted would import that large package.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Option:
     help: str
 
 
-def small_integers(problem: Problem, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+def small_integers(problem: Problem, rng: Random) -> Sample:
     """Return inputs on which float32 sums are exact, in whatever order they are taken."""
     arrays = {}
     for tensor in problem.inputs:
@@ -62,7 +64,7 @@ class Primitive:
     options: Mapping[str, Option] = field(default_factory=dict, hash=False)
     weights: tuple[str, ...] = ()
     """The inputs that are constants in inference, and so in benchmarks."""
-    sample: Callable[[Any, np.random.Generator], dict[str, NDArray[Any]]] = small_integers
+    sample: Callable[[Any, Random], Sample] = small_integers
     tolerance: Callable[[Job], float] | None = None
     """Gives the error allowed on a sample, as a share of the largest output. None means exact."""
 

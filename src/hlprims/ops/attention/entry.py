@@ -1,12 +1,8 @@
 """Attention."""
 
 import math
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hlprims.engine.registry import Option, Primitive, register, small_integers
+from hlprims.engine.registry import Option, Primitive, Random, Sample, register, small_integers
 from hlprims.generators.job import Job
 from hlprims.ops import strided
 from hlprims.ops.attention.reference import attention
@@ -48,7 +44,7 @@ def _projection(shape: tuple[int, ...]) -> Layout:
     return (*map(Digit, stack), Digit(rows, pitch=pitch), Digit(heads), Digit(columns))
 
 
-def _sample(problem: Attention, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+def _sample(problem: Attention, rng: Random) -> Sample:
     """Scores have a spread of about 2, so that many keys count and a few lead."""
     arrays = small_integers(problem, rng)
     spread = abs(problem.scale) * math.sqrt(problem.q.shape[-1]) or 1

@@ -3,10 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hlprims.engine.registry import Option, Primitive, register, small_integers
+from hlprims.engine.registry import Option, Primitive, Random, Sample, register, small_integers
 from hlprims.ops.options import DTYPE, LAYOUT, rounding
 from hlprims.ops.pool import reference as references
 from hlprims.problems.pool import DIVISORS, AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool
@@ -22,7 +19,7 @@ _FORWARD = {"dtype": Option("float32", "float32 or bfloat16, or quantised uint8 
 _AVERAGE_OPTIONS = _OPTIONS | {"divisor": Option(DIVISORS[0], ", ".join(DIVISORS))}
 
 
-def _with_real_indices(pool: MaxPoolBackward, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+def _with_real_indices(pool: MaxPoolBackward, rng: Random) -> Sample:
     """Return a gradient, the indices of a forward pass, and the input that it had."""
     forward = MaxPool(pool.channels, pool.window, indices=pool.indices, batch=pool.batch)
     arrays = small_integers(replace(forward, dtype=pool.dtype), rng) | small_integers(pool, rng)

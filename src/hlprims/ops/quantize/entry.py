@@ -1,11 +1,8 @@
 """Quantisation."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from hlprims.engine.registry import Option, Primitive, register, small_integers
+from hlprims.engine.registry import Option, Primitive, Random, Sample, register, small_integers
 from hlprims.ops.options import DTYPE
 from hlprims.ops.quantize.reference import quantize
 from hlprims.problems import activations, notation, types
@@ -24,7 +21,7 @@ def _parse(text: str, layout: str, dtype: str, to: str, axis: str, find_range: b
     return Quantize.of(source, one_of("to", to, types.BYTES), along, find_range)
 
 
-def _sample(problem: Quantize, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+def _sample(problem: Quantize, rng: Random) -> Sample:
     """Scales of 2 make ties, and the smaller ones saturate."""
     arrays = small_integers(problem, rng)
     if not problem.finds_range:

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hlprims.engine.registry import Option, Primitive, register, small_integers
+from hlprims.engine.registry import Option, Primitive, Random, Sample, register, small_integers
 from hlprims.generators.job import Job
 from hlprims.ops.options import DTYPE, LAYOUT, rounding
 from hlprims.ops.roi.reference import roi_align, roi_pool, roi_pool_backward
@@ -21,7 +20,7 @@ _OPTIONS = {
 }
 
 
-def _sample(roi: RoiPool, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+def _sample(roi: RoiPool, rng: Random) -> Sample:
     """Put the corners of each box anywhere in the image."""
     arrays = small_integers(roi, rng)
     corners = np.sort(rng.random((roi.boxes, 2, 2)), axis=1)

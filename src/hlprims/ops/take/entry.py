@@ -1,12 +1,8 @@
 """Taking items by their indices. Only models call it."""
 
 import re
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hlprims.engine.registry import Option, Primitive, register, small_integers
+from hlprims.engine.registry import Option, Primitive, Random, Sample, register, small_integers
 from hlprims.ops.take.reference import take
 from hlprims.problems.checks import one_of
 from hlprims.problems.pointwise import DTYPES
@@ -21,7 +17,7 @@ def _parse(text: str, dtype: str) -> Take:
     return Take(items, inner, count, one_of("dtype", dtype, DTYPES), batch=outer)
 
 
-def _sample(problem: Take, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+def _sample(problem: Take, rng: Random) -> Sample:
     indices = rng.integers(-problem.items, problem.items, problem.count)
     return small_integers(problem, rng) | {"indices": indices.astype(problem.index_type)}
 
