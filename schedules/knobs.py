@@ -1,5 +1,6 @@
 """What the knobs of every schedule have in common."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -81,6 +82,11 @@ class Knobs(ABC):
     def packings(self, problem: Any, target: Target) -> Packings:
         """Return the kernels that prepare some of the inputs. A constant is prepared only once."""
         return {}
+
+
+def deferred(name: str) -> Any:
+    """Return a `Knobs.definition` that imports "module:NAME" of this package when it is called."""
+    return classmethod(lambda _cls, _problem: pkgutil.resolve_name(f"hlprims.schedules.{name}"))
 
 
 def check_registers(tile: str, needed: int, target: Target) -> None:

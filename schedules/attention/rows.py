@@ -2,16 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.attention import FEW_QUERIES, Attention
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules.attention.tiles import MAX_BLOCK
-from hlprims.schedules.knobs import Knobs, check_at_most, check_registers, largest_divisor
+from hlprims.schedules.knobs import Knobs, check_at_most, check_registers, deferred, largest_divisor
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 
 @dataclass(frozen=True)
@@ -20,6 +17,7 @@ class AttentionRowSchedule(Knobs):
 
     algorithm: ClassVar[str] = "attention"
     is_general: ClassVar[bool] = False
+    definition = deferred("attention.nests.rows:DEFINITION")
 
     keys: int
     """Those whose dot products run together."""
@@ -27,12 +25,6 @@ class AttentionRowSchedule(Knobs):
     """Vectors of the output that are summed in registers."""
     block: int = 256
     """Keys between two steps of the running softmax. It is rounded up to whole vectors of tiles."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.attention.nests import rows
-
-        return rows.DEFINITION
 
     @classmethod
     def is_preferred(cls, problem: Attention, target: Target, constants: Collection[str]) -> bool:

@@ -1,17 +1,14 @@
 """The knobs of attention with vectors across the queries."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.attention import Attention
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.knobs import Knobs, check_at_most, even_part
+from hlprims.schedules.knobs import Knobs, check_at_most, deferred, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 BAND = 256
 """The queries that share each key, which makes its fetch and any copy a small part of the time."""
@@ -23,6 +20,7 @@ class AttentionSchedule(Knobs):
     """Both products broadcast one number of a key or a value, so those are read where they lie."""
 
     algorithm: ClassVar[str] = "attention"
+    definition = deferred("attention.nests.tiles:DEFINITION")
 
     vectors: int
     """Vectors of queries in a tile."""
@@ -39,12 +37,6 @@ class AttentionSchedule(Knobs):
 
     def queries(self, target: Target) -> int:
         return self.tiles * self.vectors * target.lanes
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.attention.nests import tiles
-
-        return tiles.DEFINITION
 
     @classmethod
     def default(cls, problem: Attention, target: Target) -> Self:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from hlprims.problems import types
 from hlprims.problems import window as windows
@@ -18,14 +18,12 @@ from hlprims.schedules.knobs import (
     Packings,
     check_at_most,
     check_registers,
+    deferred,
     even_part,
     largest_divisor,
 )
 from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_UNROLLED_KERNEL = 11
 MAX_PHASES = 8
@@ -70,6 +68,8 @@ class ChannelTile:
 @dataclass(frozen=True)
 class DepthwiseSchedule(Knobs):
     """A register tile, and the task that loops over such tiles."""
+
+    definition = deferred("conv.nests.depthwise:DEFINITION")
 
     pixels: int
     """Outputs along a row in a tile. Backward, that many for each phase of the stride."""
@@ -117,12 +117,6 @@ class DepthwiseSchedule(Knobs):
         for bias in (t for t in problem.inputs if t.name == "bias" and t.shape != (stored,)):
             packed["bias"] = packing(bias, (Digit(0, size=stored),), target)
         return {**packed}
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import depthwise
-
-        return depthwise.DEFINITION
 
     @classmethod
     def unsupported_reason(cls, problem: ConvGeometry) -> str | None:

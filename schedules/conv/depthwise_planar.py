@@ -2,18 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import Conv, ConvGeometry, DataPass
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules.conv import depthwise
 from hlprims.schedules.conv.depthwise import MAX_UNROLLED_KERNEL
-from hlprims.schedules.knobs import Knobs, check_at_most, check_registers, even_part
+from hlprims.schedules.knobs import Knobs, check_at_most, check_registers, deferred, even_part
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_UNROLLED_COPY = 16
 """Vectors. The copy of a row this short is unrolled, so that its ends need no tests."""
@@ -24,6 +21,7 @@ class DepthwisePlanarSchedule(Knobs):
     """A tile of one plane, with a vector for each of several rows. The weights are broadcast."""
 
     is_general: ClassVar[bool] = False
+    definition = deferred("conv.nests.depthwise_planar:DEFINITION")
 
     lanes: int
     """Outputs along a row in a vector. Backward, that many for each phase of the stride."""
@@ -41,12 +39,6 @@ class DepthwisePlanarSchedule(Knobs):
     """Whether the kernel's height is unrolled, so that the rows of a tile share their loads."""
     unroll_columns: bool = False
     """Whether its width is too."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import depthwise_planar
-
-        return depthwise_planar.DEFINITION
 
     @classmethod
     def unsupported_reason(cls, problem: ConvGeometry) -> str | None:

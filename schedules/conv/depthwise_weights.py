@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry
@@ -16,13 +16,11 @@ from hlprims.schedules.knobs import (
     Knobs,
     check_at_most,
     check_registers,
+    deferred,
     even_part,
     largest_divisor,
 )
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_PIXELS = 15
 MAX_COLUMNS = 1024
@@ -97,6 +95,8 @@ class TapTiles(Knobs):
 class DepthwiseWeightsSchedule(TapTiles):
     """The vectors lie across the channels, and `pixels` along a row."""
 
+    definition = deferred("conv.nests.depthwise_weights:DEFINITION")
+
     vectors: int = 1
     """Vectors of channels in a tile."""
     copy_input: bool = False
@@ -108,12 +108,6 @@ class DepthwiseWeightsSchedule(TapTiles):
     def spanned(self, tile: ChannelTile) -> int:
         """Return `span`, or fewer tiles if there are not so many whole ones."""
         return min(self.span, tile.stored // tile.channels)
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import depthwise_weights
-
-        return depthwise_weights.DEFINITION
 
     @classmethod
     def unsupported_reason(cls, problem: ConvGeometry) -> str | None:
@@ -175,6 +169,7 @@ class DepthwisePlanarWeightsSchedule(TapTiles):
     """For plain data: the vectors lie along a row, `pixels` go down, and a tile has one channel."""
 
     is_general: ClassVar[bool] = False
+    definition = deferred("conv.nests.depthwise_weights:PLANAR")
 
     lanes: int = 4
     """Outputs along a row in a vector."""
@@ -185,12 +180,6 @@ class DepthwisePlanarWeightsSchedule(TapTiles):
     def overhangs(self, conv: ConvBackwardWeights) -> bool:
         """Whether the last chunk of a row may run past its end."""
         return "ow" in conv.dynamic or conv.window[-1].out % self.box()[0] > 0
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import depthwise_weights
-
-        return depthwise_weights.PLANAR
 
     @classmethod
     def unsupported_reason(cls, problem: ConvGeometry) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from hlprims.problems import types
 from hlprims.problems import window as windows
@@ -17,15 +17,13 @@ from hlprims.schedules.knobs import (
     Knobs,
     Packings,
     check_at_most,
+    deferred,
     even_part,
     largest_divisor,
 )
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_SKIPPING_KERNEL = 7
 """Skipping padding columns unrolls the kernel's width, once for each kind of tile."""
@@ -41,6 +39,8 @@ class ConvSchedule(Knobs):
 
     For narrow types, the knobs that count input channels count a dot product's packs of them.
     """
+
+    definition = deferred("conv.nests.direct:DEFINITION")
 
     pixels: int
     """Outputs along ow in a tile."""
@@ -106,12 +106,6 @@ class ConvSchedule(Knobs):
     def packings(self, problem: DataPass, target: Target) -> Packings:
         factors = microkernel.factors_of(problem, target)
         return packed_filters(problem, self.weight_layout(problem, target), target, factors)
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import direct
-
-        return direct.DEFINITION
 
     def check(self, problem: DataPass, target: Target) -> None:
         factors = microkernel.factors_of(problem, target)

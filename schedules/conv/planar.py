@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import Conv, DataPass
@@ -19,13 +19,11 @@ from hlprims.schedules.knobs import (
     Knobs,
     Packings,
     check_at_most,
+    deferred,
     even_part,
 )
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_GROUP = 4
 """The outputs of a group that is one tile. Wider groups fill enough lanes across their channels."""
@@ -36,6 +34,7 @@ class PlanarSchedule(Knobs):
     """The transpose of `ConvSchedule`'s tile: inputs are the vectors, and weights are broadcast."""
 
     is_general: ClassVar[bool] = False
+    definition = deferred("conv.nests.planar:DEFINITION")
 
     vectors: int
     """Vectors of outputs along ow in a tile."""
@@ -65,12 +64,6 @@ class PlanarSchedule(Knobs):
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
         return packed_filters(problem, self.weight_layout(), target, FACTORS["float32"])
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import planar
-
-        return planar.DEFINITION
 
     def check(self, problem: DataPass, target: Target) -> None:
         self.tile.check(target, "channels")

@@ -2,18 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.conv import ConvBackwardData
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.problems.types import FLOATS
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, even_part
+from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, deferred, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_UNROLLED_TAPS = 8
 MAX_PHASES = 1 << 14
@@ -24,6 +21,7 @@ class SubpixelSchedule(Knobs):
     """A register tile of one channel, and the task that loops over such tiles."""
 
     is_general: ClassVar[bool] = False
+    definition = deferred("conv.nests.subpixel:DEFINITION")
 
     pixels: int
     """Strides along a row in a tile or, if a row has only one window, rows."""
@@ -38,12 +36,6 @@ class SubpixelSchedule(Knobs):
     @property
     def tile(self) -> Tile:
         return Tile(self.pixels, self.vectors)
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import subpixel
-
-        return subpixel.DEFINITION
 
     @classmethod
     def unsupported_reason(cls, problem: ConvBackwardData) -> str | None:

@@ -2,19 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.window import Axis
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.knobs import TASKS, Knobs, check_at_most, even_part
+from hlprims.schedules.knobs import TASKS, Knobs, check_at_most, deferred, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_SPLITS = 256
 MAX_CHUNK = 1 << 16
@@ -126,6 +123,8 @@ class WeightTiles(Knobs):
 class ConvWeightsSchedule(WeightTiles):
     """The direct gradient's tiles, chunks and copies."""
 
+    definition = deferred("conv.nests.weights:DEFINITION")
+
     swap: bool = False
     """Whether the vectors are of output channels, and input channels are broadcast."""
     whole_rows: bool = False
@@ -162,12 +161,6 @@ class ConvWeightsSchedule(WeightTiles):
         width = conv.window[-1].kernel
         columns = self.vectors * target.lanes if self.along_taps else self.columns_in_tile(conv)
         return super().pixel_cost(conv, target) * ceil_div(width, columns) / width
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.conv.nests import weights
-
-        return weights.DEFINITION
 
     @classmethod
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:

@@ -2,18 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import microkernel
 from hlprims.schedules.gemm.tiles import MAX_BLOCK, Side, full_lanes, pack_of, sides_of
-from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, check_at_most, even_part
+from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, check_at_most, deferred, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 
 def long_and_short(problem: Gemm) -> tuple[Side, Side]:
@@ -27,6 +24,7 @@ class DotSchedule(Knobs):
 
     algorithm: ClassVar[str] = "gemm"
     is_general: ClassVar[bool] = False
+    definition = deferred("gemm.nests.dots:DEFINITION")
 
     long: int
     """Lines of the longer side in a tile."""
@@ -34,12 +32,6 @@ class DotSchedule(Knobs):
     """Lines of the shorter side in a tile."""
     tiles: int = 16
     """Tiles along the longer side in a task."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.gemm.nests import dots
-
-        return dots.DEFINITION
 
     @classmethod
     def is_preferred(cls, problem: Gemm, target: Target, constants: Collection[str]) -> bool:

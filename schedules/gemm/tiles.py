@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from hlprims.problems import types
 from hlprims.problems.checks import one_of
@@ -18,14 +18,12 @@ from hlprims.schedules.knobs import (
     Knobs,
     Packings,
     check_at_most,
+    deferred,
     even_part,
 )
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 ORDERS = ("JIK", "IJK", "JKI", "IKJ", "KJI", "KIJ")
 MAX_PANELS_K = 64
@@ -101,6 +99,7 @@ class GemmSchedule(Knobs):
     """A register tile, and LIBXSMM's blocks, panels and work items around it."""
 
     algorithm: ClassVar[str] = "gemm"
+    definition = deferred("gemm.nests.tiles:DEFINITION")
 
     rows: int
     """Numbers that a tile broadcasts: along M, or along N if the result is column-major."""
@@ -195,12 +194,6 @@ class GemmSchedule(Knobs):
         factors, layout = microkernel.factors_of(problem, target), self.b_layout(problem, target)
         totals = len(problem.b.shape) - 2 if types.has_offsets(problem.a, factors) else None
         return {"b": packing(problem.b, layout, target, factors.dtype, totals)}
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.gemm.nests import tiles
-
-        return tiles.DEFINITION
 
     def check(self, problem: Gemm, target: Target) -> None:
         self.tile(problem, target).check(target, "rows")

@@ -3,16 +3,13 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.pool import Pool
 from hlprims.problems.tensor import CHANNEL_BLOCKS
-from hlprims.schedules.knobs import LINE, Knobs, check_at_most
+from hlprims.schedules.knobs import LINE, Knobs, check_at_most, deferred
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 SCATTER = 7
 """The time to add one gradient where its index says, in the unit of `cost`."""
@@ -25,15 +22,10 @@ class ScatterSchedule(Knobs):
     """A task takes whole images of a few channels, so that no two add to one element."""
 
     is_general: ClassVar[bool] = False
+    definition = deferred("pool.nests.scatter:DEFINITION")
 
     channels: int
     """Channels in a task. Blocked data takes a block."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.pool.nests import scatter
-
-        return scatter.DEFINITION
 
     @classmethod
     def is_preferred(cls, problem: Pool, target: Target, constants: Collection[str]) -> bool:

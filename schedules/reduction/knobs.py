@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import ceil_div
-from hlprims.schedules.knobs import Knobs, check_at_most, vector_axis
+from hlprims.schedules.knobs import Knobs, check_at_most, deferred, vector_axis
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 MAX_STEPS = 32
 """So many terms add up in float32 to within 1e-6, whatever they are."""
@@ -76,26 +73,14 @@ class ReductionSchedule(Knobs):
 
 @dataclass(frozen=True)
 class SoftmaxSchedule(ReductionSchedule):
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.reduction import nest
-
-        return nest.SOFTMAX
+    definition = deferred("reduction.nest:SOFTMAX")
 
 
 @dataclass(frozen=True)
 class NormSchedule(ReductionSchedule):
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.reduction import nest
-
-        return nest.NORM
+    definition = deferred("reduction.nest:NORM")
 
 
 @dataclass(frozen=True)
 class ReduceSchedule(ReductionSchedule):
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.reduction import nest
-
-        return nest.REDUCE
+    definition = deferred("reduction.nest:REDUCE")

@@ -1,29 +1,21 @@
 """The knobs of a change of storage."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import Layout, Tensor
-from hlprims.schedules.knobs import CACHE_LINE, Knobs, check_at_most
+from hlprims.schedules.knobs import CACHE_LINE, Knobs, check_at_most, deferred
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 
 @dataclass(frozen=True)
 class CopySchedule(Knobs):
     algorithm: ClassVar[str] = "copy"
+    definition = deferred("reorder.nest:DEFINITION")
 
     run: int = 16
     """How far to follow the source's innermost axis, where it is not the result's."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.reorder import nest
-
-        return nest.DEFINITION
 
     @classmethod
     def default(cls, problem: Copy, target: Target) -> Self:

@@ -1,19 +1,17 @@
 """The knobs of resampling."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.resize import Resize
-from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most
+from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most, deferred
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 
 @dataclass(frozen=True)
 class ResizeSchedule(Knobs):
     algorithm: ClassVar[str] = "resize"
+    definition = deferred("resize.nest:DEFINITION")
 
     vectors: int
     """Those that are computed side by side."""
@@ -21,12 +19,6 @@ class ResizeSchedule(Knobs):
     """In a task."""
     store_rows: bool = False
     """Whether each row is interpolated from the input's rows once, before its columns are."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.resize import nest
-
-        return nest.DEFINITION
 
     @classmethod
     def default(cls, problem: Resize, target: Target) -> Self:

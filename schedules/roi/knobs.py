@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hlprims.problems.roi import RoiPool
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
-from hlprims.schedules.knobs import Knobs, Packings, check_at_most, even_part, largest_divisor
+from hlprims.schedules.knobs import (
+    Knobs,
+    Packings,
+    check_at_most,
+    deferred,
+    even_part,
+    largest_divisor,
+)
 from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
 
@@ -92,8 +99,4 @@ class RoiSchedule(Knobs):
 class RoiAlignSchedule(RoiSchedule):
     """The same loop nest, with a bin's samples in place of its elements."""
 
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.roi import nest
-
-        return nest.ALIGN
+    definition = deferred("roi.nest:ALIGN")

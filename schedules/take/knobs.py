@@ -1,28 +1,20 @@
 """The knobs of taking items by their indices."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from hlprims.problems.take import Take
-from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most
+from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most, deferred
 from hlprims.schedules.targets import Target
-
-if TYPE_CHECKING:
-    from hlprims.schedules.definition import AnyDefinition
 
 
 @dataclass(frozen=True)
 class TakeSchedule(Knobs):
     algorithm: ClassVar[str] = "take"
+    definition = deferred("take.nest:DEFINITION")
 
     elements: int = TASK_ELEMENTS
     """In a task."""
-
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.take import nest
-
-        return nest.DEFINITION
 
     @classmethod
     def default(cls, problem: Take, target: Target) -> Self:
