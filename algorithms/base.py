@@ -15,6 +15,9 @@ Size: TypeAlias = int | hl.Expr
 """An Expr if the size is known only at run time."""
 
 x, y, z, c, g, n = hl.vars("x y z c g n")
+phase = hl.Var("phase")
+"""Backward through a stride, neighbours in a row have different taps, and every stride-th element
+has the same. So a row is indexed by `x` and `phase`, which mean column `x * stride + phase`."""
 
 
 @dataclass(frozen=True)

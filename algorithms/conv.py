@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import halide as hl
 
 from hlprims.algorithms import dtypes, post, zero_points
-from hlprims.algorithms.base import Inputs, Stages, c, func, g, n, x, y, z
-from hlprims.algorithms.window import Windowed, interleaved, phase
+from hlprims.algorithms.base import Inputs, Stages, c, func, g, n, phase, x, y, z
+from hlprims.algorithms.reversed_slide import interleaved
+from hlprims.algorithms.window import Windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.tensor import Tensor, round_up
 

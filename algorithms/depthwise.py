@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import halide as hl
 
 from hlprims.algorithms import dtypes
-from hlprims.algorithms.base import Stages, c, n, x, y, z
+from hlprims.algorithms.base import Stages, c, n, phase, x, y, z
 from hlprims.algorithms.conv import bias, centred, finished
-from hlprims.algorithms.window import Windowed, interleaved, phase
+from hlprims.algorithms.reversed_slide import interleaved
+from hlprims.algorithms.window import Windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.types import FLOATS
 

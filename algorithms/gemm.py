@@ -6,10 +6,9 @@ import halide as hl
 
 from hlprims.algorithms import dtypes, post, zero_points
 from hlprims.algorithms.base import Size, Stages
-from hlprims.algorithms.panels import Paneled, batch_axes, half, line, step, strip  # noqa: F401
+from hlprims.algorithms.panels import Paneled, batch_axes
 from hlprims.problems.gemm import Gemm
 
-# The panels' variables are imported for users' schedules, which take them from here.
 i, j = hl.vars("i j")
 """A row of the result, and a column."""
 

@@ -14,7 +14,7 @@ import halide as hl
 from hlprims.algorithms import dtypes, maxima
 from hlprims.algorithms.base import Stages, c, func, n, sum_of, x, y, z
 from hlprims.algorithms.separable import HERE, Fold, Pooled, Reduction, Value, values
-from hlprims.algorithms.window import Tap
+from hlprims.algorithms.slide import Tap
 from hlprims.problems.pool import AvgPool, MaxPool, Pool
 from hlprims.problems.types import BYTES
 

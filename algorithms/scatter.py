@@ -8,7 +8,7 @@ import halide as hl
 from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Stages, c, func, n, x, y, z
 from hlprims.algorithms.separable import HERE
-from hlprims.algorithms.window import slides
+from hlprims.algorithms.slide import slides
 from hlprims.problems.pool import MaxPoolBackward
 
 place = hl.Var("place")

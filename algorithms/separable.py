@@ -7,7 +7,8 @@ from typing import TypeAlias
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, ceil_div, func, n, x, y, z
-from hlprims.algorithms.window import Reversed, Slide, Tap, slides
+from hlprims.algorithms.reversed_slide import Reversed
+from hlprims.algorithms.slide import Slide, Tap, slides
 from hlprims.problems.pool import Pool
 
 HERE = (x, y, z, c, n)
@@ -95,7 +96,7 @@ class Pooled(Inputs):
 def pooled(inputs: Inputs, pool: Pool, group: int) -> Pooled:
     """Give the inputs their window, of which `group` taps along an axis are written out."""
     window = slides(pool.window, inputs)
-    directed = (slide.backward(Reversed) if pool.backward else slide for slide in window)
+    directed = (Reversed.from_forward(slide) if pool.backward else slide for slide in window)
     visits = [Visits(slide, pool.visits(slide.axis), group) for slide in directed]
     return Pooled(**vars(inputs), window=window, visits=visits)
 

@@ -13,9 +13,9 @@ A row of taps is unrolled, so an element is loaded once for all the tile's windo
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
-from hlprims.algorithms.window import Windowed, phase, windowed
+from hlprims.algorithms.window import Windowed, windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div

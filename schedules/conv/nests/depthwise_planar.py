@@ -12,9 +12,9 @@ A column of taps is unrolled, so an unaligned load serves all the rows of the ti
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
-from hlprims.algorithms.window import Windowed, phase, windowed
+from hlprims.algorithms.window import Windowed, windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.schedules import loops

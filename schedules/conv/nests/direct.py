@@ -15,9 +15,9 @@ import math
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
-from hlprims.algorithms.window import Windowed, phase, windowed
+from hlprims.algorithms.window import Windowed, windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up

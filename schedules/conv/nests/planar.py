@@ -10,9 +10,9 @@ parallel for each task: a stretch of one row by a span of channels
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
-from hlprims.algorithms.window import Windowed, phase, windowed
+from hlprims.algorithms.window import Windowed, windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.post import is_light
 from hlprims.problems.tensor import ceil_div

@@ -12,7 +12,7 @@ parallel for each task: a band of pixels by a span of channels
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.subpixel import (
     ByWindow,
     SubpixelStages,
@@ -23,7 +23,6 @@ from hlprims.algorithms.subpixel import (
     subpixel,
     tap,
 )
-from hlprims.algorithms.window import phase
 from hlprims.problems.conv import ConvBackwardData
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import loops, microkernel
