@@ -125,13 +125,13 @@ def attention(problem: Attention, inputs: Blocked) -> AttentionStages:
 
 def _masked(problem: Attention, inputs: Blocked, score: hl.Expr, mask: hl.Expr | None) -> hl.Expr:
     if problem.mask and problem.mask.dtype == "bool":
-        score = maxima.either(hl.u8(mask) > 0, score, -math.inf)
+        score = maxima.select_bits(hl.u8(mask) > 0, score, -math.inf)
     elif problem.mask:
         score = hl.strict_float(hl.f32(score) + mask)
     if problem.causal:
         # Given signed numbers, Halide would work out from this which scores are needed at all.
         is_visible = hl.u32(block * inputs.keys + j) <= hl.u32(i)
-        score = maxima.either(is_visible, score, -math.inf)
+        score = maxima.select_bits(is_visible, score, -math.inf)
     return score
 
 

@@ -13,7 +13,7 @@ from hlprims.algorithms.window import Windowed
 from hlprims.problems.problem import MAX_RUN
 
 CHUNK = hl.vars("chunk_x chunk_y chunk_z chunk_n")
-SHARE = hl.vars("share_x share_y share_z share_n")
+SPLIT = hl.vars("split_x split_y split_z split_n")
 """The split of the reduction that a chunk belongs to."""
 RUN = hl.vars("run_x run_y run_z run_n")
 """The run of its split that a chunk belongs to."""
@@ -25,7 +25,7 @@ class Total:
 
     running: hl.Func
     """The sum so far of each of a split's runs. The first then takes the others."""
-    turns: hl.RDom
+    chunks: hl.RDom
     """The chunks of one run."""
     subtotal: hl.Func
     """A split's finished sum."""
@@ -80,15 +80,15 @@ class Chunks:
         lengths = list(map(ceil_div, counts, splits))
         box = lengths if is_long else _run_of(lengths)
         cut = [axis for axis in range(4) if box[axis] is not lengths[axis]]
-        turns, chunk = hl.RDom([(0, size) for size in box], f"{name}_turn"), []
+        chunks, chunk = hl.RDom([(0, size) for size in box], f"{name}_chunk"), []
         for axis, count in enumerate(counts):
-            turn = turns[axis] + RUN[axis] * box[axis] if axis in cut else turns[axis]
-            chunk.append(turn * splits[axis] + SHARE[axis])
+            index = chunks[axis] + RUN[axis] * box[axis] if axis in cut else chunks[axis]
+            chunk.append(index * splits[axis] + SPLIT[axis])
             if self.most_splits[axis] > 1 or axis in cut:
-                turns.where(chunk[axis] < count)
+                chunks.where(chunk[axis] < count)
                 chunk[axis] = hl.min(chunk[axis], count - 1)
 
-        wide, here = hl.f64 if is_long else hl.f32, (*axes, *SHARE)
+        wide, here = hl.f64 if is_long else hl.f32, (*axes, *SPLIT)
         run, first = [RUN[axis] for axis in cut], (*here, *[0] * len(cut))
         running[*here, *run] = wide(0.0)
         running[*here, *run] += wide(part[*axes, *chunk])
@@ -103,10 +103,10 @@ class Chunks:
         if max(self.most_splits) == 1:
             merged[*axes] = subtotal[*axes, 0, 0, 0, 0]
         else:
-            each = hl.RDom([(0, count) for count in splits], f"{name}_share")
+            each = hl.RDom([(0, count) for count in splits], f"{name}_split")
             merged[*axes] = 0.0
             merged[*axes] += subtotal[*axes, each.x, each.y, each.z, each.w]
-        return Total(running, turns, subtotal, merged)
+        return Total(running, chunks, subtotal, merged)
 
 
 def _at_most(size: Size, most: Size) -> Size:

@@ -19,7 +19,7 @@ i, o, kx, ky, kz = hl.vars("i o kx ky kz")
 class BiasStages:
     accumulator: hl.Func
     """One chunk's part of the gradient, indexed `[c, *CHUNK]`."""
-    cells: hl.RDom
+    pixels: hl.RDom
     """The chunk's pixels."""
     total: Total
 
@@ -28,11 +28,11 @@ class BiasStages:
 class WeightsStages(Stages):
     source: hl.Func
     """`x`, indexed `[i, x, y, z, n, g]`."""
-    errors: hl.Func
-    """The output gradient `dy`, indexed `[o, x, y, z, n, g]`."""
+    dy: hl.Func
+    """The output gradient, indexed `[o, x, y, z, n, g]`."""
     accumulator: hl.Func
     """One chunk's part of the gradient, indexed `[i, o, kx, ky, kz, g, *CHUNK]`."""
-    cells: hl.RDom
+    pixels: hl.RDom
     """The chunk's pixels: x, y, z and image."""
     total: Total
     bias: BiasStages
@@ -40,9 +40,9 @@ class WeightsStages(Stages):
 
 def direct(conv: ConvBackwardWeights, inputs: Chunked) -> WeightsStages:
     """For each tap, sum the element under it times the output's gradient."""
-    source, dy, accumulator, dw = hl.funcs("source errors accumulator dw")
+    source, dy, accumulator, dw = hl.funcs("source dy accumulator dw")
     window, axes = inputs.window, (i, o, kx, ky, kz, g)
-    pixels, (*output, image) = inputs.chunks.pixels("cell")
+    pixels, (*output, image) = inputs.chunks.pixels("pixels")
 
     source[i, x, y, z, n, g] = window.padded(inputs["x"], channel(i, conv.group_inputs), n)
     dy[o, x, y, z, n, g] = inputs["dy"][
@@ -67,7 +67,7 @@ def bias_gradient(conv: ConvBackwardWeights, inputs: Windowed) -> tuple[hl.Func,
     box = (min(width, 256), min(height, max(256 // width, 1)), 1, 1)
     sizes = [*(slide.out for slide in inputs.window.slides), inputs.batch]
     chunks = Chunks(sizes, box, most_splits=(4, 4, 1, 4))
-    pixels, (*output, image) = chunks.pixels("db_cell")
+    pixels, (*output, image) = chunks.pixels("db_pixels")
 
     accumulator[c, *CHUNK] = 0.0
     accumulator[c, *CHUNK] += inputs["dy"][*output, c, image]

@@ -18,20 +18,20 @@ from hlprims.problems.conv import ConvBackwardWeights
 class DepthwiseWeightsStages(Stages):
     source: hl.Func
     """`x`, indexed `[x, y, z, c, n]` by the output channel that reads it."""
-    errors: hl.Func
-    """The output gradient `dy`, indexed alike."""
+    dy: hl.Func
+    """The output gradient, indexed alike."""
     accumulator: hl.Func
     """One chunk's part, indexed `[c, kx, ky, kz, *CHUNK]`. The bias's tap follows the first row."""
-    cells: hl.RDom
+    pixels: hl.RDom
     """The chunk's pixels: x, y, z and image."""
     total: Total
 
 
 def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> DepthwiseWeightsStages:
     """For each tap, sum the element under it times the output's gradient."""
-    source, dy, accumulator, dw, db = hl.funcs("source errors accumulator dw db")
+    source, dy, accumulator, dw, db = hl.funcs("source dy accumulator dw db")
     window, chunks, bias_tap = inputs.window, inputs.chunks, conv.window[-1].kernel
-    pixels, (*output, image) = chunks.pixels("cell")
+    pixels, (*output, image) = chunks.pixels("pixels")
 
     source[x, y, z, c, n] = window.padded(inputs["x"], c // conv.group_outputs, n)
     dy[x, y, z, c, n] = chunks.masked(x, inputs["dy"][chunks.clamped(x), y, z, c, n])

@@ -15,7 +15,7 @@ i, j = hl.vars("i j")
 
 @dataclass(frozen=True)
 class GemmStages(Stages):
-    strips: dict[str, hl.Func]
+    panels: dict[str, hl.Func]
     """The panels of "a" and of "b", for a schedule that packs them."""
     sums: hl.Func
     """Indexed `[j, i, *batch]`."""

@@ -9,8 +9,8 @@ import halide as hl
 from hlprims.algorithms.dtypes import bits_of, from_bits
 
 
-def either(condition: hl.Expr, a: hl.Expr, b: hl.Expr) -> hl.Expr:
-    """Select by bits, since LLVM takes the result of a select on floats to be finite."""
+def select_bits(condition: hl.Expr, a: hl.Expr, b: hl.Expr) -> hl.Expr:
+    """Select on the bits, since LLVM takes the result of a select on floats to be finite."""
     return from_bits(hl.select(condition, bits_of(a), bits_of(b)))
 
 
@@ -48,7 +48,7 @@ def first_largest(candidates: Sequence[tuple[hl.Expr, ...]]) -> tuple[hl.Expr, .
     for value, index in others:
         # Halide's `<=` is "not greater", which a NaN passes.
         stays = hl.strict_float((value < best) | (value == best)) | hl.is_nan(best)
-        best, where = either(stays, best, value), hl.select(stays, where, index)
+        best, where = select_bits(stays, best, value), hl.select(stays, where, index)
     return best, where
 
 

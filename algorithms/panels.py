@@ -11,8 +11,9 @@ from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.types import Factors
 
-half, line, step, strip = hl.vars("half line step strip")
-"""A place within a dot product's pack, a row or column in its panel, a step along K, the panel."""
+half, line, step, micropanel = hl.vars("half line step micropanel")
+"""A place within a dot product's pack, a row or column in its panel, a step along K, the panel.
+That has BLIS's name, since the knobs use LIBXSMM's "panel" for a group of blocks."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Panels:
     """Reads a's rows or b's columns. Those past the end repeat the last, so a tile may overhang."""
 
     func: hl.Func
-    """Indexed `[half, line, step, strip, *batch]`, where k is `step * pack + half`."""
+    """Indexed `[half, line, step, micropanel, *batch]`, where k is `step * pack + half`."""
     width: int
     stack: Sequence[hl.Expr]
     """The matrix's place in its own stack, which may broadcast."""
@@ -67,8 +68,8 @@ def paneled(
     for matrix, axis, width in zip((problem.a, problem.b), (-2, -1), widths, strict=True):
         is_packed, lines = matrix.name == packed, inputs.extent(matrix, axis)
         element = _element(inputs, matrix, axis, width, factors.pack, together, batch, is_packed)
-        axes = (line, step, strip, *batch)
-        panels = words = func(f"{matrix.name}_strips", (half, *axes), element)
+        axes = (line, step, micropanel, *batch)
+        panels = words = func(f"{matrix.name}_panels", (half, *axes), element)
         if matrix.name == by_words and factors.pack > 1:
             terms, dtype = [panels[k, *axes] for k in range(factors.pack)], panels.type()
             words = func("words", (half, *axes), hl.concat_bits(terms))
@@ -107,14 +108,14 @@ def _element(
         return inputs[matrix.name][*((across, along) if axis == -1 else (along, across)), *batch]
 
     if is_packed or (isinstance(lines, int) and lines % width == 0):
-        value = at(hl.min(strip, last) * width + line)
+        value = at(hl.min(micropanel, last) * width + line)
     elif isinstance(lines, int):
         # Spelled out, the last panel has constant addresses, and most of it is whole vectors.
         value = at(hl.min(last * width + line, lines - 1))
         if last:
-            whole = at(hl.min(strip, last - 1) * width + line)
-            value = hl.select(strip < last, hl.likely(whole), value)
+            whole = at(hl.min(micropanel, last - 1) * width + line)
+            value = hl.select(micropanel < last, hl.likely(whole), value)
     else:
-        value = at(hl.min(hl.likely(strip * width + line), lines - 1))
+        value = at(hl.min(hl.likely(micropanel * width + line), lines - 1))
     zero = hl.cast(inputs[matrix.name].type(), 0)
     return hl.select(k < depth, hl.likely(value), zero) if is_short else value

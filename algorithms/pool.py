@@ -52,7 +52,7 @@ def max_pool(pool: MaxPool, inputs: Pooled) -> PoolStages:
         value = hl.select(is_empty, lowest, best)
         value = value if is_bytes else maxima.ranked(value)
     else:
-        value = dtypes.narrowed(maxima.either(is_empty, -math.inf, best), pool.dtype)
+        value = dtypes.narrowed(maxima.select_bits(is_empty, -math.inf, best), pool.dtype)
     results = [func("result", HERE, value)]
     if index:
         stored = hl.cast(dtypes.halide_type(pool.outputs[1]), hl.select(is_empty, -1, index[0]))

@@ -19,7 +19,7 @@ HERE = (x, y, c, n)
 LARGEST = float(np.finfo(np.float32).max)
 EXPONENT = 0x7F800000
 
-box, p, cell = hl.vars("box p cell")
+box, p, pixel = hl.vars("box p pixel")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def roi_pool(roi: RoiPool, inputs: Inputs) -> RoiStages:
 
     # An empty bin keeps the value that it starts with.
     empty = (left >= right) | (top >= bottom)
-    start = maxima.either(empty, 0.0, -math.inf)
+    start = maxima.select_bits(empty, 0.0, -math.inf)
     if not roi.indices:
         best = func("best", HERE, start)
         best[x, y, c, n] = maxima.largest([best[x, y, c, n], read(at.x, at.y)])
@@ -152,7 +152,7 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
         bins = func("bins", HERE, (clamped, hl.select(clamped == index, dy, 0.0)))
         place, part = hl.unsafe_promise_clamped(hl.i32(bins[there][0]), 0, last), bins[there][1]
 
-    total[c, cell, n] = hl.f64(0)  # Any number of boxes may meet in one element.
+    total[c, pixel, n] = hl.f64(0)  # Any number of boxes may meet in one element.
     total[c, place, boxes.image(at.w)] += hl.f64(part)
     result = func("result", HERE, dtypes.rounded(total[c, y * width + x, n], roi.dtype))
     return RoiStages((result,), (boxes.count, boxes.images, *tables), total, at, bins)

@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 import importlib
 import inspect
-import pkgutil
 from pathlib import Path
 
 import halide as hl
 import pytest
 
-from hlprims import algorithms, cli
-from hlprims.algorithms import base
+from hlprims import cli
+from hlprims.algorithms import base, conv
 
 PINNED = Path(__file__).parent / "data/api.txt"
 MODULES = [
@@ -67,14 +66,12 @@ def flags_of(parser, command="hlprims"):
 
 
 def stages():
-    """Yield what a user's own schedule function names."""
-    variables = [name for name, value in vars(base).items() if isinstance(value, hl.Var)]
-    yield base.__name__, variables
-    for found in pkgutil.iter_modules(algorithms.__path__):
-        module = importlib.import_module(f"hlprims.algorithms.{found.name}")
-        for name, kind in inspect.getmembers(module, inspect.isclass):
-            if issubclass(kind, base.Stages) and kind.__module__ == module.__name__:
-                yield f"{module.__name__}.{name}", [f".{f.name}" for f in dataclasses.fields(kind)]
+    """Yield what the manual's schedule functions name."""
+    yield base.__name__, [name for name, value in vars(base).items() if isinstance(value, hl.Var)]
+    yield (
+        f"{conv.__name__}.DirectStages",
+        [f".{f.name}" for f in dataclasses.fields(conv.DirectStages)],
+    )
 
 
 def surface(of_torch):

@@ -57,7 +57,7 @@ class PoolSchedule(Knobs):
             return lanes
         return min(lanes, CHANNEL_BLOCKS.get(pool.layout, pool.channels))
 
-    def sheet(self, pool: Pool, target: Target) -> int:
+    def block_channels(self, pool: Pool, target: Target) -> int:
         """Return the channels that go through a task's box together."""
         tile = self.vectors * (1 if self.along_rows else self.lanes(pool, target))
         if pool.layout == "channels_last":

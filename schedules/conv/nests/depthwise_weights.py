@@ -12,7 +12,7 @@ The vectors lie across the channels or, for plain data, along the rows.
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, x, y, z
-from hlprims.algorithms.chunks import SHARE, Chunked, Total, chunked
+from hlprims.algorithms.chunks import SPLIT, Chunked, Total, chunked
 from hlprims.algorithms.conv_weights import i, kx, ky, kz
 from hlprims.algorithms.depthwise_weights import DepthwiseWeightsStages, depthwise
 from hlprims.algorithms.window import windowed
@@ -72,7 +72,7 @@ def nest(
     for stage in (accumulator, accumulator.update()):
         stage.split(c, vector, lane, tile.lanes).vectorize(lane).unroll(vector)
     tap_x, tap_y = _unroll_taps(accumulator, knobs, conv)
-    across, *outer = axes_of(stages.cells)
+    across, *outer = axes_of(stages.pixels)
     pixel = hl.RVar("pixel")
     update = accumulator.update().split(across, across, pixel, knobs.pixels, GUARD).unroll(pixel)
     # The bias has conditions of its own, so it comes after the rows, not between their pixels.
@@ -98,7 +98,7 @@ def planar_nest(
     _tile_taps(stages.total, [], c, knobs, conv)
 
     # Each lane keeps sums of its own, and they meet only at the end of the chunk.
-    across, down, *outer = axes_of(stages.cells)
+    across, down, *outer = axes_of(stages.pixels)
     column, row = hl.RVar("column"), hl.RVar("row")
     accumulator = one_chunk(stages.accumulator).compute_at(running, kx_tile)
     update = accumulator.update().split(across, across, column, knobs.lanes)
@@ -111,12 +111,12 @@ def planar_nest(
     update = by_lane.update().split(down, down, row, knobs.pixels, GUARD).unroll(row)
     update.reorder(lane, tap_y, row, tap_x, down, across, *outer, c, kz).vectorize(lane)
 
-    chunk = stages.total.turns.x
+    chunk = stages.total.chunks.x
     whole_rows = "ow" not in conv.dynamic and knobs.box()[0] >= conv.window[-1].out
     reach = conv.window[-1].reach(knobs.box()[0]) if whole_rows else None
     copy_rows(stages.source.compute_at(running, chunk), knobs.lanes, reach)
     if knobs.overhangs(conv):
-        copy_rows(stages.errors.compute_at(running, chunk), knobs.lanes, reach)
+        copy_rows(stages.dy.compute_at(running, chunk), knobs.lanes, reach)
 
 
 def _distribute(
@@ -131,7 +131,7 @@ def _distribute(
     subtotal = total.subtotal.compute_root().never_partition_all()
     # A last span that would be short starts early, and repeats a few sums exactly.
     subtotal.split(c, c_span, c, channels, SHIFT).split(c, c, lane, lanes, SHIFT).vectorize(lane)
-    loops.parallelize(subtotal, [lane, c, kx, ky, kz], [c_span, *SHARE])
+    loops.parallelize(subtotal, [lane, c, kx, ky, kz], [c_span, *SPLIT])
     # Taps that lie a power of two apart would all fall in one set of the cache.
     subtotal.bound_storage(c, (ceil_div(conv.out_channels, LINE) | 1) * LINE)
     total.running.compute_at(subtotal, loops.task).vectorize(c, lanes, SHIFT)
@@ -154,7 +154,7 @@ def _tile_taps(
     columns, rows = knobs.taps(conv)
     update = total.running.update().never_partition_all()
     update.split(kx, kx_tile, kx, columns, GUARD).split(ky, ky_tile, ky, rows, GUARD)
-    update.reorder(*inner, kx, ky, kx_tile, ky_tile, kz, channels, *axes_of(total.turns))
+    update.reorder(*inner, kx, ky, kx_tile, ky_tile, kz, channels, *axes_of(total.chunks))
     loops.unroll(update, kx, ky)
 
 

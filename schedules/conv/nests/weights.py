@@ -14,7 +14,7 @@ add up the splits, if there are several
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
-from hlprims.algorithms.chunks import CHUNK, SHARE, Chunked, Total, chunked
+from hlprims.algorithms.chunks import CHUNK, SPLIT, Chunked, Total, chunked
 from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, direct, i, kx, ky, kz, o
 from hlprims.algorithms.window import windowed
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry, channel_run
@@ -43,7 +43,7 @@ def read(
     overhangs = knobs.along_taps or conv.window[-1].kernel % taps or _transposes(conv)
     overhang = "x" if overhangs and zeros else ""
     cuts = knobs.cuts(conv.window[-2].out)
-    is_overread = _transposes(conv) and knobs.copy_errors
+    is_overread = _transposes(conv) and knobs.copy_dy
     return chunked(windowed(inputs, conv, zeros, skips, overhang), *cuts, is_overread=is_overread)
 
 
@@ -63,7 +63,7 @@ def nest(
     )
     chunk = accumulate(stages, order, knobs.columns_in_tile(conv), knobs, target)
 
-    sides = [(i, stages.source, knobs.copy_input), (o, stages.errors, knobs.copy_errors)]
+    sides = [(i, stages.source, knobs.copy_input), (o, stages.dy, knobs.copy_dy)]
     (wide, panel, copy_wide), (narrow, rows, copy_narrow) = sides[:: knobs.direction]
     if copy_wide and knobs.along_taps:
         panel.compute_at(running, i).reorder_storage(x, i).reorder(x, i).vectorize(
@@ -91,7 +91,7 @@ def accumulate(
     """
     wide, narrow = _sides(knobs)
     other = i if wide is kx else kx
-    running, chunks = stages.total.running, axes_of(stages.total.turns)
+    running, chunks = stages.total.running, axes_of(stages.total.chunks)
     running.reorder_storage(wide, narrow).reorder(wide, narrow)
     running.vectorize(wide, target.lanes, ROUND_UP)
     update = running.update().split(wide, wide_tile, vector, knobs.vectors * target.lanes, ROUND_UP)
@@ -108,7 +108,7 @@ def accumulate(
         target.lanes,
         vectors=wide,
         broadcasts=[narrow, other],
-        steps=axes_of(stages.cells),
+        steps=axes_of(stages.pixels),
     )
     return chunks[0]
 
@@ -136,7 +136,7 @@ def distribute(
     wide, narrow = _sides(knobs)
     subtotal.reorder_storage(wide, narrow).split(wide, wide, lane, target.lanes, GUARD)
     loops.parallelize(
-        subtotal, [lane, wide, narrow, i if wide is kx else kx, ky, kz], [i_span, o_span, g, *SHARE]
+        subtotal, [lane, wide, narrow, i if wide is kx else kx, ky, kz], [i_span, o_span, g, *SPLIT]
     )
     total.running.compute_at(subtotal.vectorize(lane), loops.task)
 
@@ -178,8 +178,8 @@ def bias_gradient(
     funcs = (total.merged.compute_root(), total.running, one_chunk(stages.accumulator))
     for stage in (db.func, total.subtotal.compute_root(), *funcs, *(f.update() for f in funcs)):
         stage.split(c, c, lane, lanes, GUARD).vectorize(lane)
-    loops.parallelize(total.subtotal, [lane, c], SHARE)
-    chunks, pixels = axes_of(total.turns), axes_of(stages.cells)
+    loops.parallelize(total.subtotal, [lane, c], SPLIT)
+    chunks, pixels = axes_of(total.chunks), axes_of(stages.pixels)
     total.running.compute_at(total.subtotal, loops.task).update().reorder(lane, c, *chunks)
     stages.accumulator.compute_at(total.running, chunks[0])
     if along_rows:

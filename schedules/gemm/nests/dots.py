@@ -12,7 +12,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs
 from hlprims.algorithms.gemm import GemmStages, gemm
-from hlprims.algorithms.panels import Paneled, half, line, paneled, step, strip
+from hlprims.algorithms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import MAX_RUN
 from hlprims.schedules import loops, microkernel
@@ -76,8 +76,8 @@ def nest(
     )
 
     if short_side.dense:
-        copy = stages.strips[short_side.operand].compute_root()
-        copy.reorder_storage(half, step, line, strip).unroll(half).unroll(line)
+        copy = stages.panels[short_side.operand].compute_root()
+        copy.reorder_storage(half, step, line, micropanel).unroll(half).unroll(line)
     sum_columns(stages, problem, target)
 
 

@@ -27,7 +27,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, ceil_div
 from hlprims.algorithms.gemm import GemmStages, gemm
-from hlprims.algorithms.panels import Paneled, half, line, paneled, step, strip
+from hlprims.algorithms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.post import is_light
 from hlprims.problems.problem import MAX_RUN
@@ -290,7 +290,7 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
 
 
 def _copy_of(nest: _Nest, side: Side) -> hl.Func:
-    copy = nest.stages.strips[side.operand].in_()
+    copy = nest.stages.panels[side.operand].in_()
     return copy.bound(line, 0, side.tile).bound(half, 0, nest.pack).unroll(half)
 
 
@@ -299,12 +299,14 @@ def _copy_columns(nest: _Nest, owner: hl.Func, loop: Loop) -> None:
     copy = _copy_of(nest, nest.columns).compute_at(owner, loop)
     if nest.columns.dense:
         copy.split(line, vector, lane, nest.lanes).vectorize(lane).unroll(vector)
-        copy.reorder(half, lane, vector, strip, step)
+        copy.reorder(half, lane, vector, micropanel, step)
         return
     # Transpose squares in registers. LLVM finds good shuffles for up to 256 bits.
     size = math.gcd(nest.lanes, 32 // sum_bytes(nest.problem))
     copy.split(line, vector, lane, size).split(step, run, step, size, GUARD)
-    copy.reorder(half, lane, step, run, vector, strip).vectorize(half).vectorize(lane).unroll(step)
+    copy.reorder(half, lane, step, run, vector, micropanel).vectorize(half).vectorize(lane).unroll(
+        step
+    )
     square = nest.stages.words[nest.columns.operand].compute_at(copy, run)
     square.bound_storage(step, size).vectorize(step, size, GUARD).unroll(line)
 
@@ -316,12 +318,12 @@ def _copy_rows(nest: _Nest) -> None:
     if not nest.rows.dense:
         # They already run along K, and need only be widened or made whole packs.
         copy.reorder_storage(half, step, line).split(step, run, step, nest.target.lanes, GUARD)
-        copy.vectorize(step).split(strip, band, strip, 8, GUARD)
-        loops.parallelize(copy, [step, half, run, line, strip], [band, *nest.stages.batch])
+        copy.vectorize(step).split(micropanel, band, micropanel, 8, GUARD)
+        loops.parallelize(copy, [step, half, run, line, micropanel], [band, *nest.stages.batch])
         return
     copy.vectorize(line)
-    copy.split(strip, band, strip, 32, GUARD).split(step, run, step, 8, GUARD)
-    loops.parallelize(copy, [half, line, step, strip, run], [band, *nest.stages.batch])
+    copy.split(micropanel, band, micropanel, 32, GUARD).split(step, run, step, 8, GUARD)
+    loops.parallelize(copy, [half, line, step, micropanel, run], [band, *nest.stages.batch])
 
 
 DEFINITION = Definition(gemm, loop_nest, read)

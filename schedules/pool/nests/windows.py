@@ -32,7 +32,7 @@ from hlprims.schedules.pool.windows import PoolSchedule, ring_size
 from hlprims.schedules.targets import Target
 
 lane, vector, pixel, x_tile = hl.vars("lane vector pixel x_tile")
-c_tile, sheet, c_span = hl.vars("c_tile sheet c_span")
+c_tile, c_block, c_span = hl.vars("c_tile c_block c_span")
 TILE = (lane, vector, pixel)
 
 
@@ -59,7 +59,7 @@ def nest(
 
     # A ring is stored just outside its own loop, or Halide would slide it along the next one too.
     for fold, axis, loop, outside in zip(
-        earlier[::-1], pool.window, (z, y), (sheet, z), strict=False
+        earlier[::-1], pool.window, (z, y), (c_block, z), strict=False
     ):
         if size := knobs.rings and ring_size(pool, axis):
             func = fold.func.store_at(host, outside).compute_at(host, loop).fold_storage(loop, size)
@@ -72,12 +72,12 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
     func, lanes = out.func.never_partition_all(), knobs.lanes(pool, target)
     if out.channel_block:
         func.split(c, c, lane, lanes).split(c, c_tile, vector, knobs.vectors)
-        func.split(out.digits[c.name()][1], c_span, sheet, knobs.span, GUARD)
+        func.split(out.digits[c.name()][1], c_span, c_block, knobs.span, GUARD)
     else:
         # The last span overlaps the one before, so that every vector is whole.
         step = knobs.vectors * (1 if knobs.along_rows else lanes)
         func.split(c, c_span, c, knobs.span * step, SHIFT)
-        func.split(c, sheet, c, knobs.sheet(pool, target)).split(c, c_tile, vector, step)
+        func.split(c, c_block, c, knobs.block_channels(pool, target)).split(c, c_tile, vector, step)
         if not knobs.along_rows:
             func.split(vector, vector, lane, lanes)
     # A last vector along a row overlaps the one before, which is quicker than masking it.
@@ -97,7 +97,7 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
         for band in loops.split_band(func, loop, size, None if label in pool.dynamic else extent):
             counts[band.name()] = ceil_div(extent, size)
             bands.append(band)
-    inner = [*TILE, c_tile, x_tile, y, z, sheet]
+    inner = [*TILE, c_tile, x_tile, y, z, c_block]
     outer = [c_span, *bands] if pool.layout == "channels_last" else [*bands, c_span]
     if len(pool.outputs) == 1:
         loops.parallelize(func, inner, [*outer, n])
@@ -114,12 +114,12 @@ def _fill_ring(func: hl.Func, knobs: PoolSchedule, pool: Pool, target: Target) -
     # block may have fewer channels than it has room for, and must be filled from its start.
     lanes, short = knobs.lanes(pool, target), pool.channels % CHANNEL_BLOCKS.get(pool.layout, 1)
     tail = ROUND_UP if short else SHIFT
-    func.split(c, sheet, c, knobs.sheet(pool, target), tail).never_partition_all()
+    func.split(c, c_block, c, knobs.block_channels(pool, target), tail).never_partition_all()
     if not knobs.along_rows:
         func.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes)
     func.split(c, c_tile, vector, knobs.vectors)
     _split_row(func, knobs, lanes)
-    _vectorize(func.reorder(*TILE, c_tile, x_tile, y, z, sheet))
+    _vectorize(func.reorder(*TILE, c_tile, x_tile, y, z, c_block))
     func.partition(x_tile, hl.Partition.Auto)
 
 

@@ -28,6 +28,8 @@ FORMAT = 1
 MAX_BYTES = 256 << 20
 MAX_LINE = 64 << 10
 MAX_WARNINGS = 5
+_RENAMED = {"copy_errors": "copy_dy"}
+"""The knobs that stored logs hold under another name."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,9 @@ class Entry:
     def restored(self, kind: type[Knobs], problem: Problem, target: Target) -> Knobs:
         """Return the knobs, checked. One that is newer than the entry takes its default."""
         known = {knob.name: knob for knob in fields(kind)}
-        if gone := sorted(self.knobs.keys() - known.keys()):
+        values = {_RENAMED.get(name, name): value for name, value in self.knobs.items()}
+        if gone := sorted(values.keys() - known.keys()):
             raise ValueError(f"{self.schedule} has no knob {gone[0]!r}")
-        values = dict(self.knobs)
         for name in known.keys() - values.keys():
             if known[name].default is MISSING:
                 values[name] = getattr(kind.default(problem, target), name)

@@ -148,7 +148,7 @@ def size_labels(window: Window) -> tuple[str, ...]:
 
 
 def typical_size(window: Window, label: str) -> int:
-    """Return the size to plan for, on an axis that is dynamic: that of a middling layer."""
+    """Return the size to plan for, on an axis that is dynamic: that of a typical layer."""
     for axis, name in zip(window, names(window), strict=True):
         if label == f"i{name}":
             return min(axis.reach(TYPICAL_OUTPUTS), MAX_REACH - axis.before - axis.after)
