@@ -22,7 +22,6 @@ from hlprims.schedules.custom import CustomNest, CustomSchedule, Schedule
 from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.targets import Target
 
-Arrays = Mapping[str, NDArray[Any]]
 Sample = dict[str, NDArray[Any]]
 Random: TypeAlias = "np.random.Generator"  # To name it unquoted would import that large package.
 
@@ -59,7 +58,7 @@ class Primitive:
     """In order of preference. Several may serve one algorithm."""
     parse: Callable[..., Problem]
     """Makes a problem from its text and a keyword for each option."""
-    reference: Callable[[Any, Arrays], tuple[NDArray[Any], ...]]
+    reference: Callable[[Any, Sample], tuple[NDArray[Any], ...]]
     """Computes the outputs in NumPy, from plain arrays by name."""
     options: Mapping[str, Option] = field(default_factory=dict, hash=False)
     weights: tuple[str, ...] = ()

@@ -21,10 +21,10 @@ def data_type(name: str, array: Array, allowed: Sequence[str]) -> str:
     return array.dtype.name if isinstance(array, Quantized) else dtype_of(name, array, allowed)
 
 
-def checked_shape(input_shape: Any) -> tuple[int, ...]:
-    if not isinstance(input_shape, tuple | list) and np.ndim(input_shape) != 1:
-        raise TypeError(f"input_shape must be a tuple (N, C, *spatial), not {input_shape!r}")
-    return tuple(whole("input_shape", size, 0) for size in input_shape)
+def checked_shape(name: str, shape: Any, axes: str = "(N, C, *spatial)") -> tuple[int, ...]:
+    if not isinstance(shape, tuple | list) and np.ndim(shape) != 1:
+        raise TypeError(f"{name} must be a tuple {axes}, not {shape!r}")
+    return tuple(whole(name, size, 0) for size in shape)
 
 
 def gradient_layout(arrays: Mapping[str, Array]) -> str:

@@ -10,9 +10,10 @@ from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 
 Array = NDArray[Any]
+Arrays = Mapping[str, Array]
 
 
-def parameters(tensor: Tensor, arrays: Mapping[str, Array]) -> tuple[Array, Array]:
+def parameters(tensor: Tensor, arrays: Arrays) -> tuple[Array, Array]:
     """Return the scale and the zero point, shaped to broadcast against the tensor."""
     quantization = tensor.quantization
     if not quantization:
@@ -22,16 +23,16 @@ def parameters(tensor: Tensor, arrays: Mapping[str, Array]) -> tuple[Array, Arra
     return np.reshape(scale, shape).astype(np.float32), np.reshape(zero, shape).astype(np.int64)
 
 
-def centred(tensor: Tensor, arrays: Mapping[str, Array]) -> Array:
+def centred(tensor: Tensor, arrays: Arrays) -> Array:
     """Return the data less its zero point, in float64, which holds sums of products exactly."""
     return np.asarray(arrays[tensor.name].astype(np.float64) - parameters(tensor, arrays)[1])
 
 
-def real(tensor: Tensor, arrays: Mapping[str, Array]) -> Array:
+def real(tensor: Tensor, arrays: Arrays) -> Array:
     return np.asarray(centred(tensor, arrays).astype(np.float32) * parameters(tensor, arrays)[0])
 
 
-def scaled(sums: Array, problem: Problem, arrays: Mapping[str, Array], axis: int) -> Array:
+def scaled(sums: Array, problem: Problem, arrays: Arrays, axis: int) -> Array:
     """Return what sums of products stand for. The weights' scales lie along `axis`, or repeat."""
     data, weights = problem.factors
     if not data.quantization:

@@ -4,14 +4,12 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
+from hlprims.ops.type_reference import Array
 from hlprims.problems.window import Window
 
 
-def windows_of(
-    images: NDArray[Any], window: Window, fill: float, overhang: float = 0
-) -> NDArray[Any]:
+def windows_of(images: Array, window: Window, fill: float, overhang: float = 0) -> Array:
     """Return `(N, C, *spatial)` as a view `(N, C, *outputs, *taps)` of a padded copy.
 
     `overhang` is what a window of `ceil_mode` finds past the padding.

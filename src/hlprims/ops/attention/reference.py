@@ -1,15 +1,12 @@
 """Attention, with all of its scores at once."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.attention import Attention
 
 
-def attention(problem: Attention, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+def attention(problem: Attention, arrays: Arrays) -> tuple[Array]:
     q, k, v = (arrays[name].astype(np.float64) for name in "qkv")
     k, v = (a.repeat(problem.y.shape[-3] // a.shape[-3], -3) if a.ndim > 2 else a for a in (k, v))
     scores = q @ k.swapaxes(-1, -2) * problem.scale

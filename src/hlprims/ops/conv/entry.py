@@ -6,40 +6,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from hlprims import schedules
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.ops.conv import reference as references
 from hlprims.ops.options import DTYPE, LAYOUT, POST, SCALES, with_last_place
+from hlprims.ops.strided import TO
 from hlprims.problems import post as posts
 from hlprims.problems import types
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import DTYPES, Conv, ConvBackwardData, ConvBackwardWeights, DataPass
 from hlprims.problems.tensor import LAYOUTS
-from hlprims.schedules.conv.depthwise import DepthwiseSchedule
-from hlprims.schedules.conv.depthwise_planar import DepthwisePlanarSchedule
-from hlprims.schedules.conv.depthwise_weights import (
-    DepthwisePlanarWeightsSchedule,
-    DepthwiseWeightsSchedule,
-)
-from hlprims.schedules.conv.direct import ConvSchedule
-from hlprims.schedules.conv.planar import PlanarSchedule
-from hlprims.schedules.conv.subpixel import SubpixelSchedule
-from hlprims.schedules.conv.weights import ConvWeightsSchedule
-from hlprims.schedules.conv.winograd import PolyphaseSchedule, WinogradSchedule
-from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 
 _SCHEDULES = (
-    DepthwisePlanarSchedule,
-    DepthwiseSchedule,
-    WinogradSchedule,
-    PolyphaseSchedule,
-    PlanarSchedule,
-    ConvSchedule,
+    schedules.DepthwisePlanarSchedule,
+    schedules.DepthwiseSchedule,
+    schedules.WinogradSchedule,
+    schedules.PolyphaseSchedule,
+    schedules.PlanarSchedule,
+    schedules.ConvSchedule,
 )
 _OPTIONS = {
     "layout": LAYOUT,
-    "to": Option("", "the result's layout, if it is not the input's"),
+    "to": TO,
     "filters": Option("plain", "the layout of the weights: plain or channels_last"),
     "bias": Option(False, "add a bias"),
     "post": POST,
@@ -105,7 +95,7 @@ CONV = register(
 CONV_BACKWARD_DATA = register(
     Primitive(
         "conv_backward_data",
-        (SubpixelSchedule, *_SCHEDULES),
+        (schedules.SubpixelSchedule, *_SCHEDULES),
         functools.partial(_parse, ConvBackwardData),
         references.conv_backward_data,
         _OPTIONS | {"transposed": Option(False, "call the arrays x and y, as conv_transpose does")},
@@ -118,10 +108,10 @@ CONV_BACKWARD_WEIGHTS = register(
     Primitive(
         "conv_backward_weights",
         (
-            DepthwisePlanarWeightsSchedule,
-            DepthwiseWeightsSchedule,
-            WinogradWeightsSchedule,
-            ConvWeightsSchedule,
+            schedules.DepthwisePlanarWeightsSchedule,
+            schedules.DepthwiseWeightsSchedule,
+            schedules.WinogradWeightsSchedule,
+            schedules.ConvWeightsSchedule,
         ),
         _parse_weights,
         references.conv_backward_weights,

@@ -6,9 +6,9 @@ from typing import Any
 from hlprims.engine.arrays import Array, dtype_of
 from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
+from hlprims.ops.arguments import checked_shape
 from hlprims.ops.conv.entry import CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHTS
 from hlprims.ops.conv.functions import completed, filter_layout, geometry
-from hlprims.problems.checks import whole
 from hlprims.problems.conv import ConvBackwardData, ConvBackwardWeights
 from hlprims.problems.types import FLOATS
 from hlprims.problems.window import Padding, PerAxis
@@ -63,7 +63,7 @@ def conv_backward_weights(
 
 
 def _to_data(arrays: Mapping[str, Array], input_shape: Any, *options: Any) -> ConvBackwardData:
-    shape = _shape("input_shape", input_shape)
+    shape = checked_shape("input_shape", input_shape)
     dtype_of("dy", arrays["dy"], FLOATS)
     fields = geometry(("input_shape", "w"), shape, arrays["w"].shape, *options)
     return completed(ConvBackwardData(*fields, layout_of(arrays["dy"]), batch=shape[0]), arrays, ())
@@ -72,7 +72,7 @@ def _to_data(arrays: Mapping[str, Array], input_shape: Any, *options: Any) -> Co
 def _to_weights(
     arrays: Mapping[str, Array], weight_shape: Any, *options: Any
 ) -> ConvBackwardWeights:
-    x, shape = arrays["x"], _shape("weight_shape", weight_shape)
+    x, shape = arrays["x"], checked_shape("weight_shape", weight_shape, "(O, C / groups, *kernel)")
     fields = geometry(("x", "weight_shape"), x.shape, shape, *options)
     return ConvBackwardWeights(
         *fields,
@@ -81,9 +81,3 @@ def _to_weights(
         dtype=dtype_of("x", x, FLOATS),
         batch=x.shape[0],
     )
-
-
-def _shape(name: str, shape: Any) -> tuple[int, ...]:
-    if not isinstance(shape, tuple | list):
-        raise TypeError(f"{name} must be a tuple of ints, not {type(shape).__name__}")
-    return tuple(whole(name, size, 0) for size in shape)

@@ -1,19 +1,17 @@
 """Convolution, as one matrix product per tap."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hlprims.ops import post_reference as post
 from hlprims.ops import type_reference as types
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.ops.window_reference import windows_of
 from hlprims.problems.conv import Conv, ConvBackwardData, ConvBackwardWeights, DataPass
 
 
-def conv(problem: Conv, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+def conv(problem: Conv, arrays: Arrays) -> tuple[Array]:
     x, w = (types.centred(tensor, arrays) for tensor in problem.factors)
     patches = windows_of(x, problem.window, 0)
     size = patches.shape[2 : x.ndim]
@@ -25,9 +23,7 @@ def conv(problem: Conv, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any
     return _finish(problem, y.reshape(len(x), len(w), *size), arrays)
 
 
-def conv_backward_data(
-    problem: ConvBackwardData, arrays: Mapping[str, NDArray[Any]]
-) -> tuple[NDArray[Any]]:
+def conv_backward_data(problem: ConvBackwardData, arrays: Arrays) -> tuple[Array]:
     """Number the input's elements, and scatter to whichever numbers the forward windows hold."""
     dy, w = (types.centred(tensor, arrays) for tensor in problem.factors)
     batch, channels, *size = problem.outputs[0].shape
@@ -42,14 +38,12 @@ def conv_backward_data(
     return _finish(problem, dx[..., :elements].reshape(batch, channels, *size), arrays)
 
 
-def conv_backward_weights(
-    problem: ConvBackwardWeights, arrays: Mapping[str, NDArray[Any]]
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def conv_backward_weights(problem: ConvBackwardWeights, arrays: Arrays) -> tuple[Array, Array]:
     x, dy = (arrays[name].astype(np.float64) for name in ("x", "dy"))
     patches = windows_of(x, problem.window, 0)
     dw = np.zeros(problem.outputs[0].shape)
 
-    def by_group(images: NDArray[Any]) -> NDArray[Any]:
+    def by_group(images: Array) -> Array:
         return images.swapaxes(0, 1).reshape(problem.groups, images.shape[1] // problem.groups, -1)
 
     gradients = by_group(dy)
@@ -58,9 +52,7 @@ def conv_backward_weights(
     return dw, gradients.sum(-1).ravel()
 
 
-def _finish(
-    problem: DataPass, sums: NDArray[Any], arrays: Mapping[str, NDArray[Any]]
-) -> tuple[NDArray[Any]]:
+def _finish(problem: DataPass, sums: Array, arrays: Arrays) -> tuple[Array]:
     y = types.scaled(sums, problem, arrays, axis=1)
     if problem.bias:
         y = y + arrays["bias"].astype(y.dtype).reshape(-1, *[1] * (y.ndim - 2))

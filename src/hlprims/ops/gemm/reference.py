@@ -1,20 +1,17 @@
 """Matrix products, in a wider type."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hlprims.ops import post_reference as post
 from hlprims.ops import type_reference as types
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.blocked_gemm import BlockedGemm
 from hlprims.problems.gemm import Gemm
 
-Arrays = Mapping[str, NDArray[Any]]
 
-
-def gemm(problem: Gemm, arrays: Arrays) -> tuple[NDArray[Any]]:
+def gemm(problem: Gemm, arrays: Arrays) -> tuple[Array]:
     product = np.asarray(np.matmul(*(types.centred(t, arrays) for t in problem.factors)))
     if problem.a.quantization:
         y: Any = np.float32(problem.alpha) * types.scaled(product, problem, arrays, axis=-1)
@@ -24,17 +21,17 @@ def gemm(problem: Gemm, arrays: Arrays) -> tuple[NDArray[Any]]:
     return (np.asarray(post.apply(problem.post, np.asarray(y), arrays, problem.y)),)
 
 
-def blocked_gemm(problem: BlockedGemm, arrays: Arrays) -> tuple[NDArray[Any]]:
+def blocked_gemm(problem: BlockedGemm, arrays: Arrays) -> tuple[Array]:
     product = np.einsum("IKki,JKjk->JIji", *_widened(arrays), optimize=True)
     return (_scaled(problem, product, arrays),)
 
 
-def _widened(arrays: Arrays) -> list[NDArray[Any]]:
+def _widened(arrays: Arrays) -> list[Array]:
     """float64 holds any sum of 2^23 products of int16 exactly."""
     return [arrays[name].astype(np.float64) for name in "ab"]
 
 
-def _scaled(problem: Gemm | BlockedGemm, product: NDArray[Any], arrays: Arrays) -> Any:
+def _scaled(problem: Gemm | BlockedGemm, product: Array, arrays: Arrays) -> Any:
     c = arrays["c"] if problem.beta else np.zeros(())
     if arrays["a"].dtype.kind not in "iu":
         return problem.alpha * product + problem.beta * c.astype(np.float64)

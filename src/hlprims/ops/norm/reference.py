@@ -1,16 +1,13 @@
 """The norms, by their definitions."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from hlprims.ops import post_reference
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.norm import Norm
 
 
-def norm(problem: Norm, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+def norm(problem: Norm, arrays: Arrays) -> tuple[Array]:
     x, is_grouped = arrays["x"].astype(np.float64), problem.channel is not None
     terms = np.prod([problem.group, *(x.shape[axis] for axis in problem.axes)])
     rows = x.reshape(-1, terms)

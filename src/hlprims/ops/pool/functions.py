@@ -146,7 +146,7 @@ def _forward(x: Array, geometry: Geometry) -> dict[str, Any]:
 
 
 def _backward(arrays: Mapping[str, Array], input_shape: Any, geometry: Geometry) -> dict[str, Any]:
-    shape = checked_shape(input_shape)
+    shape = checked_shape("input_shape", input_shape)
     activations.check_rank("input_shape", shape)
     return _fields(shape, geometry, gradient_layout(arrays), dtype_of("dy", arrays["dy"], FLOATS))
 

@@ -1,23 +1,20 @@
 """Pooling, on an array of all windows. The backward passes scatter."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hlprims.ops import type_reference as types
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.ops.window_reference import windows_of
 from hlprims.problems import window as windows
 from hlprims.problems.pool import AvgPool, MaxPool, Pool
 from hlprims.problems.types import BYTES
 
-Arrays = Mapping[str, NDArray[Any]]
 PADDING, OVERHANG = -1, -2
 
 
-def max_pool(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
+def max_pool(pool: MaxPool, arrays: Arrays) -> tuple[Array, ...]:
     places = _places(pool)
     values = np.where(places >= 0, _planes(arrays["x"])[..., places.clip(0)], -np.inf)
     y = values.max(-1)
@@ -30,14 +27,14 @@ def max_pool(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
     return tuple(result.reshape(pool.outputs[0].shape) for result in results)
 
 
-def max_pool_backward(pool: MaxPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+def max_pool_backward(pool: MaxPool, arrays: Arrays) -> tuple[Array]:
     places = _places(pool)
     names = places if pool.indices == "plane" else np.arange(places.shape[1])
     chosen = _planes(arrays["indices"], np.int64)[..., None] == names
     return (_scatter(pool, np.where(chosen, _planes(arrays["dy"])[..., None], 0), places),)
 
 
-def avg_pool(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+def avg_pool(pool: AvgPool, arrays: Arrays) -> tuple[Array]:
     places = _places(pool)
     values = np.where(
         places >= 0, _planes(types.centred(pool.inputs[0], arrays))[..., places.clip(0)], 0
@@ -48,29 +45,29 @@ def avg_pool(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
     return (y.reshape(pool.outputs[0].shape),)
 
 
-def avg_pool_backward(pool: AvgPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+def avg_pool_backward(pool: AvgPool, arrays: Arrays) -> tuple[Array]:
     places = _places(pool)
     parts = _planes(arrays["dy"]) / _divisors(pool, places)
     return (_scatter(pool, parts[..., None].repeat(places.shape[1], -1), places),)
 
 
-def _places(pool: Pool) -> NDArray[Any]:
+def _places(pool: Pool) -> Array:
     """Return `(windows, taps)`: the place in a plane that each tap reads, or why it reads none."""
     shape = windows.in_shape(pool.window)
     plane = np.arange(math.prod(shape)).reshape(1, 1, *shape)
     return windows_of(plane, pool.window, PADDING, OVERHANG).reshape(-1, windows.taps(pool.window))
 
 
-def _planes(images: NDArray[Any], dtype: type = np.float32) -> NDArray[Any]:
+def _planes(images: Array, dtype: type = np.float32) -> Array:
     return images.astype(dtype).reshape(*images.shape[:2], math.prod(images.shape[2:]))
 
 
-def _divisors(pool: AvgPool, places: NDArray[Any]) -> NDArray[Any]:
+def _divisors(pool: AvgPool, places: Array) -> Array:
     least = {"exclude_padding": 0, "include_padding": PADDING, "window": OVERHANG}[pool.divisor]
     return np.asarray((places >= least).sum(-1).clip(1))
 
 
-def _scatter(pool: Pool, gradients: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+def _scatter(pool: Pool, gradients: Array, places: Array) -> Array:
     """Add the gradient of each tap to the element that it read."""
     real, elements = places >= 0, math.prod(windows.in_shape(pool.window))
     targets = places[real]

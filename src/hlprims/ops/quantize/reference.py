@@ -1,16 +1,13 @@
 """Quantisation, by its definition."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from hlprims.ops import type_reference as types
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.quantize import Quantize
 
 
-def quantize(problem: Quantize, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any], ...]:
+def quantize(problem: Quantize, arrays: Arrays) -> tuple[Array, ...]:
     x, found = arrays["x"].astype(np.float64), {}
     if problem.finds_range:
         others = tuple(axis for axis in range(x.ndim) if axis != problem.axis)

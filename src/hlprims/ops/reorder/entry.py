@@ -8,17 +8,7 @@ from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import LAYOUTS, Tensor
 from hlprims.schedules.reorder.knobs import CopySchedule
 
-DTYPES = (
-    "float32",
-    "bfloat16",
-    "float64",
-    "int64",
-    "int32",
-    "int16",
-    "uint32",
-    "uint16",
-    *types.BYTES,
-)
+DTYPES = (*types.FLOATS, "float64", "int64", "int32", "int16", "uint32", "uint16", *types.BYTES)
 
 
 def between(shape: tuple[int, ...], layout: str, to: str, dtype: str) -> Copy:

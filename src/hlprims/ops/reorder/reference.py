@@ -1,12 +1,8 @@
 """A reorder, which in logical coordinates changes nothing."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from numpy.typing import NDArray
-
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.reorder import Copy
 
 
-def reorder(problem: Copy, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+def reorder(problem: Copy, arrays: Arrays) -> tuple[Array]:
     return (arrays["x"],)

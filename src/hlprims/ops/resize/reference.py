@@ -1,20 +1,18 @@
 """Resampling, as a matrix for each axis, in exact fractions."""
 
 import math
-from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hlprims.ops import type_reference as types
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.resize import Resize
 
 HALF = Fraction(1, 2)
 
 
-def resize(problem: Resize, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+def resize(problem: Resize, arrays: Arrays) -> tuple[Array]:
     y = types.centred(problem.x, arrays)
     for axis in range(2, y.ndim):
         size, out = y.shape[axis], problem.y.shape[axis]

@@ -122,7 +122,9 @@ def _backward(
     arrays: Mapping[str, Array], input_shape: Any, spatial_scale: float, method: str, edges: str
 ) -> RoiPoolBackward:
     dy = arrays["dy"]
-    batch, channels, height, width = _four_axes("input_shape", checked_shape(input_shape))
+    batch, channels, height, width = _four_axes(
+        "input_shape", checked_shape("input_shape", input_shape)
+    )
     if dy.ndim != 4 or 0 in dy.shape[2:]:
         raise ValueError(f"dy must have shape (R, C, *output_size), not {dy.shape}")
     if method == "max" and "indices" not in arrays:

@@ -2,20 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.roi import END_OF_LIST, RoiAlign, RoiPool
 
-Arrays = Mapping[str, NDArray[Any]]
 LARGEST = float(np.finfo(np.float32).max)
 
 
-def roi_pool(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
+def roi_pool(roi: RoiPool, arrays: Arrays) -> tuple[Array, ...]:
     x = np.ascontiguousarray(np.moveaxis(arrays["x"], 1, -1), np.float32)
     y = np.zeros((roi.boxes, *roi.bins, roi.channels), np.float32)
     indices = np.full(y.shape if roi.indices else 0, -1)
@@ -35,7 +34,7 @@ def roi_pool(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any], ...]:
     return tuple(np.moveaxis(result, -1, 1) for result in [y, indices][: len(roi.outputs)])
 
 
-def roi_pool_backward(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any]]:
+def roi_pool_backward(roi: RoiPool, arrays: Arrays) -> tuple[Array]:
     dx = np.zeros(roi.outputs[0].shape)
     for box, image, spans in _boxes(arrays["rois"]):
         dy = arrays["dy"][box].astype(np.float64)
@@ -50,7 +49,7 @@ def roi_pool_backward(roi: RoiPool, arrays: Arrays) -> tuple[NDArray[Any]]:
     return (dx,)
 
 
-def _boxes(rois: NDArray[Any]) -> Iterator[tuple[int, int, list[NDArray[Any]]]]:
+def _boxes(rois: Array) -> Iterator[tuple[int, int, list[Array]]]:
     """Yield each box's number, its image, and its (y1, y2) and (x1, x2)."""
     for box, row in enumerate(rois.astype(np.float32)):
         if row[0] == END_OF_LIST:
@@ -59,7 +58,7 @@ def _boxes(rois: NDArray[Any]) -> Iterator[tuple[int, int, list[NDArray[Any]]]]:
 
 
 @np.errstate(over="ignore")
-def _bins(roi: RoiPool, span: NDArray[Any], size: int, count: int) -> list[slice]:
+def _bins(roi: RoiPool, span: Array, size: int, count: int) -> list[slice]:
     scaled = (span * np.float32(roi.spatial_scale)).clip(-LARGEST, LARGEST).tolist()
     first, last = (int(Fraction(v) + Fraction(1 if v > 0 else -1, 2)) for v in scaled)
     length = max(last - first + 1, 1)
@@ -72,7 +71,7 @@ def _bins(roi: RoiPool, span: NDArray[Any], size: int, count: int) -> list[slice
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _weights(span: NDArray[Any], size: int, count: int) -> NDArray[Any]:
+def _weights(span: Array, size: int, count: int) -> Array:
     """Return the matrix that interpolates `count` samples from `size` elements."""
     (first, last), top = span, np.float32(size - 1)
     if count == 1:
@@ -84,7 +83,7 @@ def _weights(span: NDArray[Any], size: int, count: int) -> NDArray[Any]:
     return np.where(((samples >= 0) & (samples <= top))[:, None], tents, 0)
 
 
-def roi_align(roi: RoiAlign, arrays: Arrays) -> tuple[NDArray[Any]]:
+def roi_align(roi: RoiAlign, arrays: Arrays) -> tuple[Array]:
     y = np.zeros(roi.outputs[0].shape)
     for box, image, spans in _boxes(arrays["rois"]):
         down, across = (_means(roi, *axis) for axis in zip(spans, roi.size, roi.bins, strict=True))
@@ -92,7 +91,7 @@ def roi_align(roi: RoiAlign, arrays: Arrays) -> tuple[NDArray[Any]]:
     return (y,)
 
 
-def _means(roi: RoiAlign, span: NDArray[Any], size: int, bins: int) -> NDArray[Any]:
+def _means(roi: RoiAlign, span: Array, size: int, bins: int) -> Array:
     """Return the matrix that gives the mean of each bin's samples from `size` elements."""
     start, end = span.astype(np.float64) * float(np.float32(roi.spatial_scale)) - 0.5 * roi.aligned
     length = end - start if roi.aligned else max(end - start, 1)

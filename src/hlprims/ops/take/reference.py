@@ -1,12 +1,8 @@
 """Taking items, by NumPy's own."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from numpy.typing import NDArray
-
+from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.take import Take
 
 
-def take(problem: Take, arrays: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any]]:
+def take(problem: Take, arrays: Arrays) -> tuple[Array]:
     return (arrays["x"].take(arrays["indices"], 1),)
