@@ -10,8 +10,9 @@ import resnet18
 import hlprims as hp
 import hlprims.onnx
 from hlprims.cli.batch_files import Reader
-from hlprims.cli.display import print_table, progress
+from hlprims.cli.display import print_table
 from hlprims.engine import kernels
+from hlprims.engine.progress import progress
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.bench import bench

@@ -7,8 +7,9 @@ from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import Tensor, ceil_div
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import CACHE_LINE, TASK_ELEMENTS
-from hlprims.schedules.loops import GUARD, Output, parallelize
+from hlprims.schedules.loops import Output
 from hlprims.schedules.reorder.knobs import CopySchedule
+from hlprims.schedules.streams import LONG, Loop, Loops
 from hlprims.schedules.targets import Target
 
 
@@ -16,41 +17,25 @@ def nest(
     stages: CopyStages, outputs: list[Output], knobs: CopySchedule, problem: Copy, target: Target
 ) -> None:
     """Write a cache line in the result's order, and follow the source for a run between lines."""
-    (out,) = outputs
-    func, tensor = out.func, out.tensor
-    # Loops and their extents, innermost first. A dynamic one counts as long.
-    loops = [
-        (var, TASK_ELEMENTS if not d.size and tensor.label(d.axis) in problem.dynamic else extent)
-        for var, d, extent in zip(
-            func.args(), tensor.digits[::-1], tensor.extents[::-1], strict=True
-        )
-    ]
-    axes = [digit.axis for digit in tensor.digits[::-1]]
-    inner: list[hl.Var] = []
-    elements = 1
+    (out,), elements = outputs, 1
+    loops, size = Loops.of(out, problem), out.tensor.numpy_dtype.itemsize
+    for loop in loops.outer:
+        loop.extent = TASK_ELEMENTS if loop.extent == LONG else loop.extent
 
-    def take(index: int, most: int) -> hl.Var:
-        """Move up to `most` iterations of a loop into the task."""
+    def take(loop: Loop, most: int) -> hl.Var:
         nonlocal elements
-        var, extent = loops[index]
-        part, count = hl.Var(f"part{len(inner)}"), min(most, extent)
-        func.split(var, var, part, count, GUARD)
-        loops[index] = (var, ceil_div(extent, count))
-        inner.append(part)
-        elements *= count
-        return part
+        elements *= min(most, loop.extent)
+        return loops.take(loop, most)
 
-    first = next((i for i, (_, extent) in enumerate(loops) if extent > 1), 0)
-    size = tensor.numpy_dtype.itemsize
-    func.vectorize(take(first, target.lanes * 4 // size))
-    followed = _innermost_axis(problem.source)
-    if followed != axes[first]:
+    first = next((loop for loop in loops.outer if loop.extent > 1), loops.outer[0])
+    out.func.vectorize(take(first, target.lanes * 4 // size))
+    if (followed := _innermost_axis(problem.source)) != first.axis:
         take(first, max(CACHE_LINE // size // elements, 1))
-        take(axes.index(followed), knobs.run)
-    for index in range(len(loops)):
-        if elements < TASK_ELEMENTS and loops[index][1] > 1 and index < len(loops) - 1:
-            take(index, ceil_div(TASK_ELEMENTS, elements))
-    parallelize(func, inner, [var for var, _ in loops])
+        take(loops.along(followed), knobs.run)
+    for loop in loops.outer[:-1]:
+        if elements < TASK_ELEMENTS and loop.extent > 1:
+            take(loop, ceil_div(TASK_ELEMENTS, elements))
+    loops.parallelize()
     if stages.totals:
         stages.totals.compute_root()
 

@@ -21,7 +21,7 @@ from hlprims.schedules.definition import Definition
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output, task
 from hlprims.schedules.targets import Target
 
-lane, vector, line, tile = hl.vars("lane vector line tile")
+lane, vector, tile = hl.vars("lane vector tile")
 
 
 def read(

@@ -30,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.epilog = examples.epilog(command.prog, examples.COMMANDS[name])
+        command.set_defaults(run=module.run)
         module.configure(command)
     return top
 

@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from hlprims.cli import models, problems
-from hlprims.cli.display import print_table, progress
+from hlprims.cli.display import print_table
+from hlprims.engine.progress import progress
 from hlprims.engine.registry import Primitive
 from hlprims.measure.bench import Timing, bench, bench_sequence
 from hlprims.measure.models import race, sample_inputs
@@ -30,7 +31,6 @@ def _add_flags(command: argparse.ArgumentParser, primitive: Primitive) -> None:
     add("--seconds", type=float, default=0.2, help="per problem and contender (default: 0.2)")
     add("--sequence", action="store_true", help="time all the problems, with repeats, as one run")
     add("--json", action="store_true", help="print JSON in place of the table")
-    command.set_defaults(run=run)
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from hlprims.bundles import building, folder, spec
 from hlprims.bundles.contents import Contents
-from hlprims.cli.display import print_table, printable, progress
+from hlprims.cli.display import print_table, printable
+from hlprims.engine.progress import progress
 from hlprims.engine.recipe import COMMON_OPTIONS
 from hlprims.engine.registry import PRIMITIVES, Option
 
@@ -15,7 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", nargs="?", type=Path, metavar="KERNELS.toml")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="the bundle's folder")
     parser.add_argument("--list", action="store_true", help="show the generators and parameters")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,6 @@ from hlprims.engine import cache
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=["list", "clear"])
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -21,7 +21,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         help=f"may be repeated (default: {', '.join(spec.DEFAULT_TARGETS)})",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

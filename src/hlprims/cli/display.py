@@ -1,24 +1,11 @@
-"""Tables and progress bars. Users' text is shown as it is, and never read as markup."""
+"""Tables and complaints. Users' text is shown as it is, and never read as markup."""
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import track
 from rich.table import Column, Table
 from rich.text import Text
-
-Item = TypeVar("Item")
-
-
-def progress(items: Iterable[Item], total: int, doing: str) -> Iterable[Item]:
-    """Draw a bar on a terminal. It moves only between items, so that it disturbs no timing."""
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    return track(
-        items, doing, total, auto_refresh=False, console=console, transient=True, disable=hidden
-    )
 
 
 def printable(text: str) -> str:

@@ -25,7 +25,6 @@ def _add_flags(command: argparse.ArgumentParser, _: Primitive) -> None:
     add("--may-spill", action="store_true", help="let the knobs go past the register budget")
     add("--function", metavar="FILE:NAME", help="run a Python file, and schedule by its function")
     add("--show", action="append", choices=PARTS, help="default: loop_nest and inner_loop")
-    command.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from hlprims.runtime.threads import get_num_threads
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
+    """It takes no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hlprims.cli import batch_files, examples, models
-from hlprims.cli.display import complain, progress
+from hlprims.cli.display import complain
 from hlprims.engine import kernels
+from hlprims.engine.progress import progress
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES, Primitive
 from hlprims.measure.trial import job_for

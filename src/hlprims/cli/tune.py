@@ -2,18 +2,14 @@
 
 import argparse
 import collections
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import Progress
 
 from hlprims import explore
 from hlprims.cli import models, problems
 from hlprims.cli.display import printable
 from hlprims.engine import tuning_log
+from hlprims.engine.progress import bar
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import Primitive
 from hlprims.explore.subjects import settled
@@ -35,14 +31,12 @@ def _add_flags(command: argparse.ArgumentParser, _: Primitive | None = None) -> 
     add("--time-limit", type=float, default=20, metavar="SECONDS", help="per candidate (20)")
     add("--only", action="append", default=[], metavar="KNOB", help="change no other knobs")
     add("--log", type=Path, metavar="FILE", help="default: the one that calls and builds read")
-    command.set_defaults(run=run, cases=problems.read_cases)
+    command.set_defaults(cases=problems.read_cases)
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> None:
     _add_flags(command)
-    command.add_argument(
-        "--layers", type=int, default=10, metavar="N", help="how many (default: 10)"
-    )
+    command.add_argument("--layers", type=int, default=10, metavar="N", help="how many (10)")
     command.set_defaults(cases=_slowest_layers, isa=None)
 
 
@@ -62,27 +56,23 @@ def _slowest_layers(arguments: argparse.Namespace) -> list[problems.Case]:
 
 def run(arguments: argparse.Namespace) -> int:
     budget = duration("--budget", arguments.budget)
-    settings = {
-        "only": arguments.only,
-        "time_limit": duration("--time-limit", arguments.time_limit),
-    }
+    limit = duration("--time-limit", arguments.time_limit)
     log = (arguments.log or tuning_log.location()).expanduser().absolute()
+    settings = {"only": arguments.only, "time_limit": limit, "log": log}
     cases = arguments.cases(arguments)
     tuning_log.check_writable(log)
 
     def finals(case: problems.Case) -> int:
-        recipe = case.recipe
-        return len(
-            tuning_log.winners(log, recipe.primitive, recipe.problem, settled(recipe).target)
-        )
+        recipe, target = case.recipe, settled(case.recipe).target
+        return len(tuning_log.winners(log, recipe.primitive, recipe.problem, target))
 
     # An interrupted batch goes on where it stopped.
     cases.sort(key=finals)
     print(f"{cpu.model()}, {cpu.choose_isa(arguments.isa)}, {get_num_threads()} thread(s)")
     try:
         for case in cases:
-            with _bar() as progress:
-                tuned = explore.tune(case.recipe, budget, log=log, progress=progress, **settings)
+            with bar("Tuning") as progress:
+                tuned = explore.tune(case.recipe, budget, progress=progress, **settings)
             print(f"{printable(str(case.layer))}: {tuned}", flush=True)
     except KeyboardInterrupt:
         print(f"hlprims: all trials so far are in {log}; run again to resume", file=sys.stderr)
@@ -90,13 +80,3 @@ def run(arguments: argparse.Namespace) -> int:
     unread = log != tuning_log.location()
     print(f"logged in {log}" + "; set HLPRIMS_TUNING_LOG to it for calls to use it" * unread)
     return 0
-
-
-@contextlib.contextmanager
-def _bar() -> Iterator[Callable[[float], None]]:
-    """It moves only between candidates, so that it disturbs no timing."""
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as bar:
-        task = bar.add_task("Tuning", total=1)
-        yield lambda share: bar.update(task, completed=share, refresh=True)

@@ -3,12 +3,13 @@
 import argparse
 
 from hlprims.cli import problems
-from hlprims.cli.display import print_table, progress
+from hlprims.cli.display import print_table
+from hlprims.engine.progress import progress
 from hlprims.measure.trial import Trial, WrongResultError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    problems.add_primitives(parser, lambda command, _: command.set_defaults(run=run))
+    problems.add_primitives(parser, lambda *_: None)
 
 
 def run(arguments: argparse.Namespace) -> int:

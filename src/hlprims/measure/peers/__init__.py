@@ -6,11 +6,13 @@ peer's contenders for a trial: one for each layout or method that it offers.
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from hlprims.measure.trial import Trial
+from hlprims.problems.problem import Problem
 
 
 class PeerUnavailableError(Exception):
@@ -28,6 +30,13 @@ class Contender:
     seconds: Callable[[], float] | None = None
     """Gives the last run's time, for a peer that is timed by its own counters."""
 
+    def reshaped(self, problem: Problem) -> Self:
+        """Return one whose results have the problem's shapes, where the peer has other axes."""
+        shapes = {tensor.name: tensor.shape for tensor in problem.outputs}
+        return replace(
+            self, results=lambda: {k: v.reshape(shapes[k]) for k, v in self.results().items()}
+        )
+
 
 Peer = Callable[[Trial, int], list[Contender]]
 """Takes a trial and the number of threads."""
@@ -42,6 +51,9 @@ def peers_of(primitive: str) -> dict[str, Peer]:
 
 
 def import_peer(module: str) -> Any:
+    if module == "openvino":  # Its model converter sends telemetry when it is imported.
+        unwanted: Any = dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])
+        sys.modules.update(unwanted)
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -94,16 +94,7 @@ def _onednn(trial: Trial, threads: int, only: str | None = None) -> list[Contend
         layout: functools.partial(describe, dnnl, conv, layout)
         for layout in ([only] if only else layouts(isa))
     }
-    return [_ungrouped(c, conv) for c in dnnl.contenders(descriptors, inputs, outputs)]
-
-
-def _ungrouped(contender: Contender, conv: ConvGeometry) -> Contender:
-    """oneDNN gives the gradient of grouped weights an axis for the groups."""
-
-    def results() -> dict[str, Any]:
-        return {t.name: contender.results()[t.name].reshape(t.shape) for t in conv.outputs}
-
-    return replace(contender, results=results)
+    return [each.reshaped(conv) for each in dnnl.contenders(descriptors, inputs, outputs)]
 
 
 def _checked(trial: Trial) -> ConvGeometry:

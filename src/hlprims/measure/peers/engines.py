@@ -2,11 +2,12 @@
 
 import importlib.util
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
+
+from hlprims.measure.peers import import_peer
 
 Run = Callable[[], Sequence[NDArray[Any]]]
 Inputs = Mapping[str, NDArray[Any]]
@@ -25,11 +26,7 @@ def onnx_runtime(path: str, inputs: Inputs, threads: int, dtype: str) -> Run:
 
 def openvino(path: str, inputs: Inputs, threads: int, dtype: str) -> Run:
     """Where the CPU has no bfloat16, it runs such a model in float32."""
-    unwanted: dict[str, Any] = dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])
-    sys.modules.update(unwanted)  # Importing these would send telemetry.
-    import openvino
-
-    core = openvino.Core()
+    core = import_peer("openvino").Core()
     is_narrow = dtype == "bfloat16" and "BF16" in core.get_property(
         "CPU", "OPTIMIZATION_CAPABILITIES"
     )

@@ -50,11 +50,7 @@ def _onednn(trial: Trial, threads: int) -> list[Contender]:
         {role: trial.arrays[t.name].reshape(t.shape) for role, t in roles.items() if t} | given,
         {onednn.DST: y},
     )
-
-    def results(contender: Contender) -> dict[str, Any]:
-        return {"y": contender.results()["y"].reshape(trial.problem.outputs[0].shape)}
-
-    return [Contender(c.implementation, c.run, functools.partial(results, c)) for c in found]
+    return [each.reshaped(trial.problem) for each in found]
 
 
 def _onednn_float32(trial: Trial, threads: int) -> list[Contender]:

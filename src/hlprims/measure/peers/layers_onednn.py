@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from ctypes import c_float, c_int64, c_void_p
-from dataclasses import replace
 from typing import Any
 
 from hlprims.measure.peers import Contender, Peer, PeerUnavailableError, onednn
@@ -66,12 +65,9 @@ def _contenders(
         name, *arguments = describe(problem, *ends)
         return dnnl.create(f"{name}_primitive_desc_create", dnnl.engine, *arguments, None)
 
-    def results(found: Contender) -> dict[str, Any]:
-        return {"y": found.results()["y"].reshape(problem.y.shape)}
-
     inputs = {_ROLES[name]: array for name, array in trial.arrays.items() if name in _ROLES}
     found = dnnl.contenders({"": descriptor}, inputs, {onednn.DST: y})
-    return [replace(each, results=functools.partial(results, each)) for each in found]
+    return [each.reshaped(problem) for each in found]
 
 
 PEERS: dict[tuple[str, str], Peer] = {

@@ -1,6 +1,5 @@
 """ROI pooling and RoIAlign in OpenVINO: the node alone, without the reorders around it."""
 
-import sys
 from typing import Any
 
 from hlprims.measure.peers import Contender, PeerUnavailableError, import_peer
@@ -8,20 +7,12 @@ from hlprims.measure.trial import Trial
 from hlprims.problems.roi import RoiAlign, RoiPool
 
 
-def _import_openvino() -> Any:
-    """Leave out the model converter, which sends telemetry when it is imported."""
-    modules: dict[str, Any] = sys.modules
-    for name in ("openvino.tools.ovc", "openvino_telemetry"):
-        modules.setdefault(name, None)
-    return import_peer("openvino")
-
-
 def _openvino(trial: Trial, threads: int) -> list[Contender]:
     roi = trial.problem
     assert isinstance(roi, RoiPool)
     if roi.dtype != "float32" or roi.indices or roi.edges != "exact":
         raise PeerUnavailableError("the OpenVINO peer has float32, exact edges and no indices")
-    ov, ops = _import_openvino(), import_peer("openvino.opset13")
+    ov, ops = import_peer("openvino"), import_peer("openvino.opset13")
     arrays = [trial.arrays[tensor.name] for tensor in roi.inputs]
     if isinstance(roi, RoiAlign):
         arrays[1:] = arrays[1][:, 1:].copy(), arrays[1][:, 0].astype("int32")
