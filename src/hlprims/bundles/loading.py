@@ -14,7 +14,6 @@ from hlprims.bundles import manifest as manifests
 from hlprims.bundles.libraries import choose_target
 from hlprims.bundles.loaded_model import BundledModel
 from hlprims.bundles.manifest import Manifest, StoredProblem
-from hlprims.bundles.spec import numbered
 from hlprims.engine import arrays as np_arrays
 from hlprims.engine import binding, memory, quantized
 from hlprims.engine.arrays import Array, Constant
@@ -185,7 +184,7 @@ class BundledPlan(Plan):
     def _request(self, problem: Problem, action: int) -> Any:
         assert isinstance(problem, StoredProblem)
         mask = sum(1 << i for i, t in enumerate(problem.inputs) if t.name in self._constants)
-        target = numbered(self._kernel._manifest.targets).index(self._target)
+        target = manifests.format1_targets(self._kernel._manifest.targets).index(self._target)
         head = [self._kernel._index, target, action]
         return np.array([*head, mask, mask >> 32, *problem.values.values()]).astype(np.int32)
 

@@ -129,6 +129,11 @@ class Manifest:
     outputs: tuple[Named, ...] = ()
 
 
+def format1_targets(built: Sequence[str]) -> list[str]:
+    """Return the targets as the C of format 1 numbers them, which its manifest does not say."""
+    return list(dict.fromkeys(["generic", "sse41", "avx2", "avx512", *built]))
+
+
 def of_kernels(kernels: Sequence[Kernel]) -> dict[str, Any]:
     return {"format": KERNELS_FORMAT, "kernels": list(map(_kernel_table, kernels))}
 

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -102,11 +102,6 @@ def targets_from(given: Any) -> tuple[str, ...]:
         raise ValueError(f'targets must be a list such as ["avx2", "avx512"], not {given!r}')
     named = {one_of("a target", target, cpu.ISAS) for target in given}
     return tuple(isa for isa in cpu.ISAS if isa in named)
-
-
-def numbered(targets: Sequence[str]) -> list[str]:
-    """Return a bundle's list of targets, which its C and its loader index alike."""
-    return list(dict.fromkeys(["generic", "sse41", "avx2", "avx512", *targets]))
 
 
 @contextlib.contextmanager

@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 
+from hlprims.bundles.manifest import format1_targets
 from hlprims.bundles.ranges import ranges
-from hlprims.bundles.spec import Kernel, Spec, numbered
+from hlprims.bundles.spec import Kernel, Spec
 from hlprims.engine.binding import type_code
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
@@ -29,7 +30,7 @@ def named(jobs: Iterable[Job]) -> Symbols:
 
 def all_targets(built: Sequence[str]) -> list[str]:
     """Those that were not built are listed too, since HLPRIMS_MAX_ISA may name one."""
-    return numbered([*built, *cpu.ISAS])
+    return format1_targets([*built, *cpu.ISAS])
 
 
 def preamble(built: Sequence[str], names: Symbols) -> str:
