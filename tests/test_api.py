@@ -1,9 +1,10 @@
-"""The public surface, which may grow but never shrink or change. `make api` adds what is new."""
+"""The surface that the manual shows, which may only grow. `make api` adds what is new."""
 
 import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import halide as hl
@@ -12,7 +13,9 @@ import pytest
 from hlprims import cli
 from hlprims.algorithms import base, conv
 
-PINNED = Path(__file__).parent / "data/api.txt"
+ROOT = Path(__file__).parent.parent
+PINNED = ROOT / "tests/data/api.txt"
+MANUAL = ("README.md", "docs/*.md", "examples/*.py", "notebooks/*.ipynb")
 MODULES = [
     "hlprims",
     "hlprims.post",
@@ -80,6 +83,13 @@ def surface(of_torch):
     return {name: [i.replace(" ", "") for i in items if i != "--help"] for name, items in pairs}
 
 
+def shown(found):
+    """Keep, of a class's members, those that the manual names as code."""
+    text = "".join(path.read_text() for pattern in MANUAL for path in ROOT.glob(pattern))
+    named = set(re.findall(r"(?:\.|`|def )(\w+)", text))
+    return {k: [i for i in items if i[0] != "." or i[1:] in named] for k, items in found.items()}
+
+
 def pinned(of_torch):
     lines = map(str.split, PINNED.read_text().splitlines())
     return {name: items for name, *items in lines if name.startswith("hlprims.torch") == of_torch}
@@ -95,10 +105,14 @@ def test_the_surface_is_the_pinned_one(of_torch):
     if of_torch:
         pytest.importorskip("torch")
     assert missing(pinned(of_torch), surface(of_torch)) == [], "these were released"
-    assert missing(surface(of_torch), pinned(of_torch)) == [], "if these are meant, `make api`"
+    assert missing(shown(surface(of_torch)), pinned(of_torch)) == [], (
+        "if these are meant, `make api`"
+    )
 
 
 if __name__ == "__main__":
     now = surface(False) | surface(True)
     assert not (gone := missing(pinned(False) | pinned(True), now)), gone
-    PINNED.write_text("".join(" ".join([name, *items]) + "\n" for name, items in now.items()))
+    old, new = pinned(False) | pinned(True), shown(now)
+    kept = {k: [i for i in now[k] if i in new[k] or i in old.get(k, ())] for k in now}
+    PINNED.write_text("".join(" ".join([name, *items]) + "\n" for name, items in kept.items()))
