@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, post, zero_points
+from hlprims.algorithms import dtypes, scalar, zero_points
 from hlprims.algorithms.base import Inputs, Stages, c, func, g, n, phase, x, y, z
 from hlprims.algorithms.reversed_slide import interleaved
 from hlprims.algorithms.window import Windowed
@@ -61,7 +61,8 @@ def finished(problem: DataPass, value: hl.Expr, inputs: Inputs, has_bias: bool =
     value = dtypes.dequantized(value, problem, inputs, _scaled_channel(problem, c))
     if problem.bias and not has_bias:
         value = dtypes.added(value, bias(problem, inputs), problem)
-    return post.apply(problem.post, value, (x, y, z, c, n), inputs, problem.outputs[0])
+    here, is_strict = (x, y, z, c, n), bool(problem.quantization)
+    return scalar.apply(problem.post, value, here, inputs, problem.outputs[0], is_strict)
 
 
 def bias(problem: DataPass, inputs: Inputs) -> hl.Expr:

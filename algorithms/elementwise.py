@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import post
+from hlprims.algorithms import scalar
 from hlprims.algorithms.base import Inputs, Stages, func
 from hlprims.algorithms.strided import axes_of, element
 from hlprims.problems.elementwise import Elementwise
@@ -22,7 +22,6 @@ def elementwise(problem: Elementwise, inputs: Inputs) -> ElementwiseStages:
     if problem.is_copy:
         value = inputs["x"][*inputs.broadcast(problem.x, here)]
     else:
-        value = post.apply(
-            problem.post, element(problem.x, problem, inputs), here, inputs, problem.y
-        )
+        x = element(problem.x, problem, inputs)
+        value = scalar.apply(problem.post, x, here, inputs, problem.y, is_strict=True)
     return ElementwiseStages((func("result", here, value),), inputs.views)

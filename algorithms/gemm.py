@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, post, zero_points
+from hlprims.algorithms import dtypes, scalar, zero_points
 from hlprims.algorithms.base import Size, Stages
 from hlprims.algorithms.panels import Paneled, batch_axes
 from hlprims.problems.gemm import Gemm
@@ -45,7 +45,8 @@ def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
     if problem.c and problem.beta:
         addend = dtypes.real(inputs["c"][*inputs.broadcast(problem.c, here)], problem.c, inputs)
         value = dtypes.added(value, dtypes.scaled(addend, problem.beta), problem)
-    result[here] = post.apply(problem.post, value, here, inputs, problem.y)
+    is_strict = bool(problem.a.quantization)
+    result[here] = scalar.apply(problem.post, value, here, inputs, problem.y, is_strict)
 
     sizes = {v.name(): inputs.extent(problem.y, -1 - axis) for axis, v in enumerate(here)}
     panels = {"a": inputs.a.func, "b": inputs.b.func}

@@ -6,7 +6,7 @@ it. The mean is summed from the first element, so equal values give exactly that
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, post
+from hlprims.algorithms import dtypes, scalar
 from hlprims.algorithms.base import func
 from hlprims.algorithms.reduction import SUM, Reducing, Reduction, ReductionStages
 from hlprims.algorithms.strided import element
@@ -45,7 +45,7 @@ def norm(problem: Norm, inputs: Reducing) -> ReductionStages:
         value *= element(problem.weight, problem, inputs)
     if problem.bias:
         value += element(problem.bias, problem, inputs)
-    result = func("result", here, post.apply(problem.post, value, here, inputs, problem.y))
+    result = func("result", here, scalar.apply(problem.post, value, here, inputs, problem.y))
     return ReductionStages((result,), reductions, summaries)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import halide as hl
 
-from hlprims.problems.post import PostOp
+from hlprims.problems.scalar import Op
 from hlprims.runtime.files import scratch_folder
 
 
-def trace(function: Callable[[Any], Any]) -> PostOp:
+def trace(function: Callable[[Any], Any]) -> Op:
     bits, traced = hl.Var("bits"), hl.Func("custom")
     try:
         value = function(hl.reinterpret(hl.Float(32), bits))
@@ -26,7 +26,7 @@ def trace(function: Callable[[Any], Any]) -> PostOp:
         raise TypeError(
             f"custom needs a function from one float32 Halide expression to another: {error}"
         ) from error
-    return PostOp("custom", fingerprint=fingerprint, function=stored)
+    return Op("custom", fingerprint=fingerprint, function=stored)
 
 
 def _fingerprint(func: hl.Func) -> str:

@@ -9,7 +9,6 @@ from support import LAYOUTS, runnable
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems import sizes
-from hlprims.problems.pointwise import DTYPES, FUNCTIONS
 from hlprims.problems.resize import COORDINATES, ROUNDINGS
 from hlprims.problems.winograd import unsupported_reason
 from hlprims.schedules import PolyphaseSchedule
@@ -32,8 +31,6 @@ OPTIONS = {
     "axis": ["0", "1", "-1", "-1", "2", "0,2", "2,3", "1,2"],
     "groups": ["2", "3", "4", "8", "32"],
     "kind": ["sum", "mean", "max", "min"],
-    "operation": list(FUNCTIONS),
-    "cast_to": DTYPES,
     "mode": ["nearest", "linear"],
     "coordinates": COORDINATES,
     "rounding": ROUNDINGS,

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from hlprims.problems import window as windows
 from hlprims.problems.conv import Conv, DataPass
-from hlprims.problems.post import is_light
+from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import Digit, ceil_div, round_up
 from hlprims.problems.types import FACTORS, FLOATS
 from hlprims.schedules import cost, microkernel

@@ -39,12 +39,3 @@ class ElementwiseSchedule(Knobs):
         check_at_most("vectors", self.vectors, 8)
         check_at_most("elements", self.elements, 1 << 24)
         check_at_most("run x width", self.run * self.width, 1 << 24)
-
-
-@dataclass(frozen=True)
-class PointwiseSchedule(ElementwiseSchedule):
-    @classmethod
-    def definition(cls, problem: Any) -> "AnyDefinition":
-        from hlprims.schedules.elementwise import nest
-
-        return nest.POINTWISE

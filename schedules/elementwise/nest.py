@@ -8,7 +8,6 @@ parallel for each task, in the order of the result's memory
 import halide as hl
 
 from hlprims.algorithms.elementwise import ElementwiseStages, elementwise
-from hlprims.algorithms.pointwise import pointwise
 from hlprims.problems.elementwise import Elementwise
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition
@@ -54,4 +53,4 @@ def nest(
         loops.by_squares(stages.sources[name], out.func, square, across, down, target)
 
 
-DEFINITION, POINTWISE = Definition(elementwise, nest), Definition(pointwise, nest)
+DEFINITION = Definition(elementwise, nest)

@@ -12,9 +12,9 @@ import numpy as _np
 
 from hlprims.engine.chains import Step as _Step
 from hlprims.generators.importing import import_halide as _import_halide
-from hlprims.problems.post import PostOp as _PostOp
 from hlprims.problems.post import quantize as _quantize
 from hlprims.problems.post import with_numbers as _with_numbers
+from hlprims.problems.scalar import Op as _Op
 from hlprims.runtime.locks import no_fork as _no_fork
 
 __all__ = [
@@ -29,9 +29,11 @@ def _step(name: str, *values: float) -> _Step:
 
 
 def _binary(name: str, operand: Any) -> _Step:
+    if operand is None:
+        raise TypeError(f"{name} takes a number or an array, not None")
     if isinstance(operand, numbers.Real):
         return _step(name, float(operand))
-    return _Step(_PostOp(name), operand)
+    return _Step(_Op(name), operand)
 
 
 def relu(slope: float = 0) -> _Step:
@@ -168,9 +170,7 @@ def minimum(operand: Any) -> _Step:
 
 def prelu(slopes: Any) -> _Step:
     """v if v > 0, else v times its channel's slope."""
-    if isinstance(slopes, numbers.Real):
-        return relu(float(slopes))
-    return _Step(_PostOp("prelu"), slopes)
+    return relu(float(slopes)) if isinstance(slopes, numbers.Real) else _binary("prelu", slopes)
 
 
 def quantize(scale: float, zero_point: int = 0, dtype: Any = _np.uint8) -> _Step:

@@ -10,7 +10,7 @@ from support import LAYOUTS, X86, check, integers, job_of, row, trial_of
 
 import hlprims as hp
 from hlprims.generators import pipeline
-from hlprims.ops import post_reference as reference
+from hlprims.ops import scalar_reference as reference
 
 INF, NAN = np.inf, np.nan
 ONE = row(1)

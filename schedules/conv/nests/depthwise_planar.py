@@ -16,7 +16,7 @@ from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
 from hlprims.algorithms.window import Windowed, windowed
 from hlprims.problems.conv import DataPass
-from hlprims.problems.post import is_light
+from hlprims.problems.scalar import is_light
 from hlprims.schedules import loops
 from hlprims.schedules.conv.depthwise import factors_of, operands
 from hlprims.schedules.conv.depthwise_planar import MAX_UNROLLED_COPY, DepthwisePlanarSchedule

@@ -14,7 +14,7 @@ from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
 from hlprims.algorithms.window import Windowed, windowed
 from hlprims.problems.conv import DataPass
-from hlprims.problems.post import is_light
+from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.planar import PlanarSchedule

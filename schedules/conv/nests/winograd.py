@@ -31,7 +31,7 @@ from hlprims.algorithms.winograd import (
     winograd,
 )
 from hlprims.problems.conv import Conv, ConvBackwardWeights, DataPass
-from hlprims.problems.post import is_light
+from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, factors_for
 from hlprims.schedules import loops, microkernel

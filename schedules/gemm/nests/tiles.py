@@ -29,8 +29,8 @@ from hlprims.algorithms.base import Inputs, Size, ceil_div
 from hlprims.algorithms.gemm import GemmStages, gemm
 from hlprims.algorithms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.problems.gemm import Gemm, dense_axis
-from hlprims.problems.post import is_light
 from hlprims.problems.problem import MAX_RUN
+from hlprims.problems.scalar import is_light
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.tiles import GemmSchedule, Side, pack_of, sum_bytes

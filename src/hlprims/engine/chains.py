@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hlprims.engine.arrays import Array, typed
-from hlprims.problems import post
+from hlprims.problems import post, scalar
 from hlprims.problems.tensor import Tensor
 
 
@@ -13,14 +13,11 @@ class Step:
 
     __slots__ = ("_text", "op", "operand")
 
-    def __init__(self, op: post.PostOp, operand: Any = None) -> None:
-        if operand is None and not op.numbers and op.name in (*post.BINARY, "prelu"):
-            raise TypeError(f"{op.name} takes a number or an array, not None")
+    def __init__(self, op: scalar.Op, operand: Any = None) -> None:
         self.op, self.operand = op, operand
-        arguments = (
-            ["array"] if operand is not None else [*map(repr, op.numbers), op.fingerprint, op.dtype]
-        )
-        self._text = f"{op.name}({', '.join(filter(None, arguments))})"
+        words = ["array"] if operand is not None else [*map(repr, op.numbers), op.fingerprint]
+        words += [op.dtype] * (op.dtype != "float32") + [f"reads={op.reads}"] * (op.reads != (-1,))
+        self._text = f"{op.name}({', '.join(filter(None, words))})"
 
     def __repr__(self) -> str:
         return self._text
@@ -41,8 +38,8 @@ def operands(steps: Sequence[Step]) -> dict[str, Any]:
     return arrays
 
 
-def chain(steps: Sequence[Step], arrays: Mapping[str, Array], result: Tensor) -> post.Chain:
-    def with_operand(position: int, op: post.PostOp) -> post.PostOp:
+def chain(steps: Sequence[Step], arrays: Mapping[str, Array], result: Tensor) -> scalar.Expression:
+    def with_operand(position: int, op: scalar.Op) -> scalar.Op:
         array = arrays[name := post.operand_name(position)]
         return post.with_operand(op, position, typed(Tensor(name, array.shape), array), result)
 

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from hlprims import post
 from hlprims.graph import ops
 from hlprims.graph.ir import Graph, Link, Node, Value
-from hlprims.ops import post_reference
-from hlprims.ops.pointwise.reference import evaluate
+from hlprims.ops import scalar_reference
 
 _FAR = np.geomspace(8, 1e38, 60)
 PROBES = np.concatenate([-_FAR, np.random.default_rng(0).uniform(-8, 8, 400), _FAR])
@@ -70,10 +69,10 @@ def _extended(value: Value, curves: Mapping[Value, _Curve]) -> _Curve | None:
 
 def _evaluated(node: Node, given: list[NDArray[Any]]) -> NDArray[Any]:
     if node.op == "pointwise":
-        return evaluate("erf", given, "float64")
+        return scalar_reference.FUNCTIONS["erf"](*given)
     (link,) = node.chain
     step = getattr(post, link.name)(*(given[1:] or link.numbers))
-    return post_reference.evaluate(step.op, given[0], *given[1:])
+    return scalar_reference.evaluate(step.op, given[0], *given[1:])
 
 
 def _known(curve: NDArray[Any]) -> Link | None:
@@ -82,4 +81,4 @@ def _known(curve: NDArray[Any]) -> Link | None:
 
 @functools.cache
 def _curve(link: Link) -> NDArray[Any]:
-    return post_reference.evaluate(getattr(post, link.name)(*link.numbers).op, PROBES)
+    return scalar_reference.evaluate(getattr(post, link.name)(*link.numbers).op, PROBES)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hlprims import post
 from hlprims.engine.arrays import Constant, Quantized
+from hlprims.engine.chains import Step
 from hlprims.engine.requests import Request, primitive
 from hlprims.graph.ir import Node, Value
 from hlprims.ops.attention.functions import attention
@@ -15,7 +16,6 @@ from hlprims.ops.conv.functions import conv, conv_transpose
 from hlprims.ops.elementwise.functions import elementwise
 from hlprims.ops.gemm.functions import gemm
 from hlprims.ops.norm.functions import group_norm, layer_norm
-from hlprims.ops.pointwise.functions import pointwise
 from hlprims.ops.pool.functions import avg_pool, max_pool
 from hlprims.ops.reduce.functions import reduce
 from hlprims.ops.reorder.functions import copy
@@ -24,6 +24,7 @@ from hlprims.ops.resize.entry import RESIZE
 from hlprims.ops.roi.functions import roi_align
 from hlprims.ops.softmax.functions import softmax
 from hlprims.ops.take.functions import take
+from hlprims.problems import scalar
 
 
 @primitive
@@ -37,6 +38,17 @@ def _group_norm(
     x: Any, weight: Any = None, bias: Any = None, *, groups: int, **options: Any
 ) -> Any:
     return group_norm.gather(x, groups, weight, bias, **options)  # type: ignore[attr-defined]
+
+
+@primitive
+def pointwise(*arrays: Any, function: str, to: str = "", out: Any = None) -> Any:
+    dtype = to or scalar.computed_type(getattr(arrays[-1], "array", arrays[-1]).dtype.name)
+    loads = [Step(scalar.Op("load", reads=(), dtype=dtype), a) for a in arrays[1:-1]]
+    op = scalar.Op(function, reads=(0, 1) if loads else (-1,), dtype=dtype)
+    steps = [*loads, Step(op, *arrays[1:][-1:])]
+    if loads and getattr(arrays[-1], "array", arrays[-1]).dtype.name == "bfloat16":
+        steps.append(Step(scalar.Op("cast", dtype="bfloat16")))
+    return elementwise.gather(arrays[0], steps, out=out)
 
 
 FUNCTIONS: dict[str, Any] = {

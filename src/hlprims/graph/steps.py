@@ -1,7 +1,7 @@
 """Finds the values in front of a step, where a change in the last bit may change a result by 1."""
 
 from hlprims.graph.ir import VIEWS, Graph, Node, Value
-from hlprims.problems.pointwise import COMPARISONS
+from hlprims.problems.scalar import COMPARISONS
 
 _STEPS = ("floor", "ceil", "round", "round_to_half", "mod", "fmod", "cast", *COMPARISONS)
 _EXACT = {*VIEWS, "concat", "pad", "copy", "take", "elementwise", "pointwise"}

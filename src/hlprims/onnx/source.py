@@ -16,7 +16,7 @@ from hlprims.onnx import files, halves
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
 from hlprims.onnx.operators import operator_of
 from hlprims.onnx.operators.table import known
-from hlprims.problems.pointwise import DTYPES
+from hlprims.problems.scalar import DTYPES
 
 MAX_FOLDED_BYTES = 8 << 30
 """Of all the constants that are worked out from others, beyond twice the weights."""

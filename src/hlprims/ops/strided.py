@@ -12,7 +12,7 @@ from hlprims.generators.job import Job
 from hlprims.ops.arguments import data_type
 from hlprims.problems import activations, notation
 from hlprims.problems.checks import one_of
-from hlprims.problems.post import Chain
+from hlprims.problems.scalar import Expression
 from hlprims.problems.tensor import CHANNEL_BLOCKS, LAYOUTS, Layout, Tensor, ordered
 from hlprims.problems.types import FLOATS
 
@@ -71,7 +71,7 @@ def rounding(job: Job) -> float:
     return 2**-4 if y.quantization else 2**-7 if y.dtype == "bfloat16" else 3e-6
 
 
-def chain(steps: Sequence[chains.Step], arrays: Mapping[str, Array], result: Tensor) -> Chain:
+def chain(steps: Sequence[chains.Step], arrays: Mapping[str, Array], result: Tensor) -> Expression:
     """Return the post-ops, with each operand read where it lies."""
     return tuple(
         replace(op, operand=replace(op.operand, layout=strided_layout_of(arrays[op.operand.name])))

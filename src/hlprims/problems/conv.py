@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from hlprims.problems import activations, notation, types
+from hlprims.problems import activations, notation, scalar, types
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.caching import cached_property
@@ -145,7 +145,7 @@ class DataPass(ConvGeometry):
     """A pass from activations to activations: forward, or backward to the data."""
 
     bias: bool = False
-    post: posts.Chain = ()
+    post: scalar.Expression = ()
     out_layout: str | None = None
     """Where it differs from the input's."""
     weight_dtype: str = field(default="float32", kw_only=True)
@@ -159,7 +159,6 @@ class DataPass(ConvGeometry):
     def __post_init__(self) -> None:
         super().__post_init__()
         posts.check(self.post, self.outputs[0])
-        posts.check_type(self.post, types.result_type(self.factors[0]))
         types.check_factors(*self.factors, self.terms)
         types.check_scale_axis(self.factors[1], self.output_axis)
 
@@ -195,7 +194,7 @@ class DataPass(ConvGeometry):
             quantization=weights.quantization,
         )
 
-    def with_post(self, post: posts.Chain) -> Self:
+    def with_post(self, post: scalar.Expression) -> Self:
         return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
 
     @property
@@ -223,7 +222,7 @@ class DataPass(ConvGeometry):
 
     def _outputs(self) -> tuple[Tensor, ...]:
         layout, dtype = self.out_layout or self.layout, types.result_type(self.factors[0])
-        return (posts.finished(self.post, replace(self._ends[1], layout=layout, dtype=dtype)),)
+        return (scalar.finished(self.post, replace(self._ends[1], layout=layout, dtype=dtype)),)
 
     def __str__(self) -> str:
         to = [f"to {self.out_layout}"] if self.out_layout else []

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from hlprims.problems import post as posts
-from hlprims.problems import types
+from hlprims.problems import scalar, types
 from hlprims.problems.checks import MAX_RANK, real, whole
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
@@ -36,7 +36,7 @@ class Gemm(Problem):
     c: Tensor | None = None
     alpha: float = 1
     beta: float = 0
-    post: posts.Chain = ()
+    post: scalar.Expression = ()
     constant_b: bool = False
     """Whether b is packed ahead of the calls."""
     block_k: int | None = None
@@ -104,9 +104,7 @@ class Gemm(Problem):
         c = Tensor("c", c.shape, c.layout, c.dtype if is_wider else self.y.dtype, tuple(labels))
         return replace(self, c=c, alpha=alpha, beta=beta, dynamic=dynamic)
 
-    def with_post(self, post: posts.Chain) -> Self:
-        posts.check_type(post, self.y.dtype)
-
+    def with_post(self, post: scalar.Expression) -> Self:
         def relabelled(operand: Tensor) -> Tensor:
             if self.y.label(0) == "mb" or len(operand.shape) < len(self.y.shape):
                 return operand
@@ -116,7 +114,7 @@ class Gemm(Problem):
             replace(op, operand=relabelled(op.operand)) if op.operand else op for op in post
         )
         dynamic = self.dynamic + posts.batch_labels(post)
-        return replace(self, y=posts.finished(post, self.y), post=post, dynamic=dynamic)
+        return replace(self, y=scalar.finished(post, self.y), post=post, dynamic=dynamic)
 
     def _inputs(self) -> tuple[Tensor, ...]:
         addend = []

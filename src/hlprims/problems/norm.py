@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from hlprims.problems import post as posts
+from hlprims.problems import scalar
 from hlprims.problems.checks import axis_of, real, whole
 from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import Tensor
@@ -46,7 +46,9 @@ class Norm(Strided):
         """That of the weight and of the bias."""
         return tuple(self.x.shape[a] for a in (self.axes if self.channel is None else [1]))
 
-    def with_affine(self, weight: Tensor | None, bias: Tensor | None, post: posts.Chain) -> Self:
+    def with_affine(
+        self, weight: Tensor | None, bias: Tensor | None, post: scalar.Expression
+    ) -> Self:
         """Each of the two has the type of the data, or is float32."""
 
         def checked(tensor: Tensor | None) -> Tensor | None:
@@ -57,7 +59,7 @@ class Norm(Strided):
             dtype = self.x.dtype if tensor and tensor.dtype == self.x.dtype else "float32"
             return tensor and Tensor(tensor.name, tensor.shape, dtype=dtype)
 
-        y = posts.finished(post, self.y)
+        y = scalar.finished(post, self.y)
         return replace(self, y=y, weight=checked(weight), bias=checked(bias), post=post)
 
     def _inputs(self) -> tuple[Tensor, ...]:

@@ -1,71 +1,36 @@
-"""Post-ops: what a kernel does to each result before it stores it."""
+"""Post-ops: a scalar expression as users write it, and the arrays that it reads."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from hlprims.problems import types
 from hlprims.problems.checks import one_of, real
-from hlprims.problems.tensor import Quantization, Tensor
+from hlprims.problems.scalar import BINARY, COMPARISONS, FUNCTIONS, Expression, Op, computed_type
+from hlprims.problems.tensor import Tensor, ordered
 
 MAX_POST_OPS = 32
 PREVIOUS_OUT = "out"
 """The name of the input through which `sum` reads what the output held."""
 
-BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
-_PLAIN = ("abs", "square", "sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "mish")
-PARAMETERS: dict[str, dict[str, float | None]] = {
-    **{name: {} for name in (*_PLAIN, "hardsigmoid", "hardswish", "round", "prelu")},
-    **{name: {"operand": None} for name in BINARY},
-    "relu": {"slope": 0},
-    "elu": {"alpha": 1},
-    "clip": {"lo": None, "hi": None},
-    "linear": {"scale": None, "shift": None},
-    "pow": {"exponent": None},
-    "swish": {"beta": 1},
-    "gelu": {"approximate": 0},
-    "sum": {"scale": 1},
-}
-"""The numbers that each post-op takes, with their defaults."""
+NAMES = [
+    name
+    for name, function in FUNCTIONS.items()
+    if "float32" in function.dtypes
+    and name not in (*COMPARISONS, "cast", "load", "where", "custom")
+]
+"""The functions that text may name."""
 _ALIASES = {"silu": "swish", "logistic": "sigmoid"}
-"""PyTorch's and oneDNN's names, in text."""
+"""PyTorch's and oneDNN's names."""
 
 
-@dataclass(frozen=True)
-class PostOp:
-    name: str
-    numbers: tuple[float, ...] = ()
-    """Compiled into the kernel."""
-    operand: Tensor | None = None
-    """An array that broadcasts to the result. In a canonical problem it has the result's rank."""
-    fingerprint: str = ""
-    """Identifies the function of a custom post-op."""
-    function: bytes = field(default=b"", repr=False, compare=False)
-    """That function, as a serialised Halide pipeline."""
-    dtype: str = ""
-    """The type to which `quantize` rounds."""
-
-    def __str__(self) -> str:
-        if self.name == "quantize":
-            return f"quantize({self.numbers[0]:g}, {self.numbers[1]:g}, {self.dtype})"
-        shape = ["x".join(map(str, self.operand.shape))] if self.operand else []
-        if self.operand and self.operand.dtype != "float32":
-            shape.append(self.operand.type_name)
-        usual = self.numbers == tuple(PARAMETERS.get(self.name, {}).values())
-        arguments = shape if usual else [f"{number:g}" for number in self.numbers] + shape
-        return f"{self.name}({', '.join(arguments)})" if arguments else self.name
-
-
-Chain = tuple[PostOp, ...]
-
-
-def with_numbers(name: str, *values: object) -> PostOp:
+def with_numbers(name: str, *values: object) -> Op:
     """Return the post-op with its numbers checked, and rounded as the kernel will see them."""
     numbers = []
-    for parameter, value in zip(PARAMETERS[name], values, strict=True):
+    for parameter, value in zip(FUNCTIONS[name].parameters, values, strict=True):
         with np.errstate(over="ignore"):
             number = float(np.float32(real(f"{name}'s {parameter}", value)))
         if name not in BINARY and (math.isnan(number) or (math.isinf(number) and name != "clip")):
@@ -73,25 +38,16 @@ def with_numbers(name: str, *values: object) -> PostOp:
         numbers.append(number)
     if name == "clip" and numbers[0] > numbers[1]:
         raise ValueError(f"clip's lo must not exceed its hi, but got {values[0]} and {values[1]}")
-    return PostOp(name, tuple(numbers))
+    return Op(name, tuple(numbers))
 
 
-def quantize(scale: object, zero_point: object, dtype: object) -> PostOp:
+def quantize(scale: object, zero_point: object, dtype: object) -> Op:
     name = types.byte_type(dtype)
     numbers = tuple(map(float, types.checked_parameters(scale, zero_point, name)))
-    return PostOp("quantize", numbers, dtype=name)
+    return Op("quantize", numbers, dtype=name)
 
 
-def finished(chain: Chain, result: Tensor) -> Tensor:
-    """Return the result in the type that the chain leaves it in."""
-    if not (chain and chain[-1].name == "quantize"):
-        return result
-    scale, zero_point = chain[-1].numbers
-    quantization = Quantization(fixed=(scale, int(zero_point)))
-    return replace(result, dtype=chain[-1].dtype, quantization=quantization)
-
-
-def with_operand(op: PostOp, position: int, like: Tensor, result: Tensor) -> PostOp:
+def with_operand(op: Op, position: int, like: Tensor, result: Tensor) -> Op:
     """Give the post-op an array of this shape and type, lined up as NumPy would."""
     name, shape, rank = operand_name(position), like.shape, len(result.shape)
     if op.name == "prelu" and shape not in ((), (1,), result.shape[1:2]):
@@ -103,17 +59,17 @@ def with_operand(op: PostOp, position: int, like: Tensor, result: Tensor) -> Pos
     if whole:
         # Its batch has a label of its own, since at each call it may be 1 or the result's.
         labels[0] = f"{name}_mb"
-    layout = result.layout if alike else "plain"
-    operand = Tensor(name, shape, layout, like.dtype, tuple(labels))
+    dense = ordered(result.order) if result.has_gaps else result.layout
+    operand = Tensor(name, shape, dense if alike else "plain", like.dtype, tuple(labels))
     if like.quantization:
         types.check_one_scale(like)
         return replace(op, operand=types.quantized(operand))
-    # An operand of any other type is refused later, as one that should have been float32.
-    is_alike = like.dtype == result.dtype == "bfloat16"
-    return replace(op, operand=operand if is_alike else replace(operand, dtype="float32"))
+    # An operand of any other type is refused later, as one that should have had this one.
+    fits = computed_type(like.dtype) == op.dtype
+    return replace(op, operand=operand if fits else replace(operand, dtype=op.dtype))
 
 
-def aligned(op: PostOp, rank: int) -> Tensor:
+def aligned(op: Op, rank: int) -> Tensor:
     """Return the operand's bytes with the result's rank, and length 1 where it broadcasts."""
     assert op.operand
     shape, before = op.operand.shape, max(_first_axis(op.name, op.operand.shape, rank), 0)
@@ -125,7 +81,7 @@ def _first_axis(name: str, shape: tuple[int, ...], rank: int) -> int:
     return 1 if name == "prelu" and len(shape) < rank else rank - len(shape)
 
 
-def parse(texts: Sequence[str], result: Tensor, data: Tensor) -> Chain:
+def parse(texts: Sequence[str], result: Tensor, data: Tensor) -> Expression:
     """Read entries such as "relu" and "clip(0, 6)".
 
     A bare "add" takes an array with the result's shape and the type of the layer's `data`.
@@ -134,28 +90,29 @@ def parse(texts: Sequence[str], result: Tensor, data: Tensor) -> Chain:
     for position, text in enumerate(texts):
         call = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text.lower())
         name = _ALIASES.get(call[1], call[1]) if call else text
-        one_of("a post-op", name, [*PARAMETERS, "quantize"])
+        one_of("a post-op", name, [*NAMES, "quantize"])
         words = call[2].split(",") if call and call[2] and call[2].strip() else []
         if name == "quantize":
             chain.append(_parse_quantize(text, [word.strip() for word in words]))
             continue
-        if name in (*BINARY, "prelu") and not words:
+        arity, _, parameters = FUNCTIONS[name]
+        if arity == 2 and not words:
             slopes = Tensor("slopes", result.shape[1:2])
             like = slopes if name == "prelu" else replace(data, shape=result.shape)
-            chain.append(with_operand(PostOp(name), position, like, result))
+            chain.append(with_operand(Op(name), position, like, result))
             continue
-        values = [*words, *list(PARAMETERS[name].values())[len(words) :]]
+        values = [*words, *list(parameters.values())[len(words) :]]
         try:
             numbers = [float(value) for value in values if value is not None]
         except ValueError:
             numbers = []
-        if len(numbers) != len(PARAMETERS[name]) or len(numbers) != len(values):
-            raise ValueError(f"expected {name}({', '.join(PARAMETERS[name])}), not {text!r}")
+        if len(numbers) != len(parameters) or len(numbers) != len(values):
+            raise ValueError(f"expected {name}({', '.join(parameters)}), not {text!r}")
         chain.append(with_numbers(name, *numbers))
     return tuple(chain)
 
 
-def _parse_quantize(text: str, words: list[str]) -> PostOp:
+def _parse_quantize(text: str, words: list[str]) -> Op:
     try:
         scale, zero_point, dtype = [*words, *["", "0", "uint8"][len(words) :]]
         numbers = float(scale), int(zero_point)
@@ -168,7 +125,7 @@ def operand_name(position: int) -> str:
     return f"post{position}"
 
 
-def operands(chain: Chain, result: Tensor) -> tuple[Tensor, ...]:
+def operands(chain: Expression, result: Tensor) -> tuple[Tensor, ...]:
     """Return the arrays that a chain reads, in order."""
     arrays = [
         replace(op.operand, in_place=_lies_like(op.operand, result)) for op in chain if op.operand
@@ -178,7 +135,7 @@ def operands(chain: Chain, result: Tensor) -> tuple[Tensor, ...]:
     return tuple(arrays)
 
 
-def check(chain: Chain, result: Tensor) -> None:
+def check(chain: Expression, result: Tensor) -> None:
     if len(chain) > MAX_POST_OPS:
         raise ValueError(f"post has {len(chain)} entries; the limit is {MAX_POST_OPS}")
     for position, op in enumerate(chain):
@@ -191,25 +148,17 @@ def check(chain: Chain, result: Tensor) -> None:
             )
 
 
-def check_type(chain: Chain, result: str) -> None:
-    if chain and result not in types.FLOATS:
-        raise TypeError(
-            f"post-ops work in float32, but the result is {result}; give 8-bit data a scale with "
-            "hp.Quantized, or cast the data with .astype(np.float32)"
-        )
-
-
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
 
 
-def batch_labels(chain: Chain) -> tuple[str, ...]:
+def batch_labels(chain: Expression) -> tuple[str, ...]:
     """Return the labels that a problem with this chain must add to its dynamic ones."""
     labels = (op.operand.label(0) for op in chain if op.operand)
     return tuple(label for label in labels if label.endswith("_mb"))
 
 
-def resized(chain: Chain, sizes: Mapping[str, int]) -> Chain:
+def resized(chain: Expression, sizes: Mapping[str, int]) -> Expression:
     return tuple(
         replace(op, operand=op.operand.resized(sizes)) if op.operand else op for op in chain
     )
@@ -219,22 +168,8 @@ def _lies_like(operand: Tensor, result: Tensor) -> bool:
     return all(getattr(operand, k) == getattr(result, k) for k in ("shape", "layout", "dtype"))
 
 
-def reshaped(chain: Chain, rank: int, reshape: Callable[[Tensor], Tensor]) -> Chain:
+def reshaped(chain: Expression, rank: int, reshape: Callable[[Tensor], Tensor]) -> Expression:
     """Align each operand with a result of this rank, then reshape it as the result will be."""
     return tuple(
         replace(op, operand=reshape(aligned(op, rank))) if op.operand else op for op in chain
     )
-
-
-def is_light(chain: Chain) -> bool:
-    """Whether the chain is so few instructions that a kernel can repeat it for a whole tile."""
-    light = (*BINARY, "relu", "clip", "linear", "abs", "square", "sum", "prelu", "hardswish")
-    steps = [op.name for op in chain if op.name not in ("quantize", "round")]
-    return len(steps) <= 4 and all(name in light for name in steps)
-
-
-def is_exact(chain: Chain) -> bool:
-    """Whether the chain keeps small integers small integers, so that tests can compare exactly."""
-    exact = ("add", "sub", "maximum", "minimum", "relu", "clip", "abs", "sum", "prelu", "round")
-    steps = (op for op in chain if op.name != "quantize")
-    return all(op.name in exact and all(v.is_integer() for v in op.numbers) for op in steps)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import ClassVar, Self
 
 from hlprims.problems import post as posts
+from hlprims.problems import scalar
 from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
@@ -29,7 +30,7 @@ class Strided(Problem):
     y: Tensor
     axes: tuple[int, ...] = ()
     """Those that are reduced."""
-    post: posts.Chain = ()
+    post: scalar.Expression = ()
     is_canonical: bool = field(default=False, kw_only=True)
 
     reduces: ClassVar[bool] = True

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 
 from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, credit
 from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
-from hlprims.problems.pointwise import DTYPES
+from hlprims.problems.scalar import DTYPES
 from hlprims.torch import tensors
 from hlprims.torch.aten import LAYERS, OPERATORS, Call
 from hlprims.torch.capture import Capture

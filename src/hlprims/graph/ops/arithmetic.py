@@ -11,11 +11,10 @@ from hlprims import post
 from hlprims.graph.ir import Link, Node, UnsupportedError, Value, constant
 from hlprims.graph.ops.nodes import Shape, check_folded, computed, data_of, kernel
 from hlprims.graph.ops.rearranging import concat, expand, reshape, split, take
-from hlprims.ops import post_reference
-from hlprims.ops.pointwise.reference import evaluate
-from hlprims.problems import pointwise as pointwise_problems
+from hlprims.ops import scalar_reference
+from hlprims.problems import scalar as pointwise_problems
 from hlprims.problems.checks import axes_of, axis_of
-from hlprims.problems.post import BINARY
+from hlprims.problems.scalar import BINARY
 from hlprims.problems.types import FLOATS
 
 _STEPS = {"sum": "add", "mean": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
@@ -25,7 +24,7 @@ def unary(name: str, x: Value, *numbers: float) -> Value:
     """Apply the post-op of this name."""
     op = getattr(post, name)(*numbers).op
     if x.data is not None and (x.dtype in FLOATS or x.dtype == "float64"):
-        return constant(post_reference.evaluate(op, x.data.astype(np.float64)), x.dtype)
+        return constant(scalar_reference.evaluate(op, x.data.astype(np.float64)), x.dtype)
     if x.dtype not in FLOATS:
         raise UnsupportedError(f"it works on float32 and bfloat16, not {x.dtype}")
     return computed(x.shape, x.dtype, Node("elementwise", [x], chain=[Link(name, numbers)]))
@@ -63,10 +62,8 @@ def binary(name: str, a: Value | float, b: Value | float) -> Value:
 def pointwise(function: str, *arguments: Value, to: str = "") -> Value:
     if arrays := data_of(arguments):
         check_folded(np.broadcast_shapes(*(a.shape for a in arrays)), arguments)
-        is_test = function in pointwise_problems.COMPARISONS
-        return constant(
-            evaluate(function, arrays, to or ("bool" if is_test else arguments[-1].dtype))
-        )
+        op = pointwise_problems.Op(function, dtype=to or arguments[-1].dtype)
+        return constant(scalar_reference.evaluate(op, *arrays), op.result_type)
     for dtype in {to or "bool", *(a.dtype for a in arguments)} - set(
         pointwise_problems.INNER_DTYPES
     ):

@@ -9,7 +9,7 @@ import numpy as np
 from hlprims.engine import memory
 from hlprims.measure.peers import Contender, Peer, PeerUnavailableError, import_peer
 from hlprims.measure.trial import Trial
-from hlprims.problems.post import Chain
+from hlprims.problems.scalar import Expression
 
 Tensors = dict[str, Any]
 Call = Callable[[], Any]
@@ -49,7 +49,7 @@ def _elementwise(torch: Any, problem: Any, t: Tensors) -> Call:
     return functools.partial(_chain(torch, problem.post, t), t["x"], t["y"])
 
 
-def _chain(torch: Any, chain: Chain, t: Tensors) -> Callable[[Any, Any], Any]:
+def _chain(torch: Any, chain: Expression, t: Tensors) -> Callable[[Any, Any], Any]:
     """Return a function that takes a step at a time, and allocates nothing."""
     steps = []
     for op in chain:

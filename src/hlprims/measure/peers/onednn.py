@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from hlprims.measure.peers import Contender, PeerUnavailableError
 from hlprims.ops import type_reference
-from hlprims.problems.post import Chain
 from hlprims.problems.problem import Problem
+from hlprims.problems.scalar import Expression
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.window import Window
 from hlprims.runtime import cpu
@@ -89,7 +89,7 @@ class OneDNN:
         return self.create("memory_desc_create_with_strides", *start, dims([s for _, s in strides]))
 
     def attributes(
-        self, chain: Chain, given: Mapping[int, NDArray[Any]] | None = None, channels: int = 0
+        self, chain: Expression, given: Mapping[int, NDArray[Any]] | None = None, channels: int = 0
     ) -> c_void_p:
         """`channels` is the mask of the weights' axes along which `parameters` may vary."""
         post = self.create("post_ops_create")

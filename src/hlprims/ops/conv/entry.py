@@ -13,7 +13,7 @@ from hlprims.ops.conv import reference as references
 from hlprims.ops.options import DTYPE, LAYOUT, POST, SCALES, with_last_place
 from hlprims.ops.strided import TO
 from hlprims.problems import post as posts
-from hlprims.problems import types
+from hlprims.problems import scalar, types
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import DTYPES, Conv, ConvBackwardData, ConvBackwardWeights, DataPass
@@ -71,7 +71,7 @@ def _tolerance(job: Job) -> float:
     problem = job.problem
     chain = problem.post if isinstance(problem, DataPass) else ()
     if job.algorithm == "direct" or problem.factors[0].dtype in types.BYTES:
-        return 0 if posts.is_exact(chain) else 1e-5
+        return 0 if scalar.is_exact(chain) else 1e-5
     if all(op.name in ("relu", "add", "sub", "sum") for op in chain):
         return 1e-5
     # The bound is on the sums, which other post-ops may squeeze to about 1. A sample's products

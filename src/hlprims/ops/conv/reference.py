@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hlprims.ops import post_reference as post
+from hlprims.ops import scalar_reference
 from hlprims.ops import type_reference as types
 from hlprims.ops.type_reference import Array, Arrays
 from hlprims.ops.window_reference import windows_of
@@ -56,4 +56,4 @@ def _finish(problem: DataPass, sums: Array, arrays: Arrays) -> tuple[Array]:
     y = types.scaled(sums, problem, arrays, axis=1)
     if problem.bias:
         y = y + arrays["bias"].astype(y.dtype).reshape(-1, *[1] * (y.ndim - 2))
-    return (post.apply(problem.post, y, arrays, problem.outputs[0]),)
+    return (scalar_reference.apply(problem.post, y, arrays, problem.outputs[0]),)

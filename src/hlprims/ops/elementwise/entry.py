@@ -8,7 +8,7 @@ from hlprims.generators.job import Job
 from hlprims.ops import strided
 from hlprims.ops.elementwise.reference import elementwise
 from hlprims.ops.options import POST, with_last_place
-from hlprims.problems import notation, types
+from hlprims.problems import notation, scalar, types
 from hlprims.problems import post as posts
 from hlprims.problems.elementwise import Elementwise
 from hlprims.schedules.elementwise.knobs import ElementwiseSchedule
@@ -27,13 +27,13 @@ def _parse(text: str, layout: str, to: str, dtype: str, post: Sequence[str]) -> 
         raise ValueError(f"it has {len(others)} shapes of operands, but post takes {len(places)}")
     for place, shape in zip(places, map(notation.parse_shape, others), strict=False):
         chain[place] = posts.with_operand(chain[place], place, replace(x, shape=shape), y)
-    return Elementwise(x, posts.finished(tuple(chain), y), post=tuple(chain)).labelled()
+    return Elementwise(x, scalar.finished(tuple(chain), y), post=tuple(chain)).labelled()
 
 
 @with_last_place
 def _tolerance(job: Job) -> float:
     assert isinstance(job.problem, Elementwise)
-    return 0 if posts.is_exact(job.problem.post) else 1e-5
+    return 0 if scalar.is_exact(job.problem.post) else 1e-5
 
 
 ELEMENTWISE = register(

@@ -13,7 +13,7 @@ from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops import strided
 from hlprims.ops.elementwise.entry import ELEMENTWISE
 from hlprims.problems import post as posts
-from hlprims.problems import types
+from hlprims.problems import scalar, types
 from hlprims.problems.elementwise import Elementwise
 from hlprims.problems.tensor import Tensor
 
@@ -37,7 +37,7 @@ def elementwise(
 
 
 def _describe(arrays: Mapping[str, Array], post: Sequence[chains.Step]) -> Elementwise:
-    x = strided.tensor_of("x", arrays, may_be_quantized=True)
+    x = strided.tensor_of("x", arrays, scalar.INNER_DTYPES, may_be_quantized=True)
     types.check_one_scale(x)
     names = [
         "x",
@@ -53,8 +53,7 @@ def _describe(arrays: Mapping[str, Array], post: Sequence[chains.Step]) -> Eleme
         ) from None
     # The result lies like the first array that has its whole shape.
     layout = next((strided_layout_of(arrays[k]) for k in shapes if shapes[k] == shape), "plain")
-    y = strided.as_out_lies(
-        strided.result_like(Tensor("y", shape, layout, types.result_type(x))), arrays
-    )
+    y = Tensor("y", shape, layout, "float32" if x.quantization else x.dtype)
+    y = strided.as_out_lies(strided.result_like(y), arrays)
     chain = strided.chain(post, arrays, y if shape else replace(y, shape=(1,)))
-    return Elementwise(x, posts.finished(chain, y), post=chain).labelled()
+    return Elementwise(x, scalar.finished(chain, y), post=chain).labelled()

@@ -9,7 +9,7 @@ from hlprims.generators.job import Job
 from hlprims.ops.gemm.reference import blocked_gemm, gemm
 from hlprims.ops.options import POST, SCALES, with_last_place
 from hlprims.problems import post as posts
-from hlprims.problems import types
+from hlprims.problems import scalar, types
 from hlprims.problems.blocked_gemm import BlockedGemm
 from hlprims.problems.checks import one_of, whole
 from hlprims.problems.gemm import DTYPES, RESULT_TYPES, Gemm, factors, parse_shapes
@@ -72,7 +72,7 @@ def _parse_blocked(text: str, dtype: str, alpha: str, beta: str, blocks: str) ->
 def _tolerance(job: Job) -> float:
     assert isinstance(job.problem, Gemm)
     scales = (job.problem.alpha, job.problem.beta)
-    exact = posts.is_exact(job.problem.post) and all(float(v).is_integer() for v in scales)
+    exact = scalar.is_exact(job.problem.post) and all(float(v).is_integer() for v in scales)
     return 0 if exact else 1e-14 if job.problem.y.dtype == "float64" else 1e-5
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.ops import post_reference as post
+from hlprims.ops import scalar_reference
 from hlprims.ops import type_reference as types
 from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.blocked_gemm import BlockedGemm
@@ -18,7 +18,7 @@ def gemm(problem: Gemm, arrays: Arrays) -> tuple[Array]:
         y = y + np.float32(problem.beta) * arrays["c"] if problem.beta else y
     else:
         y = _scaled(problem, product, arrays)
-    return (np.asarray(post.apply(problem.post, np.asarray(y), arrays, problem.y)),)
+    return (np.asarray(scalar_reference.apply(problem.post, np.asarray(y), arrays, problem.y)),)
 
 
 def blocked_gemm(problem: BlockedGemm, arrays: Arrays) -> tuple[Array]:

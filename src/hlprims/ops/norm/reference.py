@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hlprims.ops import post_reference
+from hlprims.ops import scalar_reference
 from hlprims.ops.type_reference import Array, Arrays
 from hlprims.problems.norm import Norm
 
@@ -19,4 +19,4 @@ def norm(problem: Norm, arrays: Arrays) -> tuple[Array]:
         arrays[name].astype(np.float64).reshape(shape) if name in arrays else usual
         for name, usual in (("weight", 1), ("bias", 0))
     )
-    return (post_reference.apply(problem.post, y * weight + bias, arrays, problem.y),)
+    return (scalar_reference.apply(problem.post, y * weight + bias, arrays, problem.y),)

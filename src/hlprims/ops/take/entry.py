@@ -5,7 +5,7 @@ import re
 from hlprims.engine.registry import Option, Primitive, Random, Sample, register, small_integers
 from hlprims.ops.take.reference import take
 from hlprims.problems.checks import one_of
-from hlprims.problems.pointwise import DTYPES
+from hlprims.problems.scalar import DTYPES
 from hlprims.problems.take import Take
 from hlprims.schedules.take.knobs import TakeSchedule
 

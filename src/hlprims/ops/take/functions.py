@@ -6,7 +6,7 @@ from typing import Any
 from hlprims.engine.arrays import Array, dtype_of
 from hlprims.engine.requests import Request, primitive
 from hlprims.ops.take.entry import TAKE
-from hlprims.problems.pointwise import INNER_DTYPES
+from hlprims.problems.scalar import INNER_DTYPES
 from hlprims.problems.take import INDEX_TYPES, Take
 
 

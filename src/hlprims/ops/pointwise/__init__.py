@@ -1,1 +1,0 @@
-"""Functions of arrays of any type, for models."""
