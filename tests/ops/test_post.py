@@ -53,8 +53,8 @@ FINITE = np.concatenate([SIZES, -SIZES, np.linspace(-12, 12, 999, dtype=np.float
 @pytest.mark.parametrize(("index", "text"), list(enumerate(LIMITS)))
 def test_values_and_limits(index, text):
     values = np.concatenate([np.float32([-INF, INF, NAN]), FINITE])
-    trial = trial_of("conv", f"mb1ic1oc1iw{len(values)}kw1", X86[index % 3], post=[text])
-    plan = hp.Plan(trial.plan._recipe, {"w": ONE}, trial.job)
+    trial = trial_of("conv", f"mb1ic1oc1iw{len(values)}kw1", X86[index % 3], post=[text], bias=True)
+    plan = hp.Plan(trial.plan._recipe, {"w": ONE, "bias": np.float32([-0.0])}, trial.job)
     y = plan(row(*values)).ravel()
     assert_array_equal(y[:3], [*LIMITS[text], NAN])
     with np.errstate(all="ignore"):
