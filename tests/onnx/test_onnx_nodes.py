@@ -24,7 +24,7 @@ UNCLAIMED = {
 }
 """Any other refusal fails its test."""
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 PASSED = json.loads((TESTS / "data/onnx_node_tests.json").read_text())
 """By operator, of the cases in onnx 1.24. A later onnx has more."""
 
