@@ -131,7 +131,7 @@ class ConvWeightsSchedule(WeightTiles):
     """Whether a tile spans the kernel's width. If not, it leaves out columns of padding."""
     copy_input: bool = True
     """Whether a task first copies its chunk of `x`, padded and with channels innermost."""
-    copy_dy: bool = True
+    copy_errors: bool = True
     """Likewise for the output gradient `dy`."""
     taps: int = 1
     """Columns of the kernel in a tile that does not span them all."""
@@ -210,7 +210,7 @@ class ConvWeightsSchedule(WeightTiles):
         copies = (copy_wide, copy_narrow)[:: self.direction]
         copies = (True, conv.layout != "plain" and copy_narrow) if self.along_taps else copies
         knobs = replace(
-            self, copy_input=copies[0] or self.columns_in_tile(conv) > 1, copy_dy=copies[1]
+            self, copy_input=copies[0] or self.columns_in_tile(conv) > 1, copy_errors=copies[1]
         )
 
         # Each side's numbers are used once for each tap and channel of the other side.

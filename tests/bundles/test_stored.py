@@ -48,8 +48,7 @@ def test_a_tuning_log(op, text, monkeypatch, threads):
     monkeypatch.setattr(cpu, "model", lambda: best["cpu"])
     threads(1)
     knobs = explore.knobs_of(explore.problem(op, text), isa="sse41")
-    stored = {name.replace("copy_errors", "copy_dy"): v for name, v in best["knobs"].items()}
-    assert stored.items() <= asdict(knobs).items()
+    assert best["knobs"].items() <= asdict(knobs).items()
     assert explore.attempt(explore.problem(op, text), knobs, isa="sse41", seconds=0.001).error == 0
 
 

@@ -51,7 +51,7 @@ def test_run_time_sizes(name):
 
 def test_every_cut_of_the_sum_gives_the_same_integers():
     cuts = {"inputs": 8, "outputs": 7, "columns": 4, "rows": 3, "images": 2, "shares": 3, "lots": 2}
-    knobs = ConvWeightsSchedule(1, 3, swap=True, copy_input=False, copy_dy=False, **cuts)
+    knobs = ConvWeightsSchedule(1, 3, swap=True, copy_input=False, copy_errors=False, **cuts)
     check("conv_backward_weights", "mb3ic21ih10oc37kh3ph1", schedule=knobs)
 
 

@@ -43,7 +43,7 @@ def read(
     overhangs = knobs.along_taps or conv.window[-1].kernel % taps or _transposes(conv)
     overhang = "x" if overhangs and zeros else ""
     cuts = knobs.cuts(conv.window[-2].out)
-    is_overread = _transposes(conv) and knobs.copy_dy
+    is_overread = _transposes(conv) and knobs.copy_errors
     return chunked(windowed(inputs, conv, zeros, skips, overhang), *cuts, is_overread=is_overread)
 
 
@@ -63,7 +63,7 @@ def nest(
     )
     chunk = accumulate(stages, order, knobs.columns_in_tile(conv), knobs, target)
 
-    sides = [(i, stages.source, knobs.copy_input), (o, stages.dy, knobs.copy_dy)]
+    sides = [(i, stages.source, knobs.copy_input), (o, stages.dy, knobs.copy_errors)]
     (wide, panel, copy_wide), (narrow, rows, copy_narrow) = sides[:: knobs.direction]
     if copy_wide and knobs.along_taps:
         panel.compute_at(running, i).reorder_storage(x, i).reorder(x, i).vectorize(

@@ -28,8 +28,6 @@ FORMAT = 1
 MAX_BYTES = 256 << 20
 MAX_LINE = 64 << 10
 MAX_WARNINGS = 5
-_RENAMED = {"copy_errors": "copy_dy"}
-"""The knobs that stored logs hold under another name."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Entry:
     def restored(self, kind: type[Knobs], problem: Problem, target: Target) -> Knobs:
         """Return the knobs, checked. One that is newer than the entry takes its default."""
         known = {knob.name: knob for knob in fields(kind)}
-        values = {_RENAMED.get(name, name): value for name, value in self.knobs.items()}
+        values = dict(self.knobs)
         if gone := sorted(values.keys() - known.keys()):
             raise ValueError(f"{self.schedule} has no knob {gone[0]!r}")
         for name in known.keys() - values.keys():
