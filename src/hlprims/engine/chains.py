@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hlprims.engine.arrays import Array, typed
+from hlprims.engine.memory import matrix_layout_of
 from hlprims.problems import post, scalar
 from hlprims.problems.tensor import Tensor
 
@@ -41,6 +42,7 @@ def operands(steps: Sequence[Step]) -> dict[str, Any]:
 def chain(steps: Sequence[Step], arrays: Mapping[str, Array], result: Tensor) -> scalar.Expression:
     def with_operand(position: int, op: scalar.Op) -> scalar.Op:
         array = arrays[name := post.operand_name(position)]
-        return post.with_operand(op, position, typed(Tensor(name, array.shape), array), result)
+        like = Tensor(name, array.shape, matrix_layout_of(array) if result.has_gaps else "plain")
+        return post.with_operand(op, position, typed(like, array), result)
 
     return tuple(s.op if s.operand is None else with_operand(i, s.op) for i, s in enumerate(steps))

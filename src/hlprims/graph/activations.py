@@ -69,7 +69,7 @@ def _extended(value: Value, curves: Mapping[Value, _Curve]) -> _Curve | None:
 
 def _evaluated(node: Node, given: list[NDArray[Any]]) -> NDArray[Any]:
     if node.op == "pointwise":
-        return scalar_reference.FUNCTIONS["erf"](*given)
+        return np.asarray(scalar_reference.FUNCTIONS["erf"](*given))
     (link,) = node.chain
     step = getattr(post, link.name)(*(given[1:] or link.numbers))
     return scalar_reference.evaluate(step.op, given[0], *given[1:])

@@ -48,7 +48,7 @@ def pointwise(*arrays: Any, function: str, to: str = "", out: Any = None) -> Any
     steps = [*loads, Step(op, *arrays[1:][-1:])]
     if loads and getattr(arrays[-1], "array", arrays[-1]).dtype.name == "bfloat16":
         steps.append(Step(scalar.Op("cast", dtype="bfloat16")))
-    return elementwise.gather(arrays[0], steps, out=out)
+    return elementwise.gather(arrays[0], steps, out=out)  # type: ignore[attr-defined]
 
 
 FUNCTIONS: dict[str, Any] = {

@@ -59,8 +59,10 @@ def with_operand(op: Op, position: int, like: Tensor, result: Tensor) -> Op:
     if whole:
         # Its batch has a label of its own, since at each call it may be 1 or the result's.
         labels[0] = f"{name}_mb"
-    dense = ordered(result.order) if result.has_gaps else result.layout
-    operand = Tensor(name, shape, dense if alike else "plain", like.dtype, tuple(labels))
+    # It takes the result's gaps only if it has them already, as when it is `out` itself.
+    is_apart = result.has_gaps and like.layout != result.layout
+    layout = ordered(result.order) if is_apart else result.layout
+    operand = Tensor(name, shape, layout if alike else "plain", like.dtype, tuple(labels))
     if like.quantization:
         types.check_one_scale(like)
         return replace(op, operand=types.quantized(operand))
