@@ -44,7 +44,7 @@ def test_two_builds_give_the_same_weights(tmp_path):
         files.append((folder / "share/net/weights.bin").read_bytes())
     assert files[0] == files[1]
     stored = np.frombuffer(files[0], np.float32, offset=64)
-    assert {*stored} == {0, *weights["w"].flat, *weights["table"].flat}
+    assert {*stored} - {0} == {*weights["w"].flat, *weights["table"].flat}
 
 
 @pytest.mark.parametrize(
