@@ -141,8 +141,6 @@ def check(chain: Expression, result: Tensor) -> None:
     if len(chain) > MAX_POST_OPS:
         raise ValueError(f"post has {len(chain)} entries; the limit is {MAX_POST_OPS}")
     for position, op in enumerate(chain):
-        if op.name == "quantize" and position < len(chain) - 1:
-            raise ValueError(f"post[{position}] is quantize, which must be the last of a chain")
         if op.operand and not broadcasts(aligned(op, len(result.shape)).shape, result.shape):
             raise ValueError(
                 f"post[{position}]: the operand of {op.name} has shape {op.operand.shape}, "

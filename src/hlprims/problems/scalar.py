@@ -107,7 +107,9 @@ def finished(expression: Expression, result: Tensor) -> Tensor:
     if not expression:
         return result
     dtypes = [computed_type(result.dtype)]
-    for op in expression:
+    for position, op in enumerate(expression):
+        if op.name == "quantize" and position < len(expression) - 1:
+            raise ValueError(f"post[{position}] is quantize, which must be the last of a chain")
         for found, needed in zip((dtypes[i] for i in op.reads), op.argument_types, strict=False):
             if found != needed:
                 raise TypeError(
