@@ -221,7 +221,7 @@ def test_noise_cannot_win_a_final():
 
 def search_of(recipe):
     recipe = recipe_of(recipe)
-    return Search(tuning._seeds(recipe, ()), recipe.problem, ())
+    return Search(tuning._seeds(recipe, ()), recipe.problem, (), recipe.algorithm == "auto")
 
 
 def test_the_search_finds_the_bottom_of_a_bowl_in_another_algorithm():
