@@ -1,5 +1,7 @@
 """Very large inputs: bounded code below the limits, and a refusal at once above them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import BEST, check, job_of, python
@@ -104,5 +106,7 @@ def test_problems_whose_bounds_are_easily_overestimated(name, text, options):
 def test_scratch_memory_whose_size_would_wrap_is_refused(isa):
     knobs = hp.schedules.ConvWeightsSchedule(1, 4, inputs=16, outputs=16)
     _, job = job_of("conv_backward_weights", "mb1ic4oc8ih3000kh3000", isa, knobs)
+    # With a free batch the size is no constant, and Halide works it out in 64 bits.
+    job = replace(job, problem=replace(job.problem, dynamic=()))
     with pytest.raises(ValueError, match="over 2 GiB of scratch memory"):
         pipeline.emit(job.nominal(), "kernel")
