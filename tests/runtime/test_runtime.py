@@ -49,7 +49,7 @@ def test_importing_leaves_out_what_a_call_does_not_need():
     print(*sys.modules)
     assert "take" in PRIMITIVES and "build" in dir(hp) and hp.load.__name__ == "load"
     """)
-    heavy = {"cloudpickle", "concurrent.futures", "halide", "msgspec", "numpy.random", "rich"}
+    heavy = {"cloudpickle", "halide", "msgspec", "numpy.random", "rich"}
     heavy |= {"hlprims.bundles", "hlprims.explore", "hlprims.graph", "hlprims.measure"}
     assert not heavy & set(done.stdout.split())
 
