@@ -173,6 +173,14 @@ def test_types_that_do_not_fit():
         hp.elementwise(x.astype(float), [hp.post.relu()])
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("pow", "int64"), ("add", "bool"), ("xor", "float32"), ("erf", "float64")]
+)
+def test_a_function_refuses_a_type_that_it_lacks(name, dtype):
+    with pytest.raises(TypeError, match=f"{name} takes .*, not {dtype}"):
+        step(name, -1, dtype=dtype)
+
+
 def test_an_operand_does_not_take_the_gaps_of_out():
     a, residual, wide = integers(4, 6), integers(4, 6, seed=1), np.ones((4, 9), np.float32)
     b, out = np.eye(6, dtype=np.float32), wide[:, :6]

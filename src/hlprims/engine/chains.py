@@ -15,6 +15,8 @@ class Step:
     __slots__ = ("_text", "op", "operand")
 
     def __init__(self, op: scalar.Op, operand: Any = None) -> None:
+        if op.dtype not in (dtypes := scalar.FUNCTIONS[op.name].dtypes):
+            raise TypeError(f"{op.name} takes {' or '.join(dtypes)}, not {op.dtype}")
         self.op, self.operand = op, operand
         words = ["array"] if operand is not None else [*map(repr, op.numbers), op.fingerprint]
         words += [op.dtype] * (op.dtype != "float32") + [f"reads={op.reads}"] * (op.reads != (-1,))
