@@ -39,8 +39,9 @@ def constrain(buffer: hl.OutputImageParam, tensor: Tensor, sizes: Mapping[str, h
         if digit.gap:
             stride = stride + digit.gap
         buffer.dim(i).set_bounds(0, extent)
-        if digit.pitch and not isinstance(stride, int):
-            stride = buffer.dim(i).stride()  # Around a run-time size, any pitch will do.
+        if digit.is_free or (digit.pitch and not isinstance(stride, int)):
+            # Around a run-time size any pitch will do. Halide takes a first stride to be 1.
+            stride = buffer.dim(i).set_stride(hl.Expr()).stride()
         else:
             stride = max(stride, digit.pitch) if digit.pitch else stride
             buffer.dim(i).set_stride(stride)

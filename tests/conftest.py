@@ -39,6 +39,18 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def verified_passes():
+    """Have the graph check itself after each pass."""
+    from hlprims.graph import simplify
+    from hlprims.graph.ir import Graph
+
+    passes = simplify.passes
+    simplify.passes = lambda *options: [
+        f for each in passes(*options) for f in (each, Graph.verify)
+    ]
+
+
 @pytest.fixture
 def threads():
     """Yield `set_num_threads`, and put the count back afterwards."""

@@ -5,11 +5,14 @@ import mmap
 
 import numpy as np
 
-from hlprims.graph import executable
+from hlprims.engine.assembler import NO_SLOT, Code
+from hlprims.problems import dims
 from hlprims.problems.tensor import round_up
 
 CANARY = 0xA5
 PAGE = mmap.PAGESIZE
+FREE_ROOM = 4 << 20
+"""For a block whose size is an expression."""
 mprotect = ctypes.CDLL(None).mprotect
 
 
@@ -24,15 +27,19 @@ def fenced_pages(nbytes):
 
 def fence_blocks(monkeypatch):
     """Give each block of a model's arena memory of its own, which ends at an unreadable page."""
-    bound = executable._bound
+    address, memory = Code._address, {}
 
-    def fenced(steps, expected, constants):
-        own = {}
-        for block in {o.block for step in steps for o in step.operands} - constants.keys():
-            if block.is_in_arena:
-                # Only a packed array has to start on a cache line, and those are whole lines.
-                own[block] = fenced_pages(block.nbytes)[-block.nbytes :]
-                own[block][:] = 0xFF
-        return bound(steps, expected, constants | own)
+    def fenced(code, operand):
+        found, (block, offset, _) = address(code, operand), operand
+        if not block.is_in_arena or dims.stage(block.nbytes):
+            return found
+        if block not in memory:
+            memory[block] = fenced_pages(
+                block.nbytes if dims.are_fixed([block.nbytes]) else FREE_ROOM
+            )
+            memory[block][:] = 0xFF
+        # Only a packed array has to start on a cache line, and those are whole lines.
+        end = memory[block].ctypes.data + memory[block].size
+        return NO_SLOT, code.term(end - block.nbytes + offset)
 
-    monkeypatch.setattr(executable, "_bound", fenced)
+    monkeypatch.setattr(Code, "_address", fenced)

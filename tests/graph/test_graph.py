@@ -8,11 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import integers
 
+from hlprims.engine import arena
 from hlprims.engine.arrays import Quantized
 from hlprims.graph import activations, folding, fusion, ops, patterns, precision, quantization
 from hlprims.graph.ir import Graph, Value, constant
-from hlprims.graph.jobs import Jobs
-from hlprims.graph.lower import lower
+from hlprims.graph.kinds.kernels import Attention, Conv, LayerNorm, MaxPool, Softmax
+from hlprims.graph.lowering import Jobs, lower
 from hlprims.graph.ops import binary, unary
 from hlprims.graph.simplify import simplify
 
@@ -32,10 +33,11 @@ def after(step, *outputs):
     """Return each node as its op, or its post-ops if it is just those."""
     graph = Graph([], outputs)
     step(graph)
-    nodes = (value.node for value in graph.values())
-    return [
-        " ".join([n.op] * (n.op != "elementwise") + [link.name for link in n.chain]) for n in nodes
-    ]
+    names = (
+        [type(node.op).__name__.lower(), *(link.name for link in node.chain)]
+        for _, node in graph.nodes()
+    )
+    return [" ".join(each).removeprefix("elementwise ") for each in names]
 
 
 def gelu(x, root=2**0.5):
@@ -76,19 +78,19 @@ def test_a_layer_norm_needs_both_means_on_one_axis(x, mean_axes):
     variance = ops.reduce(binary("pow", centred, 2), "mean", [3], True)
     y = binary("div", centred, unary("sqrt", binary("add", variance, 1e-5)))
     after(patterns.recognise, y)
-    assert (y.op, y.node.options["rms"]) == ("layer_norm", mean_axes != [3])
+    assert y.op == LayerNorm(-1, np.float32(1e-5), rms=mean_axes != [3])
 
 
 @pytest.mark.parametrize(("axis", "expected"), [(-1, "attention"), (-2, "gemm")])
 def test_attention_is_a_softmax_over_the_keys(x, axis, expected):
     scores = binary("div", ops.matmul(binary("mul", x, 3), ops.swap(x)), 4)
-    y = ops.matmul(ops.kernel("softmax", scores, axis=axis), x)
+    y = ops.matmul(ops.apply(Softmax(axis), scores), x)
     assert after(patterns.recognise, y)[-1] == expected
-    assert y.node.options.get("scale", 0.75) == 0.75
+    assert expected == "gemm" or y.op == Attention(scale=0.75)
 
 
 def test_attention_takes_in_its_guard_against_nan(x):
-    weights = ops.kernel("softmax", ops.matmul(x, ops.swap(x)), axis=-1)
+    weights = ops.apply(Softmax(-1), ops.matmul(x, ops.swap(x)))
     is_nan = ops.logical_not(binary("equal", weights, weights))
     y = ops.matmul(ops.where(is_nan, constant(0, np.float32), weights), x)
     assert after(patterns.recognise, y) == ["attention"]
@@ -98,12 +100,12 @@ def test_attention_takes_in_its_guard_against_nan(x):
 def test_a_pad_of_zeros_folds_into_a_convolution(x, fill, expected):
     y = conv(ops.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)], fill=fill))
     assert after(folding.fold_pads, y) == expected
-    assert y.node.options["padding"] == (1 if fill else [(2, 3), (1, 2)])
+    assert y.op.padding == (1 if fill else [(2, 3), (1, 2)])
 
 
 @pytest.mark.parametrize("fill", [0, -math.inf])
 def test_a_maximum_takes_only_a_pad_that_never_wins(x, fill):
-    y = ops.kernel("max_pool", ops.pad(x, [(0, 0)] * 3 + [(1, 1)], fill=fill), kernel=3, padding=0)
+    y = ops.apply(MaxPool(3), ops.pad(x, [(0, 0)] * 3 + [(1, 1)], fill=fill))
     assert len(after(folding.fold_pads, y)) == (1 if fill else 2)
 
 
@@ -136,10 +138,10 @@ def test_a_quantised_model_stays_in_bytes(x):
 
     weights = constant(W)
     weights.bytes = Quantized(W.astype(np.int8), 1.0)
-    pooled = pair(ops.kernel("max_pool", pair(conv(pair(x), weights)), kernel=2, padding=0))
+    pooled = pair(ops.apply(MaxPool(2), pair(conv(pair(x), weights))))
     graph = Graph([x], [pair(conv(pooled, weights))])
     quantization.keep_bytes(graph)
-    layers = [v.node for v in graph.values() if v.op in ("conv", "max_pool")]
+    layers = [v.node for v in graph.values() if isinstance(v.op, Conv | MaxPool)]
     assert [(n.inputs[0].dtype, n.inputs[0].scale) for n in layers] == [("uint8", (0.5, 125))] * 3
     assert layers[0].inputs[1].dtype == "int8"
 
@@ -157,15 +159,13 @@ def test_bfloat16_spares_angles(x):
 
 
 def steps_of(x, *outputs):
-    return lower(
-        simplify(Graph([x], outputs)), Jobs("fixed"), [(0, 2, 3, 1)], [None] * len(outputs)
-    )
+    return lower(simplify(Graph([x], outputs)), Jobs(), [(0, 2, 3, 1)], [None] * len(outputs))
 
 
 def test_splitting_and_joining_copy_nothing(x):
     first, second = ops.split(conv(x, constant(integers(16, 8, 3, 3))), 1, [8, 8])
     program = steps_of(x, ops.concat([conv(first), conv(second)], 1))
-    assert [step.recipe.primitive for step in program.steps] == ["conv"] * 3
+    assert [step.label.recipe.primitive for step in program.steps] == ["conv"] * 3
 
 
 def test_every_sum_of_a_chain_takes_its_residuals_place(x):
@@ -194,8 +194,11 @@ def test_blocks_that_are_alive_together_never_overlap(x):
         )
     program = steps_of(x, values[-1])
     uses = [{o.block for o in step.operands if o.block.is_in_arena} for step in program.steps]
+    starts = {}
+    for block, lower_ones in arena.ordered(program).items():
+        starts[block] = max((starts[each] + each.nbytes for each in lower_ones), default=0)
     for time in range(len(uses)):
         alive = set().union(*uses[: time + 1]) & set().union(*uses[time:])
-        for a, b in itertools.pairwise(sorted(alive, key=lambda block: block.offset)):
-            assert a.offset + a.nbytes <= b.offset
-    assert program.arena_bytes < sum(block.nbytes for block in set().union(*uses)) / 2
+        for a, b in itertools.pairwise(sorted(alive, key=starts.get)):
+            assert starts[a] + a.nbytes <= starts[b]
+    assert max(starts[b] + b.nbytes for b in starts) < sum(block.nbytes for block in starts) / 2

@@ -1,7 +1,5 @@
 """A model stays within its blocks, and its weights hold only what it was given."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from fences import fence_blocks
@@ -9,10 +7,10 @@ from onnx_models import agree, checked, normal, parsed
 
 import hlprims as hp
 import hlprims.onnx
+from hlprims.engine.assembler import Code
 from hlprims.graph import ops
-from hlprims.graph.ir import Graph, Node, Value
-from hlprims.graph.jobs import Jobs
-from hlprims.graph.lower import lower
+from hlprims.graph.ir import Graph, Value
+from hlprims.graph.lowering import Jobs, lower
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -26,10 +24,10 @@ def test_a_residual_product_that_is_joined(axis, addend, monkeypatch):
 
 def test_a_plan_refuses_an_operand_that_overruns_its_block():
     x = Value((4, 8), "float32")
-    program = lower(Graph([x], [ops.unary("relu", x)]), Jobs("fixed"))
+    program = lower(Graph([x], [ops.unary("relu", x)]), Jobs())
     program.steps[0].operands[-1].block.nbytes -= 1
     with pytest.raises(AssertionError, match="does not fit its block"):
-        replace(program)
+        Code(program, None)
 
 
 def test_two_builds_give_the_same_weights(tmp_path):

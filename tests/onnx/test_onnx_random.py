@@ -12,9 +12,7 @@ from onnx import helper
 from onnx_models import agree, classifier, quantized, reference
 from random_graphs import Drawing
 
-from hlprims.graph.jobs import Jobs
-from hlprims.graph.lower import lower
-from hlprims.graph.simplify import simplify
+from hlprims.graph.planner import Planner
 from hlprims.onnx import compile
 from hlprims.onnx.source import OnnxSource
 
@@ -72,9 +70,7 @@ def test_a_damaged_graph_is_planned_or_refused(seed):
             damaged[place] = rng.choice([0, 1, 2, 127, 255, damaged[place] ^ 1, rng.randrange(256)])
         with contextlib.suppress(ValueError, FileNotFoundError):
             source = OnnxSource(damaged)
+            planner = Planner(source, source.inputs, "float32", "auto", {})
             if all(each.is_fixed() for each in source.inputs) and not source.settings:
-                lower(
-                    simplify(source.translate([each.shape for each in source.inputs], {})),
-                    Jobs("fixed"),
-                )
+                planner.program(planner.sketch([each.shape for each in source.inputs]))
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 4 << 20

@@ -31,7 +31,7 @@ class Fenced:
         pages = fenced_pages(tensor.nbytes + gap)
         start = len(pages) - gap - tensor.nbytes if at_end else gap
         self.margins = pages[:start], pages[start + tensor.nbytes :]
-        shape, strides = memory.geometry(tensor)
+        shape, strides = tensor.geometry
         data = np.ndarray(shape, tensor.numpy_dtype, pages, start, strides)
         self.array = hp.Blocked(data, tensor.shape[1]) if tensor.layout in CHANNEL_BLOCKS else data
 

@@ -50,12 +50,12 @@ def forking(code, **environment):
 
 def test_while_a_model_packs_its_weights():
     forking("""
-    from hlprims.graph import executable
+    from hlprims.engine import binding
     weights = "<float[2, 3] w = {1, 2, 3, 4, 5, 6}>"
-    model = compiled(f"(float[N, 2] x) => (float[N, 3] y) {weights} {{ y = MatMul(x, w) }}")
+    model = compiled(f"(float[] x) => (float[N, 3] y) {weights} {{ y = MatMul(x, w) }}")
     def run():
         assert model.run({"x": np.eye(2, dtype="f")})[0].tolist() == [[1, 2, 3], [4, 5, 6]]
-    fork_during(executable, "_bound", run)
+    fork_during(binding, "linked", run)
     """)
 
 

@@ -178,7 +178,7 @@ class BundledPlan(Plan):
             raise ValueError(f"{tensor.name} with shape {tensor.shape} cannot be packed")
         return result
 
-    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Call:
+    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Program:
         return self._bound_call(self._request(problem, _RUN), problem, inputs, self._packed)
 
     def _request(self, problem: Problem, action: int) -> Any:
@@ -194,7 +194,7 @@ class BundledPlan(Plan):
         problem: "Problem | _Arguments",
         inputs: Sequence[Tensor],
         held: Mapping[str, Array],
-    ) -> _native.Call:
+    ) -> _native.Program:
         first = Tensor("request", request.shape, dtype="int32")
         arguments = _Arguments((first, *problem.inputs), problem.outputs)
         constants = {"request": request, **held}

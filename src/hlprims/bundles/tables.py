@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from hlprims.bundles.manifest import format1_targets
 from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.engine.binding import type_code
+from hlprims.engine.assembler import type_code
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
 from hlprims.problems.lengths import Length, lengths_of

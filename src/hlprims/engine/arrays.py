@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine import foreign
+from hlprims.engine.views import View
 from hlprims.problems import types
 from hlprims.problems.checks import axis_of, whole
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, ceil_div
@@ -181,8 +182,8 @@ def constant(array: Any) -> Constant:
 
 def as_array(name: str, value: Any) -> Array:
     """View anything that has the array, buffer or DLPack protocol."""
-    if type(value) is np.ndarray or isinstance(value, Blocked | Quantized):
-        return value
+    if type(value) is np.ndarray or isinstance(value, Blocked | Quantized | View):
+        return value  # type: ignore[return-value]
     return value.array if isinstance(value, Constant) else _as_ndarray(name, value)
 
 

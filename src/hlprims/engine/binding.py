@@ -1,24 +1,21 @@
-"""Describes to the C runtime how one call's arrays reach its kernels."""
+"""Hands a program to the C runtime, with its kernels and constants."""
 
 from array import array as pack
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from hlprims.engine import kernels
 from hlprims.engine.arrays import Array, Blocked, storage_of
-from hlprims.engine.memory import geometry
+from hlprims.engine.assembler import NO_SLOT, Code
+from hlprims.engine.program import Block, Call, Operand, Program
+from hlprims.generators.job import Job
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor
 from hlprims.runtime import _native
 
-_Argument = tuple[int, int, int, int, bytes]
-NO_SLOT = -1
-"""With this, an operand's offset is its address."""
 _INPUT, _IN_PLACE_INPUT, _OUTPUT = range(3)
-_HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, bfloat16 included
-
-DECLINES_ALL = _native.Call((), (), (), ())
 
 
 class Signature(Protocol):
@@ -34,59 +31,54 @@ class Signature(Protocol):
 
 def bind(
     job: Signature,
-    kernels: Mapping[str, _native.Kernel],
+    loaded: Mapping[str, _native.Kernel],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     constants: Mapping[str, Array],
-) -> _native.Call:
-    """Return a call that takes `inputs` and then `outputs`, as the user's arrays hold them.
+) -> _native.Program:
+    """Return a program that takes `inputs` and then `outputs`, as the user's arrays hold them.
 
-    `kernels` holds the job's own under "", and those of its packings by name. `constants` are
-    already packed; any other input that needs it is packed into scratch memory at each call.
+    `loaded` holds the job's own kernel under "", and those of its packings by name. `constants` are
+    already packed; any other input that needs it is packed into the arena at each call.
     """
-    to_pack = [name for name in job.packings if name not in constants]
-    slots = {tensor.name: slot for slot, tensor in enumerate(inputs)}
-    out_slots = range(len(inputs), len(inputs) + len(outputs))
-    slots[PREVIOUS_OUT] = out_slots[0]
-
-    def located(name: str, tensor: Tensor) -> _Argument:
+    results = [Operand(Block(t.span, slot), 0, t) for slot, t in enumerate(outputs, len(inputs))]
+    blocks = {tensor.name: Block(tensor.span, slot) for slot, tensor in enumerate(inputs)}
+    blocks[PREVIOUS_OUT], held, steps = results[0].block, {}, []
+    for tensor in job.inputs:
+        name = tensor.name
         if name in constants:
-            return operand(NO_SLOT, tensor, _native.address(storage_of(constants[name])))
-        return operand(slots[name], tensor)
-
-    steps: list[tuple[_native.Kernel, tuple[_Argument, ...]]] = []
-    scratch_bytes = []
-    for slot, name in enumerate(to_pack, out_slots.stop):
-        (source,), (packed,) = job.packings[name].inputs, job.packings[name].outputs
-        steps.append((kernels[name], (operand(slots[name], source), operand(slot, packed))))
-        scratch_bytes.append(packed.nbytes)
-        slots[name] = slot
-    arguments = [located(tensor.name, tensor) for tensor in job.inputs]
-    arguments += map(operand, out_slots, job.outputs)
-    steps.append((kernels[""], tuple(arguments)))
-
-    expected = [*map(expectation, inputs), *(expectation(tensor, True) for tensor in outputs)]
-    held = tuple(map(storage_of, constants.values()))
-    return _native.Call(tuple(expected), held, tuple(scratch_bytes), tuple(steps))
+            blocks[name] = Block(tensor.span, data=storage_of(constants[name]))
+            held[blocks[name]] = blocks[name].data
+        elif packing := job.packings.get(name):
+            source, blocks[name] = Operand(blocks[name], 0, packing.inputs[0]), Block(tensor.nbytes)
+            steps.append(Call(loaded[name], [source, Operand(blocks[name], 0, packing.outputs[0])]))
+    operands = [Operand(blocks[tensor.name], 0, tensor) for tensor in job.inputs]
+    operands += (result._replace(tensor=t) for result, t in zip(results, job.outputs, strict=True))
+    return linked(Program(inputs, results, [*steps, Call(loaded[""], operands)]), held)[0]
 
 
-def expectation(
-    tensor: Tensor, is_output: bool = False
-) -> tuple[type, Any, tuple[int, ...] | None, int, bytes, bytes]:
-    role = _OUTPUT if is_output else _IN_PLACE_INPUT if tensor.in_place else _INPUT
-    shape, strides = (pack("l", numbers).tobytes() for numbers in geometry(tensor))
-    if tensor.layout in CHANNEL_BLOCKS:
-        return Blocked, tensor.numpy_dtype, tensor.shape, role, shape, strides
-    return np.ndarray, tensor.numpy_dtype, None, role, shape, strides
+def linked(program: Program, constants: Mapping[Block, Any]) -> tuple[_native.Program, Code]:
+    """Load the program's kernels. `constants` has an array for each block that is one."""
+    code = Code(program, lambda block: (NO_SLOT, _native.address(constants[block])))
+    expected = []
+    for slot, (tensor, terms) in enumerate(zip(program.arrays, code.arrays, strict=True)):
+        is_output, is_blocked = slot >= len(program.inputs), tensor.layout in CHANNEL_BLOCKS
+        role = _OUTPUT if is_output else _IN_PLACE_INPUT if tensor.in_place else _INPUT
+        kind, logical = (Blocked, tensor.shape) if is_blocked else (np.ndarray, None)
+        expected.append((kind, tensor.numpy_dtype, logical, role, *map(_packed, terms)))
+    counts, loaded = (code.given_sizes, len(code.stages)), tuple(map(_kernel, code.kernels))
+    held = tuple(constants.values())
+    return _native.Program(tuple(expected), _packed(code.words), loaded, *counts, held), code
 
 
-def operand(slot: int, tensor: Tensor, offset: int = 0) -> _Argument:
-    dimensions = pack("i")
-    for extent, stride in zip(tensor.extents[::-1], tensor.strides[::-1], strict=True):
-        dimensions.extend((0, extent, stride, 0))
-    dtype = tensor.numpy_dtype
-    return slot, offset, *type_code(dtype), dimensions.tobytes()
+def _packed(words: Sequence[int]) -> bytes:
+    return pack("q", words).tobytes()
 
 
-def type_code(dtype: np.dtype[Any]) -> tuple[int, int]:
-    return _HALIDE_TYPE_CODES.get(dtype.kind, 1), 8 * dtype.itemsize
+def _kernel(kernel: Hashable) -> Any:
+    if isinstance(kernel, str):
+        return _native.load(_native.__file__, f"{kernel}_argv")
+    return kernels.load(kernel) if isinstance(kernel, Job) else kernel
+
+
+DECLINES_ALL = linked(Program([], [], [], [-1]), {})[0]

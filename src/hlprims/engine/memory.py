@@ -1,6 +1,5 @@
 """How arrays lie in memory: reading their layout, and making or copying them to suit a tensor."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine.arrays import Array, Blocked, Quantized, dtype_name, same_elements, storage_of
+from hlprims.engine.views import View
+from hlprims.problems import dims
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, Tensor, ordered
 from hlprims.runtime import _native
@@ -21,11 +22,12 @@ def layout_of(array: Array) -> str:
         return layout_of(array.data)
     if isinstance(array, Blocked):
         return array.layout
-    steps = [abs(s) for s, n in zip(array.strides[2:], array.shape[2:], strict=True) if n > 1 and s]
-    if array.ndim < 3 or not steps or not array.strides[1]:
+    strides = [abs(dims.generic(stride)) for stride in array.strides]
+    steps = [s for s, n in zip(strides[2:], array.shape[2:], strict=True) if n not in (0, 1) and s]
+    if array.ndim < 3 or not steps or not strides[1]:
         return "plain"
     # With one channel the two are the same bytes, and the idle stride shows which was meant.
-    return "channels_last" if abs(array.strides[1]) <= min(steps) else "plain"
+    return "channels_last" if strides[1] <= min(steps) else "plain"
 
 
 def matrix_layout_of(array: Array) -> Layout:
@@ -35,19 +37,15 @@ def matrix_layout_of(array: Array) -> Layout:
     """
     if isinstance(array, Quantized):
         return matrix_layout_of(array.data)
-    if isinstance(array, Blocked) or array.flags.c_contiguous:
+    if isinstance(array, Blocked) or 0 in array.shape or _lies_as(array, "plain"):
         return "plain"
-    long = sorted((a for a, n in enumerate(array.shape) if n > 1), key=lambda a: array.strides[a])
-    if long[0] < array.ndim - 2 or array.strides[long[0]] != array.itemsize:
+    order = _long_axes(array)
+    if order[-1] < array.ndim - 2 or not (digits := _digits(array, order, may_pitch=False)):
         return "plain"
-    digits, span = [], 1
-    for axis in long:
-        stride, misaligned = divmod(array.strides[axis], array.itemsize)
-        if misaligned or stride < span or stride * array.shape[axis] > MAX_EXTENT:
-            return "plain"
-        digits.append(Digit(axis, gap=stride - span))
-        span = stride * array.shape[axis]
-    return (*(Digit(axis) for axis in range(array.ndim) if axis not in long), *digits[::-1])
+    return (
+        *(Digit(axis) for axis in range(array.ndim) if axis not in order),
+        *map(digits.__getitem__, order),
+    )
 
 
 def strided_layout_of(array: Array, any_step: bool = False) -> Layout:
@@ -61,45 +59,51 @@ def strided_layout_of(array: Array, any_step: bool = False) -> Layout:
     if isinstance(array, Blocked):
         return array.layout
     named = layout_of(array) if array.ndim <= 5 else "plain"
-    if not array.size or conforms(array, Tensor("", array.shape, named, dtype_name(array.dtype))):
+    if 0 in array.shape or _lies_as(array, named):
         return named
-    order = [axis for axis, size in enumerate(array.shape) if size > 1]
-    order.sort(key=lambda axis: -abs(array.strides[axis] or MAX_EXTENT))
-    digits: dict[int, Digit] = {}
-    span = reach = 1
-    for axis in reversed(order):
-        stride, misaligned = divmod(array.strides[axis], array.itemsize)
-        if (
-            misaligned
-            or stride < (reach if any_step else span)
-            or (stride > span == 1 and not any_step)
-            or stride * array.shape[axis] > MAX_EXTENT
-        ):
-            digits = {}
-            break
-        digits[axis] = Digit(axis, gap=min(stride - span, 0), pitch=stride * (stride != span))
-        span, reach = stride * array.shape[axis], reach + stride * (array.shape[axis] - 1)
+    order = _long_axes(array)
+    digits = _digits(array, order, any_step)
     # An axis of one element may grow later, and then most likely lies after the one before it.
     for axis in (axis for axis, size in enumerate(array.shape) if size == 1):
         order.insert(min(order.index(axis - 1) + 1, len(order) - 1) if axis else 0, axis)
-    if any(digit.pitch for digit in digits.values()):
+    if any(digit.has_gap for digit in digits.values()):
         return tuple(digits.get(axis, Digit(axis)) for axis in order)
     return ordered(order)
 
 
-@functools.lru_cache(maxsize=1024)
-def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Return the shape and byte strides of the NumPy array that holds a tensor."""
-    strides = tuple(stride * tensor.numpy_dtype.itemsize for stride in tensor.strides)
-    if len(tensor.digits) > len(tensor.shape):
-        return tensor.extents, strides
-    order = [digit.axis for digit in tensor.digits]
-    return tensor.shape, tuple(strides[order.index(axis)] for axis in range(len(order)))
+def _lies_as(array: NDArray[Any], layout: str) -> bool:
+    return _has_geometry(array, Tensor("", array.shape, layout, dtype_name(array.dtype)))
+
+
+def _long_axes(array: NDArray[Any]) -> list[int]:
+    """Return those of more than one element, from the slowest in memory to the fastest."""
+    axes = (axis for axis, size in enumerate(array.shape) if size != 1)
+    return sorted(axes, key=lambda axis: -abs(dims.generic(array.strides[axis]) or MAX_EXTENT))
+
+
+def _digits(
+    array: NDArray[Any], order: Sequence[int], any_step: bool = False, may_pitch: bool = True
+) -> dict[int, Digit]:
+    """Return those of the axes, or none if a kernel cannot take the array as it lies."""
+    digits, span = {}, 1
+    for axis in reversed(order):
+        stride, misaligned = divmod(array.strides[axis], array.itemsize)
+        gap, is_stepped = stride - span, span == 1 != stride and not any_step
+        # Every other element of an odd row reaches past its stride, but overlaps nothing.
+        overlaps = not isinstance(array, View) and stride < span
+        span = stride * array.shape[axis]
+        if misaligned or overlaps or is_stepped or dims.generic(span) > MAX_EXTENT:
+            return {}
+        if may_pitch and dims.are_fixed([stride, gap]) and gap > 0:
+            digits[axis] = Digit(axis, pitch=stride)
+        else:
+            digits[axis] = Digit(axis, gap=gap, is_free=not dims.are_fixed([gap]))
+    return digits
 
 
 def allocator(tensor: Tensor) -> Callable[[], Array]:
     """Return a function that makes the tensor's array, uninitialised and on a cache line."""
-    shape, strides = geometry(tensor)
+    shape, strides = tensor.geometry
     nbytes, dtype, blocked = tensor.nbytes, tensor.numpy_dtype, tensor.layout in CHANNEL_BLOCKS
 
     def allocate() -> Array:
@@ -114,13 +118,19 @@ def allocator(tensor: Tensor) -> Callable[[], Array]:
 
 def conforms(array: Array, tensor: Tensor) -> bool:
     """Whether a kernel can use an array of the right logical shape just as it is."""
-    data, (shape, strides) = storage_of(array), geometry(tensor)
+    data = storage_of(array)
     return (
         isinstance(array, Blocked) == (tensor.layout in CHANNEL_BLOCKS)
-        and (data.shape, data.dtype) == (shape, tensor.numpy_dtype)
-        and data.flags.aligned
-        and all(a == b or n < 2 for a, b, n in zip(data.strides, strides, shape, strict=True))
+        and data.dtype == tensor.numpy_dtype
+        and (isinstance(data, View) or data.flags.aligned)
+        and _has_geometry(data, tensor)
     )
+
+
+def _has_geometry(data: NDArray[Any], tensor: Tensor) -> bool:
+    shape, strides = tensor.geometry
+    axes = zip(data.strides, strides, shape, strict=False)
+    return data.shape == shape and all(a == b or n in (0, 1) for a, b, n in axes)
 
 
 def conformed(array: Array, tensor: Tensor) -> Array:

@@ -24,7 +24,7 @@ class _Bound:
 
     problem: Problem
     inputs: tuple[Tensor, ...]
-    call: _native.Call
+    call: _native.Program
     allocators: tuple[Callable[[], Array], ...]
 
 
@@ -133,7 +133,7 @@ class Plan:
         _must_run(call, memory.conformed(array, tensor), result)
         return result
 
-    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Call:
+    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Program:
         job = self._job.resized(problem)
         return binding.bind(job, self._kernels, inputs, problem.outputs, self._packed)
 
@@ -232,6 +232,6 @@ def _check_shape(name: str, shape: tuple[int, ...], tensor: Tensor) -> None:
         raise ValueError(f"{name} has shape {shape}, but the plan needs {tensor.shape}")
 
 
-def _must_run(call: _native.Call, *arrays: Array) -> None:
+def _must_run(call: _native.Program, *arrays: Array) -> None:
     if not call.run(*arrays):
         raise RuntimeError("the runtime declined arrays that had been checked")

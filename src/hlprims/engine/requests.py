@@ -17,6 +17,7 @@ from hlprims.engine.arrays import Array, Blocked, Constant, Quantized, as_array,
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES, Primitive
+from hlprims.engine.views import View
 from hlprims.problems import sizes
 from hlprims.problems.problem import Problem
 from hlprims.runtime import cpu
@@ -133,7 +134,11 @@ def _plan_of(call: Hashable) -> list[Plan]:
 
 def recipe_of(request: Request) -> Recipe:
     arrays = {name: as_array(name, value) for name, value in request.arrays.items()}
-    out = {"out": request.out} if isinstance(request.out, np.ndarray | Blocked | Quantized) else {}
+    out = (
+        {"out": request.out}
+        if isinstance(request.out, np.ndarray | Blocked | Quantized | View)
+        else {}
+    )
     if PRIMITIVES.get(request.primitive.name) is None:
         raise ValueError(f"{request.primitive.name} is unknown; pass its entry to register first")
     problem = request.describe(arrays | out, *request.options)

@@ -1,5 +1,5 @@
 """Whole networks, with no framework in sight.
 
-A front end builds a graph with `ops`, for one size of each input. `simplify` rewrites it, `lower`
-turns it into kernel calls on one arena, and an `Executable` runs those in C.
+A front end builds a graph with `ops`, at sizes that may be expressions. `simplify` rewrites it,
+`lowering` turns it into a program, and an `Executable` runs that in C.
 """

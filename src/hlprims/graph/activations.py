@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from hlprims import post
 from hlprims.graph import ops
 from hlprims.graph.ir import Graph, Link, Node, Value
+from hlprims.graph.kinds.kernels import Elementwise, Pointwise
 from hlprims.ops import scalar_reference
 
 _FAR = np.geomspace(8, 1e38, 60)
@@ -55,7 +56,7 @@ def recognise(graph: Graph) -> None:
 def _extended(value: Value, curves: Mapping[Value, _Curve]) -> _Curve | None:
     node = value.node
     assert node
-    if not (node.op == "elementwise" or node.options.get("function") == "erf"):
+    if node.op not in (Elementwise(), Pointwise("erf")):
         return None
     given = [curves.get(read) or _Curve(read, PROBES, []) for read in node.reads]
     argument, *others = {curve.argument for curve in given}
@@ -68,8 +69,8 @@ def _extended(value: Value, curves: Mapping[Value, _Curve]) -> _Curve | None:
 
 
 def _evaluated(node: Node, given: list[NDArray[Any]]) -> NDArray[Any]:
-    if node.op == "pointwise":
-        return np.asarray(scalar_reference.FUNCTIONS["erf"](*given))
+    if isinstance(node.op, Pointwise):
+        return scalar_reference.FUNCTIONS["erf"](*given)
     (link,) = node.chain
     step = getattr(post, link.name)(*(given[1:] or link.numbers))
     return scalar_reference.evaluate(step.op, given[0], *given[1:])

@@ -1,12 +1,14 @@
 """What `algorithm=` means for one convolution of a model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import Graph
+from hlprims.graph.kinds.kernels import Convolution
 from hlprims.graph.steps import before_steps, is_step
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
@@ -21,12 +23,11 @@ def checked(algorithm: str) -> str:
 
 def choose(graph: Graph, algorithm: str) -> None:
     exact = before_steps(graph)
-    for value in (value for value in graph.values() if value.op.startswith("conv")):
-        node = value.node
-        assert node
-        weights, options = node.inputs[1], node.options
-        window = (options["stride"], options["dilation"], options["groups"])
-        chosen = for_window(algorithm, weights.shape[2:], *window)
+    for value, node in graph.nodes():
+        if not isinstance(op := node.op, Convolution):
+            continue
+        weights = node.inputs[1]
+        chosen = for_window(algorithm, weights.shape[2:], op.stride, op.dilation, op.groups)
         if weights.dtype in BYTES:
             # Its sums are exact by either algorithm, but not every layer has a Winograd tile.
             chosen = "auto" if algorithm != "direct" else algorithm
@@ -34,7 +35,7 @@ def choose(graph: Graph, algorithm: str) -> None:
             chosen = "direct"
         elif weights.data is not None:
             chosen = for_weights(chosen, weights.data)
-        options["algorithm"] = chosen
+        node.op = replace(op, algorithm=chosen)
 
 
 def for_weights(algorithm: str, w: NDArray[Any]) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value
+from hlprims.problems import guards
 
 
 class _Term(NamedTuple):
@@ -59,7 +60,7 @@ def _product(a: _Term, b: _Term, kept: str) -> _Term:
         shape = (*term.sizes(batch), *(math.prod(term.sizes(group)) for group in (first, second)))
         return ops.reshape(term.arranged(batch + first + second), shape)
 
-    if a.sizes(inner) != b.sizes(inner):
+    if not guards.agree(a.sizes(inner), b.sizes(inner)):
         raise ValueError(
             f"the summed axes {inner!r} have sizes {a.sizes(inner)} and {b.sizes(inner)}"
         )

@@ -1,126 +1,108 @@
 """A program that is ready to run: its kernels loaded, and its constants packed."""
 
 import hashlib
+import math
 import weakref
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
 
-from hlprims.engine import binding, kernels, memory
-from hlprims.engine.recipe import Recipe
-from hlprims.graph.ir import Origin
-from hlprims.graph.jobs import Jobs
-from hlprims.graph.program import Block, Port, Program, Step
-from hlprims.problems.tensor import Tensor, ordered
+from hlprims.engine import binding, kernels
+from hlprims.engine.assembler import value_of
+from hlprims.engine.memory import CACHE_LINE
+from hlprims.engine.program import Block, Program
+from hlprims.engine.progress import progress
+from hlprims.generators.job import Job
+from hlprims.graph.lowering.jobs import at_sizes
+from hlprims.graph.lowering.steps import Layer
+from hlprims.problems import dims
 from hlprims.runtime import _native
 
 Array = NDArray[Any]
 FEW_KERNELS = 4
 """So many are compiled as they are loaded, sooner than other processes could start."""
-
-
-class Layer(NamedTuple):
-    """What a report says of a step."""
-
-    origins: Sequence[Origin]
-    recipe: Recipe | None
-    algorithm: str
+UNBOUND = -(2**63)
 
 
 class Resources:
     """What the programs of one model share, whatever their sizes."""
 
-    def __init__(self, sizes: str) -> None:
-        self.jobs = Jobs(sizes)
+    def __init__(self) -> None:
         self.constants = weakref.WeakValueDictionary[Hashable, Array]()
         self.arenas: list[Array] = []
         """One for each call that has run at the same time as others."""
 
-    def compile(self, programs: Iterable[Program]) -> None:
-        """Compile on all cores whatever the cache lacks."""
-        wanted = list({step.compiled: None for program in programs for step in program.steps})
-        if kernels.count_missing(wanted) <= FEW_KERNELS:
-            return
-        console = Console(stderr=True)
-        is_hidden = not (console.is_terminal or console.is_jupyter)
-        made = kernels.compile_all(wanted)
-        for _ in track(
-            made,
-            "Compiling layers",
-            len(wanted),
-            console=console,
-            transient=True,
-            disable=is_hidden,
-        ):
-            pass
-
     def constant(self, block: Block) -> Array:
         source = block.packing.operands[0].block if block.packing else block
         raw = source.raw()
-        key = (hashlib.sha256(raw.data).digest(), block.packing and block.packing.job)
+        key = (hashlib.sha256(raw.data).digest(), block.packing and block.packing.kernel)
         if (held := self.constants.get(key)) is not None:
             return held
         held = _memory(block.nbytes)
         if block.packing:
-            ends = {source: raw, block.packing.operands[1].block: held}
-            _bound([block.packing], [], ends).run()
+            packed = block.packing.operands[1]
+            target = packed._replace(block=Block(block.nbytes, data=held))
+            call = replace(block.packing, operands=[block.packing.operands[0], target])
+            binding.linked(Program([], [], [call]), {source: raw, target.block: held})[0].run()
         else:
             held[:] = raw
         self.constants[key] = held  # Only when it is whole: a fork or an error may come first.
         return held
 
 
+def compile_kernels(programs: Iterable[Program]) -> None:
+    """Compile on all cores whatever the cache lacks."""
+    every = (call.kernel for program in programs for call in program.calls())
+    wanted = list({kernel: None for kernel in every if isinstance(kernel, Job)})
+    if kernels.count_missing(wanted) > FEW_KERNELS:
+        list(progress(kernels.compile_all(wanted), len(wanted), "Compiling layers"))
+
+
 class Executable:
     """It may be called from many threads at once."""
 
     def __init__(self, program: Program, resources: Resources) -> None:
-        self.inputs, self.outputs, self.arena_bytes = (
-            program.inputs,
-            program.outputs,
-            program.arena_bytes,
-        )
-        self.layers = [Layer(s.origins, s.recipe, s.job.algorithm) for s in program.steps]
+        self.inputs, self.outputs = program.inputs, [each.tensor for each in program.outputs]
+        self.layers: list[Layer] = [call.label for call in program.calls()]
         constants = {block: resources.constant(block) for block in program.constants()}
         self.constant_bytes = sum({id(a): a.nbytes for a in constants.values()}.values())
-        self._tensors = list(map(_tensor, program.inputs + program.outputs))
-        self._allocators = list(map(memory.allocator, self._tensors[len(self.inputs) :]))
-        expected = [
-            binding.expectation(t, i >= len(self.inputs)) for i, t in enumerate(self._tensors)
+        self._native, code = binding.linked(program, constants)
+        self._symbols, self._table = code.symbols, array("q", bytes(8 * len(code.stages)))
+        self._made = [
+            (tensor.numpy_dtype, *terms)
+            for tensor, terms in zip(program.arrays, code.arrays, strict=True)
+        ][len(program.inputs) :]
+        self._in_arena = [
+            (place, each.tensor.numpy_dtype, *terms)
+            for place, (each, terms) in enumerate(zip(program.outputs, code.outputs, strict=True))
+            if each.block.slot is None
         ]
-        arena = binding.expectation(Tensor("arena", (self.arena_bytes,), dtype="uint8"), True)
-        self._call, self._arenas = (
-            _bound(program.steps, [*expected, arena], constants),
-            resources.arenas,
-        )
+        self._arenas = resources.arenas
 
     def __call__(
         self,
-        inputs: Sequence[Array],
+        inputs: Sequence[Any],
         outputs: Sequence[Array] | None = None,
         seconds: Array | None = None,
-    ) -> Sequence[Any]:
-        """The inputs have the right shapes and types. `seconds` gets the time of each layer."""
-        results = [allocate() for allocate in self._allocators] if outputs is None else outputs
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            arena = _memory(self.arena_bytes)
-        if arena.size < self.arena_bytes:
-            arena = _memory(self.arena_bytes)
-        try:
-            rest = (*results, arena[: self.arena_bytes], *([] if seconds is None else [seconds]))
-            run = self._call.run if seconds is None else self._call.time
-            if not (
-                run(*inputs, *rest) or run(*map(memory.conformed, inputs, self._tensors), *rest)
-            ):
-                raise RuntimeError("the runtime declined arrays that had been checked")
-        finally:
-            self._arenas.append(arena)
-        return results
+    ) -> list[Array] | None:
+        """Return None unless the program is for such arrays. `seconds` gets each layer's time."""
+        return self._run(self._table[:], inputs, outputs, seconds)
+
+    def bound_sizes(self, inputs: Sequence[Array]) -> dict[str, int]:
+        """Return the values that a run gives to symbols, as far as it gets."""
+        sizes = self._table[:]
+        for term in self._symbols.values():
+            sizes[term // 2] = UNBOUND
+        self._run(sizes, inputs, None, None)
+        values = ((atom.text, value_of(term, sizes)) for atom, term in self._symbols.items())
+        return {name: value for name, value in values if value != UNBOUND}
+
+    def arena_bytes(self, inputs: Sequence[Array]) -> int:
+        return self._native.measure(self._table[:], *inputs)
 
     def time(self, inputs: Sequence[Array], runs: int = 5) -> Array:
         """Return each layer's shortest time within a whole run, so with its weights cold."""
@@ -129,31 +111,57 @@ class Executable:
             self(inputs, seconds=row)
         return np.asarray(seconds.min(0))
 
+    def layers_at(self, inputs: Sequence[Array]) -> dict[int, Layer]:
+        """Return by their places those that run on such inputs, with numbers for the symbols."""
+        pairs = zip(self.inputs, inputs, strict=True)
+        values = {str(s): n for t, a in pairs for s, n in zip(t.shape, a.shape, strict=True)}
 
-def _tensor(port: Port) -> Tensor:
-    return Tensor("", port.shape, ordered(port.order), port.dtype)
+        def number(size: int) -> int:
+            return int(dims.evaluate(size, lambda atom: values.get(atom.text, atom.typical)))
+
+        running = ((i, layer) for i, layer in enumerate(self.layers) if number(layer.condition) > 0)
+        return {i: layer._replace(recipe=at_sizes(layer.recipe, number)) for i, layer in running}
+
+    def _run(
+        self,
+        sizes: "array[int]",
+        inputs: Sequence[Any],
+        outputs: Sequence[Array] | None,
+        seconds: Array | None,
+    ) -> list[Array] | None:
+        if (nbytes := self._native.measure(sizes, *inputs)) < 0:
+            return None
+        results = [_output(sizes, *each) for each in self._made] if outputs is None else [*outputs]
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            arena = _memory(nbytes)
+        try:
+            while True:
+                arena = arena if arena.size >= nbytes else _memory(nbytes)
+                if (
+                    ran := self._native.run_in(sizes, arena, seconds, *inputs, *results)
+                ) is not None:
+                    break
+                # A size that depends on data has outgrown its block. Later calls keep the room.
+                self._table = sizes[:]
+                if (nbytes := self._native.measure(sizes, *inputs)) < 0:
+                    return None
+            for place, dtype, offset, terms in self._in_arena if ran else ():
+                shape = [value_of(term, sizes) for term in terms]
+                start = value_of(offset, sizes) if all(shape) else 0
+                results.insert(place, np.ndarray(shape, dtype, arena, start).copy())
+        finally:
+            self._arenas.append(arena)
+        return results if ran else None
+
+
+def _output(sizes: Sequence[int], dtype: np.dtype[Any], *geometry: Sequence[int]) -> Array:
+    shape, strides = ([value_of(term, sizes) for term in terms] for terms in geometry)
+    return np.ndarray(shape, dtype, _memory(math.prod(shape) * dtype.itemsize), 0, strides)
 
 
 def _memory(nbytes: int) -> Array:
-    return np.asarray(memory.allocator(Tensor("", (nbytes,), dtype="uint8"))())
-
-
-def _bound(
-    steps: Sequence[Step], expected: Sequence[Any], constants: dict[Block, Array]
-) -> _native.Call:
-    """The last of the expected arrays is the arena."""
-
-    def located(block: Block) -> tuple[int, int]:
-        if block in constants:
-            return binding.NO_SLOT, _native.address(constants[block])
-        return (len(expected) - 1, block.offset) if block.slot is None else (block.slot, 0)
-
-    calls = []
-    for step in steps:
-        places = (located(operand.block) for operand in step.operands)
-        operands = (
-            binding.operand(slot, o.tensor, start + o.offset)
-            for (slot, start), o in zip(places, step.operands, strict=True)
-        )
-        calls.append((kernels.load(step.compiled), tuple(operands)))
-    return _native.Call(tuple(expected), tuple(constants.values()), (), tuple(calls))
+    """It starts on a cache line."""
+    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    return raw[-_native.address(raw) % CACHE_LINE :][:nbytes]

@@ -9,51 +9,72 @@ from numpy.typing import NDArray
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Graph, Link, Node, Value, constant
+from hlprims.graph.kinds import kernels
+from hlprims.graph.kinds.kernels import AvgPool, Conv, Convolution, ConvTranspose, Gemm, MaxPool
+from hlprims.graph.kinds.memory import Pad, Reshape
 from hlprims.graph.steps import before_steps
+from hlprims.problems import dims
 
 
 def fold_pads(graph: Graph) -> None:
     """A window takes over the pad before it, if it would pad alike. Others are concatenations."""
-    for value in graph.values():
-        node = value.node
-        assert node
-        if (
-            not (padded := node.inputs[0].node)
-            or padded.op != "pad"
-            or not _pads_alike(node, padded)
-        ):
+    for value, node in graph.nodes():
+        window = node.op
+        padded = node.inputs[0].node if isinstance(window, Conv | MaxPool | AvgPool) else None
+        if padded and isinstance(padded.op, Pad) and (both := _with_pad(window, padded.op)):
+            inputs = [padded.inputs[0], *node.inputs[1:]]
+            value.node = Node(both, inputs, origins=padded.origins + node.origins)
+    for value, node in graph.nodes():
+        if isinstance(node.op, Pad):
+            value.become(ops.filled(node.inputs[0], node.op.pads, node.op.fill))
+
+
+def _with_pad(window: Any, pad: Pad) -> Any:
+    if pad.pads[:2] != ((0, 0),) * 2 or not all(map(dims.are_fixed, pad.pads)):
+        return None
+    if isinstance(window.padding, str) or getattr(window, "ceil_mode", False):
+        return None
+    if pad.fill != (-math.inf if isinstance(window, MaxPool) else 0):
+        return None
+    if isinstance(window, AvgPool):
+        if window.divisor == "exclude_padding" and np.any(window.padding):
+            return None
+        window = replace(window, divisor="include_padding")
+    both = np.broadcast_to(window.padding, (len(pad.pads) - 2, 2)) + pad.pads[2:]
+    return replace(window, padding=[tuple(pair) for pair in both.tolist()])
+
+
+def fold_rows(graph: Graph) -> None:
+    """A stack of free sizes times one matrix is one tall product, whose tiles are then full."""
+    for value, node in graph.nodes():
+        stack = value.shape[:-1]
+        if not isinstance(node.op, Gemm) or node.inputs[1].ndim != 2 or dims.are_fixed(stack):
             continue
-        own = np.broadcast_to(node.options["padding"], (value.ndim - 2, 2))
-        both = [tuple(pair) for pair in (own + padded.options["pads"][2:]).tolist()]
-        inputs, options = [padded.inputs[0], *node.inputs[1:]], node.options | {"padding": both}
-        if node.op == "avg_pool":
-            options["divisor"] = "include_padding"
-        value.node = replace(
-            node, inputs=inputs, options=options, origins=padded.origins + node.origins
-        )
-    for value in graph.values():
-        if value.node and value.op == "pad":
-            value.become(ops.filled(value.node.inputs[0], **value.node.options))
-
-
-def _pads_alike(node: Node, padded: Node) -> bool:
-    options, fill = node.options, padded.options["fill"]
-    if node.op not in ("conv", "max_pool", "avg_pool") or np.any(padded.options["pads"][:2]):
-        return False
-    if isinstance(options["padding"], str) or options.get("ceil_mode"):
-        return False
-    excludes = options.get("divisor") == "exclude_padding" and np.any(options["padding"])
-    return bool(fill == (-math.inf if node.op == "max_pool" else 0)) and not excludes
+        x, weights, *bias = node.inputs
+        operands = [link.operand for link in node.chain if link.operand]
+        if len(stack) < 2 or any(link.name == "prelu" for link in node.chain):
+            continue
+        if all(v.ndim < 2 or v.shape[:-1] == stack for v in operands):
+            tall = {
+                v: ops.reshape(v, (math.prod(stack), v.shape[-1]))
+                for v in (x, *operands)
+                if v.ndim > 1
+            }
+            chain = [
+                link._replace(operand=tall.get(link.operand, link.operand)) for link in node.chain
+            ]  # type: ignore[arg-type]
+            product = Node(node.op, [tall[x], weights, *bias], chain, node.origins)
+            made = replace(value, first_shape=(math.prod(stack), value.shape[-1]), node=product)
+            value.node = Node(Reshape(value.shape), [made], origins=node.origins)
 
 
 def fold_affine(graph: Graph) -> None:
     """This is all that is left of a batch norm, a layer scale or a separate bias."""
     readers, exact = graph.readers(), before_steps(graph)
-    for value in (value for value in graph.values() if value not in exact):
-        node = value.node
-        assert node
-        layer = node.inputs[0]
-        if node.op != "elementwise" or not layer.node or len(readers[layer]) > 1:
+    for value, node in graph.nodes():
+        if value in exact or not isinstance(node.op, kernels.Elementwise):
+            continue
+        if not (layer := node.inputs[0]).node or len(readers[layer]) > 1:
             continue
         if layer.shape != value.shape or len(node.chain) != 1 or layer.node.chain:
             continue
@@ -70,11 +91,11 @@ def _channel_axes(layer: Value) -> tuple[int, ...]:
     assert layer.node
     if any(parameter.data is None for parameter in layer.node.inputs[1:]):
         return ()
-    if layer.op == "gemm":
+    if isinstance(layer.op, Gemm):
         return (layer.ndim - 1,) * (layer.node.inputs[1].ndim == 2)
-    if layer.op == "layer_norm":
-        return tuple(range(layer.node.options["axis"] % layer.ndim, layer.ndim))
-    return (1,) * (layer.op in ("conv", "conv_transpose", "group_norm"))
+    if isinstance(layer.op, kernels.LayerNorm):
+        return tuple(range(layer.op.axis % layer.ndim, layer.ndim))
+    return (1,) * isinstance(layer.op, Convolution | kernels.GroupNorm)
 
 
 def _terms(link: Link, layer: Value, axes: tuple[int, ...]) -> tuple[Any, Any] | None:
@@ -108,17 +129,17 @@ def _folded(layer: Value, factor: Any, term: Any) -> Value | None:
     else:
         bias = term if bias is None else bias.astype(np.float64) + term
     inputs = [node.inputs[0], weight, *([] if bias is None else [constant(bias, np.float32)])]
-    options = node.options | ({"beta": 1} if node.op == "gemm" and bias is not None else {})
-    return replace(layer, node=replace(node, inputs=inputs, options=options))
+    op = Gemm(beta=1) if isinstance(node.op, Gemm) and bias is not None else node.op
+    return replace(layer, node=replace(node, op=op, inputs=inputs))
 
 
 def _scaled(weight: NDArray[Any], factor: NDArray[Any], node: Node) -> Any:
-    if node.op not in ("conv", "conv_transpose"):
+    if not isinstance(node.op, Convolution):
         return weight * factor
     # Transposed weights are (groups, inputs, outputs, taps), and others (outputs, the rest).
-    groups = node.options["groups"]
+    groups = node.op.groups
     inputs, factor = (
-        len(weight) // groups if node.op == "conv_transpose" else 1,
+        len(weight) // groups if isinstance(node.op, ConvTranspose) else 1,
         factor.reshape(groups, 1, -1, 1),
     )
     return (weight.reshape(groups, inputs, factor.shape[2], -1) * factor).reshape(weight.shape)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlprims.graph.calls import WITH_CHAINS
 from hlprims.graph.ir import Graph, Link, Node, Value
+from hlprims.graph.kinds.kernels import Elementwise, Kernel
 
 MAX_CHAIN = 16
 _SUMS = ("add", "clip", "quantize")
@@ -23,7 +23,7 @@ def _fuse_once(graph: Graph) -> None:
     place = {value: i for i, value in enumerate(values)}
     for value in values:
         node = value.node
-        if not (node and node.op == "elementwise" and node.chain):
+        if not (node and isinstance(node.op, Elementwise) and node.chain):
             continue
         ways, first = [(node.inputs[0], node.chain)], node.chain[0]
         if first.name in COMMUTATIVE and first.operand:
@@ -42,12 +42,18 @@ def _fuse_once(graph: Graph) -> None:
 
 def _fused(source: Value, chain: list[Link], result: Value) -> Node | None:
     node = source.node
-    if not node or node.op not in WITH_CHAINS or len(node.chain) + len(chain) > MAX_CHAIN:
+    if not (node and isinstance(node.op, Kernel) and node.op.takes_chain):
+        return None
+    if len(node.chain) + len(chain) > MAX_CHAIN:
         return None
     if not source.scale:
         is_alike = source.dtype == result.dtype or result.scale
         return replace(node, chain=node.chain + chain) if is_alike else None
-    if node.op == "elementwise" or not result.scale or any(k.name not in _SUMS for k in chain):
+    if (
+        isinstance(node.op, Elementwise)
+        or not result.scale
+        or any(k.name not in _SUMS for k in chain)
+    ):
         return None
     # The layer rounds and saturates as if it had stored its bytes, but keeps them in registers.
     (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from hlprims.engine.views import View
 from hlprims.graph.ir import Value
+from hlprims.graph.kinds import kernels
+from hlprims.graph.kinds.memory import Concat, Transpose
+from hlprims.problems import dims
 
 Order = tuple[int, ...]
 
@@ -15,11 +15,12 @@ FEW_CHANNELS = 4
 """A convolution reads an input with no more than these as it lies, since a copy would cost more."""
 TURNED_READ = 0.5
 """What a kernel that must transpose an input on the way pays, as a share of a separate copy."""
-ON_MAPS = ("conv", "conv_transpose", "max_pool", "avg_pool", "resize", "roi_align")
+WINDOWS = (kernels.Convolution, kernels.Pool, kernels.Resize)
+ON_MAPS = (*WINDOWS, kernels.RoiAlign)
 """These know only the named layouts, and are fastest on channels-last."""
-_KEEP_LAYOUT = ("softmax", "layer_norm", "group_norm")
-_FREE = ("elementwise", "pointwise", "copy", "concat", *_KEEP_LAYOUT)
-_BY_ROWS = ("gemm", "attention", "layer_norm")
+_KEEP_LAYOUT = (kernels.Softmax, kernels.LayerNorm, kernels.GroupNorm)
+_FREE = (kernels.Elementwise, kernels.Pointwise, kernels.Broadcast, Concat, *_KEEP_LAYOUT)
+_BY_ROWS = (kernels.Gemm, kernels.Attention, kernels.LayerNorm)
 
 
 def plain(rank: int) -> Order:
@@ -30,14 +31,8 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def order_of(array: NDArray[Any]) -> Order:
-    """An axis of one element counts as lying where one of the usual layouts would have it."""
-    long = [axis for axis in range(array.ndim) if array.shape[axis] > 1]
-    long.sort(key=lambda axis: -array.strides[axis])
-    for order in (plain(array.ndim), channels_last(max(array.ndim, 2))):
-        if [axis for axis in order if axis in long] == long:
-            return order
-    return (*(axis for axis in range(array.ndim) if axis not in long), *long)
+def has_many_channels(maps: Value) -> bool:
+    return dims.generic(maps.shape[1]) > FEW_CHANNELS
 
 
 class Layouts:
@@ -46,22 +41,20 @@ class Layouts:
     ):
         self._readers, self._outputs = readers, outputs
 
-    def choose(self, value: Value, sources: Sequence[NDArray[Any]]) -> Order | None:
+    def choose(self, value: Value, sources: Sequence[View]) -> Order | None:
         """Return the order for a result, or None to leave that to its primitive."""
-        if value.op in ("conv", "conv_transpose", "roi_align"):
+        if isinstance(op := value.op, kernels.Convolution | kernels.RoiAlign):
             return channels_last(value.ndim)
-        if value.op in ON_MAPS:
-            return channels_last(value.ndim) if order_of(sources[0])[-1] == 1 else None
-        if value.op not in _FREE:
+        if isinstance(op, ON_MAPS):
+            return channels_last(value.ndim) if sources and sources[0].order[-1] == 1 else None
+        if not isinstance(op, _FREE):
             return None
-        is_joined = value.op == "concat"
-        given = Counter(
-            order_of(array) for array in sources if is_joined or array.shape == value.shape
-        )
-        wishes = [] if value.op in _KEEP_LAYOUT else self._wishes(value)
+        is_joined = isinstance(op, Concat)
+        given = Counter(view.order for view in sources if is_joined or view.shape == value.shape)
+        wishes = [] if isinstance(op, _KEEP_LAYOUT) else self._wishes(value)
 
         def significant(order: Order) -> list[int]:
-            return [axis for axis in order if value.shape[axis] > 1]
+            return [axis for axis in order if value.shape[axis] != 1]
 
         def cost(order: Order) -> float:
             turned = sum(
@@ -79,12 +72,11 @@ class Layouts:
         for reader in self._readers[value]:
             if reader is None:
                 wishes += filter(None, [self._outputs[value]])
-            elif reader.node and reader.op == "transpose":
-                axes = reader.node.options["axes"]
-                wishes += [tuple(np.take(axes, wish).tolist()) for wish in self._wishes(reader)]
+            elif isinstance(op := reader.op, Transpose):
+                wishes += [tuple(op.axes[axis] for axis in wish) for wish in self._wishes(reader)]
             elif reader.node and reader.node.inputs[0] is value:
-                if reader.op in ON_MAPS and value.shape[1] > FEW_CHANNELS:
+                if isinstance(op, ON_MAPS) and has_many_channels(value):
                     wishes.append(channels_last(value.ndim))
-                elif reader.op in _BY_ROWS:
+                elif isinstance(op, _BY_ROWS):
                     wishes.append(plain(value.ndim))
         return list(dict.fromkeys(wishes))

@@ -1,26 +1,29 @@
-"""A model with named inputs, which is translated and planned for each of their sizes."""
+"""A model with named inputs. It is planned once for many sizes, and again only where it must be."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph import algorithms, report
-from hlprims.graph.executable import Executable, Layer, Resources
+from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import Graph, UnsupportedError
-from hlprims.graph.lower import lower
-from hlprims.graph.named import Named, checked_inputs, describe, with_shapes
-from hlprims.graph.simplify import DTYPES, simplify
+from hlprims.graph.lowering.steps import Layer
+from hlprims.graph.named import checked_inputs, describe, with_shapes
+from hlprims.graph.planner import Planner, Shape, Sketch, Source
+from hlprims.graph.simplify import DTYPES
 from hlprims.problems.checks import one_of
 from hlprims.runtime import locks
 
-Shape = tuple[int, ...]
+Array = NDArray[Any]
 MAX_EXECUTABLES = 64
-"""The sizes of input that a model stays ready for."""
+"""The plans that a model keeps."""
 MAX_SETTING = 4096
 """The elements of an input that the model's shapes depend on."""
+MAX_ATTEMPTS = 16
+"""The plans that one call may make, each of which gets further through sizes that depend on data."""
 
 
 class Buildable(ABC):
@@ -31,56 +34,20 @@ class Buildable(ABC):
         """Return the simplified graph, and the names of its inputs and of its outputs."""
 
 
-class Source(ABC):
-    """A front end's side of a model."""
-
-    inputs: Sequence[Named]
-    outputs: Sequence[Named]
-    settings: Sequence[str] = ()
-    """The inputs whose values the plan depends on, such as a shape to reshape to."""
-    defaults: Collection[str] = ()
-    """Further inputs, which are constants in a call that does not give them."""
-
-    def taking(self, names: Collection[str]) -> "Source":
-        """Return the model in which these of the `defaults` follow the other inputs."""
-        return self
-
-    @abstractmethod
-    def translate(self, shapes: Sequence[Shape], settings: Mapping[str, NDArray[Any]]) -> Graph: ...
-
-
 class _Key(NamedTuple):
-    shapes: tuple[Any, ...]
-    settings: tuple[bytes, ...] = ()
+    """What a plan depends on beside sizes."""
+
     overridden: tuple[str, ...] = ()
+    settings: tuple[tuple[str, Shape, bytes], ...] = ()
 
 
-class _Planner(NamedTuple):
-    source: Source
-    dtype: str
-    algorithm: str
-    resources: Resources
-
-    def graph(self, key: _Key) -> Graph:
-        source = self.source.taking(key.overridden)
-        named = {
-            each.name: (shape, each.dtype)
-            for each, shape in zip(source.inputs, key.shapes, strict=True)
-        }
-        settings = {
-            name: np.ndarray(*named[name], data)
-            for name, data in zip(source.settings, key.settings, strict=True)
-        }
-        return simplify(source.translate(key.shapes, settings), self.dtype, self.algorithm)
-
-    def executable(self, key: _Key) -> Executable:
-        program = lower(self.graph(key), self.resources.jobs)
-        self.resources.compile([program])
-        return Executable(program, self.resources)
+class _Plan(NamedTuple):
+    key: _Key
+    ready: Executable
 
 
 class Model(Buildable):
-    """A network that is ready to run. It may be called from many threads at once.
+    """A network that is ready to run. It may be called from many threads at once, and pickled.
 
     `inputs` and `outputs` give the name, the shape and the type of each.
     """
@@ -96,70 +63,118 @@ class Model(Buildable):
         if dtype in ("int8", "uint8"):
             raise ValueError(f"dtype cannot be {dtype!r}: give a file that has been quantised")
         self.inputs, self.outputs = with_shapes(source.inputs, shapes or {}), tuple(source.outputs)
-        is_fixed = all(each.is_fixed() for each in self.inputs) and not source.settings
-        sizes = (
-            "fixed" if is_fixed else "batch" if all(i.is_fixed(1) for i in self.inputs) else "any"
-        )
-        self._planner = _Planner(
-            source, one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm), Resources(sizes)
-        )
-        self._ready: dict[_Key, Executable] = {}
+        self._options = one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm)
+        self._source, self._shapes, self._resources = source, shapes, Resources()
+        self._planner = Planner(source, self.inputs, *self._options, {})
+        self._plans: list[_Plan] = []
         self._lock = locks.new()
-        self._latest = _Key(tuple(each.shape for each in self.inputs)) if is_fixed else None
-        if self._latest and is_eager:
-            self._executable(self._latest)
+        self._names = dict.fromkeys(each.name for each in self.inputs).keys()
+        self._latest: tuple[_Key, Sequence[Shape]] | None = None
+        if is_eager and not source.settings:
+            self._add(_Key(), self._planner, self._planner.foreseen())
+            self._plans.reverse()
 
-    def run(self, inputs: Mapping[str, Any]) -> list[NDArray[Any]]:
+    def run(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Return the outputs in the graph's order, for arrays by the names of the inputs."""
-        key, given = self._call(inputs)
-        return list(self._executable(key)(given))
+        # The runtime checks the arrays itself. What it declines is checked again, to say why.
+        if isinstance(inputs, dict) and inputs.keys() == self._names:
+            given = [inputs[name] for name in self._names]
+            if found := _tried(self._plans, _Key(), given):
+                self._latest = _Key(), [array.shape for array in given]
+                return found[1]
+        return self._run(*self._call(inputs))[1]
 
     def report(self, inputs: Mapping[str, Any] | None = None) -> str:
         """Return a table of the layers. Given inputs, time each within a run on those."""
-        key, given = (self._latest_key(), None) if inputs is None else self._call(inputs)
-        ready = self._executable(key)
-        rows = list(map(report.row_of, ready.layers))
+        if inputs is None:
+            key, shapes = self._latest_call()
+            given = [np.empty(s, each.dtype) for s, each in zip(shapes, self.inputs, strict=True)]
+            ready = self._planned(key, given)
+        else:
+            key, given = self._call(inputs)
+            ready = self._run(key, given)[0]
+        layers = ready.layers_at(given)
+        rows = list(map(report.row_of, layers.values()))
+        seconds = [] if inputs is None else ready.time(given)[list(layers)].tolist()
         return (
-            f"{report.table(rows, () if given is None else ready.time(given).tolist())}\n"
+            f"{report.table(rows, seconds)}\n"
             f"{len(rows)} kernels, {ready.constant_bytes / 1e6:.1f} MB of packed weights, "
-            f"an arena of {ready.arena_bytes / 1e6:.1f} MB"
+            f"an arena of {ready.arena_bytes(given) / 1e6:.1f} MB"
         )
 
     def __repr__(self) -> str:
         return describe(self.inputs, self.outputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._source, self._shapes, *self._options)
+
     def _profile(self, inputs: Mapping[str, Any]) -> list[tuple[Layer, float]]:
         key, given = self._call(inputs)
-        ready = self._executable(key)
-        return list(zip(ready.layers, ready.time(given).tolist(), strict=True))
+        ready = self._run(key, given)[0]
+        seconds = ready.time(given).tolist()
+        return [(each, seconds[i]) for i, each in ready.layers_at(given).items()]
 
-    def _call(self, inputs: Mapping[str, Any]) -> tuple[_Key, list[NDArray[Any]]]:
+    def _call(self, inputs: Mapping[str, Any]) -> tuple[_Key, list[Array]]:
         """Return the key of a call's plan, and its arrays in order."""
-        source, wanted, settings = self._planner.source, self.inputs, []
+        source, wanted, settings = self._source, self.inputs, []
         names = inputs if source.defaults and isinstance(inputs, Mapping) else ()
         if overridden := tuple(sorted(name for name in names if name in source.defaults)):
             source = source.taking(overridden)
             wanted += tuple(source.inputs[len(wanted) :])
-        given = checked_inputs(wanted, inputs)
+        given = [np.require(array, requirements="CAE") for array in checked_inputs(wanted, inputs)]
         for each, array in zip(wanted, given, strict=True):
             if each.name in source.settings:
                 if array.size > MAX_SETTING:
                     raise UnsupportedError(
                         f"the model's shapes depend on the values in {each.name!r}"
                     )
-                settings.append(array.tobytes())
-        return _Key(tuple(array.shape for array in given), tuple(settings), overridden), given
+                settings.append((each.name, array.shape, array.tobytes()))
+        return _Key(overridden, tuple(settings)), given
 
-    def _executable(self, key: _Key) -> Executable:
-        """Only planning takes the lock, so that a new size does not hold up calls at old ones."""
-        if not (ready := self._ready.get(key)):
-            with self._lock:
-                ready = self._ready.get(key) or self._planner.executable(key)
-                self._ready = dict([*self._ready.items(), (key, ready)][-MAX_EXECUTABLES:])
-        self._latest = self._latest if key.overridden else key
-        return ready
+    def _run(self, key: _Key, given: Sequence[Array]) -> tuple[Executable, list[Array]]:
+        found, observed = _tried(self._plans, key, given), dict[str, int]()
+        for _ in range(MAX_ATTEMPTS):
+            if found:
+                self._latest = self._latest if key.overridden else (key, [a.shape for a in given])
+                return found
+            ready = self._planned(key, given, observed)
+            if not (found := _tried([_Plan(key, ready)], key, given)):
+                observed |= ready.bound_sizes(given)
+        raise UnsupportedError("a loop's body needs another plan in each iteration")
 
-    def _latest_key(self) -> _Key:
+    def _planned(
+        self, key: _Key, given: Sequence[Array], observed: Mapping[str, int] | None = None
+    ) -> Executable:
+        """Only planning takes the lock, so that it does not hold up calls that have a plan."""
+        with self._lock:
+            for own, ready in () if observed else self._plans:
+                if own == key and ready.arena_bytes(given) >= 0:
+                    return ready
+            planner = self._planner_of(key)
+            self._add(key, planner, [planner.sketch([array.shape for array in given], observed)])
+            return self._plans[0].ready
+
+    def _planner_of(self, key: _Key) -> Planner:
+        if key == _Key():
+            return self._planner
+        source = self._source.taking(key.overridden)
+        inputs = [*self.inputs, *source.inputs[len(self.inputs) :]]
+        dtypes = {each.name: each.dtype for each in inputs}
+        settings = {
+            name: np.ndarray(shape, dtypes[name], data) for name, shape, data in key.settings
+        }
+        return Planner(source, inputs, *self._options, settings)
+
+    def _add(self, key: _Key, planner: Planner, sketches: Iterable[Sketch]) -> None:
+        programs = list(map(planner.program, sketches))
+        compile_kernels(programs)
+        for program in programs:
+            plan = _Plan(key, Executable(program, self._resources))
+            self._plans = [plan, *self._plans][:MAX_EXECUTABLES]
+
+    def _latest_call(self) -> tuple[_Key, Sequence[Shape]]:
+        if all(each.is_fixed() for each in self.inputs) and not self._source.settings:
+            return _Key(), self._planner.guess()[0]
         if self._latest is None:
             raise ValueError(
                 f"the model's shapes are not fixed: give shapes, or run it first\n{self}"
@@ -167,9 +182,22 @@ class Model(Buildable):
         return self._latest
 
     def _whole_graph(self) -> tuple[Graph, Sequence[str], Sequence[str]]:
-        if settings := self._planner.source.settings:
+        if settings := self._source.settings:
             raise UnsupportedError(
                 f"a bundle's shapes are fixed, but these depend on the values in {settings[0]!r}"
             )
-        graph = self._planner.graph(self._latest_key())
+        _, shapes = self._latest_call()
+        fixed = [
+            each._replace(shape=shape) for each, shape in zip(self.inputs, shapes, strict=True)
+        ]
+        graph = Planner(self._source, fixed, *self._options, {}).sketch(shapes).graph
         return graph, [each.name for each in self.inputs], [each.name for each in self.outputs]
+
+
+def _tried(
+    plans: Sequence[_Plan], key: _Key, given: Sequence[Any]
+) -> tuple[Executable, list[Array]] | None:
+    for plan in plans:
+        if plan.key == key and (results := plan.ready(given)) is not None:
+            return plan.ready, results
+    return None

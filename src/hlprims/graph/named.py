@@ -11,7 +11,7 @@ from hlprims.problems.checks import one_of, whole
 
 
 class Named(NamedTuple):
-    """An input or an output. A size that is free is a name, or None if it has none."""
+    """An input or an output. A size that is free is a range, a name, or None."""
 
     name: str
     shape: tuple[Any, ...] | None
@@ -20,14 +20,19 @@ class Named(NamedTuple):
     def is_fixed(self, first_axis: int = 0) -> bool:
         return self.shape is not None and all(isinstance(n, int) for n in self.shape[first_axis:])
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        if self.shape is not None and shape != self.shape:
-            pairs = zip(shape, self.shape, strict=False)
-            if len(shape) != len(self.shape) or any(
-                isinstance(b, int) and a != b for a, b in pairs
-            ):
+    def check(self, shape: tuple[Any, ...]) -> None:
+        if self.shape is None:
+            return
+        message = f"{self.name!r} has shape {shape}, but the model takes {self.shape}"
+        if len(shape) != len(self.shape):
+            raise ValueError(message)
+        for axis, (size, stated) in enumerate(zip(shape, self.shape, strict=True)):
+            if isinstance(stated, int) and size != stated:
+                raise ValueError(f"{message}: axis {axis} must be {stated}")
+            if isinstance(stated, range) and size not in stated:
+                steps = f" in steps of {stated.step}" * (stated.step > 1)
                 raise ValueError(
-                    f"{self.name!r} has shape {shape}, but the model takes {self.shape}"
+                    f"{message}: axis {axis} must be {stated[0]} to {stated[-1]}{steps}"
                 )
 
 
@@ -65,8 +70,18 @@ def with_shapes(inputs: Sequence[Named], shapes: Mapping[str, Any]) -> tuple[Nam
     for name, given in shapes.items():
         one_of("the name of an input", name, named)
         if not isinstance(given, list | tuple):
-            raise TypeError(f"the shape of {name!r} must be a tuple of ints, not {given!r}")
-        shape = tuple(whole(f"a size of {name!r}", size, 0) for size in given)
+            raise TypeError(
+                f"the shape of {name!r} must be a tuple of ints or ranges, not {given!r}"
+            )
+        shape = tuple(_checked_size(f"a size of {name!r}", size) for size in given)
         named[name].check(shape)
         named[name] = named[name]._replace(shape=shape)
     return tuple(named.values())
+
+
+def _checked_size(name: str, size: Any) -> int | range:
+    if not isinstance(size, range):
+        return whole(name, size, 0)
+    if not size or size.step < 0:
+        raise ValueError(f"{name} must be a range that rises and is not empty, not {size}")
+    return size if whole(name, size[0], 0) < whole(name, size[-1], 0) else size[0]

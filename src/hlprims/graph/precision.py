@@ -1,33 +1,39 @@
 """Runs a float32 model in bfloat16, and casts wherever a kernel's types would be mixed."""
 
 from hlprims.graph import ops
-from hlprims.graph.ir import VIEWS, Graph, Link, Node, Origin, Value, credit
+from hlprims.graph.ir import Alias, Graph, Link, Node, Op, Origin, Value, name_nodes
+from hlprims.graph.kinds import kernels
+from hlprims.graph.kinds.control import Effect
+from hlprims.graph.kinds.kernels import Attention, Elementwise, Pointwise, Softmax
+from hlprims.graph.kinds.memory import Concat
 from hlprims.problems.types import FLOATS
 
-PRODUCTS = {"conv": 2, "conv_transpose": 2, "gemm": 2, "attention": 3}
+PRODUCTS: dict[type[Op], int] = {
+    kernels.Conv: 2,
+    kernels.ConvTranspose: 2,
+    kernels.Gemm: 2,
+    Attention: 3,
+}
 """With their factors. A bias or a mask after those stays as it is."""
-
-
 LEAST = -(2 - 2**-7) * 2.0**127
 
 
 def _angles(graph: Graph) -> set[Value]:
     """Return what leads to a sine or a cosine, such as rotary positions. Eight bits will not do."""
     found: set[Value] = set()
-    for value in reversed(graph.values()):
-        assert value.node
-        passes_on = value in found and value.op in (*VIEWS, "concat", "elementwise", "copy")
-        if passes_on or value.node.options.get("function") in ("sin", "cos"):
-            found.update(value.node.reads)
+    for value, node in reversed(list(graph.nodes())):
+        passes_on = isinstance(node.op, Alias | Concat | Elementwise | kernels.Broadcast)
+        if (value in found and passes_on) or node.op in (Pointwise("sin"), Pointwise("cos")):
+            found.update(node.reads)
     return found
 
 
 def _logits(graph: Graph) -> set[Value]:
     """Return what a softmax reads, and the masks of attention with what they are made from."""
-    nodes = [value.node for value in graph.values() if value.node]
-    masks = [mask for node in nodes if node.op == "attention" for mask in node.inputs[3:]]
+    nodes = [node for _, node in graph.nodes()]
+    masks = [mask for node in nodes if isinstance(node.op, Attention) for mask in node.inputs[3:]]
     sources = (mask.node.inputs[0] for mask in masks if mask.node)
-    return {*masks, *sources, *(node.inputs[0] for node in nodes if node.op == "softmax")}
+    return {*masks, *sources, *(node.inputs[0] for node in nodes if isinstance(node.op, Softmax))}
 
 
 def narrow(graph: Graph) -> None:
@@ -40,31 +46,36 @@ def narrow(graph: Graph) -> None:
             return value
         if (value, dtype) not in casts:
             casts[value, dtype] = ops.cast(value, dtype)
-            credit([casts[value, dtype]], *(Origin(o.layer, "cast") for o in reader.origins[:1]))
+            name_nodes(
+                [casts[value, dtype]], *(Origin(o.layer, "cast") for o in reader.origins[:1])
+            )
         return casts[value, dtype]
 
-    values, logits, angles = graph.values(), _logits(graph), _angles(graph)
-    for value in values:
-        node = value.node
-        assert node
+    logits, angles = _logits(graph), _angles(graph)
+    stated = {value: value.dtype for value in graph.values()}
+    for value, node in graph.nodes():
         is_narrow = any(read.dtype == "bfloat16" for read in node.reads)
-        if (
+        if isinstance(node.op, Effect):
+            node.inputs = [cast(v, stated.get(v, v.dtype), node) for v in node.inputs]
+        elif (
             value in angles
-            or node.op == "pointwise"
+            or isinstance(node.op, Pointwise)
             or value.scale
             or any(read.scale for read in node.reads)
         ):
             # Angles, comparisons and quantised steps see the numbers that the model wrote.
-            is_cast = node.options.get("function") == "cast"
+            is_cast = isinstance(node.op, Pointwise) and node.op.function == "cast"
             node.inputs = [v if is_cast else cast(v, "float32", node) for v in node.inputs]
             node.chain = [
                 k._replace(operand=k.operand and cast(k.operand, "float32", node))
                 for k in node.chain
             ]
             value.dtype = "float32" if value.dtype in FLOATS and not is_cast else value.dtype
-        elif value.dtype in FLOATS and (is_narrow or node.op in PRODUCTS):
-            count = len(node.inputs) if node.op == "concat" else PRODUCTS.get(node.op, 1)
-            dtype = node.inputs[0].dtype if node.op == "roi_align" else "bfloat16"
+        elif value.dtype in FLOATS and (is_narrow or type(node.op) in PRODUCTS):
+            count = (
+                len(node.inputs) if isinstance(node.op, Concat) else PRODUCTS.get(type(node.op), 1)
+            )
+            dtype = node.inputs[0].dtype if isinstance(node.op, kernels.RoiAlign) else "bfloat16"
             node.inputs[:count] = [cast(v, dtype, node) for v in node.inputs[:count]]
             value.dtype = dtype
             if node.chain and value in logits:

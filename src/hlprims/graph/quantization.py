@@ -8,58 +8,72 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlprims.graph.ir import VIEWS, Graph, Link, Node, Value, credit
+from hlprims.graph.ir import Alias, Graph, Link, Node, Retype, Value, name_nodes
+from hlprims.graph.kinds.kernels import (
+    AvgPool,
+    Conv,
+    Convolution,
+    Elementwise,
+    Gemm,
+    MaxPool,
+    Resize,
+)
+from hlprims.graph.kinds.memory import Concat, Dequantize, Quantize
 from hlprims.problems import types
 
 
 def keep_bytes(graph: Graph) -> None:
     _make_unsigned(graph)
-    for value in graph.values():
-        node = value.node
-        assert node
-        if node.op == "dequantize":
-            source, scale = node.inputs[0], node.options["scale"]
-            value.node = Node("elementwise", [_retyped(source, scale)], origins=node.origins)
-        elif node.op == "quantize":
-            made = _quantized(node.inputs[0], node.options["scale"], value.dtype)
-            credit([made], *node.origins[:1])
-            value.node = Node("retype", [made])  # To any other reader these are just integers.
-        else:
-            _read_bytes(value, node)
+    for value, node in graph.nodes():
+        match node.op:
+            case Dequantize(scale, zero_point):
+                source = _retyped(node.inputs[0], (scale, zero_point))
+                value.node = Node(Elementwise(), [source], origins=node.origins)
+            case Quantize(scale, zero_point, dtype):
+                made = _quantized(node.inputs[0], (scale, zero_point), dtype)
+                name_nodes([made], *node.origins[:1])
+                value.node = Node(Retype(), [made])  # To any other reader these are just integers.
+            case _ if node.inputs:
+                _read_bytes(value, node)
 
 
 def _retyped(integers: Value, scale: tuple[float, int]) -> Value:
-    if integers.node and integers.op == "retype" and integers.node.inputs[0].scale == scale:
+    if integers.node and integers.op == Retype() and integers.node.inputs[0].scale == scale:
         return integers.node.inputs[0]
-    return Value(integers.shape, integers.dtype, Node("retype", [integers]), scale=scale)
+    return Value(integers.shape, integers.dtype, Node(Retype(), [integers]), scale=scale)
 
 
 def _make_unsigned(graph: Graph) -> None:
     """The instructions multiply uint8 data, so int8 that is only dequantised is moved up by 128."""
     for value, readers in graph.readers().items():
-        is_private = all(reader and reader.op == "dequantize" for reader in readers)
-        if value.op == "quantize" and value.dtype == "int8" and is_private:
-            value.dtype = "uint8"
-            for node in (each.node for each in (value, *readers) if each and each.node):
-                scale, zero_point = node.options["scale"]
-                node.options["scale"] = scale, zero_point + 128
+        is_private = all(reader and isinstance(reader.op, Dequantize) for reader in readers)
+        if (
+            value.node
+            and isinstance(op := value.op, Quantize)
+            and op.dtype == "int8"
+            and is_private
+        ):
+            value.dtype, value.node.op = "uint8", Quantize(op.scale, op.zero_point + 128, "uint8")
+            for node in (each.node for each in readers if each and each.node):
+                assert isinstance(node.op, Dequantize)
+                node.op = replace(node.op, zero_point=node.op.zero_point + 128)
 
 
 def _bytes_of(value: Value) -> Value | None:
     node = value.node
-    is_bare = node and node.op == "elementwise" and not node.chain
+    is_bare = node and node.op == Elementwise() and not node.chain
     return node.inputs[0] if node and is_bare and node.inputs[0].scale else None
 
 
 def _read_bytes(value: Value, node: Node) -> None:
     source = _bytes_of(node.inputs[0])
-    if node.op == "elementwise":
+    if node.op == Elementwise():
         node.inputs = [source or node.inputs[0]]
         node.chain = [
             k._replace(operand=k.operand and (_bytes_of(k.operand) or k.operand))
             for k in node.chain
         ]
-    elif source and node.op in ("conv", "conv_transpose", "gemm") and _has_exact_sums(node, value):
+    elif source and isinstance(node.op, Convolution | Gemm) and _has_exact_sums(node):
         weights = node.inputs[1]
         assert weights.bytes
         stored = Value(
@@ -71,21 +85,20 @@ def _read_bytes(value: Value, node: Node) -> None:
         node.inputs[:2] = source, stored
     elif source and _only_selects(node):
         moved = Value(value.shape, source.dtype, replace(node, inputs=[source]), scale=source.scale)
-        value.node = Node("elementwise", [moved])
+        value.node = Node(Elementwise(), [moved])
 
 
 def _only_selects(node: Node) -> bool:
     """Whether each result is one of the input's elements. A window on padding alone gives -inf."""
-    if node.op != "max_pool":
-        return node.op in VIEWS or "nearest" in node.options.get("how", ())
-    padding, dilation = node.options.get("padding", 0), node.options.get("dilation", 1)
-    fits = isinstance(padding, str) or np.all(padding < np.reshape(node.options["kernel"], (-1, 1)))
-    return bool(fits and np.all(np.less_equal(dilation, node.inputs[0].shape[2:])))
+    if not isinstance(op := node.op, MaxPool):
+        return isinstance(op, Alias) or (isinstance(op, Resize) and op.mode == "nearest")
+    fits = isinstance(op.padding, str) or np.all(op.padding < np.reshape(op.kernel, (-1, 1)))
+    return bool(fits and np.all(np.less_equal(op.dilation, node.inputs[0].shape[2:])))
 
 
-def _has_exact_sums(node: Node, result: Value) -> bool:
+def _has_exact_sums(node: Node) -> bool:
     weights = node.inputs[1]
-    axis = {"conv": 0, "conv_transpose": 1, "gemm": weights.ndim - 1}[node.op]
+    axis = weights.ndim - 1 if isinstance(node.op, Gemm) else 0 if isinstance(node.op, Conv) else 1
     if not weights.bytes or weights.bytes.axis not in (None, axis) or weights.ndim < 2:
         return False
     return weights.size // weights.shape[axis] < types.MAX_QUANTIZED_TERMS
@@ -99,14 +112,14 @@ def _quantized(value: Value, scale: tuple[float, int], dtype: str) -> Value:
     if is_alike(source := _bytes_of(value)):
         assert source
         return source
-    if node and node.op == "concat":
+    if node and isinstance(node.op, Concat):
         parts = [_quantized(part, scale, dtype) for part in node.inputs]
-        credit(parts, *node.origins[:1])
+        name_nodes(parts, *node.origins[:1])
         made.node = replace(node, inputs=parts)
-    elif node and node.op in ("avg_pool", "resize") and is_alike(_bytes_of(node.inputs[0])):
+    elif node and isinstance(node.op, AvgPool | Resize) and is_alike(_bytes_of(node.inputs[0])):
         made.node = replace(node, inputs=[_bytes_of(node.inputs[0]) or value])
     else:
         made.node = Node(
-            "elementwise", [source or value], chain=[Link("quantize", (*scale, dtype))]
+            Elementwise(), [source or value], chain=[Link("quantize", (*scale, dtype))]
         )
     return made

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlprims.graph.executable import Layer
+from hlprims.graph.lowering.steps import Layer
 
 
 class Row(NamedTuple):
@@ -20,7 +20,8 @@ class Row(NamedTuple):
 def row_of(layer: Layer) -> Row:
     name = next((origin.layer for origin in layer.origins if origin.layer), "")
     if not layer.recipe:
-        return Row(name, "pack", "", "hlprims", layer.algorithm)
+        work = layer.origins[0].operation if layer.origins and not layer.algorithm else "pack"
+        return Row(name, work, "", "hlprims", layer.algorithm)
     problem, operations = layer.recipe.problem, " + ".join(o.operation for o in layer.origins)
     shape = "x".join(map(str, problem.outputs[0].shape))
     return Row(

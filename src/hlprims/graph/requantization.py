@@ -10,17 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from hlprims.engine.arrays import Quantized
-from hlprims.graph.ir import Graph, Link, Node, constant
+from hlprims.graph.ir import Graph, Link, Node, Retype, constant
+from hlprims.graph.kinds.kernels import Convolution, Gemm
 
 _USUAL = (2.0**-40, 2.0**40)
 """Among scales in this range, no product or quotient of three leaves float32's normal numbers."""
 
 
 def fold_scales(graph: Graph) -> None:
-    for value in graph.values():
-        node = value.node
-        assert node
-        if node.op not in ("conv", "conv_transpose", "gemm") or not node.inputs[0].scale:
+    for _, node in graph.nodes():
+        if not isinstance(node.op, Convolution | Gemm) or not node.inputs[0].scale:
             continue
         # Each division moves back past what can be restated, to a factor or else to the weights.
         chain: list[Link] = []
@@ -71,7 +70,7 @@ def _is_homogeneous(link: Link) -> bool:
 def _in_steps(link: Link, step: float) -> Link:
     if link.operand and link.operand.scale:
         scale, zero_point = link.operand.scale
-        view = Node("retype", [link.operand])
+        view = Node(Retype(), [link.operand])
         operand = replace(link.operand, node=view, data=None, scale=(scale / step, zero_point))
         return link._replace(operand=operand)
     if link.name == "clip":

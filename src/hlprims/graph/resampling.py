@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.kinds.kernels import Resize
+from hlprims.problems import guards
 from hlprims.problems.checks import one_of
 from hlprims.problems.resize import COORDINATES, MAX_SIDE, MODES, ROUNDINGS, ratio_of
 from hlprims.problems.types import FLOATS
@@ -55,19 +57,17 @@ class Resampling:
         if axes and (made := self._by_kernel(x, axes, sizes, scales)):
             return made
         for axis in axes:
-            scale = ratio_of(scales[axis]) if axis in scales else sizes[axis] / x.shape[axis]
-            x = self._along(x, axis, sizes[axis], float(scale))
+            given, size = int(x.shape[axis]), int(sizes[axis])
+            x = self._along(
+                x, axis, size, float(ratio_of(scales[axis])) if axis in scales else size / given
+            )
         return x
 
     def _by_kernel(
         self, x: Value, axes: list[int], sizes: Mapping[int, int], scales: Mapping[int, float]
     ) -> Value | None:
-        shrinks = any(sizes[axis] < x.shape[axis] for axis in axes)
-        is_usual = (
-            self.mode in MODES
-            and self.coordinates in COORDINATES
-            and not (self.antialias and shrinks)
-        )
+        shrinks = self.antialias and any(sizes[axis] < x.shape[axis] for axis in axes)
+        is_usual = self.mode in MODES and self.coordinates in COORDINATES and not shrinks
         if not is_usual or x.data is not None or x.dtype not in FLOATS:
             return None
         if x.ndim == 4 and set(axes) <= {1, 2} and 1 in axes:  # as TensorFlow lays its maps out
@@ -81,10 +81,8 @@ class Resampling:
         size = tuple(sizes.get(axis, x.shape[axis]) for axis in range(2, x.ndim))
         scale = tuple(scales.get(axis, 1) for axis in range(2, x.ndim))
         how = self.mode, self.coordinates, self.rounding
-        made = ops.kernel(
-            "resize", x, size=None if scales else size, scale=scale if scales else None, how=how
-        )
-        return made if made.shape[2:] == size else None
+        made = ops.apply(Resize(None if scales else size, scale if scales else None, *how), x)
+        return made if guards.agree(made.shape[2:], size) else None
 
     def _along(self, x: Value, axis: int, size: int, scale: float) -> Value:
         last = x.shape[axis] - 1

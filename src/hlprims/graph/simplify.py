@@ -1,5 +1,8 @@
 """The passes, in their order."""
 
+from collections.abc import Callable
+from functools import partial
+
 from hlprims.graph import (
     activations,
     algorithms,
@@ -16,15 +19,25 @@ from hlprims.problems.checks import one_of
 DTYPES = ("float32", "bfloat16")
 
 
+def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
+    return [
+        activations.recognise,
+        patterns.recognise,
+        folding.fold_pads,
+        folding.fold_affine,
+        quantization.keep_bytes,
+        fusion.fuse,
+        requantization.fold_scales,
+        folding.fold_rows,
+        partial(algorithms.choose, algorithm=algorithm),
+        *[precision.narrow] * (one_of("dtype", dtype, DTYPES) == "bfloat16"),
+    ]
+
+
 def simplify(graph: Graph, dtype: str = "float32", algorithm: str = "auto") -> Graph:
-    activations.recognise(graph)
-    patterns.recognise(graph)
-    folding.fold_pads(graph)
-    folding.fold_affine(graph)
-    quantization.keep_bytes(graph)
-    fusion.fuse(graph)
-    requantization.fold_scales(graph)
-    algorithms.choose(graph, algorithm)
-    if one_of("dtype", dtype, DTYPES) == "bfloat16":
-        precision.narrow(graph)
+    for effect in graph.effects:
+        for body in effect.op.bodies if effect.op else ():
+            simplify(body, dtype, algorithm)
+    for rewrite in passes(dtype, algorithm):
+        rewrite(graph)
     return graph

@@ -1,23 +1,26 @@
 """Finds the values in front of a step, where a change in the last bit may change a result by 1."""
 
-from hlprims.graph.ir import VIEWS, Graph, Node, Value
+from hlprims.graph.ir import Graph, Node, Value
+from hlprims.graph.kinds import kernels
+from hlprims.graph.kinds.kernels import Pointwise
 from hlprims.problems.scalar import COMPARISONS
 
 _STEPS = ("floor", "ceil", "round", "round_to_half", "mod", "fmod", "cast", *COMPARISONS)
-_EXACT = {*VIEWS, "concat", "pad", "copy", "take", "elementwise", "pointwise"}
-_EXACT |= {"max_pool", "avg_pool", "reduce", "resize"}
-"""These may hand a whole number on. Any other layer's own rounding hides that of its input."""
+_ROUNDING = (kernels.Convolution, kernels.Gemm, kernels.Attention, kernels.RoiAlign)
+_ROUNDING += (kernels.Softmax, kernels.LayerNorm, kernels.GroupNorm)  # type: ignore[assignment]
+"""Such a layer's own rounding hides that of its input. Any other may hand a whole number on."""
 
 
 def before_steps(graph: Graph) -> set[Value]:
     """Return the values that a pass must compute with no more rounding than the model asks for."""
     found: set[Value] = set()
-    for value in reversed(graph.values()):
-        assert value.node
-        if is_step(value.node) or (value in found and value.op in _EXACT):
-            found.update(value.node.reads)
+    for value, node in reversed(list(graph.nodes())):
+        if is_step(node) or (value in found and not isinstance(node.op, _ROUNDING)):
+            found.update(node.reads)
     return found
 
 
 def is_step(node: Node) -> bool:
-    return node.options.get("function") in _STEPS or any(k.name == "round" for k in node.chain)
+    return (isinstance(node.op, Pointwise) and node.op.function in _STEPS) or any(
+        k.name == "round" for k in node.chain
+    )

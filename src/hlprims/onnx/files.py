@@ -5,6 +5,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -105,13 +106,18 @@ def _external(tensor: onnx.TensorProto, model: Path | None, most_bytes: int) -> 
 
 
 class Store:
-    """Weights in a file with no name. A model needs them only to plan for a new size."""
+    """Weights in a file with no name. A model needs them only to make another plan."""
 
-    def __init__(self) -> None:
+    def __init__(self, arrays: Iterable[NDArray[Any]] = ()) -> None:
         self._file = tempfile.TemporaryFile(prefix="hlprims-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._file.truncate(1)  # An empty file cannot be mapped.
         self._entries: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
+        for array in arrays:
+            self.add(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.arrays(),)
 
     def add(self, array: NDArray[Any]) -> int:
         """Return the array's place in `arrays`."""

@@ -10,8 +10,10 @@ def mark(body: Body, halves: set[str]) -> None:
     halves.update(name for name, stored in body.constants.items() if stored.is_half)
     for node in body.nodes:
         for branch in node.branches:
-            mark(branch, inner := set(halves))
-            pairs = zip(node.outputs, branch.outputs, strict=False)
+            given = zip(branch.inputs, node.inputs, strict=False)
+            mark(branch, inner := halves | {own for own, outer in given if outer in halves})
+            # A loop's body gives its condition first.
+            pairs = zip(node.outputs, branch.outputs[node.operator == "Loop" :], strict=False)
             halves.update(outer for outer, name in pairs if outer and name in inner)
         if not node.branches:
             found = _half_outputs(node, halves)

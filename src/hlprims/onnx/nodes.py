@@ -3,7 +3,7 @@
 import graphlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +59,16 @@ class Body:
     nodes: list[Node]
     """Those that the outputs need, each after all that it reads."""
     outputs: list[str]
+    inputs: Sequence[str] = ()
+    """Those of a loop's body."""
 
     @property
     def reads(self) -> set[str]:
-        own = {*self.constants, *(name for node in self.nodes for name in node.outputs)}
+        own = {
+            *self.inputs,
+            *self.constants,
+            *(name for node in self.nodes for name in node.outputs),
+        }
         return {*self.outputs, *(name for node in self.nodes for name in node.reads)} - own
 
     def every_node(self) -> Iterator[Node]:
@@ -94,9 +100,9 @@ class Reader:
 
     def _node(self, node: onnx.NodeProto) -> Node:
         attributes = {a.name: self._attribute(a) for a in node.attribute if a.name not in HINTS}
-        # Outputs with no name are left out, except that Split counts its parts by them.
+        # Outputs with no name are left out, except where they are counted.
         outputs = list(node.output)
-        while outputs and not outputs[-1] and node.op_type != "Split":
+        while outputs and not outputs[-1] and node.op_type not in ("Split", "Loop"):
             outputs.pop()
         opset = self.opsets[node.domain]
         return Node(_name(node), node.op_type, list(node.input), outputs, attributes, opset)
@@ -104,7 +110,9 @@ class Reader:
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.GRAPH:
-            return self._body(value, value.node)
+            return replace(
+                self._body(value, value.node), inputs=[each.name for each in value.input]
+            )
         if attribute.type == AttributeProto.TENSOR:
             return self._stored(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -117,7 +125,7 @@ class Reader:
 
 def _check(node: onnx.NodeProto, opset: int) -> None:
     # The checker would look for a tensor's external data, and for a branch's outer names.
-    if node.op_type in ("Constant", "If") or not onnx.defs.has(node.op_type, opset):
+    if node.op_type in ("Constant", "If", "Loop") or not onnx.defs.has(node.op_type, opset):
         return
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
@@ -152,7 +160,7 @@ def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
             taken = {*operator_of(operator, opsets[node.domain]).parameters, *HINTS}
             for name in {a.name for a in node.attribute} - taken:
                 lacking[f"{operator} with {name}"].append(_name(node))
-        elif operator != "If":
+        else:
             lacking[operator].append(_name(node))
     lines = [
         f"\n  {operator}: {', '.join(map(repr, names[:MAX_NAMED]))}"

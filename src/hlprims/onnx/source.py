@@ -1,6 +1,5 @@
-"""Translates an ONNX graph into ours, once for each size of its inputs."""
+"""Translates an ONNX graph into ours."""
 
-import collections
 import copy
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import replace
@@ -9,13 +8,16 @@ from typing import Any, Self
 import onnx
 from numpy.typing import NDArray
 
-from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, credit
-from hlprims.graph.model import Model, Source
+from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, name_nodes
+from hlprims.graph.model import Model
 from hlprims.graph.named import Named
+from hlprims.graph.ops.control import collecting_effects
+from hlprims.graph.planner import Source
 from hlprims.onnx import files, halves
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
 from hlprims.onnx.operators import operator_of
-from hlprims.onnx.operators.table import known
+from hlprims.onnx.operators.control import Subgraph
+from hlprims.problems import guards
 from hlprims.problems.scalar import DTYPES
 
 MAX_FOLDED_BYTES = 8 << 30
@@ -24,14 +26,14 @@ MAX_FOLDED_BYTES = 8 << 30
 
 def compile(
     source: Any,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | range]] | None = None,
     dtype: str = "float32",
     algorithm: str = "auto",
 ) -> Model:
     """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
 
-    `shapes` fixes inputs whose sizes the file leaves free, by name. Without it the model takes each
-    size as it comes. With `dtype="bfloat16"` the products are in that type, and inputs and outputs
+    `shapes` gives sizes that the file leaves free, by the input's name: each an int or a `range`.
+    Without it the model takes any size. With `dtype="bfloat16"` the products are in that type, and inputs and outputs
     stay float32. `algorithm` is that of the convolutions.
     """
     return Model(OnnxSource(source), shapes, dtype, algorithm)
@@ -52,7 +54,7 @@ class OnnxSource(Source):
             raise ValueError(f"nothing in the model computes {min(missing, key=str)!r}")
         # A part of the ModelProto would keep all of it in memory, and a copy does not.
         self.defaults = {each.name: copy.deepcopy(each) for each in listed if each.name in weights}
-        self._needed = _settings(self.body)
+        self._needed = _settings(self.body, {each.name: each.dtype for each in self.inputs})
         self.settings = [each.name for each in self.inputs if each.name in self._needed]
 
     def taking(self, names: Collection[str]) -> Self:
@@ -69,13 +71,14 @@ class OnnxSource(Source):
         inputs = [Value(shape, each.dtype) for each, shape in zip(self.inputs, shapes, strict=True)]
         values = {each.name: value for each, value in zip(self.inputs, inputs, strict=True)}
         values |= {name: constant(array) for name, array in settings.items()}
-        outputs = _Translation(self.store.arrays()).body(self.body, values)
+        with collecting_effects() as effects:
+            outputs = _Translation(self.store.arrays()).body(self.body, values)
         for each, value in zip(self.outputs, outputs, strict=True):
             if each.dtype not in ("", value.dtype):
                 raise ValueError(
                     f"the output {each.name!r} is declared {each.dtype}, but is {value.dtype}"
                 )
-        return Graph(inputs, outputs)
+        return Graph(inputs, outputs, effects)
 
 
 class _Translation:
@@ -86,30 +89,28 @@ class _Translation:
     def body(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
         values.update({name: self._attribute(stored) for name, stored in body.constants.items()})
         for node in body.nodes:
+            guards.current().latest = 0
             try:
                 results = self._node(node, values)
             except (ArithmeticError, IndexError, TypeError, ValueError) as error:
                 kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
                 raise kind(f"{node.operator} {node.name!r}: {error}") from error
-            credit(results, Origin(node.name, node.operator))
+            name_nodes(results, Origin(node.name, node.operator))
             values.update(zip(node.outputs, results, strict=False))
         return [values[name] for name in body.outputs]
 
     def _node(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
         inputs = [values[name] if name else None for name in node.inputs]
-        results: Sequence[Value]
-        if node.operator == "If":
-            branch = node.attributes.get(
-                "then_branch" if known(inputs[0], "condition").item() else "else_branch"
-            )
-            if not isinstance(branch, Body):
-                raise ValueError("it lacks a branch")
-            results = self.body(branch, collections.ChainMap({}, values))
-        else:
-            attributes = {name: self._attribute(each) for name, each in node.attributes.items()}
-            results = operator_of(node.operator, node.opset)(
-                inputs, attributes, opset=node.opset, outputs=node.outputs, is_half=node.is_half
-            )
+        outer = sorted({name for body in node.branches for name in body.reads})
+        attributes = {
+            name: self._subgraph(each, outer) if isinstance(each, Body) else self._attribute(each)
+            for name, each in node.attributes.items()
+        }
+        context = {"opset": node.opset, "outputs": node.outputs, "is_half": node.is_half}
+        around = [values[name] for name in outer]
+        results = operator_of(node.operator, node.opset)(
+            inputs, attributes, around=around, **context
+        )
         if any(node.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         self.spare_bytes -= sum(
@@ -120,6 +121,13 @@ class _Translation:
                 f"the model's folded constants pass the limit of {MAX_FOLDED_BYTES >> 30} GiB"
             )
         return results
+
+    def _subgraph(self, body: Body, outer: Sequence[str]) -> Subgraph:
+        def translated(given: Sequence[Value]) -> list[Value]:
+            own = dict(zip(body.inputs, given[: len(given) - len(outer)], strict=True))
+            return self.body(body, dict(zip(outer, given[len(own) :], strict=True)) | own)
+
+        return translated
 
     def _attribute(self, value: Any) -> Any:
         return constant(self.weights[value.place]) if isinstance(value, Stored) else value
@@ -144,15 +152,17 @@ def _named(info: onnx.ValueInfoProto) -> Named:
     return Named(info.name, tuple(sizes) if tensor.HasField("shape") else None, dtype)
 
 
-def _settings(body: Body) -> set[str]:
-    """Return the values that must be known to plan the model, such as a shape to reshape to."""
-    needed: set[str] = set()
+def _settings(body: Body, inputs: Mapping[str, str]) -> set[str]:
+    """Return the values that must be known to plan the model, such as a shape to reshape to.
+
+    So are flags that choose between branches, since each branch then has a plan of its own.
+    """
+    needed, conditions = set[str](), set[str]()
     for node in reversed(list(body.every_node())):
-        if node.operator not in ("Shape", "Size") and needed.intersection(node.outputs):
-            needed.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
-        needed.update(
-            node.inputs
-            if node.operator == "If"
-            else operator_of(node.operator, node.opset).settings(node.inputs)
-        )
-    return needed - {""}
+        for found in (needed, conditions):
+            if node.operator not in ("Shape", "Size") and found.intersection(node.outputs):
+                found.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
+        needed.update(operator_of(node.operator, node.opset).settings(node.inputs))
+        conditions.update(node.inputs * (node.operator == "If"))
+    flags = conditions & inputs.keys()
+    return (needed | (flags if all(inputs[name] == "bool" for name in flags) else set())) - {""}

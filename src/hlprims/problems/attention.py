@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from hlprims.problems import guards
 from hlprims.problems import post as posts
 from hlprims.problems.checks import MAX_RANK, real
 from hlprims.problems.problem import Problem
@@ -30,7 +31,7 @@ class Attention(Problem):
 
     def __post_init__(self) -> None:
         self.check_sizes()
-        if 0 in (self.q.shape[-1], *self.v.shape[-2:]):
+        if not all((self.q.shape[-1], *self.v.shape[-2:])):
             raise ValueError(
                 f"q has shape {self.q.shape} and v {self.v.shape}, but neither the keys nor a "
                 "head may have a size of 0"
@@ -74,7 +75,9 @@ class Attention(Problem):
 
         if mask:
             rows, columns = (1, 1, *mask.shape)[-2:]
-            mask = labelled(mask, "l" * (rows > 1), "s" * (columns > 1 or k.shape[-2] == 1))
+            mask = labelled(
+                mask, "l" * (rows not in (0, 1)), "s" * (columns not in (0, 1) or k.shape[-2] == 1)
+            )
         q, k, v, y = (labelled(t, name, "") for t, name in zip((q, k, v, y), "lssl", strict=True))
         batches = (t.label(0) for t in (y, k, v, mask) if t and t.label(0).endswith("mb"))
         factor = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else real("scale", scale)
@@ -142,7 +145,7 @@ def _stack_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
                 f"{tensor.name} must have shape (..., L, D) with 2 to {MAX_RANK} axes, "
                 f"not {tensor.shape}"
             )
-    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+    if not guards.agree((q.shape[-1], k.shape[-2]), (k.shape[-1], v.shape[-2])):
         raise ValueError(
             f"q, k and v must have shapes (..., L, D), (..., S, D) and (..., S, E), not {q.shape}, "
             f"{k.shape} and {v.shape}"
@@ -154,9 +157,9 @@ def _stack_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
             raise ValueError(
                 f"the {own[0]} heads of {tensor.name} must divide the query's {heads[0]}"
             )
-        stacks.append(tensor.shape[:-3] + (heads if own and heads > (1,) else own))
+        stacks.append(tensor.shape[:-3] + (heads if own and heads not in ((), (0,), (1,)) else own))
     try:
-        return np.broadcast_shapes(*stacks)
+        return guards.broadcast(*stacks)
     except ValueError:
         raise ValueError(
             f"the leading axes of q {q.shape}, k {k.shape} and v {v.shape} do not broadcast"

@@ -6,15 +6,17 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+from hlprims.problems.dims import Dim
+
 MAX_EXTENT = 2**31 - 1
 """Halide keeps extents, strides and coordinates in 32 bits."""
 MAX_RANK = 8
 
 
 def whole(name: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | Dim):
         raise TypeError(f"{name} must be an int, not {value!r}")
-    number = operator.index(value)
+    number = value if isinstance(value, Dim) else operator.index(value)
     if not least <= number <= most:
         limit = f"at least {least}" if number < least else f"at most {most}"
         raise ValueError(f"{name} must be {limit}, not {number}")

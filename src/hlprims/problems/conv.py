@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from hlprims.problems import activations, notation, scalar, types
+from hlprims.problems import activations, dims, notation, scalar, types
 from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.caching import cached_property
@@ -236,7 +236,9 @@ class DataPass(ConvGeometry):
     def _is_flat(self) -> bool:
         # An operand that varies along one axis only needs the image to keep its shape.
         (result,), rank = self.outputs, 2 + len(self.window)
-        axes = [a for a in range(2, rank) if result.shape[a] > 1 or result.label(a) in self.dynamic]
+        axes = [
+            a for a in range(2, rank) if result.shape[a] != 1 or result.label(a) in self.dynamic
+        ]
         operands = [posts.aligned(op, rank) for op in self.post if op.operand]
         return self.pointwise and all(len({not t.label(a) for a in axes}) < 2 for t in operands)
 
@@ -287,7 +289,7 @@ class ConvBackwardData(DataPass):
     def terms(self) -> int:
         # An element lies under no more windows than there are, if that is known.
         is_free = not {*self.dynamic}.isdisjoint(windows.size_labels(self.window))
-        taps = (min(_phase(a).kernel, a.kernel if is_free else a.out) for a in self.window)
+        taps = (dims.minimum(_phase(a).kernel, a.kernel if is_free else a.out) for a in self.window)
         return self.group_outputs * math.prod(taps)
 
     @property

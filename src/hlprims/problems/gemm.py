@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from hlprims.problems import dims, guards, scalar, types
 from hlprims.problems import post as posts
-from hlprims.problems import scalar, types
 from hlprims.problems.checks import MAX_RANK, real, whole
 from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
@@ -61,7 +61,7 @@ class Gemm(Problem):
     def of(cls, a: Tensor, b: Tensor, constant_b: bool = False) -> Self:
         """Return the product of two unlabelled tensors, which are lined up as in `np.matmul`."""
         stack = _stack_shape(a, b)
-        if a.shape[-1] != b.shape[-2:][0]:
+        if not guards.agree(a.shape[-1:], b.shape[-2:][:1]):
             raise ValueError(
                 f"a with shape {a.shape} has {a.shape[-1]} columns, but b with shape {b.shape} "
                 f"has {b.shape[-2:][0]} rows"
@@ -73,7 +73,8 @@ class Gemm(Problem):
 
         def labels(shape: Shape, first: str) -> tuple[str, ...]:
             spans = len(shape) == len(stack) and shape[:1] == stack[:1]
-            return tuple(first if spans and axis == 0 else "" for axis in range(len(shape)))
+            places = enumerate(shape, len(stack) - len(shape))
+            return tuple(first * spans if not i else _free_label(i, n) for i, n in places)
 
         a = replace(a, labels=(*labels(a.shape[:-2], "mb"), *rows, "k"))
         b = replace(b, labels=(*labels(b.shape[:-2], "b_mb" if a_leads else "mb"), "k", *columns))
@@ -161,9 +162,8 @@ class Gemm(Problem):
         return replace(self, a=a, b=b, y=y, c=c, post=posts.resized(self.post, sizes))
 
     def with_dynamic_sizes(self) -> Self:
-        if self.constant_b:
-            return self
-        more = [label for label in ("n", "k") if label in self.b.labels]
+        more = [label for label in ("n", "k") if label in self.b.labels and not self.constant_b]
+        more += (label for label in self.y.labels if label.startswith("stack"))
         return replace(self, dynamic=tuple(dict.fromkeys([*self.dynamic, *more])))
 
     def _typical(self, label: str) -> int:
@@ -214,8 +214,13 @@ class Gemm(Problem):
             shape = (math.prod(tensor.shape[:-1]), tensor.shape[-1])
             return replace(tensor, shape=shape, labels=("mb", tensor.labels[-1]))
 
-        dynamic = tuple(label for label in self.dynamic if label != "m")
+        dynamic = tuple(k for k in self.dynamic if k != "m" and not k.startswith("stack"))
         return replace(self, a=tall(self.a), y=tall(self.y), dynamic=dynamic)
+
+
+def _free_label(axis: int, size: int) -> str:
+    """A stack's later axes are compiled in, unless a model's sizes are in them."""
+    return f"stack{axis}" * isinstance(size, dims.Dim)
 
 
 def parse_shapes(text: str) -> tuple[Shape, Shape]:
@@ -272,7 +277,7 @@ def _stack_shape(a: Tensor, b: Tensor) -> Shape:
                 f"{tensor.name} must have 1 to {MAX_RANK} axes, but has shape {tensor.shape}"
             )
     try:
-        return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return guards.broadcast(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(
             f"the leading axes of a {a.shape} and b {b.shape} do not broadcast"

@@ -8,6 +8,7 @@ import numpy as np
 
 from hlprims.problems import scalar
 from hlprims.problems.checks import axis_of, real, whole
+from hlprims.problems.dims import Dim
 from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import Tensor
 
@@ -84,8 +85,9 @@ class Norm(Strided):
         return super()._apart() if self.channel is None else {self.channel}
 
     def _fixed(self) -> set[int]:
-        # A layer norm's width belongs to the model, and not to its input.
-        return self._apart() | set(self.axes if self.channel is None else ())
+        # A layer norm's width belongs to the model, unless it is an expression.
+        widths = (axis for axis in self.axes if not isinstance(self.x.shape[axis], Dim))
+        return self._apart() | set(widths if self.channel is None else ())
 
 
 def _checked_eps(eps: object) -> float:

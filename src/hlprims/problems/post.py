@@ -55,7 +55,7 @@ def with_operand(op: Op, position: int, like: Tensor, result: Tensor) -> Op:
     first = _first_axis(op.name, shape, rank)
     whole = len(shape) == rank
     alike = whole and shape[1:] == result.shape[1:]
-    labels = [result.label(axis) if n > 1 or alike else "" for axis, n in enumerate(shape, first)]
+    labels = [result.label(axis) if n != 1 or alike else "" for axis, n in enumerate(shape, first)]
     if whole:
         # Its batch has a label of its own, since at each call it may be 1 or the result's.
         labels[0] = f"{name}_mb"

@@ -37,12 +37,12 @@ class Resize(Problem):
         one_of("rounding", self.rounding, ROUNDINGS)
         for tensor in (self.x, self.y):
             one_of("layout", tensor.layout, LAYOUTS)
-            if 0 in tensor.shape[1:]:
+            if not all(tensor.shape[1:]):
                 raise ValueError(
                     f"{tensor.name} would have shape {tensor.shape}, with a size of 0; "
                     "only the batch may be empty"
                 )
-            if max(tensor.shape[2:]) > MAX_SIDE:
+            if any(size > MAX_SIDE for size in tensor.shape[2:]):
                 raise ValueError(
                     f"a side of {tensor.name} must be at most {MAX_SIDE}, not {tensor.shape[2:]}"
                 )
@@ -146,4 +146,10 @@ def ratio_of(scale: float) -> Fraction:
 
 
 def _scaled(x: Tensor, scales: tuple[float, ...]) -> tuple[int, ...]:
-    return tuple(math.floor(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True))
+    return tuple(map(scaled_size, x.shape[2:], scales))
+
+
+def scaled_size(size: int, scale: float) -> int:
+    """A float's product is exact, and so stays an expression, only if the scale is a short one."""
+    above, below = float(scale).as_integer_ratio()
+    return size * above // below if below <= 256 else math.floor(int(size) * scale)

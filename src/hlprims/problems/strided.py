@@ -39,7 +39,7 @@ class Strided(Problem):
         shape = self.lead.shape
         if len(shape) > MAX_RANK + 2 * self.is_canonical:
             raise ValueError(f"{self.lead.name} has {len(shape)} axes; the limit is {MAX_RANK}")
-        if math.prod(filter(None, shape)) > MAX_EXTENT:
+        if math.prod(n for n in shape if n != 0) > MAX_EXTENT:
             raise TooLargeError(f"the shape {shape} is over {MAX_EXTENT} elements")
         for axis in (axis for axis in self.axes if not shape[axis]):
             raise ValueError(
@@ -165,9 +165,9 @@ class Strided(Problem):
             places = self._places(tensor)
             digits = [d for d in tensor.digits if tensor.label(d.axis) and places[d.axis] in order]
             pairs = (
-                (places[a.axis], places[b.axis], a.pitch) for a, b in itertools.pairwise(digits)
+                (places[a.axis], places[b.axis], a.has_gap) for a, b in itertools.pairwise(digits)
             )
-            return (outer, inner, 0) in pairs or not {outer, inner} & {
+            return (outer, inner, False) in pairs or not {outer, inner} & {
                 places[d.axis] for d in digits
             }
 

@@ -48,7 +48,9 @@ class Take(Problem):
 
     def with_dynamic_sizes(self) -> Self:
         # Single elements are gathered, and longer items are copied.
-        return replace(self, dynamic=("mb", "items", "count", *["inner"] * (self.inner > 1)))
+        return replace(
+            self, dynamic=("mb", "items", "count", *["inner"] * (self.inner not in (0, 1)))
+        )
 
     def _typical(self, label: str) -> int:
         return 1 if label == "mb" else 256

@@ -9,6 +9,7 @@ from typing import Any, Self
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
+from hlprims.problems import dims
 from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import MAX_EXTENT
 
@@ -21,7 +22,7 @@ class TooLargeError(ValueError):
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def round_up(a: int, b: int) -> int:
@@ -44,6 +45,12 @@ class Digit:
     """Elements between neighbours that are not the tensor's, as in a slice of a wider matrix."""
     pitch: int = 0
     """The least stride. It stays as the axes within grow, as in a slice of a cache of keys."""
+    is_free: bool = False
+    """Whether the gap changes from call to call, so that a kernel reads the stride when it runs."""
+
+    @property
+    def has_gap(self) -> bool:
+        return self.is_free or self.gap != 0 or self.pitch != 0
 
 
 Layout = str | tuple[Digit, ...]
@@ -118,7 +125,7 @@ class Tensor:
 
     @property
     def has_gaps(self) -> bool:
-        return any(digit.gap or digit.pitch for digit in self.digits)
+        return any(digit.has_gap for digit in self.digits)
 
     @cached_property
     def extents(self) -> tuple[int, ...]:
@@ -130,7 +137,7 @@ class Tensor:
         """The elements between neighbours along each digit."""
         strides, span = [], 1
         for digit, extent in zip(self.digits[::-1], self.extents[::-1], strict=True):
-            strides.append(max(span + digit.gap, digit.pitch))
+            strides.append(dims.maximum(span, digit.pitch) if digit.pitch else span + digit.gap)
             span = strides[-1] * extent
         return tuple(strides[::-1])
 
@@ -142,11 +149,20 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.extents[:1] + self.strides[:1]) * self.numpy_dtype.itemsize
 
-    @property
+    @cached_property
+    def geometry(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and the strides, in bytes, of the NumPy array that holds it."""
+        strides = tuple(stride * self.numpy_dtype.itemsize for stride in self.strides)
+        if len(self.digits) > len(self.shape):
+            return self.extents, strides
+        order = [digit.axis for digit in self.digits]
+        return self.shape, tuple(strides[order.index(axis)] for axis in range(len(order)))
+
+    @cached_property
     def span(self) -> int:
         """The bytes from its first element to the end of its last, with any gaps between."""
         last = sum((n - 1) * stride for n, stride in zip(self.extents, self.strides, strict=True))
-        return (last + 1) * self.numpy_dtype.itemsize * all(self.extents)
+        return (last + 1) * self.numpy_dtype.itemsize * (0 not in self.extents)
 
     def label(self, axis: int) -> str:
         return self.labels[axis] if axis < len(self.labels) else ""
@@ -184,9 +200,10 @@ class Tensor:
         return self if len(self.shape) >= rank else self.with_axis(0).with_rank(rank)
 
     def check_size(self) -> None:
-        if isinstance(self.layout, str) and 0 < 16 * math.prod(self.shape) <= MAX_EXTENT:
+        size = math.prod(self.shape)
+        if isinstance(self.layout, str) and isinstance(size, int) and 0 < 16 * size <= MAX_EXTENT:
             return  # Even in the largest blocks it is far from the limit.
-        if max(self.extents + self.strides, default=0) > MAX_EXTENT:
+        if any(number > MAX_EXTENT for number in self.extents + self.strides):
             raise TooLargeError(
                 f"{self.name} with shape {self.shape} is too large: neither its first axis "
                 f"nor one item along it may hold more than {MAX_EXTENT} elements"
@@ -204,7 +221,8 @@ def layout_words(tensor: Tensor) -> str:
     """Name a layout. As in oneDNN, "acb" has the axes in that order, and a number is a stride."""
     if isinstance(tensor.layout, str):
         return tensor.layout
-    return "".join(chr(ord("a") + d.axis) + str(d.pitch or "") for d in tensor.digits)
+    pairs = zip(tensor.digits, tensor.strides, strict=True)
+    return "".join(chr(ord("a") + d.axis) + str(d.pitch or n) * d.has_gap for d, n in pairs)
 
 
 @functools.cache

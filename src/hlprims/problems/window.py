@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hlprims.problems import dims
 from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import MAX_EXTENT, one_of, whole
 from hlprims.problems.lengths import Length, Stair
@@ -71,7 +72,7 @@ class Axis:
     def resized(self, size: int) -> "Axis":
         if not self.same:
             return replace(self, size=size)
-        total = max(self.reach(ceil_div(size, self.stride)) - size, 0)
+        total = dims.maximum(self.reach(ceil_div(size, self.stride)) - size, 0)
         before = ceil_div(total, 2) if self.same == "same_lower" else total // 2
         # Without a stride the pads are the same at every size.
         same = self.same if self.stride > 1 else ""
@@ -81,7 +82,9 @@ class Axis:
         if self.size < 1 or self.kernel < 1:
             empty = "input" if self.size < 1 else "kernel"
             raise ValueError(f"the {empty} is empty along {name}; only the batch may be empty")
-        if max(self.before + self.size + self.after, self.stride, self.extent) > MAX_REACH:
+        if any(
+            n > MAX_REACH for n in (self.before + self.size + self.after, self.stride, self.extent)
+        ):
             raise ValueError(
                 f"the padded size, stride and window along {name} must be at most {MAX_REACH}"
             )
@@ -169,7 +172,7 @@ def from_arguments(
 ) -> Window:
     """Build a window from the arguments of a public function."""
     rank = len(sizes)
-    kernels = per_axis("kernel", kernel, rank)
+    kernels = map(int, per_axis("kernel", kernel, rank))
     strides = per_axis("stride", stride, rank)
     dilations = per_axis("dilation", dilation, rank)
     bare = list(map(Axis, sizes, kernels, strides, dilations))
@@ -205,4 +208,4 @@ def _pad_pair(pad: Any) -> tuple[int, int]:
         pad = (pad, pad)
     if len(pad) != 2:
         raise ValueError(f"padding for an axis must be an int or (before, after), not {pad!r}")
-    return whole("padding", pad[0], 0), whole("padding", pad[1], 0)
+    return int(whole("padding", pad[0], 0)), int(whole("padding", pad[1], 0))

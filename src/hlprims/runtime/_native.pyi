@@ -6,20 +6,26 @@ MAX_THREADS: int
 class Kernel:
     """A loaded pipeline. Its library is unloaded with the last reference."""
 
-class Call:
-    """Kernels bound to exact shapes and strides. It keeps alive the constants that they read."""
+class Program:
+    """An assembled program with its kernels. It keeps alive the constants that they read."""
 
     def __new__(
         cls,
         arrays: tuple[tuple[type, Any, tuple[int, ...] | None, int, bytes, bytes], ...],
-        constants: tuple[Any, ...],
-        scratch_bytes: tuple[int, ...],
-        steps: tuple[tuple[Kernel, tuple[tuple[int, int, int, int, bytes], ...]], ...],
-    ) -> Call: ...
+        code: bytes,
+        kernels: tuple[Kernel, ...],
+        given_sizes: int,
+        sizes: int,
+        constants: object,
+        /,
+    ) -> Program: ...
     def run(self, *arrays: object) -> bool:
         """Run without the GIL, or return False if the arrays are not exactly as expected."""
-    def time(self, *arrays: object) -> bool:
-        """Likewise, with one more array last, which gets the seconds of each step as float64."""
+    def measure(self, sizes: Any, /, *arrays: object) -> int:
+        """Fill a table of int64 from the first arrays. Return the arena's bytes, or less than 0."""
+    def run_in(self, sizes: Any, arena: Any, seconds: Any, /, *arrays: object) -> bool | None:
+        """Run in the table that was measured and an arena of that size. `seconds`, unless None, has
+        a float64 for each call. Return None to be measured and run again, with more room."""
 
 def address(array: Any) -> int: ...
 def cpu_features() -> tuple[int, ...]: ...

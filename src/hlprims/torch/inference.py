@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from hlprims.graph import algorithms, report
 from hlprims.graph.executable import Resources
 from hlprims.graph.ir import Graph
+from hlprims.graph.lowering import Jobs
 from hlprims.graph.model import MAX_EXECUTABLES, Buildable
 from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
@@ -143,7 +144,7 @@ class Optimized(nn.Module, Buildable):
         self._settings, self._frozen = Settings(dtype, algorithms.checked(algorithm)), frozen
         self._dynamic, self._follows_autocast = dynamic, follows_autocast
         self._is_guarded = is_guarded
-        self._resources = Resources("any" if dynamic else "batch")
+        self._resources, self._jobs = Resources(), Jobs("any" if dynamic else "batch")
         self._variants: list[_Variant] = []
         self._place_for = functools.lru_cache(1024)(lambda _: list[_Variant]())
         self._latest: Program | None = None
@@ -241,7 +242,7 @@ class Optimized(nn.Module, Buildable):
         if shapes not in programs:
             if len(programs) == MAX_EXECUTABLES:
                 del programs[list(programs)[1]]
-            programs[shapes] = Program(capture, shapes, self._settings, self._resources)
+            programs[shapes] = Program(capture, shapes, self._settings, self._resources, self._jobs)
             variant.programs = programs
             variant.folded = weights.Copies(
                 () if self._frozen else map(capture.attribute, capture.folded)

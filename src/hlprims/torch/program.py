@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from hlprims.graph import program, report
-from hlprims.graph.executable import Executable, Resources
+from hlprims.engine import memory, program
+from hlprims.graph import report
+from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import Graph, UnsupportedError, Value
 from hlprims.graph.layouts import Order
-from hlprims.graph.lower import lower
+from hlprims.graph.lowering import Jobs, lower
 from hlprims.graph.report import Row
 from hlprims.graph.simplify import simplify
 from hlprims.torch import tensors
@@ -78,12 +79,17 @@ class _Kernels(NamedTuple):
     def __call__(self, values: Values, seconds: list[float] | None) -> None:
         ready = self.ready
         given = [
-            tensors.arranged(values[node], port.order)
+            memory.conformed(
+                tensors.array_of(tensors.arranged(values[node], tuple(port.order))), port
+            )
             for node, port in zip(self.reads, ready.inputs, strict=True)
         ]
-        made = [tensors.empty_as(port.shape, port.order, port.dtype) for port in ready.outputs]
+        made = [
+            tensors.empty_as(port.shape, tuple(port.order), port.dtype) for port in ready.outputs
+        ]
         times = None if seconds is None else np.zeros(len(ready.layers))
-        ready(list(map(tensors.array_of, given)), list(map(tensors.array_of, made)), times)
+        if ready(given, list(map(tensors.array_of, made)), times) is None:
+            raise RuntimeError("the runtime declined arrays that had been checked")
         values.update(zip(self.results, made, strict=True))
         if seconds is not None and times is not None:
             seconds += times.tolist()
@@ -96,6 +102,7 @@ class Program:
         shapes: Sequence[Sequence[int]],
         settings: Settings,
         resources: Resources,
+        jobs: Jobs,
     ) -> None:
         self.capture, self.shapes, sizes = capture, shapes, Sizes(capture, shapes)
         partition = Partition(sizes)
@@ -112,12 +119,13 @@ class Program:
             outputs, reads = list(map(translation.read, part.results)), list(translation.inputs)
             graph = simplify(Graph(list(translation.inputs.values()), outputs), *settings)
             given = [orders.get(node) or traced_order(node) or () for node in reads]
-            made = lower(graph, resources.jobs, given, list(map(boundary.order, part.results)))
+            made = lower(graph, jobs, given, list(map(boundary.order, part.results)))
             orders |= {
-                node: port.order for node, port in zip(part.results, made.outputs, strict=True)
+                node: tuple(port.tensor.order)
+                for node, port in zip(part.results, made.outputs, strict=True)
             }
             lowered[part] = made, reads
-        resources.compile(made for made, _ in lowered.values())
+        compile_kernels(made for made, _ in lowered.values())
 
         *parts, self._output = partition.parts
         self.steps = [

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, credit
+from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, name_nodes
 from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
 from hlprims.problems.scalar import DTYPES
 from hlprims.torch import tensors
@@ -117,7 +117,7 @@ class Translation:
         results = [made] if isinstance(made, Value) else made
         if [(v.shape, v.dtype) for v in results] != [(v.shape, v.dtype) for v in wanted]:
             raise UnsupportedError("this form of it has no kernel")
-        credit(results, Origin(module_of(node), name))
+        name_nodes(results, Origin(module_of(node), name))
         self._values[node] = results if is_list else results[0]
 
 

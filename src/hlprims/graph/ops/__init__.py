@@ -5,6 +5,7 @@ from hlprims.graph.ops.arithmetic import (
     binary,
     cast,
     dequantize,
+    doublings,
     flat_indices,
     logical_not,
     pointwise,
@@ -14,9 +15,11 @@ from hlprims.graph.ops.arithmetic import (
     unary,
     where,
 )
+from hlprims.graph.ops.control import branch, loop, non_zero, size_in
 from hlprims.graph.ops.layers import batch_norm, convolve, layer_norm, matmul
-from hlprims.graph.ops.nodes import check_folded, kernel
+from hlprims.graph.ops.nodes import apply, check_folded, literal
 from hlprims.graph.ops.rearranging import (
+    arange,
     concat,
     cut,
     depth_to_space,
@@ -34,9 +37,12 @@ from hlprims.graph.ops.rearranging import (
 )
 
 __all__ = [
+    "apply",
+    "arange",
     "arg_extreme",
     "batch_norm",
     "binary",
+    "branch",
     "cast",
     "check_folded",
     "concat",
@@ -44,19 +50,23 @@ __all__ = [
     "cut",
     "depth_to_space",
     "dequantize",
+    "doublings",
     "expand",
     "filled",
     "flat_indices",
-    "kernel",
     "layer_norm",
+    "literal",
     "logical_not",
+    "loop",
     "matmul",
+    "non_zero",
     "pad",
     "pointwise",
     "prelu",
     "quantize",
     "reduce",
     "reshape",
+    "size_in",
     "split",
     "stack",
     "swap",

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.graph.ir import Link, Node, UnsupportedError, Value, constant
+from hlprims.graph.ir import Link, UnsupportedError, Value, constant
+from hlprims.graph.kinds.kernels import Conv, Elementwise, Gemm, LayerNorm
 from hlprims.graph.ops.arithmetic import binary, cast, unary
-from hlprims.graph.ops.nodes import check_folded, computed, data_of, kernel
+from hlprims.graph.ops.nodes import apply, check_folded, data_of
 from hlprims.graph.ops.rearranging import reshape, swap
 from hlprims.problems.types import BYTES, FLOATS
 
@@ -15,7 +16,7 @@ def matmul(a: Value, b: Value) -> Value:
     """Bytes give int32."""
     if a.dtype not in (*FLOATS, "float64", *BYTES):
         raise UnsupportedError(f"it multiplies floats and bytes, not {a.dtype}")
-    product = kernel("gemm", a, b)
+    product = apply(Gemm(), a, b)
     if a.dtype in ("float32", "float64") and (arrays := data_of([a, b])):
         check_folded(product.shape, [a, b])
         return constant(np.matmul(*arrays))
@@ -24,7 +25,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 def convolve(x: Value, w: Value, bias: Value | None, **options: Any) -> Value:
     """A pointwise layer on maps of one pixel, as in a gate, is a matrix product."""
-    result = kernel("conv", x, w, bias, **options)
+    result = apply(Conv(**options), x, w, bias)
     if (
         any(v.size != v.shape[0] * v.shape[1] for v in (x, w, result))
         or options["groups"] > 1
@@ -50,12 +51,7 @@ def batch_norm(
     if wide == x.dtype:
         return binary("add", binary("mul", x, factor), term)
     for name, operand in (("mul", factor), ("add", term)):
-        link = Link(name, (), cast(operand, "float32"))
-        x = computed(
-            np.broadcast_shapes(x.shape, operand.shape),
-            x.dtype,
-            Node("elementwise", [x], chain=[link]),
-        )
+        x = apply(Elementwise(), x, chain=[Link(name, (), cast(operand, "float32"))])
     return x
 
 
@@ -63,6 +59,6 @@ def layer_norm(
     x: Value, weight: Value | None, bias: Value | None, axis: int, eps: float, rms: bool = False
 ) -> Value:
     """The weight and the bias may broadcast in any way. Constants fold into the kernel's own."""
-    y = kernel("layer_norm", x, axis=axis, eps=eps, rms=rms)
+    y = apply(LayerNorm(axis, eps, rms), x)
     y = binary("mul", y, weight) if weight else y
     return binary("add", y, bias) if bias else y

@@ -1,5 +1,6 @@
 """Views, concatenation, padding and lookups."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,21 +9,27 @@ import numpy as np
 
 from hlprims.engine.arrays import Quantized
 from hlprims.graph.ir import Node, Value, constant
-from hlprims.graph.ops.nodes import Shape, check_folded, computed, data_of, kernel, view_of
+from hlprims.graph.kinds.control import Iota
+from hlprims.graph.kinds.kernels import Broadcast, Pointwise, Take
+from hlprims.graph.kinds.memory import Concat, Pad, Reshape, Slice, Transpose
+from hlprims.graph.ops.nodes import Shape, apply, check_folded, elements_of, known_of, literal
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT, axes_of, axis_of
+from hlprims.problems.tensor import ceil_div
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    known = math.prod(size for size in shape if size != -1)
-    full = tuple(x.size // known if size == -1 and known else int(size) for size in shape)
-    if math.prod(full) != x.size or min(full, default=0) < 0:
-        raise ValueError(f"shape {x.shape} cannot become {tuple(map(int, shape))}")
-    if full == x.shape:
+    full = guards.simplified(tuple(n if isinstance(n, dims.Dim) else int(n) for n in shape))
+    if -1 in full and (known := math.prod(size for size in full if size != -1)) != 0:
+        full = tuple(x.size // known if size == -1 else size for size in full)
+    if any(size < 0 for size in full) or not guards.agree([math.prod(full)], [x.size]):
+        raise ValueError(f"shape {x.shape} cannot become {tuple(np.array(shape).tolist())}")
+    if (full := guards.simplified(full)) == x.shape:
         return x
-    if x.data is not None:
-        return constant(x.data.reshape(full))
-    source = x.node.inputs[0] if x.node and x.op == "reshape" else x
-    return source if source.shape == full else view_of(x, full, Node("reshape", [source]))
+    if arrays := known_of([x], full):
+        return literal(arrays[0].reshape(full), x.dtype)
+    source = x.node.inputs[0] if x.node and isinstance(x.op, Reshape) else x
+    return source if source.shape == full else apply(Reshape(full), source)
 
 
 def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
@@ -37,16 +44,16 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
         raise ValueError(f"{list(axes)} is no order of {x.ndim} axes")
     if order == sorted(order):
         return x
-    if x.data is not None:
-        turned, stored = constant(x.data.transpose(order)), x.bytes
+    if arrays := known_of([x]):
+        turned, stored = literal(arrays[0].transpose(order), x.dtype), x.bytes
         if stored:
             axis = None if stored.axis is None else order.index(stored.axis)
             data = np.asarray(stored.data).transpose(order)
             turned.bytes = Quantized(data, stored.scale, stored.zero_point, axis)
         return turned
-    if x.node and x.op == "transpose":
-        return transpose(x.node.inputs[0], [x.node.options["axes"][axis] for axis in order])
-    return view_of(x, [x.shape[axis] for axis in order], Node("transpose", [x], {"axes": order}))
+    if x.node and isinstance(x.op, Transpose):
+        return transpose(x.node.inputs[0], [x.op.axes[axis] for axis in order])
+    return apply(Transpose(tuple(order)), x)
 
 
 def swap(x: Value, first: int = -1, second: int = -2) -> Value:
@@ -56,51 +63,81 @@ def swap(x: Value, first: int = -1, second: int = -2) -> Value:
 
 
 def cut(x: Value, axis: int, part: slice) -> Value:
-    axis = axis_of(axis, x.ndim)
-    kept = range(x.shape[axis])[part]
-    if kept == range(x.shape[axis]):
+    """Return `x[part]` along an axis."""
+    axis, step = axis_of(axis, x.ndim), 1 if part.step is None else int(part.step)
+    size, low = x.shape[axis], -(step < 0)
+    if not step:
+        raise ValueError("the step of a slice is 0")
+
+    def within(end: int | None, default: int) -> int:
+        if end is None or not -MAX_EXTENT < dims.typical(end) < MAX_EXTENT:
+            return default if end is None else low + size * (dims.typical(end) > 0)
+        return _smaller(end, size + low) if end >= 0 else -_smaller(-end - size, -low)
+
+    start, stop = (low, size + low)[:: 1 if step > 0 else -1]
+    start, stop = within(part.start, start), within(part.stop, stop)
+    count = ceil_div(-_smaller(start - stop if step > 0 else stop - start, 0), abs(step))
+    return _cut(x, axis, start, count, step if count not in (0, 1) else 1)
+
+
+def _cut(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+    if (start, count, step) == (0, x.shape[axis], 1):
         return x
-    index = (*[slice(None)] * axis, part)
-    if x.data is not None:
-        return constant(x.data[index])
-    if kept.step < 0:
-        return take(x, constant(kept, np.int64), axis)
-    shape = (*x.shape[:axis], len(kept), *x.shape[axis + 1 :])
-    return view_of(x, shape, Node("slice", [x], {"index": index}))
+    if arrays := known_of([x], (start, count, 0)):
+        stop = start + count * step
+        index = slice(start, None if stop < 0 else stop, step) if count else slice(0)
+        return literal(arrays[0][(*[slice(None)] * axis, index)], x.dtype)
+    if step < 0:
+        return take(x, arange(count, start, step), axis)
+    return apply(Slice(axis, start, count, step), x)
+
+
+def _smaller(a: int, b: int) -> int:
+    """An answer keeps sizes simple, but about what a step binds it could differ each iteration."""
+    if dims.stage(a - b):
+        return dims.minimum(a, b)
+    # Where the two are typically equal, the guard should still admit the larger sizes.
+    a, b = sorted((a, b), key=dims.generic)
+    return a if a <= b else b
+
+
+def arange(count: int, start: int = 0, step: int = 1) -> Value:
+    if dims.are_fixed([count, start, step]):
+        check_folded([count])
+        return constant(start + step * np.arange(count))
+    numbers = apply(Iota(count))
+    numbers = numbers if step == 1 else apply(Pointwise("mul"), numbers, literal(step))
+    return numbers if start == 0 else apply(Pointwise("add"), numbers, literal(start))
 
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    if sum(sizes) != x.shape[axis_of(axis, x.ndim)] or min(sizes) < 0:
+    along = axis_of(axis, x.ndim)
+    if not guards.agree([sum(sizes)], [x.shape[along]]) or any(size < 0 for size in sizes):
         raise ValueError(f"axis {axis} of shape {x.shape} cannot be split into {list(sizes)}")
-    ends = np.cumsum(sizes).tolist()
-    return [cut(x, axis, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [_cut(x, along, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def expand(x: Value, shape: Shape) -> Value:
-    full = np.broadcast_shapes(x.shape, tuple(shape))
+    if any(size < 0 for size in shape):
+        raise ValueError(f"the shape {tuple(shape)} has a negative size")
+    full = guards.broadcast(x.shape, shape)
     if math.prod(full) == x.size:
         return reshape(x, full)
-    if x.data is not None:
+    if arrays := known_of([x], full):
         check_folded(full)
-        return constant(np.broadcast_to(x.data, full))
-    return computed(full, x.dtype, Node("copy", [x], {"shape": full}))
+        return literal(np.broadcast_to(arrays[0], full), x.dtype)
+    return apply(Broadcast(full), x)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
-    parts = [part for part in parts if part.size] or parts
-    axis, first = axis_of(axis, parts[0].ndim), parts[0]
-    others = {(p.shape[:axis], p.shape[axis + 1 :], p.ndim, p.dtype) for p in parts}
-    if len(others) > 1:
-        raise ValueError(f"{[(p.shape, p.dtype) for p in parts]} do not fit along axis {axis}")
-    shape = (*first.shape[:axis], sum(p.shape[axis] for p in parts), *first.shape[axis + 1 :])
-    if arrays := data_of(parts):
+    parts = [part for part in parts if 0 not in part.shape] or parts
+    op = Concat(axis_of(axis, parts[0].ndim))
+    shape, dtype = op.result(Node(op, list(parts)))
+    if arrays := known_of(parts, shape):
         check_folded(shape, parts)
-        return constant(np.concatenate(arrays, axis))
-    return (
-        first
-        if len(parts) == 1
-        else view_of(first, shape, Node("concat", list(parts), {"axis": axis}))
-    )
+        return literal(np.concatenate(arrays, op.axis), dtype)
+    return parts[0] if len(parts) == 1 else apply(op, *parts)
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:
@@ -112,45 +149,61 @@ def pad(x: Value, pads: Sequence[tuple[int, int]], mode: str = "constant", fill:
     shape = [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]
     if math.prod(shape) > MAX_EXTENT or not all(0 <= size <= MAX_EXTENT for size in shape):
         raise ValueError(f"the padded shape {shape} is negative, or over {MAX_EXTENT} elements")
-    for axis, (before, after) in enumerate(pads):
-        x = cut(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
-    if mode == "constant" and not x.size:
+    trims = [tuple(-_smaller(end, 0) for end in pair) for pair in pads]
+    for axis, (before, after) in enumerate(trims):
+        x = cut(x, axis, slice(before, -_smaller(after - x.shape[axis], 0)))
+    if mode == "constant" and x.size == 0:
         return expand(constant(fill, x.dtype), shape)
-    pads = [(max(before, 0), max(after, 0)) for before, after in pads]
-    if mode == "constant" and x.data is None and any(map(sum, pads)):
-        return view_of(x, shape, Node("pad", [x], {"pads": pads, "fill": fill}))
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, trims, strict=True))
+    if mode == "constant" and x.data is None and any(pair != (0, 0) for pair in pads):
+        return apply(Pad(pads, fill), x)
     if mode == "constant":
         return filled(x, pads, fill)
     for axis, pair in enumerate(pads):
-        if any(pair):
-            x = take(x, constant(np.pad(np.arange(x.shape[axis]), pair, mode)), axis)  # type: ignore[call-overload]
+        x = x if pair == (0, 0) else _continued(x, axis, *pair, mode)
     return x
+
+
+def _continued(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    size = x.shape[axis]
+    if mode == "edge" and size:
+        ends = cut(x, axis, slice(1)), cut(x, axis, slice(-1, None))
+        shapes = ([*x.shape[:axis], n, *x.shape[axis + 1 :]] for n in (before, after))
+        first, last = map(expand, ends, shapes)
+    elif mode == "reflect" and before < size > after:
+        first, last = _cut(x, axis, before, before, -1), _cut(x, axis, size - 2, after, -1)
+    elif mode == "wrap" and before <= size >= after:
+        first, last = _cut(x, axis, size - before, before), _cut(x, axis, 0, after)
+    else:
+        places = np.pad(np.arange(int(size)), (int(before), int(after)), mode)  # type: ignore[call-overload]
+        return take(x, constant(places), axis)
+    return concat([first, x, last], axis)
 
 
 def filled(x: Value, pads: Sequence[tuple[int, int]], fill: Any) -> Value:
     """Pad by concatenation, so that `x` can be written in its place."""
     for axis, pair in reversed(list(enumerate(pads))):
         shapes = ((*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in pair)
-        before, after = (constant(np.broadcast_to(np.asarray(fill, x.dtype), s)) for s in shapes)
-        x = concat([before, x, after], axis) if any(pair) else x
+        before, after = (expand(constant(fill, x.dtype), shape) for shape in shapes)
+        x = x if pair == (0, 0) else concat([before, x, after], axis)
     return x
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:
-    axis = axis_of(axis, x.ndim)
+    axis, places = axis_of(axis, x.ndim), elements_of(indices)
     before, items, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
-    if indices.data is not None and indices.size:
-        if not -items <= indices.data.min() <= indices.data.max() < items:
+    if places is not None and (places.size == 1 or (places.size and places.dtype != object)):
+        first, (low, high) = places.item(0), np.array([places.min(), places.max()]).tolist()
+        if not -items <= low <= high < items:
             raise ValueError(f"an index is out of range for the {items} items of axis {axis}")
-        if x.data is not None:
+        if places.dtype != object and (arrays := known_of([x], shape)):
             check_folded(shape, [x])
-            return constant(x.data.take(indices.data, axis))
-        places = indices.data.ravel() % items
-        if np.all(np.diff(places) == 1):
-            return reshape(cut(x, axis, slice(int(places[0]), int(places[-1]) + 1)), shape)
+            return literal(arrays[0].take(places, axis), x.dtype)
+        if (low >= 0) == (high >= 0) and np.all(np.diff(places.ravel().astype(object)) == 1):
+            return reshape(_cut(x, axis, first + items * (low < 0), places.size), shape)
     rows = reshape(x, (math.prod(before), items, math.prod(after)))
-    return reshape(kernel("take", rows, reshape(indices, [indices.size])), shape)
+    return reshape(apply(Take(), rows, reshape(indices, [indices.size])), shape)
 
 
 def tile(x: Value, repeats: Sequence[int]) -> Value:

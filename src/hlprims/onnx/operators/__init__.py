@@ -3,6 +3,7 @@
 from hlprims.onnx.operators import (
     arithmetic,
     attention,
+    control,
     early,
     indexing,
     layers,
@@ -18,6 +19,7 @@ __all__ = [
     "OPERATORS",
     "arithmetic",
     "attention",
+    "control",
     "early",
     "indexing",
     "layers",

@@ -267,9 +267,11 @@ def _cum_sum(x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> 
     along, way = axis_of(int(axis.item()), x.ndim), -1 if reverse else 1
 
     def shifted(x: Value, by: int) -> Value:
-        return ops.pad(x, [(by * way, -by * way) if a == along else (0, 0) for a in range(x.ndim)])
+        pads = [(by, 0)[::way] if axis == along else (0, 0) for axis in range(x.ndim)]
+        start = by * (way < 0)
+        return ops.cut(ops.pad(x, pads), along, slice(start, start + x.shape[along]))
 
-    x = shifted(x, 1) if exclusive and x.size else x
-    for step in range(max(x.shape[along] - 1, 0).bit_length()):
+    x = shifted(x, 1) if exclusive else x
+    for step in range(ops.doublings(x.shape[along])):
         x = binary("add", x, shifted(x, 1 << step))
     return x

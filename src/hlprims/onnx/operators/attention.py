@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.kinds.kernels import Attention
 from hlprims.graph.ops import binary
 from hlprims.onnx.operators.table import operator
+from hlprims.problems import guards
+from hlprims.problems.checks import MAX_EXTENT
 
 
 def _heads(x: Value, count: int) -> Value:
@@ -47,18 +48,19 @@ def _attention(
     past = past_key.shape[2] if past_key else 0
     if past_key and past_value:
         k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
-    if mask and mask.shape[-1] < k.shape[2]:
+    if mask and not guards.agree(mask.shape[-1:], k.shape[2:3]) and mask.shape[-1] < k.shape[2]:
         short = [*[(0, 0)] * (mask.ndim - 1), (0, k.shape[2] - mask.shape[-1])]
         mask = ops.pad(mask, short, fill=_hidden(mask))
-    if (is_causal and past) or max(left_window_size, right_window_size) >= 0:
-        ops.check_folded((q.shape[2], k.shape[2]))
-        ahead = np.arange(k.shape[2]) - np.arange(past, past + q.shape[2])[:, None]
-        left, right = (
-            math.inf if size < 0 else size for size in (left_window_size, right_window_size)
-        )
-        seen = constant((-left <= ahead) & (ahead <= (0 if is_causal else right)))
+    if (is_causal and past != 0) or max(left_window_size, right_window_size) >= 0:
+        keys, own = ops.arange(k.shape[2]), ops.unsqueeze(ops.arange(q.shape[2], past), [1])
+        right = 0 if is_causal else right_window_size if right_window_size >= 0 else MAX_EXTENT
+        seen = binary("less_equal", keys, binary("add", own, right))
+        if left_window_size >= 0:
+            seen = binary(
+                "and", seen, binary("less_equal", binary("sub", own, left_window_size), keys)
+            )
         mask = ops.where(seen, mask, constant(_hidden(mask), mask.dtype)) if mask else seen
-    y = ops.kernel("attention", q, k, v, mask, causal=bool(is_causal and not past), scale=scale)
+    y = ops.apply(Attention(bool(is_causal) and past == 0, scale), q, k, v, mask)
     return [_like(y, query), k, v]
 
 

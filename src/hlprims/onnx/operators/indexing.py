@@ -1,9 +1,12 @@
 """Operators that pick elements by their indices. All come down to `take`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ops.arithmetic import along
 from hlprims.onnx.operators.table import Known, known, operator
 from hlprims.problems.checks import axis_of
 
@@ -15,15 +18,20 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @operator("GatherElements")
 def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    places = list(map(constant, np.indices(indices.shape, sparse=True)))
+    places = _indices(indices.shape)
     places[axis_of(axis, x.ndim)] = indices
     return ops.take(ops.reshape(x, [x.size]), ops.flat_indices(places, x.shape), 0)
+
+
+def _indices(shape: Sequence[int]) -> list[Value]:
+    """Return the coordinates along each axis, in shapes that broadcast."""
+    return [along(ops.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
 
 
 def _rows(shape: tuple[int, ...], indices: Value, batch_dims: int = 0) -> Value:
     """Return the row that each tuple of indices names, among those of the axes that it covers."""
     *listed, count = indices.shape
-    places = list(map(constant, np.indices(listed, sparse=True)[:batch_dims]))
+    places = _indices(listed)[:batch_dims]
     places += [ops.reshape(column, listed) for column in ops.split(indices, -1, [1] * count)]
     return ops.flat_indices(places, shape[: len(places)])
 
@@ -40,21 +48,21 @@ def _scatter_nd(x: Value, indices: Known, updates: Value, *, reduction: str = "n
     if reduction != "none":
         raise UnsupportedError(f"its reduction is {reduction!r}")
     old, new = (ops.reshape(v, (-1, *x.shape[indices.shape[-1] :])) for v in (x, updates))
-    sources = np.arange(old.shape[0])
-    sources[known(_rows(x.shape, constant(indices))).ravel()] = old.shape[0] + np.arange(
-        new.shape[0]
-    )
+    sources = np.arange(int(old.shape[0]))
+    sources[known(_rows(x.shape, constant(indices, np.int64))).ravel()] = int(
+        old.shape[0]
+    ) + np.arange(int(new.shape[0]))
     return ops.reshape(ops.take(ops.concat([old, new], 0), constant(sources), 0), x.shape)
 
 
 @operator("NonZero")
-def _non_zero(x: Known) -> Value:
-    return constant(np.argwhere(x).T, np.int64)
+def _non_zero(x: Value) -> Value:
+    return ops.non_zero(x)
 
 
 @operator("Trilu")
-def _trilu(x: Value, k: Known = 0, *, upper: int = 1) -> Value:
-    ops.check_folded(x.shape[-2:])
-    rows, columns = np.indices(x.shape[-2:], sparse=True)
-    kept = columns - rows >= k if upper else columns - rows <= k
-    return ops.where(constant(kept), x, constant(0, x.dtype))
+def _trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    rows, columns = _indices(x.shape[-2:])
+    diagonal = ops.binary("add", rows, ops.reshape(k, ())) if k else rows
+    kept = ops.binary("less_equal", *((diagonal, columns) if upper else (columns, diagonal)))
+    return ops.where(kept, x, constant(0, x.dtype))

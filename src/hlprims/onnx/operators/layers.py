@@ -9,7 +9,8 @@ import numpy as np
 from hlprims.graph import ops
 from hlprims.graph.einsum import einsum
 from hlprims.graph.ir import UnsupportedError, Value
-from hlprims.graph.ops import binary, kernel
+from hlprims.graph.kinds.kernels import AvgPool, ConvTranspose, MaxPool, RoiAlign
+from hlprims.graph.ops import binary
 from hlprims.onnx.operators.table import operator
 from hlprims.problems.checks import one_of
 
@@ -57,10 +58,12 @@ def _conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window, size = _window(x, auto_pad, pads, strides, dilations), np.array(x.shape[2:])
-    extra = np.broadcast_to(output_padding or 0, size.shape)
+    window = _window(x, auto_pad, pads, strides, dilations)
+    extra = np.broadcast_to(output_padding or 0, x.ndim - 2)
     if output_shape or isinstance(window["padding"], str):
         # Both state the size of the result, and the padding follows from that.
+        # With "same" it does not depend on the input's size.
+        size = np.array(x.shape[2:], np.int64) if output_shape else np.ones_like(extra)
         whole = (
             (size - 1) * window["stride"]
             + (np.array(w.shape[2:]) - 1) * window["dilation"]
@@ -71,8 +74,8 @@ def _conv_transpose(
         trimmed, extra = excess.clip(0), extra - excess.clip(max=0)
         before = trimmed // 2 if auto_pad == "SAME_UPPER" else trimmed - trimmed // 2
         window["padding"] = list(zip(before.tolist(), (trimmed - before).tolist(), strict=True))
-    return kernel(
-        "conv_transpose", x, w, bias, groups=group, output_padding=tuple(extra.tolist()), **window
+    return ops.apply(
+        ConvTranspose(groups=group, output_padding=tuple(extra.tolist()), **window), x, w, bias
     )
 
 
@@ -91,7 +94,7 @@ def _max_pool(
     window = _window(x, auto_pad, pads, strides, dilations)
     wide = ops.cast(x, "float32") if x.dtype in ("uint8", "int8") else x
     return ops.cast(
-        kernel("max_pool", wide, kernel=tuple(kernel_shape), ceil_mode=bool(ceil_mode), **window),
+        ops.apply(MaxPool(kernel=tuple(kernel_shape), ceil_mode=bool(ceil_mode), **window), wide),
         x.dtype,
     )
 
@@ -110,13 +113,8 @@ def _average_pool(
 ) -> Value:
     window = _window(x, auto_pad, pads, strides, dilations)
     divisor = "include_padding" if count_include_pad else "exclude_padding"
-    return kernel(
-        "avg_pool",
-        x,
-        kernel=tuple(kernel_shape),
-        ceil_mode=bool(ceil_mode),
-        divisor=divisor,
-        **window,
+    return ops.apply(
+        AvgPool(kernel=tuple(kernel_shape), ceil_mode=bool(ceil_mode), divisor=divisor, **window), x
     )
 
 
@@ -134,7 +132,7 @@ def _lp_pool(
 ) -> Value:
     window = _window(x, auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
     powers = binary("pow", ops.unary("abs", x), p)
-    means = kernel("avg_pool", powers, kernel=tuple(kernel_shape), divisor="window", **window)
+    means = ops.apply(AvgPool(kernel=tuple(kernel_shape), divisor="window", **window), powers)
     return binary("pow", binary("mul", means, math.prod(kernel_shape)), 1 / p)
 
 
@@ -173,14 +171,15 @@ def _roi_align(
     aligned = opset >= 16 and coordinate_transformation_mode != "output_half_pixel"
     rois = ops.concat([ops.unsqueeze(ops.cast(images, boxes.dtype), [1]), boxes], 1)
     size = output_height, output_width
-    return kernel(
-        "roi_align",
+    return ops.apply(
+        RoiAlign(
+            output_size=size,
+            spatial_scale=spatial_scale,
+            sampling_ratio=sampling_ratio,
+            aligned=aligned,
+        ),
         x,
         rois,
-        output_size=size,
-        spatial_scale=spatial_scale,
-        sampling_ratio=sampling_ratio,
-        aligned=aligned,
     )
 
 

@@ -6,7 +6,8 @@ from functools import partial
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value
-from hlprims.graph.ops import binary, kernel
+from hlprims.graph.kinds.kernels import GroupNorm, Softmax
+from hlprims.graph.ops import binary
 from hlprims.onnx.files import type_name
 from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import operator
@@ -39,7 +40,7 @@ def _batch_norm(
 
 @operator("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return kernel("group_norm", x, scale, bias, groups=x.shape[1], eps=epsilon)
+    return ops.apply(GroupNorm(groups=x.shape[1], eps=epsilon), x, scale, bias)
 
 
 @operator("GroupNormalization")
@@ -58,7 +59,7 @@ def _group_norm(
         scale, bias = (
             ops.reshape(ops.expand(ops.unsqueeze(v, [1]), shape), [-1]) for v in (scale, bias)
         )
-    return kernel("group_norm", x, scale, bias, groups=num_groups, eps=epsilon)
+    return ops.apply(GroupNorm(groups=num_groups, eps=epsilon), x, scale, bias)
 
 
 @operator("LayerNormalization")
@@ -92,7 +93,7 @@ def _normalized(
     x: Value, scale: Value, bias: Value | None, axis: int, eps: float, stash: int, rms: bool = False
 ) -> Value:
     """The `stash` type is that of the statistics, which the kernel has in float32."""
-    if not x.size:
+    if 0 in x.shape:
         return x
     rows = ops.cast(x, "float32") if (x.dtype, type_name(stash)) == ("float64", "float32") else x
     y = ops.cast(ops.layer_norm(rows, None, None, axis, eps, rms), scale.dtype)
@@ -133,15 +134,15 @@ def _lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
 def _softmax(log: bool, x: Value, *, axis: int | None = None, opset: int) -> Value:
     """Before opset 13 it ran over all the axes from `axis` on."""
     along = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
-    if x.dtype == "float64" or not x.size:
+    if x.dtype == "float64" or 0 in x.shape:
         axes = [along] if opset >= 13 else range(along, x.ndim)
         x = binary("sub", x, ops.reduce(x, "max", axes, True))
         total = ops.reduce(powers := unary("exp", x), "sum", axes, True)
         return binary("sub", x, unary("log", total)) if log else binary("div", powers, total)
     if opset >= 13 or math.prod(x.shape[along + 1 :]) == 1:
-        return kernel("softmax", x, axis=along, log=log)
+        return ops.apply(Softmax(axis=along, log=log), x)
     rows = ops.reshape(x, (*x.shape[:along], math.prod(x.shape[along:])))
-    return ops.reshape(kernel("softmax", rows, axis=-1, log=log), x.shape)
+    return ops.reshape(ops.apply(Softmax(axis=-1, log=log), rows), x.shape)
 
 
 operator("Softmax")(partial(_softmax, False))

@@ -22,7 +22,7 @@ def _spread(numbers: Value, x: Value, axis: int, block_size: int) -> Value:
         return ops.reshape(numbers, ())
     axis = axis_of(axis, x.ndim)
     if block_size:
-        return ops.take(numbers, constant(np.arange(x.shape[axis]) // block_size), axis)
+        return ops.take(numbers, binary("div", ops.arange(x.shape[axis]), block_size), axis)
     return ops.reshape(numbers, (x.shape[axis], *[1] * (x.ndim - 1 - axis)))
 
 
@@ -145,5 +145,5 @@ def _centred_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | N
     if b_zero.data is not None and not b_zero.data.any():
         return y
     return binary(
-        "sub", y, binary("mul", ops.matmul(a, constant(np.ones((terms, 1), np.int8))), b_zero)
+        "sub", y, binary("mul", ops.matmul(a, ops.expand(constant(1, np.int8), (terms, 1))), b_zero)
     )

@@ -1,20 +1,21 @@
-"""LSTM and GRU, unrolled. The inputs of all the steps are multiplied at once."""
+"""LSTM and GRU, as loops. The inputs of all the steps are multiplied at once."""
 
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from functools import partial
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops import binary, unary
 from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.problems import guards
 from hlprims.problems.checks import one_of
 
-MAX_STEPS = 4096
 _DIRECTIONS = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
 
-Cell = Callable[[Value, Sequence[Value]], Sequence[Value]]
-"""From a step's share of the input, and the states, to the next states. The first is the output."""
+Cell = Callable[..., Sequence[Value]]
+"""From a step's share of the input, the states and the weights, to the next states. The first of
+those is the output."""
 
 
 @operator("LSTM")
@@ -38,19 +39,17 @@ def _lstm(
     if peepholes or input_forget:
         raise UnsupportedError("it has peepholes, or couples its gates")
 
-    def cell_of(way: int) -> tuple[Value, Cell]:
-        recurrence = ops.swap(_of(r, way))
+    def cell(given: Value, state: Value, memory: Value, recurrence: Value) -> list[Value]:
+        gates = binary("add", ops.matmul(state, recurrence), given)
+        enter, leave, forget, new = ops.split(gates, 1, [r.shape[-1]] * 4)
+        kept = binary("mul", unary("sigmoid", forget), memory)
+        memory = binary("add", kept, binary("mul", unary("sigmoid", enter), unary("tanh", new)))
+        return [binary("mul", unary("sigmoid", leave), unary("tanh", memory)), memory]
 
-        def cell(given: Value, states: Sequence[Value]) -> Sequence[Value]:
-            gates = binary("add", ops.matmul(states[0], recurrence), given)
-            enter, leave, forget, new = ops.split(gates, 1, [r.shape[-1]] * 4)
-            kept = binary("mul", unary("sigmoid", forget), states[1])
-            memory = binary("add", kept, binary("mul", unary("sigmoid", enter), unary("tanh", new)))
-            return binary("mul", unary("sigmoid", leave), unary("tanh", memory)), memory
+    def parameters(way: int) -> list[Value]:
+        return [binary("add", *_biases(bias, r, way)), ops.swap(_of(r, way))]
 
-        return binary("add", *_biases(bias, r, way)), cell
-
-    return _unrolled(x, w, [h, c], r.shape[-1], direction, layout, cell_of)
+    return _looped(x, w, [h, c], r.shape[-1], direction, layout, cell, parameters)
 
 
 @operator("GRU")
@@ -71,39 +70,34 @@ def _gru(
     _check_usual(x, layout, lengths, activations, [b"Sigmoid", b"Tanh"])
     size = r.shape[-1]
 
-    def cell_of(way: int) -> tuple[Value, Cell]:
-        first, second = _biases(bias, r, way)
-        weights, biases = (
-            ops.split(v, -1, [2 * size, size]) for v in (ops.swap(_of(r, way)), second)
+    def cell(given: Value, state: Value, *weights: Value) -> list[Value]:
+        def linear(part: int, x: Value) -> Value:
+            return binary("add", ops.matmul(x, weights[part]), weights[2 + part])
+
+        gates, new = ops.split(given, 1, [2 * size, size])
+        gates = unary("sigmoid", binary("add", linear(0, state), gates))
+        update, reset = ops.split(gates, 1, [size] * 2)
+        recalled = (
+            binary("mul", linear(1, state), reset)
+            if linear_before_reset
+            else linear(1, binary("mul", state, reset))
         )
+        new = unary("tanh", binary("add", recalled, new))
+        return [binary("add", binary("mul", binary("sub", state, new), update), new)]
 
-        def linear(part: int, state: Value) -> Value:
-            return binary("add", ops.matmul(state, weights[part]), biases[part])
+    def parameters(way: int) -> list[Value]:
+        first, second = _biases(bias, r, way)
+        halves = (ops.split(v, -1, [2 * size, size]) for v in (ops.swap(_of(r, way)), second))
+        return [first, *(part for both in halves for part in both)]
 
-        def cell(given: Value, states: Sequence[Value]) -> Sequence[Value]:
-            (state,), (gates, new) = states, ops.split(given, 1, [2 * size, size])
-            update, reset = ops.split(
-                unary("sigmoid", binary("add", linear(0, state), gates)), 1, [size] * 2
-            )
-            recalled = (
-                binary("mul", linear(1, state), reset)
-                if linear_before_reset
-                else linear(1, binary("mul", state, reset))
-            )
-            new = unary("tanh", binary("add", recalled, new))
-            return [binary("add", binary("mul", binary("sub", state, new), update), new)]
-
-        return first, cell
-
-    return _unrolled(x, w, [h], size, direction, layout, cell_of)
+    return _looped(x, w, [h], size, direction, layout, cell, parameters)
 
 
 def _check_usual(
     x: Value, layout: int, lengths: Known, given: Sequence[bytes], usual: list[bytes]
 ) -> None:
-    if x.shape[layout] > MAX_STEPS:
-        raise ValueError(f"it has {x.shape[layout]} steps; the limit is {MAX_STEPS}")
-    if list(given) not in ([], usual, 2 * usual) or set(ints(lengths)) - {x.shape[layout]}:
+    is_whole = all(guards.equal(length, x.shape[layout]) for length in ints(lengths))
+    if list(given) not in ([], usual, 2 * usual) or not is_whole:
         raise UnsupportedError("it has its own activations, or sequences of other lengths")
 
 
@@ -112,32 +106,37 @@ def _of(x: Value, way: int) -> Value:
 
 
 def _biases(bias: Value | None, r: Value, way: int) -> list[Value]:
-    both = _of(bias, way) if bias else constant(np.zeros(2 * r.shape[1], r.dtype))
+    both = _of(bias, way) if bias else ops.expand(constant(0, r.dtype), [2 * r.shape[1]])
     return ops.split(both, 0, [r.shape[1]] * 2)
 
 
-def _unrolled(
+def _looped(
     x: Value,
     w: Value,
     initial: Sequence[Value | None],
     size: int,
     direction: str,
     layout: int,
-    cell_of: Callable[[int], tuple[Value, Cell]],
+    cell: Cell,
+    parameters: Callable[[int], Sequence[Value]],
 ) -> list[Value]:
-    x, zeros = ops.swap(x, 0, layout), constant(np.zeros((x.shape[1 - layout], size), x.dtype))
-    outputs, finals = [], []
+    """Those of a direction are the bias of its inputs, and then the cell's weights."""
+    x = ops.swap(x, 0, layout)
+    steps, shape, outputs, finals = x.shape[0], (x.shape[1], size), [], []
+
+    def iteration(is_reversed: bool, number: int, values: Sequence[Value]) -> list[Value]:
+        *states, sequence = values[: len(initial) + 1]
+        row = ops.apply(Slice(0, steps - 1 - number if is_reversed else number, 1), sequence)
+        new = cell(ops.reshape(row, row.shape[1:]), *states, *values[len(initial) + 1 :])
+        return [*new, new[0]]
+
     for way, step in enumerate(_DIRECTIONS[one_of("direction", direction, _DIRECTIONS)]):
-        bias, cell = cell_of(way)
+        bias, *weights = parameters(way)
         given = binary("add", ops.matmul(x, ops.swap(_of(w, way))), bias)
-        states: Sequence[Value] = [
-            _of(ops.swap(s, 0, layout), way) if s else zeros for s in initial
-        ]
-        sequence = []
-        for time in range(x.shape[0])[::step]:
-            states = cell(_of(given, time), states)
-            sequence.append(states[0])
-        outputs.append(ops.stack(sequence[::step], 0))
-        finals.append(states)
+        first = (_of(ops.swap(s, 0, layout), way) if s else constant(0, x.dtype) for s in initial)
+        states, body = [ops.expand(each, shape) for each in first], partial(iteration, step < 0)
+        *last, sequence = ops.loop(body, states, [given, *weights], steps, is_reversed=step < 0)
+        outputs.append(sequence)
+        finals.append(last)
     y = ops.transpose(ops.stack(outputs, 1), (2, 0, 1, 3) if layout else range(4))
     return [y, *(ops.stack(each, layout) for each in zip(*finals, strict=True))]

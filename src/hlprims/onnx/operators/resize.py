@@ -10,6 +10,7 @@ from hlprims.graph.ir import UnsupportedError, Value
 from hlprims.graph.resampling import Resampling
 from hlprims.onnx.operators.table import Known, ints, operator
 from hlprims.problems.checks import axis_of, one_of
+from hlprims.problems.resize import scaled_size
 
 
 @operator("Upsample")
@@ -69,11 +70,11 @@ def _resize(
         == "stretch"
     ):
         return how.apply(x, wanted, {})
-    ratios = [size / x.shape[axis] for axis, size in wanted.items()]
+    ratios = [int(size) / int(x.shape[axis]) for axis, size in wanted.items()]
     scale = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
     return how.apply(
         x,
-        {axis: math.floor(scale * x.shape[axis] + 0.5) for axis in wanted},
+        {axis: math.floor(scale * int(x.shape[axis]) + 0.5) for axis in wanted},
         dict.fromkeys(wanted, scale),
     )
 
@@ -81,5 +82,10 @@ def _resize(
 def _scaled(x: Value, how: Resampling, axes: Sequence[int], scales: Known) -> Value:
     """The scales are float32, in which 0.7 times 10 is 7. They stand for the shortest decimals."""
     pairs = list(zip(axes, scales.astype(np.float32), strict=True))
-    sizes = {axis: int(scale * np.float32(x.shape[axis])) for axis, scale in pairs}
+    sizes = {axis: _size(x.shape[axis], scale) for axis, scale in pairs}
     return how.apply(x, sizes, {axis: float(str(scale)) for axis, scale in pairs})
+
+
+def _size(size: int, scale: np.float32) -> int:
+    is_short = float(256 * scale).is_integer()
+    return scaled_size(size, float(scale)) if is_short else int(scale * np.float32(int(size)))

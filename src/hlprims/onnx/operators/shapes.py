@@ -9,6 +9,7 @@ import numpy as np
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import axes_of, axis_of, one_of
 
 
@@ -37,19 +38,24 @@ def _constant_of_shape(shape: Known, *, value: Value | None = None) -> Value:
 
 @operator("Range")
 def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Value:
-    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    first, last, step = (each.item() for each in (start, limit, delta))
+    if object in (start.dtype, limit.dtype, delta.dtype):
+        dtype = next((a.dtype.name for a in (start, limit, delta) if a.dtype != object), "int64")
+        count = dims.maximum(-((first - last) // step), 0)
+        return ops.cast(ops.arange(count, first, step), dtype)
+    count = max(math.ceil((last - first) / step), 0)
     ops.check_folded([count])
-    return constant(start.item() + np.arange(count) * delta.item(), start.dtype)
+    return constant(first + np.arange(count) * step, start.dtype)
 
 
 @operator("Shape")
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return constant(x.shape[start:end], np.int64)
+    return ops.literal(x.shape[start:end])
 
 
 @operator("Size")
 def _size(x: Value) -> Value:
-    return constant(x.size, np.int64)
+    return ops.literal(x.size)
 
 
 @operator("Identity")
@@ -63,12 +69,16 @@ def _dropout(
 ) -> list[Value]:
     if training_mode:
         raise UnsupportedError("it is in training mode")
-    return [x, constant(np.broadcast_to(True, x.shape))]
+    return [x, ops.expand(constant(True), x.shape)]
 
 
 @operator("Reshape")
 def _reshape(x: Value, shape: Known, *, allowzero: int = 0) -> Value:
-    return ops.reshape(x, [n if n or allowzero else x.shape[a] for a, n in enumerate(ints(shape))])
+    # A size that is the input's own needs no question: it is right even if it is 0.
+    sizes = enumerate(ints(shape))
+    return ops.reshape(
+        x, [n if allowzero or (n,) == x.shape[a : a + 1] or n else x.shape[a] for a, n in sizes]
+    )
 
 
 @operator("Flatten")
@@ -80,7 +90,9 @@ def _flatten(x: Value, *, axis: int = 1) -> Value:
 @operator("Squeeze")
 def _squeeze(x: Value, axes: Known = None) -> Value:
     gone = (
-        axes_of(ints(axes), x.ndim) if ints(axes) else [a for a, n in enumerate(x.shape) if n == 1]
+        axes_of(ints(axes), x.ndim)
+        if ints(axes)
+        else [a for a, n in enumerate(x.shape) if guards.equal(n, 1)]
     )
     return ops.reshape(x, [n for a, n in enumerate(x.shape) if a not in gone])
 
@@ -120,7 +132,8 @@ def _slice(x: Value, starts: Known, ends: Known, axes: Known = None, steps: Know
         strict=True,
     ):
         # A start before the first element is the first, even when going backwards.
-        x = ops.cut(x, axis, slice(max(start, -x.shape[axis_of(axis, x.ndim)]), end, step))
+        first = max(start, -x.shape[axis_of(axis, x.ndim)]) if step < 0 else start
+        x = ops.cut(x, axis, slice(first, end, step))
     return x
 
 

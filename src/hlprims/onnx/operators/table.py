@@ -14,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import UnsupportedError, Value
+from hlprims.graph.ops.nodes import elements_of
+from hlprims.problems.dims import Dim
 
-Known = Annotated[Any, "an array, or None"]
+Known = Annotated[Any, "an array, whose integers may be expressions of sizes, or None"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -72,10 +74,10 @@ def operator_of(name: str, opset: int) -> Operator:
 def known(value: Any, name: str = "input") -> NDArray[Any]:
     if not isinstance(value, Value):
         return np.asarray(value)
-    if value.data is None:
+    if (elements := elements_of(value)) is None:
         raise UnsupportedError(f"its {name} depends on the values of activations")
-    return value.data
+    return elements
 
 
 def ints(array: Any) -> list[int]:
-    return [] if array is None else [int(number) for number in np.ravel(array)]
+    return [] if array is None else [n if isinstance(n, Dim) else int(n) for n in np.ravel(array)]

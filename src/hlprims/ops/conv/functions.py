@@ -146,7 +146,7 @@ def _widened(axis: Axis, extra: int) -> Axis:
     size = axis.reach(axis.size) + extra - axis.before - axis.after
     if size < 1 <= axis.size:
         raise ValueError(f"padding of {axis.before} and {axis.after} trims the whole result away")
-    return replace(axis, size=size * (axis.size > 0), after=axis.after - extra)
+    return replace(axis, size=size if axis.size > 0 else 0, after=axis.after - extra)
 
 
 def completed(problem: Pass, arrays: Mapping[str, Array], post: Sequence[chains.Step]) -> Pass:

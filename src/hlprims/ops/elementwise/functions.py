@@ -4,16 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from hlprims.engine import chains
 from hlprims.engine.arrays import Array
 from hlprims.engine.memory import strided_layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops import strided
 from hlprims.ops.elementwise.entry import ELEMENTWISE
+from hlprims.problems import guards, scalar, types
 from hlprims.problems import post as posts
-from hlprims.problems import scalar, types
 from hlprims.problems.elementwise import Elementwise
 from hlprims.problems.tensor import Tensor
 
@@ -45,7 +43,7 @@ def _describe(arrays: Mapping[str, Array], post: Sequence[chains.Step]) -> Eleme
     ]
     shapes = {name: arrays[name].shape for name in names if name in arrays}
     try:
-        shape = np.broadcast_shapes(*shapes.values())
+        shape = guards.broadcast(*shapes.values())
     except ValueError:
         listed = " and ".join(map(str, shapes.values()))
         raise ValueError(

@@ -12,8 +12,9 @@
 #include "runtime.h"
 
 #include <dlfcn.h>
+#include <string.h>
 
-enum { MAX_SLOTS = 2048 };
+enum { MAX_ARRAYS = 2048 };
 enum { INPUT, IN_PLACE_INPUT, OUTPUT };
 
 static PyObject *dtype_name, *data_name, *shape_name;
@@ -39,22 +40,20 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return kernel;
 }
 
-/* What one of the caller's arrays must look like. */
+/* What one of the caller's arrays must look like. The shape and the strides are terms. */
 typedef struct {
     PyObject *type, *dtype, *logical_shape;
     int role, rank;
-    const Py_ssize_t *shape, *strides;
+    const int64_t *shape, *strides;
 } expectation;
 
-/* Slots number the caller's arrays, and then the scratch buffers. */
 typedef struct {
     PyObject ob_base;
-    PyObject *description; /* owns the kernels, the constants, and the shapes below */
-    int arrays, scratches, steps;
+    PyObject *description; /* owns the code, the kernels, the constants and the terms */
+    int arrays;
     expectation *expected;
-    size_t *scratch_bytes;
-    hlp_step *step;
-} Call;
+    hlp_program program;
+} Program;
 
 static void *address_of(PyObject *array) {
     Py_buffer view;
@@ -69,66 +68,42 @@ static int parse_expectation(PyObject *item, expectation *e) {
     if (!PyArg_ParseTuple(item, "OOOiSS", &e->type, &e->dtype, &e->logical_shape, &e->role, &shape,
                           &strides))
         return 0;
-    e->rank = PyBytes_Size(shape) / sizeof(Py_ssize_t);
-    e->shape = (const Py_ssize_t *)PyBytes_AsString(shape);
-    e->strides = (const Py_ssize_t *)PyBytes_AsString(strides);
+    e->rank = PyBytes_Size(shape) / sizeof(int64_t);
+    e->shape = (const int64_t *)PyBytes_AsString(shape);
+    e->strides = (const int64_t *)PyBytes_AsString(strides);
     return 1;
 }
 
-static int parse_step(PyObject *item, hlp_step *s) {
-    PyObject *kernel, *given, *dimensions;
-    if (!PyArg_ParseTuple(item, "OO!", &kernel, &PyTuple_Type, &given)) return 0;
-    if (!(s->pipeline = (hlp_pipeline)PyCapsule_GetPointer(kernel, "kernel"))) return 0;
-    s->count = PyTuple_Size(given);
-    hlp_operand *operands = PyMem_Calloc(s->count, sizeof(hlp_operand));
-    if (!(s->operands = operands)) return !!PyErr_NoMemory();
-    for (hlp_operand *o = operands; o < operands + s->count; o++) {
-        if (!PyArg_ParseTuple(PyTuple_GetItem(given, o - operands), "ikbbS", &o->slot, &o->offset,
-                              &o->type.code, &o->type.bits, &dimensions))
-            return 0;
-        o->type.lanes = 1;
-        o->rank = PyBytes_Size(dimensions) / sizeof(hlp_dimension);
-        o->dim = (const hlp_dimension *)PyBytes_AsString(dimensions);
-    }
-    return 1;
-}
-
-static int parse_call(Call *self, PyObject *description) {
-    PyObject *arrays, *constants, *scratches, *steps;
-    if (!PyArg_ParseTuple(description, "O!O!O!O!", &PyTuple_Type, &arrays, &PyTuple_Type,
-                          &constants, &PyTuple_Type, &scratches, &PyTuple_Type, &steps))
+static int parse_program(Program *self, PyObject *description) {
+    PyObject *arrays, *code, *kernels, *constants;
+    if (!PyArg_ParseTuple(description, "O!SO!iiO", &PyTuple_Type, &arrays, &code, &PyTuple_Type,
+                          &kernels, &self->program.given, &self->program.sizes, &constants))
         return 0;
     self->description = Py_NewRef(description);
-    self->arrays = PyTuple_Size(arrays);
-    self->scratches = PyTuple_Size(scratches);
-    if (self->arrays + self->scratches > MAX_SLOTS)
-        return !!PyErr_Format(PyExc_ValueError, "a call takes at most %d arrays", MAX_SLOTS);
+    self->program.code = (const int64_t *)PyBytes_AsString(code);
+    if ((self->arrays = PyTuple_Size(arrays)) > MAX_ARRAYS)
+        return !!PyErr_Format(PyExc_ValueError, "a call takes at most %d arrays", MAX_ARRAYS);
 
+    hlp_pipeline *pipelines = PyMem_Calloc(PyTuple_Size(kernels), sizeof(hlp_pipeline));
+    self->program.pipelines = pipelines;
     self->expected = PyMem_Calloc(self->arrays, sizeof(expectation));
-    self->scratch_bytes = PyMem_Calloc(self->scratches, sizeof(size_t));
-    self->step = PyMem_Calloc(PyTuple_Size(steps), sizeof(hlp_step));
-    if (!self->expected || !self->scratch_bytes || !self->step) return !!PyErr_NoMemory();
-    self->steps = PyTuple_Size(steps);
+    if (!self->expected || !pipelines) return !!PyErr_NoMemory();
     for (int i = 0; i < self->arrays; i++)
         if (!parse_expectation(PyTuple_GetItem(arrays, i), &self->expected[i])) return 0;
-    for (int i = 0; i < self->scratches; i++)
-        self->scratch_bytes[i] = PyLong_AsSize_t(PyTuple_GetItem(scratches, i));
-    for (int i = 0; i < self->steps; i++)
-        if (!parse_step(PyTuple_GetItem(steps, i), &self->step[i])) return 0;
-    return !PyErr_Occurred();
+    for (int i = 0; i < PyTuple_Size(kernels); i++)
+        if (!(pipelines[i] = PyCapsule_GetPointer(PyTuple_GetItem(kernels, i), "kernel"))) return 0;
+    return 1;
 }
 
-static PyObject *call_new(PyTypeObject *type, PyObject *description, PyObject *Py_UNUSED(names)) {
+static PyObject *program_new(PyTypeObject *type, PyObject *description, PyObject *Py_UNUSED(names)) {
     PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !parse_call((Call *)self, description)) Py_CLEAR(self);
+    if (self && !parse_program((Program *)self, description)) Py_CLEAR(self);
     return self;
 }
 
-static void call_dealloc(Call *self) {
+static void program_dealloc(Program *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    for (int i = 0; i < self->steps; i++) PyMem_Free((void *)self->step[i].operands);
-    PyMem_Free(self->step);
-    PyMem_Free(self->scratch_bytes);
+    PyMem_Free((void *)self->program.pipelines);
     PyMem_Free(self->expected);
     Py_XDECREF(self->description);
     PyObject_Free(self);
@@ -142,17 +117,15 @@ static int attribute_equals(PyObject *object, PyObject *name, PyObject *expected
     return equal;
 }
 
-static int has_layout(const Py_buffer *view, const expectation *e) {
-    if (view->ndim != e->rank || (uintptr_t)view->buf % view->itemsize) return 0;
-    if (e->role == OUTPUT && view->readonly) return 0;
+static int has_layout(const Py_buffer *view, const expectation *e, const int64_t *sizes) {
     for (int i = 0; i < e->rank; i++)
-        if (view->shape[i] != e->shape[i] ||
-            (e->shape[i] > 1 && view->len && view->strides[i] != e->strides[i]))
+        if (view->shape[i] != hlp_term(e->shape[i], sizes) ||
+            (view->shape[i] > 1 && view->len && view->strides[i] != hlp_term(e->strides[i], sizes)))
             return 0;
     return 1;
 }
 
-/* Take a view of the array if it is as expected. Blocked data keeps its array in `data`. */
+/* Take a view of the array if it is of the right kind. Blocked data keeps its array in `data`. */
 static int acquire(PyObject *object, const expectation *e, Py_buffer *view) {
     int blocked = e->logical_shape != Py_None;
     if ((PyObject *)Py_TYPE(object) != e->type) return 0;
@@ -161,7 +134,9 @@ static int acquire(PyObject *object, const expectation *e, Py_buffer *view) {
     int viewed = array && attribute_equals(array, dtype_name, e->dtype) &&
                  PyObject_GetBuffer(array, view, PyBUF_STRIDES) == 0;
     Py_XDECREF(array);
-    if (viewed && has_layout(view, e)) return 1;
+    if (viewed && view->ndim == e->rank && (uintptr_t)view->buf % view->itemsize == 0 &&
+        !(e->role == OUTPUT && view->readonly))
+        return 1;
     if (viewed) PyBuffer_Release(view);
     return 0;
 }
@@ -172,8 +147,8 @@ static const char *end_of(const Py_buffer *view) {
     return last + view->itemsize;
 }
 
-static int outputs_stand_alone(const Call *self, const Py_buffer *views) {
-    for (int o = 0; o < self->arrays; o++) {
+static int outputs_stand_alone(const Program *self, const Py_buffer *views, int count) {
+    for (int o = 0; o < count; o++) {
         if (self->expected[o].role != OUTPUT || !views[o].len) continue;
         const char *start = views[o].buf, *end = end_of(&views[o]);
         for (int i = 0; i < o; i++) {
@@ -185,48 +160,75 @@ static int outputs_stand_alone(const Call *self, const Py_buffer *views) {
     return 1;
 }
 
-static int run_steps(const Call *self, const Py_buffer *views, hlp_call *call, double *seconds) {
-    void *memory[self->arrays + self->scratches + 1], **scratch = memory + self->arrays;
-    for (int i = 0; i < self->arrays; i++) memory[i] = views[i].buf;
-
-    int held = 0, error = 0;
-    while (held < self->scratches && (scratch[held] = halide_malloc(call, self->scratch_bytes[held])))
-        held++;
-    if (held < self->scratches)
-        error = hlp_fail(call, HLP_OUT_OF_MEMORY, "out of memory for packed weights");
-    if (!error) error = hlp_execute(self->step, self->steps, memory, call, seconds);
-    while (held) halide_free(call, scratch[--held]);
-    return error;
+static void release(Py_buffer *views, int count) {
+    while (count) PyBuffer_Release(&views[--count]);
 }
 
-static PyObject *run(Call *self, PyObject *const *arrays, Py_ssize_t count, double *seconds) {
-    if (count != self->arrays) return PyBool_FromLong(0);
-    Py_buffer views[count + 1];
-    int held = 0, error = 0;
-    while (held < count && acquire(arrays[held], &self->expected[held], &views[held])) held++;
-    int accepted = held == count && outputs_stand_alone(self, views);
+/* Measure the program at the sizes of its first arrays, and hold them if they are as expected. */
+static int64_t accept(const Program *self, PyObject *const *arrays, int count, Py_buffer *views,
+                      int64_t *sizes) {
+    int held = 0;
+    for (; held < count && acquire(arrays[held], &self->expected[held], &views[held]); held++)
+        for (int axis = 0; axis < views[held].ndim; axis++) {
+            int64_t term = self->expected[held].shape[axis];
+            if (term & 1 && term >> 1 < self->program.given) sizes[term >> 1] = views[held].shape[axis];
+        }
+    int64_t bytes = held == count ? hlp_measure(&self->program, sizes) : HLP_BROKEN_GUARD;
+    int fits = bytes >= 0;
+    for (int i = 0; i < count && fits; i++) fits = has_layout(&views[i], &self->expected[i], sizes);
+    if (fits && outputs_stand_alone(self, views, count)) return bytes;
+    PyErr_Clear();
+    release(views, held);
+    return HLP_BROKEN_GUARD;
+}
+
+/* With no arena, it takes one from the scratch. */
+static PyObject *run(const Program *self, PyObject *const *arrays, Py_ssize_t count, int64_t *sizes,
+                     void *arena, double *seconds) {
+    Py_buffer views[self->arrays + 1];
+    int64_t bytes = count == self->arrays ? accept(self, arrays, count, views, sizes) : -1;
+    if (bytes < 0) return Py_NewRef(Py_False);
+    void *memory[count + 1];
+    for (int i = 0; i < count; i++) memory[i] = views[i].buf;
 
     hlp_call call = {ATOMIC_FLAG_INIT, ""};
-    if (accepted) {
-        PyThreadState *thread = PyEval_SaveThread();
-        error = run_steps(self, views, &call, seconds);
-        PyEval_RestoreThread(thread);
-    } else {
-        PyErr_Clear();
-    }
-    while (held) PyBuffer_Release(&views[--held]);
-    if (!error) return PyBool_FromLong(accepted);
-    return PyErr_Format(error == HLP_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_RuntimeError, "%s",
-                        call.message);
+    PyThreadState *thread = PyEval_SaveThread();
+    memory[count] = arena || !bytes ? arena : halide_malloc(&call, bytes);
+    int error = memory[count] || !bytes
+                    ? hlp_execute(&self->program, sizes, memory, &call, seconds)
+                    : hlp_fail(&call, HLP_OUT_OF_MEMORY, "out of memory for packed weights");
+    if (memory[count] != arena) halide_free(&call, memory[count]);
+    PyEval_RestoreThread(thread);
+    release(views, count);
+    if (!error || error == HLP_BROKEN_GUARD) return PyBool_FromLong(!error);
+    if (error == HLP_NO_ROOM) return Py_NewRef(Py_None);
+    return PyErr_Format(error == HLP_OUT_OF_MEMORY ? PyExc_MemoryError
+                        : error == HLP_BAD_SIZES   ? PyExc_ValueError
+                                                   : PyExc_RuntimeError,
+                        "%s", call.message);
 }
 
-static PyObject *call_run(Call *self, PyObject *const *arrays, Py_ssize_t count) {
-    return run(self, arrays, count, NULL);
+static PyObject *program_run(Program *self, PyObject *const *arrays, Py_ssize_t count) {
+    int64_t sizes[self->program.sizes + 1];
+    memset(sizes, 0, sizeof sizes);
+    return run(self, arrays, count, sizes, NULL, NULL);
 }
 
-static PyObject *call_time(Call *self, PyObject *const *arrays, Py_ssize_t count) {
-    double *seconds = count ? address_of(arrays[count - 1]) : NULL;
-    return PyErr_Occurred() ? NULL : run(self, arrays, count - 1, seconds);
+static PyObject *program_run_in(Program *self, PyObject *const *given, Py_ssize_t count) {
+    void *own[3] = {0}; /* the sizes, the arena and the seconds */
+    for (int i = 0; i < 3 && i < count; i++)
+        if (given[i] != Py_None && !(own[i] = address_of(given[i]))) return NULL;
+    return run(self, given + 3, count - 3, own[0], own[1], own[2]);
+}
+
+static PyObject *program_measure(Program *self, PyObject *const *given, Py_ssize_t count) {
+    if (count < 1 || count > self->arrays + 1) return PyLong_FromLong(HLP_BROKEN_GUARD);
+    int64_t *sizes = address_of(given[0]);
+    if (!sizes) return NULL;
+    Py_buffer views[count];
+    int64_t bytes = accept(self, given + 1, count - 1, views, sizes);
+    if (bytes >= 0) release(views, count - 1);
+    return PyLong_FromLongLong(bytes);
 }
 
 static PyObject *address(PyObject *Py_UNUSED(module), PyObject *array) {
@@ -274,21 +276,22 @@ static PyObject *lend_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return Py_NewRef(Py_None);
 }
 
-static PyMethodDef call_methods[] = {
-    {"run", (PyCFunction)(void (*)(void))call_run, METH_FASTCALL, NULL},
-    {"time", (PyCFunction)(void (*)(void))call_time, METH_FASTCALL, NULL},
+static PyMethodDef program_methods[] = {
+    {"measure", (PyCFunction)(void (*)(void))program_measure, METH_FASTCALL, NULL},
+    {"run", (PyCFunction)(void (*)(void))program_run, METH_FASTCALL, NULL},
+    {"run_in", (PyCFunction)(void (*)(void))program_run_in, METH_FASTCALL, NULL},
     {0},
 };
 
-static PyType_Slot call_slots[] = {
-    {Py_tp_new, call_new},
-    {Py_tp_dealloc, call_dealloc},
-    {Py_tp_methods, call_methods},
+static PyType_Slot program_slots[] = {
+    {Py_tp_new, program_new},
+    {Py_tp_dealloc, program_dealloc},
+    {Py_tp_methods, program_methods},
     {0},
 };
 
-static PyType_Spec call_spec = {"hlprims.runtime._native.Call", sizeof(Call), 0, Py_TPFLAGS_DEFAULT,
-                                call_slots};
+static PyType_Spec program_spec = {"hlprims.runtime._native.Program", sizeof(Program), 0,
+                                   Py_TPFLAGS_DEFAULT, program_slots};
 
 static PyMethodDef functions[] = {
     {"address", address, METH_O, NULL},
@@ -310,11 +313,11 @@ PyMODINIT_FUNC PyInit__native(void) {
     dtype_name = PyUnicode_InternFromString("dtype");
     data_name = PyUnicode_InternFromString("data");
     shape_name = PyUnicode_InternFromString("shape");
-    PyObject *module = PyModule_Create(&definition), *call = PyType_FromSpec(&call_spec);
-    if (!module || !call || PyModule_AddObjectRef(module, "Call", call) != 0 ||
+    PyObject *module = PyModule_Create(&definition), *program = PyType_FromSpec(&program_spec);
+    if (!module || !program || PyModule_AddObjectRef(module, "Program", program) != 0 ||
         PyModule_AddObjectRef(module, "Kernel", (PyObject *)&PyCapsule_Type) != 0 ||
         PyModule_AddIntConstant(module, "MAX_THREADS", HLP_MAX_THREADS) != 0)
         Py_CLEAR(module);
-    Py_XDECREF(call);
+    Py_XDECREF(program);
     return module;
 }

@@ -40,6 +40,8 @@ typedef struct {
 
 /* Halide's codes, where it has one. */
 enum { HLP_ERROR = -1, HLP_OUT_OF_MEMORY = -11 };
+/* The program is not for these sizes; it needs a larger arena; it has said why no program is. */
+enum { HLP_BROKEN_GUARD = -100, HLP_NO_ROOM = -101, HLP_BAD_SIZES = -102 };
 
 /* Record the call's first error, and return `code`. */
 int hlp_fail(hlp_call *call, int code, const char *format, ...)
@@ -78,24 +80,27 @@ int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *
 
 typedef int (*hlp_pipeline)(void **arguments);
 
-/* An argument of a kernel. It lies `offset` bytes into one of the call's blocks of memory, or with
- * no slot at that very address. */
+/* engine/assembler.py describes the code. The first `given` of its table of `sizes` are those of the
+ * caller's arrays. The caller gives the table too, which starts as zeros and is kept between runs. */
+typedef struct {
+    const int64_t *code;
+    const hlp_pipeline *pipelines;
+    int given, sizes;
+} hlp_program;
+
 enum { HLP_NO_SLOT = -1 };
-typedef struct {
-    int slot, rank;
-    size_t offset;
-    hlp_type type;
-    const hlp_dimension *dim;
-} hlp_operand;
 
-typedef struct {
-    hlp_pipeline pipeline;
-    int count;
-    const hlp_operand *operands;
-} hlp_step;
+static inline int64_t hlp_term(int64_t term, const int64_t *sizes) {
+    return term & 1 ? sizes[term >> 1] : term >> 1;
+}
 
-/* Run the steps in order, until one fails. `seconds` gets the time of each, unless it is null. */
-int hlp_execute(const hlp_step *steps, int count, void *const *memory, hlp_call *call,
+/* Work out the sizes that follow from the given ones. Return the bytes of the arena, or
+ * HLP_BROKEN_GUARD. */
+int64_t hlp_measure(const hlp_program *program, int64_t *sizes);
+
+/* Run a program that has been measured. `memory` has the arrays and then the arena. After
+ * HLP_NO_ROOM, measure and run it again. Each call's time is added to `seconds`, unless it is null. */
+int hlp_execute(const hlp_program *program, int64_t *sizes, void *const *memory, hlp_call *call,
                 double *seconds);
 
 void *halide_malloc(void *call, size_t bytes);

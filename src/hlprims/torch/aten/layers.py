@@ -8,7 +8,15 @@ import numpy as np
 from hlprims.graph import ops
 from hlprims.graph.einsum import einsum
 from hlprims.graph.ir import UnsupportedError, Value, constant
-from hlprims.graph.ops import binary, kernel
+from hlprims.graph.kinds.kernels import (
+    Attention,
+    AvgPool,
+    ConvTranspose,
+    GroupNorm,
+    MaxPool,
+    Softmax,
+)
+from hlprims.graph.ops import binary
 from hlprims.graph.resampling import Resampling
 from hlprims.problems.types import FLOATS
 from hlprims.torch.aten.table import Call, layer, operator
@@ -41,8 +49,8 @@ def _conv(call: Call) -> Value:
         "padding": _pairs(call)
     }
     if call.given.get("transposed", "output_padding" in call.given):
-        return kernel(
-            "conv_transpose", *arrays, output_padding=call.per_axis("output_padding", 0), **window
+        return ops.apply(
+            ConvTranspose(output_padding=call.per_axis("output_padding", 0), **window), *arrays
         )
     return ops.convolve(*arrays, **window)
 
@@ -78,7 +86,7 @@ def _attention(call: Call) -> Value:
     if given["dropout_p"]:
         raise UnsupportedError("it has dropout")
     arrays = call.x, call.tensor("key"), call.tensor("value"), given["attn_mask"]
-    return kernel("attention", *arrays, causal=given["is_causal"], scale=given["scale"])
+    return ops.apply(Attention(causal=given["is_causal"], scale=given["scale"]), *arrays)
 
 
 @layer("max_pool*", "max_pool*_with_indices", "avg_pool*")
@@ -93,9 +101,9 @@ def _pool(call: Call) -> list[Value]:
         "ceil_mode": bool(call.given["ceil_mode"]),
     }
     if call.name.startswith("max"):
-        return [kernel("max_pool", _maps(call), dilation=call.per_axis("dilation"), **window)]
+        return [ops.apply(MaxPool(dilation=call.per_axis("dilation"), **window), _maps(call))]
     divisor = "include_padding" if call.given["count_include_pad"] else "exclude_padding"
-    return [kernel("avg_pool", _maps(call), divisor=divisor, **window)]
+    return [ops.apply(AvgPool(divisor=divisor, **window), _maps(call))]
 
 
 @layer("adaptive_avg_pool*", "_adaptive_avg_pool*")
@@ -105,8 +113,8 @@ def _adaptive_pool(call: Call) -> Value:
         return ops.reduce(x, "mean", range(2, x.ndim), keepdims=True)
     if np.any(np.mod(x.shape[2:], bins)):
         raise UnsupportedError("its bins differ in size")
-    return kernel(
-        "avg_pool", x, kernel=tuple(np.floor_divide(x.shape[2:], bins).tolist()), padding=0
+    return ops.apply(
+        AvgPool(kernel=tuple(np.floor_divide(x.shape[2:], bins).tolist()), padding=0), x
     )
 
 
@@ -168,13 +176,13 @@ def _group_norm(call: Call) -> list[Value]:
     groups = given.get("num_groups") or given.get("group") or x.shape[1]
     weight = _parameter(call, "weight") or constant(np.ones(x.shape[1], np.float32))
     return [
-        kernel("group_norm", x, weight, _parameter(call, "bias"), groups=groups, eps=given["eps"])
+        ops.apply(GroupNorm(groups=groups, eps=given["eps"]), x, weight, _parameter(call, "bias"))
     ]
 
 
 @layer("softmax", "_softmax", "log_softmax", "_log_softmax")
 def _softmax(call: Call) -> Value:
-    return kernel("softmax", call.x, axis=call.given["dim"], log="log" in call.name)
+    return ops.apply(Softmax(axis=call.given["dim"], log="log" in call.name), call.x)
 
 
 @layer(

@@ -1,0 +1,238 @@
+"""A program as the 64-bit words that `runtime/c/executor.c` runs, in Python and in bundles.
+
+The words are where the body starts, the bytes of the arena, and then two lists of instructions. The
+first works out all sizes and offsets from those of the arrays, and checks the guards. The second is
+the body. A term is twice a number, or one more than twice a place in the table of sizes.
+
+    ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM   place, term, term
+    GUARD         term                        Stop if it is negative
+    FIT           place, term                 If the term is larger, grow that room and start again
+    JUMP_UNLESS   term, word
+    LOAD, STORE   place and bytes, or term; slot, offset
+    CALL          words, timer, kernel, operands, all their axes; for each operand its slot, offset,
+                  type, bits and rank, and each axis's extent and stride, innermost first
+    FAIL          text
+
+A block whose size a step must tell has a room of its own in the table, which only grows. So no
+offset changes while a program runs.
+"""
+
+import enum
+import functools
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlprims.engine import arena
+from hlprims.engine.memory import CACHE_LINE
+from hlprims.engine.program import (
+    Bind,
+    Block,
+    Branch,
+    Call,
+    Fail,
+    Loop,
+    Operand,
+    Program,
+    Step,
+    Store,
+)
+from hlprims.problems import dims
+from hlprims.problems.dims import Atom, Dim
+from hlprims.problems.tensor import round_up
+
+NO_SLOT = -1
+"""With this, an operand's offset is its address."""
+_HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, bfloat16 included
+
+Op = enum.IntEnum(
+    "Op",
+    "END ADD MULTIPLY DIVIDE MINIMUM MAXIMUM GUARD FIT JUMP_UNLESS LOAD STORE CALL FAIL",
+    start=0,
+)
+_OPS = {"//": Op.DIVIDE, "min": Op.MINIMUM, "max": Op.MAXIMUM}
+_FOLDED: dict[Op, Callable[[int, int], int]] = {Op.ADD: int.__add__, Op.MAXIMUM: max}
+
+
+class Code:
+    """`located` gives the slot and the offset of a constant. The arena's follows the arrays'."""
+
+    def __init__(self, program: Program, located: Callable[[Block], tuple[int, int]]) -> None:
+        self.kernels: dict[Hashable, int] = {}
+        self.stages: list[int] = []
+        """That of each place in the table of sizes."""
+        self.symbols: dict[Atom, int] = {}
+        """Their terms. Those that the arrays give come first."""
+        self._located, self._arena = located, len(program.arrays)
+        self._terms: dict[Hashable, int] = {}
+        self._sizes, self._fits = (
+            defaultdict[int, list[int]](list),
+            defaultdict[int, list[int]](list),
+        )
+        for size in (size for tensor in program.arrays for size in tensor.shape):
+            for atom in dims.symbols(size):
+                self._atom(atom)
+        self.given_sizes = len(self.symbols)
+        for guard in program.guards:
+            self._guard(guard)
+        self._offsets, self.arena_bytes = self._placed(program)
+        self.arrays = [
+            [[self.term(size) for size in sizes] for sizes in tensor.geometry]
+            for tensor in program.arrays
+        ]
+        """The terms of each one's shape, and of its strides in bytes."""
+        self.outputs = [
+            (self._address(output)[1], list(map(self.term, output.tensor.geometry[0])))
+            for output in program.outputs
+        ]
+        """The terms of each one's offset and shape."""
+        # The first pass finds the sizes that each stage needs, and the second puts them in place.
+        for _ in range(2):
+            self.words = [0, self.arena_bytes, *self._sizes[0], Op.END]
+            self.words[0], self._timers = len(self.words), 0
+            self._emit(program.steps)
+            self.words.append(Op.END)
+
+    def term(self, size: int) -> int:
+        if not isinstance(size, Dim):
+            return 2 * int(size)
+        if size not in self._terms:
+            multiply, add = (functools.partial(self._apply, op) for op in (Op.MULTIPLY, Op.ADD))
+            products = (
+                functools.reduce(
+                    multiply, [*map(self._atom, atoms), *[2 * n] * (n != 1 or not atoms)]
+                )
+                for atoms, n in size.terms.items()
+            )
+            self._terms[size] = functools.reduce(add, products)
+        return self._terms[size]
+
+    def _atom(self, atom: Atom) -> int:
+        if atom.operator:
+            return self._apply(_OPS[atom.operator], *map(self.term, atom.operands))
+        if atom not in self.symbols:
+            self.symbols[atom] = self._place(atom.stage)
+        return self.symbols[atom]
+
+    def _place(self, stage: int) -> int:
+        self.stages.append(stage)
+        return 2 * len(self.stages) - 1
+
+    def _apply(self, op: Op, a: int, b: int) -> int:
+        if not (a % 2 or b % 2) and op in _FOLDED:
+            return _FOLDED[op](a, b)
+        if (op, a, b) not in self._terms:
+            stage = max((self.stages[term // 2] for term in (a, b) if term % 2), default=0)
+            self._terms[op, a, b] = result = self._place(stage)
+            self._sizes[stage] += op, result // 2, a, b
+        return self._terms[op, a, b]
+
+    def _guard(self, size: int) -> None:
+        if (Op.GUARD, size) not in self._terms:
+            self._terms[Op.GUARD, size] = term = self.term(size)
+            self._sizes[dims.stage(size)] += Op.GUARD, term
+
+    def _placed(self, program: Program) -> tuple[dict[Block, int], int]:
+        """Return the term of each block's offset, and of the arena's bytes."""
+        arena.verify(program, order := arena.ordered(program))
+        highest = functools.partial(functools.reduce, functools.partial(self._apply, Op.MAXIMUM))
+        starts, ends = dict[Block, int](), dict[Block, int]()
+        for block, lower in order.items():
+            starts[block] = highest([ends[each] for each in lower] or [0])
+            size = self._room(round_up(block.nbytes, CACHE_LINE))
+            ends[block] = self._apply(Op.ADD, starts[block], size)
+        covered = {each for lower in order.values() for each in lower}
+        return starts, highest([*{ends[b]: None for b in order if b not in covered}] or [0])
+
+    def _room(self, nbytes: int) -> int:
+        stage, needed = dims.stage(nbytes), self.term(nbytes)
+        if stage and (Op.FIT, nbytes) not in self._terms:
+            self._terms[Op.FIT, nbytes] = room = self._place(0)
+            self._sizes[0] += Op.MAXIMUM, room // 2, room, 2 * max(dims.generic(nbytes), 0)
+            self._fits[stage] += Op.FIT, room // 2, needed
+        return self._terms[Op.FIT, nbytes] if stage else needed
+
+    def _address(self, operand: Operand) -> tuple[int, int]:
+        """Prove that an operand fits its block, or else have that checked at each size."""
+        block, offset, tensor = operand
+        for spare in (offset, block.nbytes - offset - tensor.span):
+            if dims.bounds(spare)[0] < 0 and 0 not in tensor.shape:
+                if dims.typical(spare) < 0 == dims.stage(spare) and all(
+                    map(dims.typical, tensor.shape)
+                ):
+                    raise AssertionError(f"{tensor} does not fit its block")
+                self._guard(spare)
+        if block.is_in_arena:
+            return self._arena, self._apply(Op.ADD, self._offsets[block], self.term(offset))
+        slot, start = self._located(block) if block.slot is None else (block.slot, 0)
+        return slot, self.term(start + offset)
+
+    def _emit(self, steps: Sequence[Step]) -> None:
+        words = self.words
+        for step in steps:
+            match step:
+                case Call():
+                    self._call(step)
+                case Store(target, sizes):
+                    slot, start = self._address(target)
+                    for i, size in enumerate(sizes):
+                        words += Op.STORE, self.term(size), slot, self._apply(Op.ADD, start, 16 * i)
+                case Bind(symbols, sources):
+                    for place, source in zip(
+                        (self.term(s) // 2 for s in symbols), sources, strict=True
+                    ):
+                        if isinstance(source, Operand):
+                            width = source.tensor.numpy_dtype.itemsize
+                            words += Op.LOAD, place, width, *self._address(source)
+                        else:
+                            words += Op.ADD, place, self.term(source), 0
+                    for stage in {*map(dims.stage, symbols)}:
+                        words += *self._sizes[stage], *self._fits[stage]
+                case Branch(condition, then, otherwise):
+                    to_otherwise = self._jump_unless(condition)
+                    self._emit(then)
+                    to_end = self._jump_unless(0)
+                    words[to_otherwise] = len(words)
+                    self._emit(otherwise)
+                    words[to_end] = len(words)
+                case Loop(condition, body):
+                    top, to_end = len(words), self._jump_unless(condition)
+                    self._emit(body)
+                    words += Op.JUMP_UNLESS, 0, top
+                    words[to_end] = len(words)
+                case Fail(message):
+                    text = message.encode(errors="replace")
+                    words += (
+                        Op.FAIL,
+                        *struct.unpack(
+                            f"{len(text) // 8 + 1}q", text.ljust(len(text) // 8 * 8 + 8, b"\0")
+                        ),
+                    )
+
+    def _jump_unless(self, condition: int) -> int:
+        """Return where to write the word that it jumps to."""
+        self.words += Op.JUMP_UNLESS, self.term(condition), 0
+        return len(self.words) - 1
+
+    def _call(self, call: Call) -> None:
+        kernel, tensors = self.kernels.setdefault(call.kernel, len(self.kernels)), []
+        for operand in call.operands:
+            tensor = operand.tensor
+            axes = zip(tensor.extents[::-1], tensor.strides[::-1], strict=True)
+            tensors += [*self._address(operand), *type_code(tensor.numpy_dtype), len(tensor.digits)]
+            tensors += (self.term(size) for axis in axes for size in axis)
+        axes_count = sum(len(operand.tensor.digits) for operand in call.operands)
+        head = self._timers, kernel, len(call.operands), axes_count
+        self.words += Op.CALL, 1 + len(head) + len(tensors), *head, *tensors
+        self._timers += 1
+
+
+def value_of(term: int, sizes: Sequence[int]) -> int:
+    return sizes[term // 2] if term % 2 else term // 2
+
+
+def type_code(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return _HALIDE_TYPE_CODES.get(dtype.kind, 1), 8 * dtype.itemsize

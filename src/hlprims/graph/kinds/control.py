@@ -1,0 +1,119 @@
+"""Nodes that the executor runs itself: sizes that depend on data, branches and loops.
+
+The value of such an effect has no elements. Each of its outputs is a `Result` that reads it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from hlprims.graph.ir import Graph, Node, Op, Shape
+
+
+class Builtin(Op):
+    """A few lines of `runtime/c/executor.c`, on dense vectors."""
+
+    function: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Iota(Builtin):
+    function = "hlp_iota"
+    count: int
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        return (self.count,), "int64"
+
+
+@dataclass(frozen=True)
+class Positions(Builtin):
+    """How many elements of a mask are true, and then their positions."""
+
+    function = "hlp_positions"
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        return (node.inputs[0].size + 1,), "int64"
+
+
+class Effect(Op):
+    outputs: Sequence[tuple[Shape, str]] = ()
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        return (), ""
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    index: int
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        assert isinstance(effect := node.inputs[0].op, Effect)
+        return effect.outputs[self.index]
+
+
+@dataclass(frozen=True)
+class Bind(Effect):
+    """Gives each symbol the one element of an input."""
+
+    symbols: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Branch(Effect):
+    """Its inputs are those of either case. A case that these sizes rule out is the reason why."""
+
+    condition: int
+    cases: tuple[Graph | str, Graph | str]
+    free_axes: Sequence[tuple[int, int]]
+    """The outputs' axes whose sizes depend on the case, and then a symbol for each."""
+    symbols: Sequence[int]
+    outputs: Sequence[tuple[Shape, str]] = ()
+
+    @property
+    def bodies(self) -> Sequence[Graph]:
+        return [case for case in self.cases if isinstance(case, Graph)]
+
+
+class State(NamedTuple):
+    """The symbols of a loop at one moment."""
+
+    iterations: int
+    sizes: Sequence[int]
+    """Those of the `free_axes`."""
+
+
+@dataclass(frozen=True)
+class Loop(Effect):
+    """Its inputs are the values that it carries, and then those that its body only reads.
+
+    The body gives the next carried values, and then items that are stacked along a new first axis.
+    """
+
+    body: Graph
+    carried: int
+    count: int | None
+    """The most iterations."""
+    goes_on: int | None
+    """If given, the first carried value says whether to go on, and this symbol holds it."""
+    is_reversed: bool
+    """Whether the first item is stacked last."""
+    free_axes: Sequence[tuple[int, int]]
+    """The carried values' axes whose sizes change."""
+    between: State
+    within: State
+    after: State
+    outputs: Sequence[tuple[Shape, str]] = ()
+
+    @property
+    def bodies(self) -> Sequence[Graph]:
+        return [self.body]
+
+
+def with_sizes(
+    shapes: Sequence[Shape], axes: Sequence[tuple[int, int]], sizes: Sequence[int]
+) -> list[Shape]:
+    """Return the shapes with a size for each pair of a shape's place and an axis."""
+    new = dict(zip(axes, sizes, strict=True))
+    return [
+        tuple(new.get((i, a), n) for a, n in enumerate(shape)) for i, shape in enumerate(shapes)
+    ]

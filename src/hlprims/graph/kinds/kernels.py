@@ -1,0 +1,244 @@
+"""Nodes that call a primitive. Their fields are its options, and it states their results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from hlprims import post
+from hlprims.engine.arrays import Constant, Quantized
+from hlprims.engine.chains import Step
+from hlprims.engine.requests import Request, primitive
+from hlprims.engine.views import View
+from hlprims.graph.ir import Node, Op, Shape, Value
+from hlprims.ops.attention.functions import attention
+from hlprims.ops.conv.functions import conv, conv_transpose
+from hlprims.ops.elementwise.functions import elementwise
+from hlprims.ops.gemm.functions import gemm
+from hlprims.ops.norm.functions import group_norm, layer_norm
+from hlprims.ops.pool.functions import avg_pool, max_pool
+from hlprims.ops.reduce.functions import reduce
+from hlprims.ops.reorder.functions import copy
+from hlprims.ops.resize import functions as resizing
+from hlprims.ops.resize.entry import RESIZE
+from hlprims.ops.roi.functions import roi_align
+from hlprims.ops.softmax.functions import softmax
+from hlprims.ops.take.functions import take
+from hlprims.problems import guards, scalar
+from hlprims.problems.types import checked_parameters
+from hlprims.problems.window import Padding, PerAxis
+
+
+class Kernel(Op):
+    primitive: ClassVar[Any]
+    takes_chain: ClassVar[bool] = False
+
+    def request(
+        self, node: Node, argument: Callable[[Value], Any], out: View | None = None
+    ) -> Request:
+        options = dict(vars(self))
+        if self.takes_chain:
+            options["post"] = [
+                getattr(post, k.name)(*([argument(k.operand)] if k.operand else k.numbers))
+                for k in node.chain
+            ]
+        made: Request = type(self).primitive.gather(*map(argument, node.inputs), **options, out=out)
+        return made
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        def described() -> tuple[Shape, str]:
+            made = self.request(node, lambda v: with_scale(v, View.dense(v.shape, v.dtype)))
+            result = made.describe(made.arrays, *made.options).outputs[0]
+            return result.shape, result.dtype
+
+        return guards.settled(described)
+
+
+def with_scale(value: Value, array: Any) -> Any:
+    """Return a value's array or view, as `Quantized` if its bytes stand for real numbers."""
+    if value.bytes and value.dtype == value.bytes.dtype:
+        return value.bytes
+    if value.scale:
+        return Quantized._unchecked(array, *checked_parameters(*value.scale, value.dtype), None)
+    return array
+
+
+def argument(value: Value, view: View | None) -> Any:
+    """Return a value as a primitive takes it. A constant has no view."""
+    return with_scale(value, view) if view else Constant(with_scale(value, value.data))
+
+
+@primitive
+def _resize(x: Any, *, out: Any = None, **options: Any) -> Request:
+    """`hp.resize` does not offer the rounding."""
+    return Request(RESIZE, resizing.describe, {"x": x}, tuple(options.values()), out, None, None)
+
+
+@primitive
+def _group_norm(x: Any, *affine: Any, groups: int, **options: Any) -> Any:
+    return group_norm.gather(x, groups, *affine, **options)  # type: ignore[attr-defined]
+
+
+@primitive
+def _pointwise(*arrays: Any, function: str, to: str = "", out: Any = None) -> Any:
+    last = getattr(arrays[-1], "array", arrays[-1]).dtype.name
+    dtype = to or scalar.computed_type(last)
+    loads = [Step(scalar.Op("load", reads=(), dtype=dtype), a) for a in arrays[1:-1]]
+    op = scalar.Op(function, reads=(0, 1) if loads else (-1,), dtype=dtype)
+    steps = [*loads, Step(op, *arrays[1:][-1:])]
+    if loads and last == "bfloat16":
+        steps.append(Step(scalar.Op("cast", dtype="bfloat16")))
+    return elementwise.gather(arrays[0], steps, out=out)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Kernel):
+    takes_chain = True
+    stride: PerAxis = 1
+    padding: Padding = 0
+    dilation: PerAxis = 1
+    groups: int = 1
+    algorithm: str = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(Convolution):
+    primitive = conv
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvTranspose(Convolution):
+    primitive = conv_transpose
+    output_padding: PerAxis = 0
+
+
+@dataclass(frozen=True)
+class Gemm(Kernel):
+    primitive, takes_chain = gemm, True
+    beta: float = 0
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    primitive = attention
+    causal: bool = False
+    scale: float | None = None
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        q, k, _, *mask = node.inputs
+        if mask and min(q.ndim, k.ndim) > 1:
+            guards.broadcast(mask[0].shape, (*q.shape[:-1], k.shape[-2]))
+        return super().result(node)
+
+
+@dataclass(frozen=True)
+class Pool(Kernel):
+    kernel: PerAxis
+    stride: PerAxis | None = None
+    padding: Padding = 0
+    dilation: PerAxis = 1
+    ceil_mode: bool = False
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    primitive = max_pool
+
+
+@dataclass(frozen=True)
+class AvgPool(Pool):
+    primitive = avg_pool
+    divisor: str = "include_padding"
+
+
+@dataclass(frozen=True)
+class Resize(Kernel):
+    primitive = _resize
+    size: Shape | None
+    scale: tuple[float, ...] | None
+    mode: str
+    coordinates: str
+    rounding: str
+
+    def request(
+        self, node: Node, argument: Callable[[Value], Any], out: View | None = None
+    ) -> Request:
+        size = self.size and guards.simplified(self.size)
+        return Kernel.request(replace(self, size=size), node, argument, out)
+
+
+@dataclass(frozen=True)
+class RoiAlign(Kernel):
+    primitive = roi_align
+    output_size: tuple[int, int]
+    spatial_scale: float
+    sampling_ratio: int
+    aligned: bool
+
+
+@dataclass(frozen=True)
+class Softmax(Kernel):
+    primitive = softmax
+    axis: int
+    log: bool = False
+
+
+@dataclass(frozen=True)
+class LayerNorm(Kernel):
+    primitive, takes_chain = layer_norm, True
+    axis: int
+    eps: float
+    rms: bool = False
+
+
+@dataclass(frozen=True)
+class GroupNorm(Kernel):
+    primitive, takes_chain = _group_norm, True
+    groups: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class Reduce(Kernel):
+    primitive = reduce
+    kind: str
+    axis: tuple[int, ...]
+    keepdims: bool
+
+
+@dataclass(frozen=True)
+class Elementwise(Kernel):
+    primitive, takes_chain = elementwise, True
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        """It is most of a model's nodes, and asking the primitive takes far longer."""
+        x, operands = node.inputs[0], (k.operand for k in node.chain if k.name != "prelu")
+        shape = guards.broadcast(x.shape, *(each.shape for each in operands if each))
+        if node.chain and node.chain[-1].name == "quantize":
+            return shape, node.chain[-1].numbers[-1]
+        return shape, "float32" if x.scale else x.dtype
+
+
+@dataclass(frozen=True)
+class Pointwise(Kernel):
+    primitive = _pointwise
+    function: str
+    to: str = ""
+
+
+@dataclass(frozen=True)
+class Take(Kernel):
+    primitive = take
+
+
+@dataclass(frozen=True)
+class Broadcast(Kernel):
+    primitive = copy
+    shape: Shape
+
+    def request(
+        self, node: Node, argument: Callable[[Value], Any], out: View | None = None
+    ) -> Request:
+        return Kernel.request(Broadcast(guards.simplified(self.shape)), node, argument, out)
+
+    def result(self, node: Node) -> tuple[Shape, str]:
+        return self.shape, node.inputs[0].dtype

@@ -1,0 +1,122 @@
+"""Collects a program's steps: calls of kernels on views of blocks, and the packing before them."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hlprims.engine.program import Block, Branch, Call, Operand, Step
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.requests import recipe_of
+from hlprims.engine.views import View
+from hlprims.generators.job import Job
+from hlprims.graph.ir import Node, Origin
+from hlprims.graph.lowering.jobs import Jobs
+from hlprims.ops.reorder.functions import copy
+from hlprims.problems.tensor import Tensor
+from hlprims.runtime import _native
+
+
+class Layer(NamedTuple):
+    """What a report says of a call."""
+
+    origins: Sequence[Origin]
+    recipe: Recipe | None = None
+    algorithm: str = ""
+    condition: int = 1
+    """It runs at the sizes where this is above 0."""
+
+
+class Place(NamedTuple):
+    block: Block
+    view: View
+
+    @classmethod
+    def new(cls, view: View, slot: int | None = None) -> Self:
+        """The view is dense."""
+        return cls(Block(view.nbytes, slot), view)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(Block(tensor.span if tensor.has_gaps else tensor.nbytes), View.of(tensor))
+
+    def operand(self, tensor: Tensor) -> Operand:
+        return Operand(self.block, self.view.offset, tensor)
+
+    @property
+    def flat(self) -> Operand:
+        """The elements of one that is dense, as a vector."""
+        return self.operand(Tensor("", (math.prod(self.view.shape),), dtype=self.view.dtype.name))
+
+
+class Steps:
+    def __init__(self, jobs: Jobs) -> None:
+        self.jobs, self.made = jobs, list[Step]()
+        self._constants: dict[Any, Place] = {}
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Step]]:
+        """Collect those of a branch or of a loop's body."""
+        outer, self.made = self.made, []
+        yield self.made
+        self.made = outer
+
+    def constant(self, array: NDArray[Any]) -> Place:
+        key = (_native.address(array), array.shape, array.strides, array.dtype)
+        if key not in self._constants:
+            start, end = np.lib.array_utils.byte_bounds(array)
+            view = View(array.shape, array.strides, array.dtype)
+            self._constants[key] = Place(Block(end - start, data=array), view)
+        return self._constants[key]
+
+    def builtin(self, function: str, places: Sequence[Place], origins: Sequence[Origin]) -> None:
+        self.made.append(Call(function, [place.flat for place in places], Layer(origins)))
+
+    def copy(self, source: Place, target: Place, reader: Node | None) -> None:
+        if 0 not in target.view.shape:
+            request = copy.gather(source.view, target.view.shape, out=target.view)  # type: ignore[attr-defined]
+            origins = [o._replace(operation="copy") for o in (reader.origins[:1] if reader else ())]
+            self.call(recipe_of(request), {"x": source, "y": target}, origins)
+
+    def call(
+        self,
+        recipe: Recipe,
+        places: Mapping[str, Place],
+        origins: Sequence[Origin],
+        constants: Sequence[str] = (),
+        pitches: tuple[tuple[str, int], ...] = (),
+    ) -> None:
+        recipe = self.jobs.with_run_time_sizes(recipe)
+        (condition, examples), cases = self.jobs.cases(recipe.problem), []
+        for example, holds in zip(examples, (condition, 1 - condition), strict=False):
+            job, compiled = self.jobs.job(recipe, example, constants, pitches)
+            layer = Layer(origins, recipe, job.algorithm, holds)
+            cases.append(_calls(job, compiled, places, layer))
+        self.made += [Branch(condition, *cases)] if cases[1:] else cases[0]
+
+
+def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -> list[Step]:
+    calls, operands = list[Step](), []
+    for tensor in job.inputs + job.outputs:
+        place = places[tensor.name]
+        if packing := job.packings.get(tensor.name):
+            (source,), (packed,) = packing.inputs, packing.outputs
+            block, label = (
+                Block(packed.nbytes),
+                layer._replace(recipe=None, algorithm=packing.algorithm),
+            )
+            kernel = compiled.packings[tensor.name].nominal()
+            call = Call(kernel, [place.operand(source), Operand(block, 0, packed)], label)
+            if place.block.data is None:
+                calls.append(call)
+            else:
+                # With a block of its own there is no cycle, and the source is freed at once.
+                block = replace(block, packing=call)
+            operands.append(Operand(block, 0, tensor))
+        else:
+            operands.append(place.operand(job.stored(tensor)))
+    return [*calls, Call(compiled, operands, layer)]

@@ -1,0 +1,170 @@
+"""Sizes that depend on data, branches and loops."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+
+from hlprims.graph.ir import Graph, UnsupportedError, Value, constant
+from hlprims.graph.kinds import control
+from hlprims.graph.kinds.control import Bind, Effect, Positions, Result, State, with_sizes
+from hlprims.graph.kinds.memory import Slice
+from hlprims.graph.ops.arithmetic import binary, cast
+from hlprims.graph.ops.nodes import apply, elements_of
+from hlprims.graph.ops.rearranging import cut, reshape, stack
+from hlprims.problems import dims, guards
+from hlprims.problems.checks import MAX_EXTENT
+
+TYPICAL = 2
+"""Stands for a size that nothing tells beforehand: the least that is no special case."""
+ENDLESS = 2**61
+"""Exporters give the largest int64 as the count of a loop that has none."""
+
+_EFFECTS = ContextVar[list[Value]]("those of the graph that is being built")
+
+Case = Callable[[Sequence[Value]], Sequence[Value]]
+Body = Callable[[int, Sequence[Value]], Sequence[Value]]
+
+
+@contextlib.contextmanager
+def collecting_effects() -> Iterator[list[Value]]:
+    effects: list[Value] = []
+    token = _EFFECTS.set(effects)
+    try:
+        yield effects
+    finally:
+        _EFFECTS.reset(token)
+
+
+def size_in(x: Value, least: int = -dims.LARGEST, most: int = dims.LARGEST) -> int:
+    """Return the one element of an integer or a boolean as a size."""
+    if x.size != 1:
+        raise ValueError(f"it needs a single number, and not shape {x.shape}")
+    if (known := elements_of(x)) is not None:
+        return known.item() + 0  # type: ignore[no-any-return]
+    is_flag = x.dtype == "bool"
+    (symbol,) = guards.current().bound((1, 0, 1) if is_flag else (TYPICAL, least, most))
+    _effect(Bind([symbol]), x if is_flag else cast(x, "int64"))
+    return symbol
+
+
+def non_zero(x: Value) -> Value:
+    """Return the coordinates of the elements that are not 0, with a row for each axis."""
+    if x.data is not None or not x.ndim:
+        return (
+            constant(np.argwhere(x.data).T, np.int64)
+            if x.data is not None
+            else cut(non_zero(reshape(x, [1])), 0, slice(0))
+        )
+    found = apply(Positions(), reshape(cast(x, "bool"), [x.size]))
+    count = size_in(cut(found, 0, slice(1)), 0, min(dims.bounds(x.size)[1], MAX_EXTENT))
+    places, rows = apply(Slice(0, 1, count), found), []
+    for size in x.shape[:0:-1]:
+        rows.append(binary("mod", places, size))
+        places = binary("div", places, size)
+    return stack([places, *rows[::-1]], 0)
+
+
+def branch(
+    condition: Value, then: Case, otherwise: Case, given: Sequence[Value]
+) -> Sequence[Value]:
+    """Return the results of one case. Each is a function of `given`, and may read nothing else."""
+    flag = size_in(cast(condition, "bool"))
+    if dims.are_fixed([flag]):
+        return (then if flag else otherwise)(given)
+    cases = _case(then, given), _case(otherwise, given)
+    if not (graphs := [case for case in cases if isinstance(case, Graph)]):
+        raise ValueError(cases[0])
+    a, b = graphs[0].outputs, graphs[-1].outputs
+    axes = _differing_axes(a, b, "its branches give")
+    pairs = [(a[i].shape[axis], b[i].shape[axis]) for i, axis in axes]
+    most = (min(max(dims.bounds(size)[1] for size in pair), MAX_EXTENT) for pair in pairs)
+    typical = (max(*map(dims.typical, pair), TYPICAL) for pair in pairs)
+    symbols = guards.current().bound(*((n, 0, end) for n, end in zip(typical, most, strict=True)))
+    shapes = with_sizes([value.shape for value in a], axes, symbols)
+    outputs = list(zip(shapes, (value.dtype for value in a), strict=True))
+    return _effect(control.Branch(flag, cases, axes, symbols, outputs), *_computed(given))
+
+
+def loop(
+    body: Body,
+    carried: Sequence[Value],
+    given: Sequence[Value],
+    count: int | None,
+    has_condition: bool = False,
+    is_reversed: bool = False,
+) -> Sequence[Value]:
+    """Return the last carried values, and then each further result of `body` as a stack.
+
+    `body` takes the iteration's number, and the carried values followed by `given`. With
+    `has_condition`, the first carried value says whether to go on.
+    """
+    asked, shapes = guards.current(), [value.shape for value in carried]
+    count = None if count is None or dims.bounds(count)[0] >= ENDLESS else dims.maximum(count, 0)
+    most = min(ENDLESS if count is None else dims.bounds(count)[1], ENDLESS)
+    axes: list[tuple[int, int]] = []
+
+    def state(typical: int, *more: tuple[int, int, int]) -> tuple[State, list[int]]:
+        sizes = [(max(dims.typical(shapes[i][axis]), TYPICAL), 0, MAX_EXTENT) for i, axis in axes]
+        iterations, *rest = asked.bound((typical, 0, most), *sizes, *more)
+        return State(iterations, rest[: len(axes)]), rest[len(axes) :]
+
+    # Take each size to stay as it is, until the body is seen to change it.
+    before = asked.saved()
+    while True:
+        (between, (goes_on,)), (within, _) = state(0, (1, 0, 1)), state(0)
+        pairs = zip(with_sizes(shapes, axes, within.sizes), carried, strict=True)
+        own = [Value(shape, value.dtype) for shape, value in pairs]
+        graph = _closed(lambda values: body(within.iterations, values), own, given)  # noqa: B023
+        changed = _differing_axes(own, graph.outputs[: len(own)], "its body takes and gives")
+        if set(changed) <= set(axes):
+            break
+        axes = sorted({*axes, *changed})
+        vars(asked).update(before)
+        before = asked.saved()
+
+    items, (after, _) = graph.outputs[len(own) :], state(TYPICAL)
+    if any(dims.stage(n) >= dims.stage(between.iterations) for item in items for n in item.shape):
+        raise UnsupportedError("it stacks items whose shape changes from one iteration to the next")
+    length = after.iterations if has_condition or count is None else count
+    results = with_sizes(shapes, axes, after.sizes) + [(length, *item.shape) for item in items]
+    outputs = list(zip(results, (value.dtype for value in graph.outputs), strict=True))
+    flag, states = goes_on if has_condition else None, (between, within, after)
+    op = control.Loop(graph, len(own), count, flag, is_reversed, axes, *states, outputs)
+    return _effect(op, *carried, *_computed(given))
+
+
+def _effect(op: Effect, *inputs: Value) -> list[Value]:
+    _EFFECTS.get().append(effect := apply(op, *inputs))
+    return [apply(Result(index), effect) for index in range(len(op.outputs))]
+
+
+def _computed(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if value.known is None]
+
+
+def _closed(case: Case, own: Sequence[Value], given: Sequence[Value]) -> Graph:
+    """What is known is shared with the graph around, and all else comes in as an input."""
+    inside = [Value(v.shape, v.dtype) if v.known is None else v for v in given]
+    with collecting_effects() as effects:
+        return Graph([*own, *_computed(inside)], case([*own, *inside]), effects)
+
+
+def _case(case: Case, given: Sequence[Value]) -> Graph | str:
+    """A case that does not suit the sizes is an error only if it is taken."""
+    stages = guards.current().stages
+    try:
+        return _closed(case, [], given)
+    except ValueError as error:
+        if isinstance(error, UnsupportedError) or guards.current().stages > stages:
+            raise
+        return str(error)
+
+
+def _differing_axes(a: Sequence[Value], b: Sequence[Value], what: str) -> list[tuple[int, int]]:
+    first, second = ([(value.dtype, value.ndim) for value in values] for values in (a, b))
+    if first != second:
+        raise UnsupportedError(f"{what} values of other types or ranks: {first} and {second}")
+    pairs = enumerate(zip(a, b, strict=True))
+    return [(i, k) for i, (x, y) in pairs for k in range(x.ndim) if x.shape[k] != y.shape[k]]

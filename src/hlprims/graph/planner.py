@@ -1,0 +1,214 @@
+"""Plans a model for all the sizes of its inputs that are like some typical ones."""
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from hlprims.engine.program import Program
+from hlprims.graph.ir import Graph, UnsupportedError
+from hlprims.graph.lowering import Jobs, lower
+from hlprims.graph.named import Named
+from hlprims.graph.simplify import simplify
+from hlprims.problems import dims, guards
+from hlprims.problems.checks import MAX_EXTENT
+from hlprims.problems.guards import Guards
+from hlprims.schedules.targets import Target
+
+Shape = tuple[int, ...]
+Settings = Mapping[str, NDArray[Any]]
+GUESSED_BATCH, GUESSED_LENGTH, GUESSED_SIDE = 2, 64, 256
+"""Before any request. The sides of a map survive many halvings, and a length suits most tables."""
+
+
+class Source(ABC):
+    """A front end's side of a model."""
+
+    inputs: Sequence[Named]
+    outputs: Sequence[Named]
+    settings: Sequence[str] = ()
+    """The inputs whose values the plan depends on, such as a shape to reshape to."""
+    defaults: Collection[str] = ()
+    """Further inputs, which are constants in a call that does not give them."""
+
+    def taking(self, names: Collection[str]) -> "Source":
+        """Return the model in which these of the `defaults` follow the other inputs."""
+        return self
+
+    @abstractmethod
+    def translate(self, shapes: Sequence[Shape], settings: Settings) -> Graph: ...
+
+
+class Sketch(NamedTuple):
+    """A simplified graph, and what it took for granted about its symbols."""
+
+    graph: Graph
+    guards: Guards
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [value.first_shape for value in self.graph.inputs]
+
+    def values_at(self, shapes: Sequence[Shape]) -> dict[str, int] | None:
+        """Return those of the symbols, or None unless the sketch holds for these shapes."""
+        values: dict[str, int] = {}
+        for own, given in zip(itertools.chain(*self.shapes), itertools.chain(*shapes), strict=True):
+            if (values.setdefault(str(own), given) if isinstance(own, dims.Dim) else own) != given:
+                return None
+        return values if self.guards.hold_at(values) else None
+
+
+class Planner:
+    def __init__(
+        self,
+        source: Source,
+        inputs: Sequence[Named],
+        dtype: str,
+        algorithm: str,
+        settings: Settings,
+    ) -> None:
+        self.source, self.inputs, self.settings = source, inputs, settings
+        self._options = dtype, algorithm
+        self._jobs: dict[tuple[str, Target | None], Jobs] = {}
+        self._takes_symbols: bool | None = None
+
+    def sketch(self, shapes: Sequence[Shape], observed: Mapping[str, int] | None = None) -> Sketch:
+        """Sizes of 0 and 1 are compiled in, since they often take another way through a model."""
+        if self._takes_symbols is not False and not self._is_fixed:
+            with contextlib.suppress(TypeError, ValueError):
+                made = self._sketched(shapes, 2, Guards(observed=observed))
+                self._takes_symbols = True
+                return made
+        try:
+            made = self._sketched(shapes, MAX_EXTENT + 1, Guards(observed=observed))
+        except ValueError as error:
+            if isinstance(error, UnsupportedError) or not (blame := self._blame(shapes, observed)):
+                raise
+            raise ValueError(f"{error}; this follows from {blame}") from error
+        # Some size passes through a value, such as a float, that no expression follows.
+        self._takes_symbols, made.guards.has_pins = bool(self._takes_symbols), not self._is_fixed
+        return made
+
+    def foreseen(self) -> Iterator[Sketch]:
+        """Yield one for made-up sizes, and any more that a batch of 1 or a single token needs."""
+        if not (shapes := self.guess()):
+            return
+        if self._is_fixed:
+            yield self.sketch(shapes[0])
+            return
+        made: list[Sketch] = []
+        with contextlib.suppress(TypeError, ValueError):
+            made.append(self._guessed(shapes[0]))
+        if not made or made[0].guards.has_pins:
+            return
+        yield made[0]
+        for other in (_consistent(made[0], each) for each in shapes[1:]):
+            if all(sketch.values_at(other) is None for sketch in made):
+                with contextlib.suppress(TypeError, ValueError):
+                    made.append(self._sketched(other, 2, Guards()))
+                    yield made[-1]
+
+    def guess(self) -> list[list[Shape]]:
+        """Return usual shapes, and then those with one item, one token, or both."""
+        if any(each.shape is None for each in self.inputs):
+            return []
+        is_single = itertools.product((False, True), repeat=2)
+        return [[_guess(each, *which) for each in self.inputs] for which in is_single]
+
+    def program(self, sketch: Sketch, target: Target | None = None) -> Program:
+        asked = sketch.guards
+
+        def lowered() -> Program:
+            more = "any" * asked.has_pins
+            return lower(sketch.graph, self._jobs.setdefault((more, target), Jobs(more, target)))
+
+        with asked.recording():
+            return replace(guards.settled(lowered), guards=list(asked.conditions))
+
+    @property
+    def _is_fixed(self) -> bool:
+        return all(each.is_fixed() for each in self.inputs)
+
+    def _guessed(self, shapes: Sequence[Shape]) -> Sketch:
+        """A made-up size yields to what the model needs, such as a mask as long as its cache."""
+        made = self._sketched(shapes, 0, Guards(is_guess=True))
+        return (
+            made
+            if made.values_at(shapes) is not None
+            else self._sketched(_consistent(made, shapes), 0, Guards())
+        )
+
+    def _sketched(self, shapes: Sequence[Shape], least: int, asked: Guards) -> Sketch:
+        with asked.recording():
+            given = self._symbols(shapes, least, asked)
+            return Sketch(
+                simplify(self.source.translate(given, self.settings), *self._options), asked
+            )
+
+    def _symbols(self, shapes: Sequence[Shape], least: int, asked: Guards) -> list[Shape]:
+        """Return the shapes with a symbol for each free size from `least` on."""
+        symbols: dict[Any, int] = {}
+
+        def size_of(stated: Any, size: int) -> int:
+            if isinstance(stated, int) or size < least:
+                return size
+            # Some files give one name to sizes that differ.
+            key = (stated, size) if isinstance(stated, str) else len(symbols)
+            if key not in symbols:
+                allowed = stated if isinstance(stated, range) else range(MAX_EXTENT + 1)
+                made = symbols[key] = dims.symbol(
+                    f"size{len(symbols)}", size, allowed[0], allowed[-1]
+                )
+                asked.conditions |= dict.fromkeys([made - allowed[0], allowed[-1] - made])
+                asked.record(-((made - allowed[0]) % allowed.step))
+            return symbols[key]
+
+        pairs = zip(self.inputs, shapes, strict=True)
+        return [
+            tuple(map(size_of, each.shape or [None] * len(shape), shape)) for each, shape in pairs
+        ]
+
+    def _blame(self, shapes: Sequence[Shape], observed: Mapping[str, int] | None) -> str:
+        """Name the axes that were in question when planning failed."""
+        if self._is_fixed:
+            return ""
+        try:
+            self._sketched(shapes, 0, asked := Guards(observed=observed))
+        except ValueError:
+            blamed = {atom.text for atom in dims.symbols(asked.latest)}
+            return " and ".join(
+                f"axis {axis} of {each.name!r}, which is {dims.typical(size)}"
+                for each, shape in zip(self.inputs, self._symbols(shapes, 0, asked), strict=True)
+                for axis, size in enumerate(shape)
+                if str(size) in blamed
+            )
+        return ""
+
+
+def _guess(named: Named, is_one_item: bool, is_one_token: bool) -> Shape:
+    assert named.shape is not None
+    rank, sizes = len(named.shape), []
+    for axis, stated in enumerate(named.shape):
+        if axis == 0 and rank > 1:
+            size = 1 if is_one_item else GUESSED_BATCH
+        else:
+            size = GUESSED_SIDE if rank > 3 else 1 if is_one_token else GUESSED_LENGTH
+        if isinstance(stated, range):
+            size = stated[min(max(-((stated.start - size) // stated.step), 0), len(stated) - 1)]
+        sizes.append(stated if isinstance(stated, int) else size)
+    return tuple(sizes)
+
+
+def _consistent(sketch: Sketch, shapes: Sequence[Shape]) -> list[Shape]:
+    """Return the shapes in which the sizes that follow from others do so."""
+    pairs = zip(itertools.chain(*sketch.shapes), itertools.chain(*shapes), strict=True)
+    values = {str(own): given for own, given in pairs}
+
+    def number(size: int) -> int:
+        return int(dims.evaluate(sketch.guards.simplified(size), lambda atom: values[atom.text]))
+
+    return [tuple(map(number, shape)) for shape in sketch.shapes]

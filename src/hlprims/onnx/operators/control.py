@@ -1,0 +1,38 @@
+"""Branches and loops. An operator's `around` are the values that its subgraphs read from outside."""
+
+from collections.abc import Callable, Sequence
+
+from hlprims.graph import ops
+from hlprims.graph.ir import Value, constant
+from hlprims.onnx.operators.table import operator
+
+Subgraph = Callable[[Sequence[Value]], Sequence[Value]]
+"""It takes its own inputs, and then those around it."""
+
+
+@operator("If")
+def _if(
+    condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, around: Sequence[Value]
+) -> Sequence[Value]:
+    return ops.branch(condition, then_branch, else_branch, around)
+
+
+@operator("Loop")
+def _loop(
+    count: Value | None = None,
+    condition: Value | None = None,
+    *carried: Value,
+    body: Subgraph,
+    around: Sequence[Value],
+) -> Sequence[Value]:
+    if not (count or condition):
+        raise ValueError("it has neither a count nor a condition, and so would never end")
+
+    def iteration(number: int, values: Sequence[Value]) -> Sequence[Value]:
+        # Within the body, the condition is known to hold.
+        flag, *results = body([ops.literal(number), constant(True), *values[bool(condition) :]])
+        return [ops.reshape(flag, ()), *results] if condition else results
+
+    first = [ops.reshape(condition, ()), *carried] if condition else carried
+    most = ops.size_in(count) if count else None
+    return ops.loop(iteration, first, around, most, bool(condition))[bool(condition) :]

@@ -1,0 +1,180 @@
+"""Questions about sizes that are expressions.
+
+Code that must branch asks, gets the answer for the typical sizes, and leaves a guard. What it
+builds then holds for all the sizes that keep those guards. Two sizes that are found equal become
+one expression from there on, so that shapes can be compared as they are written.
+"""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from hlprims.problems import dims
+from hlprims.problems.dims import Atom, Dim
+
+Result = TypeVar("Result")
+
+
+class Guards:
+    def __init__(self, is_guess: bool = False, observed: Mapping[str, int] | None = None) -> None:
+        self.observed = observed or {}
+        """The values that a run gave to symbols that steps bind, which makes those typical."""
+        self.stages = 0
+        self.is_guess = is_guess
+        """Whether the typical sizes were made up, and so yield to any equation that must hold."""
+        self.conditions: dict[int, None] = {}
+        """Each is at least 0."""
+        self.replacements: dict[Atom, int] = {}
+        self.has_pins = False
+        """Whether some code could work only with a number, and so took a size's typical value."""
+        self.latest: int = 0
+        """The size that was last asked about, which is to blame if an error follows."""
+        self._simplified: dict[int, int] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator["Guards"]:
+        token = dims.ORACLE.set(self)
+        try:
+            yield self
+        finally:
+            dims.ORACLE.reset(token)
+
+    def bound(self, *ranges: tuple[int, int, int]) -> list[int]:
+        """Return the symbols that one step binds, for the typical, least and most value of each."""
+        self.stages += 1
+        names = (f"size{self.stages}_{i}" for i in range(len(ranges)))
+        return [
+            dims.symbol(name, self.observed.get(name, min(typical, most)), least, most, self.stages)
+            for name, (typical, least, most) in zip(names, ranges, strict=True)
+        ]
+
+    def hold_at(self, values: Mapping[str, int]) -> bool:
+        """Symbols that are not named keep their typical values."""
+        return all(
+            dims.evaluate(condition, lambda atom: values.get(atom.text, atom.typical)) >= 0
+            for condition in self.conditions
+        )
+
+    def saved(self) -> dict[str, object]:
+        """Return what `vars(guards).update` takes to forget all later questions."""
+        return {name: copy.copy(value) for name, value in vars(self).items()}
+
+    def simplified(self, size: int) -> int:
+        if size not in self._simplified:
+            self._simplified[size] = dims.substituted(size, self.replacements)
+        return self._simplified[size]
+
+    def is_at_least_zero(self, size: int) -> bool:
+        self.latest = size = self.simplified(size)
+        answer = dims.typical(size) >= 0
+        self.record(size if answer else -size - 1)
+        return answer
+
+    def equal(self, a: int, b: int, is_required: bool = False) -> bool:
+        difference = self.simplified(a - b)
+        if not isinstance(difference, Dim):
+            return difference == 0
+        self.latest, (low, high) = difference, difference.bounds
+        solution = _solved(difference) if low <= 0 <= high else None
+        if difference.typical and not (is_required and self.is_guess and solution):
+            self.record(dims.maximum(difference, -difference) - 1)
+            return False
+        if not solution:
+            self.pinned(dims.of_atom(max(dims.symbols(difference), key=lambda atom: atom.stage)))
+            return self.equal(a, b)
+        self.record(difference)
+        self.record(-difference)
+        self.replacements = {
+            atom: dims.substituted(old, solution) for atom, old in self.replacements.items()
+        } | solution
+        self._simplified = {}
+        return True
+
+    def pinned(self, size: int) -> int:
+        size = self.simplified(size)
+        self.has_pins |= isinstance(size, Dim)
+        self.equal(size, dims.typical(size))
+        return dims.typical(size)
+
+    def record(self, condition: int) -> None:
+        if dims.bounds(condition)[0] < 0:
+            self.conditions[condition] = None
+
+
+def current() -> Guards:
+    found = dims.ORACLE.get()
+    assert isinstance(found, Guards)
+    return found
+
+
+def simplified(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a shape with all that has been found equal since it was worked out."""
+    found = dims.ORACLE.get(None)
+    if not (isinstance(found, Guards) and found.replacements):
+        return shape
+    return tuple(map(found.simplified, shape))
+
+
+def settled(work: Callable[[], Result]) -> Result:
+    """Do some work again if it has found sizes equal, since it began with them written unlike."""
+    asked = dims.ORACLE.get(None)
+    while True:
+        before = asked and asked.replacements
+        try:
+            result = work()
+        except (TypeError, ValueError):
+            if not asked or asked.replacements is before:
+                raise
+        else:
+            if not asked or asked.replacements is before:
+                return result
+
+
+def equal(a: int, b: int) -> bool:
+    return a == b or (not dims.are_fixed((a, b)) and current().equal(a, b))
+
+
+def agree(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Tell whether two shapes are equal, for a caller to whom anything else is an error."""
+    return len(a) == len(b) and all(
+        x == y or (not dims.are_fixed((x, y)) and current().equal(x, y, is_required=True))
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """Return what NumPy's `broadcast_shapes` does."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            known = result[axis]
+            if known == 1 or size in (1, known):
+                result[axis] = size if known == 1 else known
+            elif not (dims.typical(size) != 1 != dims.typical(known) and agree([size], [known])):
+                if not (equal(size, known) or equal(size, 1) or equal(known, 1)):
+                    equal(size, known)  # These two are to blame.
+                    listed = " and ".join(str(tuple(each)) for each in shapes)
+                    raise ValueError(f"the shapes {listed} do not broadcast")
+                result[axis] = size if dims.typical(known) == 1 else known
+    return simplified(tuple(result))
+
+
+def _solved(difference: Dim) -> dict[Atom, int] | None:
+    """Return the atom to give up for a difference of 0, and what then stands for it."""
+    common, last = math.gcd(*difference.terms.values()), dims.stage(difference)
+    terms = {atoms: count // common for atoms, count in difference.terms.items()}
+    # What a later step binds can be written in terms of the earlier, and never the other way.
+    solutions = [
+        (atoms[0], dims.of_atom(atoms[0]) - dims.of_terms(terms) * count)
+        for atoms, count in terms.items()
+        if len(atoms) == abs(count) == 1 and atoms[0].stage == last
+        if sum(atoms[0] in other for other in terms) == 1
+    ]
+
+    def merit(solution: tuple[Atom, int]) -> tuple[object, ...]:
+        atom, size = solution
+        return atom.operator in ("min", "max"), dims.bounds(size)[0] >= 0, bool(atom.operator), atom
+
+    return dict([max(solutions, key=merit)]) if solutions else None

@@ -1,0 +1,109 @@
+"""Branches, loops, and sizes that depend on data."""
+
+import numpy as np
+import pytest
+from fences import fence_blocks
+from onnx_models import agree, normal, parsed
+
+import hlprims.onnx
+from hlprims.onnx.source import OnnxSource
+
+NUMBERS = {"nought": 0.0, "zero": np.int64(0), "one": np.int64(1), "first": [0], "yes": True}
+
+
+@pytest.fixture(autouse=True)
+def fenced(monkeypatch):
+    fence_blocks(monkeypatch)
+
+
+@pytest.fixture
+def checked_on(monkeypatch):
+    """One plan must serve all the inputs."""
+
+    def check(signature, body, samples, **constants):
+        model = parsed(signature, body, **NUMBERS, **constants)
+        compiled = hlprims.onnx.compile(model)
+        with monkeypatch.context() as patch:
+            patch.setattr(OnnxSource, "translate", None)
+            for inputs in samples:
+                agree(compiled, model, **inputs)
+        return compiled
+
+    return check
+
+
+def test_non_zero_gives_any_count(checked_on):
+    body = """positive = Greater(x, nought)  places = NonZero(positive)  rows = Transpose(places)
+        picked = GatherND(x, rows)  y = Exp(picked)"""
+    samples = [normal(3, 4), -abs(normal(2, 2)), abs(normal(40, 50)), normal(1, 1), normal(5, 7)]
+    checked_on("(float[A, B] x) => (int64[] places, float[] y)", body, [{"x": x} for x in samples])
+
+
+def test_a_branch_on_data_whose_cases_differ_in_size(checked_on):
+    body = """total = ReduceSum<keepdims = 0>(x)  up = Greater(total, nought)
+        z = If(up) <then_branch = a () => (float[] t) { t = Concat<axis = 0>(x, x) },
+                    else_branch = b () => (float[] e) { e = MatMul(x, w) }>
+        y = Add(z, z)"""
+    samples = [{"x": sign * abs(normal(n, 4))} for n in (3, 1, 90) for sign in (1, -1)]
+    checked_on("(float[N, 4] x) => (float[] y)", body, samples, w=normal(4, 6))
+
+
+def test_a_case_that_does_not_fit_fails_only_when_it_is_taken():
+    body = """total = ReduceSum<keepdims = 0>(x)  up = Greater(total, nought)
+        y = If(up) <then_branch = a () => (float[] t) { t = Add(x, w) },
+                    else_branch = b () => (float[] e) { e = Relu(x) }>"""
+    model = parsed("(float[3] x) => (float[] y)", body, w=normal(4), **NUMBERS)
+    compiled = hlprims.onnx.compile(model)
+    assert compiled.run({"x": np.float32([-4, 1, 2])})[0].tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="do not broadcast"):
+        compiled.run({"x": np.float32([4, 1, 2])})
+
+
+def test_a_counted_loop_reads_a_row_in_each_iteration(checked_on):
+    body = """h = Shape(x)  n = Gather(h, zero)
+        y, every = Loop(n, , start) <body = b (int64 i, bool go, float[] sum) => (bool on, float[] new, float[] item) {
+            on = Identity(go)  row = Gather(x, i)  new = Add(sum, row)  item = Tanh(new) }>"""
+    samples = [{"x": normal(n, 4)} for n in (3, 1, 200)]
+    checked_on("(float[N, 4] x) => (float[] y, float[] every)", body, samples, start=normal(4))
+
+
+def test_a_loop_that_ends_by_its_data_and_grows_its_state(checked_on):
+    body = """y, every = Loop(most, yes, x) <body = b (int64 i, bool go, float[] old) => (bool on, float[] new, float top) {
+            top = ReduceMax<keepdims = 0>(old)  more = Add(top, step)  last = Unsqueeze(more, first)
+            new = Concat<axis = 0>(old, last)  on = Less(more, limit) }>"""
+    samples = [
+        {"x": np.float32([0, -1, 2]), "limit": np.array(limit, np.float32), "most": np.array(most)}
+        for limit, most in [(5, 100), (900, 2**63 - 1), (900, 7), (0, 5)]
+    ]
+    signature = "(float[N] x, float limit, int64 most) => (float[] y, float[] every)"
+    checked_on(signature, body, samples, step=1.0)
+
+
+def test_nested_loops_that_swap_their_states(checked_on):
+    inner = """Loop(i, , p, q) <body = c (int64 k, bool more, float[] u, float[] v) => (bool yet, float[] s, float[] t) {
+        yet = Identity(more)  s = Add(u, v)  t = Identity(u) }>"""
+    body = f"""a, b = Loop(count, , x, x) <body = d (int64 i, bool go, float[] p, float[] q) => (bool on, float[] r, float[] z) {{
+        on = Identity(go)  z, r = {inner} }}>"""
+    samples = [{"x": np.float32([1, 2]), "count": np.array(count)} for count in (5, 0, 1, 4)]
+    checked_on("(float[2] x, int64 count) => (float[] a, float[] b)", body, samples)
+
+
+def test_an_index_that_leaves_its_array_in_a_loop():
+    body = """y = Loop(count, ) <body = b (int64 i, bool go) => (bool on, float row) {
+        on = Identity(go)  row = Gather(x, i) }>"""
+    compiled = hlprims.onnx.compile(
+        parsed("(float[3] x, int64 count) => (float[] y)", body.replace("count, )", "count)"))
+    )
+    assert compiled.run({"x": np.float32([4, 5, 6]), "count": np.array(2)})[0].tolist() == [4, 5]
+    with pytest.raises(ValueError, match="out of range"):
+        compiled.run({"x": np.float32([4, 5, 6]), "count": np.array(4)})
+
+
+@pytest.mark.parametrize(("layer", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrent_layer_of_any_length(layer, gates, checked_on):
+    weights = {"w": normal(2, gates * 8, 4) / 2, "r": normal(2, gates * 8, 8) / 3}
+    body = f'y, h = {layer}<hidden_size = 8, direction = "bidirectional">(x, w, r)'
+    samples = [
+        {"x": normal(steps, batch, 4)} for steps, batch in [(5, 2), (1, 1), (4200, 1), (7, 3)]
+    ]
+    checked_on("(float[T, B, 4] x) => (float[] y, float[] h)", body, samples, **weights)
