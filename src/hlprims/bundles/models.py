@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from hlprims.bundles import folder, manifest, spec, tables, toolchain, weights
 from hlprims.bundles.contents import Contents
 from hlprims.bundles.interface import C_TYPES, Function
 from hlprims.bundles.tables import braces, listed
-from hlprims.engine.binding import type_code
+from hlprims.engine.assembler import Code
 from hlprims.engine.memory import CACHE_LINE
-from hlprims.graph.jobs import Jobs
-from hlprims.graph.lower import lower
+from hlprims.engine.program import Block, Call, Program, operands_of
+from hlprims.generators.job import Job
+from hlprims.graph.ir import UnsupportedError
 from hlprims.graph.model import Buildable
 from hlprims.graph.named import Named
-from hlprims.graph.program import Block, Program, Step
+from hlprims.problems import dims
 from hlprims.problems.tensor import round_up
 from hlprims.schedules.targets import TARGETS
 
@@ -26,19 +28,20 @@ BLOCKED_SCRATCH = 16 << 20
 
 def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
     spec.check_name(name)
-    graph, input_names, output_names = model._whole_graph()
-    inputs, outputs = (
-        [Named(label, value.shape, value.dtype) for label, value in zip(names, values, strict=True)]
-        for names, values in ((input_names, graph.inputs), (output_names, graph.outputs))
-    )
+    planner = model._bundle_planner()
+    inputs, sketch = list(planner.inputs), planner.sketch(planner.guess()[0])
+    pairs = zip(planner.source.outputs, sketch.graph.outputs, strict=True)
+    outputs = [Named(each.name, value.shape, value.dtype) for each, value in pairs]
+    if free := [each.name for each in outputs if not each.is_fixed()]:
+        raise UnsupportedError(f"the size of {free[0]!r} depends on data")
     programs: dict[str, Program] = {}
     for target in targets:
-        program = lower(graph, Jobs("fixed", TARGETS[target]))
+        program = planner.program(sketch, TARGETS[target])
         # A target with no kernel of its own is left out, since another's serve its CPUs.
         if not any(_served(program) == _served(other) for other in programs.values()):
             programs[target] = program
-    steps = (step for program in programs.values() for step in _every_step(program))
-    symbols, stored = tables.named(step.compiled for step in steps), weights.Weights()
+    jobs = (job for program in programs.values() for job in _jobs(program))
+    symbols, stored = tables.named(jobs), weights.Weights()
     described = [
         _program(programs[t], symbols, stored) if t in programs else "{0}"
         for t in tables.all_targets(list(programs))
@@ -52,7 +55,7 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
         listed("size_t", (str(np.dtype(port.dtype).itemsize) for port in ports)),
         listed("size_t", (str(len(block)) for block in stored.blocks)),
         _head(*stored.head()),
-        listed("hlp_program", described),
+        listed("hlp_variant", described),
     )
     types = f"typedef hlp_model {name}_model;\ntypedef hlp_port {name}_tensor;\n"
     return Contents(
@@ -71,11 +74,12 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
 
 
 def _served(program: Program) -> list[str]:
-    return [step.compiled.target.name for step in program.steps]
+    return [job.target.name for job in _jobs(program)]
 
 
-def _every_step(program: Program) -> list[Step]:
-    return [*program.steps, *(block.packing for block in program.constants() if block.packing)]
+def _jobs(program: Program) -> Iterator[Job]:
+    calls = [*program.calls(), *(block.packing for block in program.constants() if block.packing)]
+    return (call.kernel for call in calls if isinstance(call.kernel, Job))
 
 
 def _program(program: Program, symbols: tables.Symbols, stored: weights.Weights) -> str:
@@ -83,56 +87,34 @@ def _program(program: Program, symbols: tables.Symbols, stored: weights.Weights)
     constants, packed_bytes = [], 0
     for block in program.constants():
         source = block.packing.operands[0].block if block.packing else block
-        ends = block.packing.operands if block.packing else ()
-        slots = {operand.block: (slot, 0) for slot, operand in enumerate(ends)}
-        packing = _step(block.packing, symbols, slots.__getitem__) if block.packing else "{0}"
+        packing = _packing(block.packing, symbols) if block.packing else "{0}"
         constants.append((stored.add(source), packed_bytes, packing))
         offsets[block] = packed_bytes
         packed_bytes += round_up(block.nbytes, CACHE_LINE)
-    arena = len(program.inputs) + len(program.outputs)
-
-    def located(block: Block) -> tuple[int, int]:
-        if block in offsets:
-            return arena + 1, offsets[block]
-        return (arena, block.offset) if block.slot is None else (block.slot, 0)
-
-    largest = max(
-        (
-            o.tensor.nbytes
-            for step in program.steps
-            for o in step.operands
-            if o.block not in offsets
-        ),
-        default=0,
-    )
+    code = Code(program, lambda block: (len(program.arrays) + 1, offsets[block]))
+    operands = (o for call in program.calls() for o in operands_of(call) if o.block not in offsets)
+    largest = max((dims.generic(o.tensor.nbytes) for o in operands), default=0)
     return "\n" + braces(
-        len(program.steps),
+        _code(code, symbols),
         len(constants),
-        listed("hlp_step", (_step(step, symbols, located) for step in program.steps)),
         listed("hlp_constant", (braces(*constant) for constant in sorted(constants))),
-        program.arena_bytes,
         packed_bytes,
         round_up(BLOCKED_SCRATCH + 4 * largest, 4096),
     )
 
 
-def _step(step: Step, symbols: tables.Symbols, located: Callable[[Block], tuple[int, int]]) -> str:
-    operands = []
-    for block, offset, tensor in step.operands:
-        (slot, start), axes = located(block), list(zip(tensor.extents, tensor.strides, strict=True))
-        dimensions = listed("hlp_dimension", (braces(0, *axis) for axis in reversed(axes)))
-        operands.append(
-            braces(
-                slot,
-                len(axes),
-                start + offset,
-                braces(*type_code(tensor.numpy_dtype), 1),
-                dimensions,
-            )
-        )
-    return "\n" + braces(
-        f"{symbols[step.compiled.nominal()]}_argv", len(operands), listed("hlp_operand", operands)
-    )
+def _packing(call: Call, symbols: tables.Symbols) -> str:
+    ends = [o._replace(block=Block(o.block.nbytes, slot)) for slot, o in enumerate(call.operands)]
+    return _code(Code(Program([], [], [replace(call, operands=ends)]), {}.__getitem__), symbols)
+
+
+def _code(code: Code, symbols: tables.Symbols) -> str:
+    def named(kernel: Hashable) -> str:
+        return f"{symbols[kernel.nominal()] if isinstance(kernel, Job) else kernel}_argv"
+
+    words = listed("int64_t", (str(int(word)) for word in code.words))
+    kernels = listed("hlp_pipeline", map(named, code.kernels))
+    return "\n" + braces(words, kernels, code.given_sizes, len(code.stages))
 
 
 def _head(version: int, size: int, first: int, second: int) -> str:

@@ -11,7 +11,7 @@ import struct
 import numpy as np
 
 from hlprims.engine.memory import CACHE_LINE
-from hlprims.graph.program import Block
+from hlprims.engine.program import Block
 
 MAGIC = b"HLPRIMSW"
 FORMAT = 1

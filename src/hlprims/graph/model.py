@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hlprims.graph import algorithms, report
 from hlprims.graph.executable import Executable, Resources, compile_kernels
-from hlprims.graph.ir import Graph, UnsupportedError
+from hlprims.graph.ir import UnsupportedError
 from hlprims.graph.lowering.steps import Layer
 from hlprims.graph.named import checked_inputs, describe, with_shapes
 from hlprims.graph.planner import Planner, Shape, Sketch, Source
@@ -30,8 +30,8 @@ class Buildable(ABC):
     """What `hp.build` makes a model's bundle of."""
 
     @abstractmethod
-    def _whole_graph(self) -> tuple[Graph, Sequence[str], Sequence[str]]:
-        """Return the simplified graph, and the names of its inputs and of its outputs."""
+    def _bundle_planner(self) -> Planner:
+        """Return one whose inputs have the bundle's sizes."""
 
 
 class _Key(NamedTuple):
@@ -181,7 +181,7 @@ class Model(Buildable):
             )
         return self._latest
 
-    def _whole_graph(self) -> tuple[Graph, Sequence[str], Sequence[str]]:
+    def _bundle_planner(self) -> Planner:
         if settings := self._source.settings:
             raise UnsupportedError(
                 f"a bundle's shapes are fixed, but these depend on the values in {settings[0]!r}"
@@ -190,8 +190,7 @@ class Model(Buildable):
         fixed = [
             each._replace(shape=shape) for each, shape in zip(self.inputs, shapes, strict=True)
         ]
-        graph = Planner(self._source, fixed, *self._options, {}).sketch(shapes).graph
-        return graph, [each.name for each in self.inputs], [each.name for each in self.outputs]
+        return Planner(self._source, fixed, *self._options, {})
 
 
 def _tried(

@@ -17,6 +17,8 @@ from hlprims.graph.executable import Resources
 from hlprims.graph.ir import Graph
 from hlprims.graph.lowering import Jobs
 from hlprims.graph.model import MAX_EXECUTABLES, Buildable
+from hlprims.graph.named import Named
+from hlprims.graph.planner import Planner, Source
 from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
 from hlprims.problems.checks import one_of
@@ -119,6 +121,19 @@ class _Variant:
     folded: weights.Copies = field(default_factory=lambda: weights.Copies(()))
 
 
+class _Whole(Source):
+    """A model at the shapes that it last ran at."""
+
+    def __init__(self, graph: Graph, names: Mapping[int, str]) -> None:
+        self._graph, graph.inputs = graph, [graph.inputs[i] for i in names]
+        pairs = zip(names.values(), graph.inputs, strict=True)
+        self.inputs = [Named(name, value.shape, value.dtype) for name, value in pairs]
+        self.outputs = [Named(f"output{i}", v.shape, v.dtype) for i, v in enumerate(graph.outputs)]
+
+    def translate(self, shapes: Any, settings: Any) -> Graph:
+        return self._graph
+
+
 class Optimized(nn.Module, Buildable):
     """A model that is ready for inference. Make one with `optimize`.
 
@@ -177,17 +192,13 @@ class Optimized(nn.Module, Buildable):
         (dtype, algorithm), modes = self._settings, (self._dynamic, self._follows_autocast)
         return Optimized, (*self._models, algorithm, True, dtype, *modes)
 
-    def _whole_graph(self) -> tuple[Graph, Sequence[str], Sequence[str]]:
+    def _bundle_planner(self) -> Planner:
         if not (self._latest and self._latest.capture.outside.is_current()):
             raise ValueError("call the model first, so that its shapes and its state are known")
         program = self._latest
         with _preparing():
-            graph = whole_graph(program.capture, program.shapes, self._settings)
-        names, graph.inputs = (
-            program.capture.names,
-            [graph.inputs[i] for i in program.capture.names],
-        )
-        return graph, list(names.values()), [f"output{i}" for i in range(len(graph.outputs))]
+            source = _Whole(whole_graph(program.capture, program.shapes), program.capture.names)
+        return Planner(source, source.inputs, *self._settings, {})
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure = _flattened(args, kwargs)

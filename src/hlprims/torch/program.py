@@ -172,7 +172,7 @@ class Program:
         return f"{mapped} operations in {len(layers)} kernels, {left} left to PyTorch"
 
 
-def whole_graph(capture: Capture, shapes: Sequence[Sequence[int]], settings: Settings) -> Graph:
+def whole_graph(capture: Capture, shapes: Sequence[Sequence[int]]) -> Graph:
     """Return the model as one graph, or say which operations stand in the way."""
     sizes = Sizes(capture, shapes)
     partition = Partition(sizes)
@@ -194,4 +194,4 @@ def whole_graph(capture: Capture, shapes: Sequence[Sequence[int]], settings: Set
         isinstance(each, Value) for each in outputs
     ):
         raise UnsupportedError("a bundle's model must return only tensors, and keep no state")
-    return simplify(Graph(inputs, outputs), *settings)
+    return Graph(inputs, outputs)

@@ -21,7 +21,8 @@ typedef struct {
 
 struct hlp_model {
     hlp_stacks stacks;
-    const hlp_program *program;
+    const hlp_variant *variant;
+    int64_t *sizes;
     weights *packed;
     char *arena;
     atomic_uint runner; /* the generation of the process that is running it, or 0 */
@@ -39,10 +40,9 @@ static char *allocate(size_t bytes) {
     return memory;
 }
 
-static int execute(hlp_model *model, const hlp_step *steps, int count, void *const *memory,
-                   hlp_call *call) {
+static int execute(hlp_model *model, const hlp_program *program, void *const *memory, hlp_call *call) {
     model->stacks.call = (hlp_call)NEW_CALL;
-    int error = hlp_execute(steps, count, memory, &model->stacks.call, NULL);
+    int error = hlp_execute(program, model->sizes, memory, &model->stacks.call, NULL);
     if (!error) return OK;
     return hlp_fail(call, error == HLP_OUT_OF_MEMORY ? OUT_OF_MEMORY : KERNEL_FAILED, "%s",
                     model->stacks.call.message);
@@ -66,7 +66,7 @@ static int check_head(FILE *file, hlp_call *call) {
 
 /* One block at a time, so that only the packed form is ever whole in memory. */
 static int read_blocks(hlp_model *model, FILE *file, char *block, hlp_call *call) {
-    const hlp_constant *next = model->program->constant, *end = next + model->program->constants;
+    const hlp_constant *next = model->variant->constant, *end = next + model->variant->constants;
     uint64_t sums[2] = {0, 0};
     for (int i = 0; i < NETWORK.blocks; i++) {
         size_t bytes = NETWORK.block_bytes[i];
@@ -75,8 +75,8 @@ static int read_blocks(hlp_model *model, FILE *file, char *block, hlp_call *call
         add_to_sums(sums, (const uint32_t *)block, bytes / sizeof(uint32_t));
         for (; next < end && next->stored == i; next++) {
             void *memory[] = {block, model->packed->memory + next->offset};
-            int error = next->packing.pipeline ? execute(model, &next->packing, 1, memory, call)
-                                               : (memcpy(memory[1], block, bytes), OK);
+            int error = next->packing.code ? execute(model, &next->packing, memory, call)
+                                           : (memcpy(memory[1], block, bytes), OK);
             if (error) return error;
         }
     }
@@ -93,7 +93,7 @@ static int load(hlp_model *model, const char *path, hlp_call *call) {
         if (NETWORK.block_bytes[i] > largest) largest = NETWORK.block_bytes[i];
     char *block = allocate(largest);
     if ((model->packed = malloc(sizeof(weights))))
-        *model->packed = (weights){1, allocate(model->program->packed_bytes)};
+        *model->packed = (weights){1, allocate(model->variant->packed_bytes)};
     int error = block && model->packed && model->packed->memory
                     ? check_head(file, call) ?: read_blocks(model, file, block, call)
                     : hlp_fail(call, OUT_OF_MEMORY, "out of memory for the weights");
@@ -102,11 +102,12 @@ static int load(hlp_model *model, const char *path, hlp_call *call) {
     return error;
 }
 
-static int open_model(const hlp_program *program, hlp_model **made, hlp_call *call) {
+static int open_model(const hlp_variant *variant, hlp_model **made, hlp_call *call) {
     hlp_model *model = *made = calloc(1, sizeof(hlp_model));
-    if (model && (model->arena = allocate(program->arena_bytes)) &&
-        hlp_open_stacks(&model->stacks, program->scratch_bytes))
-        return model->program = program, OK;
+    if (model && (model->sizes = calloc(variant->program.sizes + 1, sizeof(int64_t))) &&
+        (model->arena = allocate(hlp_measure(&variant->program, model->sizes))) &&
+        hlp_open_stacks(&model->stacks, variant->scratch_bytes))
+        return model->variant = variant, OK;
     return hlp_fail(call, OUT_OF_MEMORY, "out of memory for an instance");
 }
 
@@ -118,7 +119,7 @@ static int close_if_failed(const char *function, hlp_model **model, hlp_call *ca
 static int do_nothing(void *call, int index, uint8_t *closure) { return 0; }
 
 static int create(int target, const char *path, hlp_model **model, hlp_call *call) {
-    int error = open_model(&NETWORK.program[target], model, call) ?: load(*model, path, call);
+    int error = open_model(&NETWORK.variant[target], model, call) ?: load(*model, path, call);
     /* This starts the threads, which the first run would otherwise allocate. */
     return error ?: halide_do_par_for(call, do_nothing, 0, 2, NULL);
 }
@@ -134,7 +135,7 @@ int hlp_create(const char *path, hlp_model **model) {
 int hlp_clone(const hlp_model *model, hlp_model **clone) {
     hlp_call call = NEW_CALL;
     if (clone) *clone = NULL;
-    int error = model && clone ? open_model(model->program, clone, &call)
+    int error = model && clone ? open_model(model->variant, clone, &call)
                                : hlp_fail(&call, BAD_ARGUMENT, "an argument is null");
     if (!error) ((*clone)->packed = model->packed)->users++;
     return close_if_failed("clone", clone, &call, error);
@@ -148,6 +149,7 @@ void hlp_destroy(hlp_model *model) {
     }
     hlp_close_stacks(&model->stacks);
     free(model->arena);
+    free(model->sizes);
     free(model);
 }
 
@@ -178,7 +180,7 @@ static int run(hlp_model *model, void *const *arrays, hlp_call *call) {
     memcpy(memory, arrays, ports * sizeof(void *));
     memory[ports] = model->arena;
     memory[ports + 1] = model->packed->memory;
-    int error = execute(model, model->program->step, model->program->steps, memory, call);
+    int error = execute(model, &model->variant->program, memory, call);
     model->runner = 0;
     return error;
 }

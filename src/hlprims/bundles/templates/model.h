@@ -16,16 +16,16 @@ typedef struct {
 typedef struct {
     int stored;       /* the block of the weights file that it is made from */
     size_t offset;    /* in the packed weights */
-    hlp_step packing; /* from slot 0 to slot 1, or with no pipeline if it is a plain copy */
+    hlp_program packing; /* from slot 0 to slot 1, or with no code if it is a plain copy */
 } hlp_constant;
 
 /* The slots of its steps are the inputs, the outputs, the arena and the packed weights. */
 typedef struct {
-    int steps, constants;
-    const hlp_step *step;
+    hlp_program program;
+    int constants;
     const hlp_constant *constant; /* in the order of the file */
-    size_t arena_bytes, packed_bytes, scratch_bytes;
-} hlp_program;
+    size_t packed_bytes, scratch_bytes;
+} hlp_variant;
 
 /* The start of the weights file. The blocks follow it, each a whole number of cache lines. */
 typedef struct {
@@ -39,10 +39,11 @@ typedef struct {
     const size_t *alignment; /* of each port */
     const size_t *block_bytes;
     hlp_weights_head head;
-    const hlp_program *program; /* one for each target */
+    const hlp_variant *variant; /* one for each target */
 } hlp_network;
 
 extern const hlp_network hlp_the_network;
+int hlp_move_argv(void **), hlp_iota_argv(void **), hlp_positions_argv(void **);
 
 /* Kernels take their scratch from these, one for each thread that is at work. */
 typedef struct {
