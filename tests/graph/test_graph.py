@@ -132,6 +132,24 @@ def test_chains_fuse_unless_a_step_is_read_twice(x):
     assert after(fusion.fuse, gated) == ["conv relu", "conv add tanh", "reduce", "mul abs"]
 
 
+def test_a_diamond_of_any_types_fuses_into_its_layer(x):
+    y = conv(x)
+    wave, is_low = ops.pointwise("sin", y), binary("less", y, x)
+    chosen = ops.where(is_low, binary("sub", unary("exp", x), wave), unary("relu", y))
+    (fused,) = after(fusion.fuse, ops.cast(chosen, "int32"))
+    assert fused.startswith("conv ")
+    assert {*fused.split()} - {"load"} == {
+        "conv",
+        "sin",
+        "less",
+        "exp",
+        "sub",
+        "relu",
+        "where",
+        "cast",
+    }
+
+
 def test_a_quantised_model_stays_in_bytes(x):
     def pair(value):
         return ops.dequantize(ops.quantize(value, 0.5, -3, "int8"), 0.5, -3)

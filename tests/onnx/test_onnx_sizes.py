@@ -107,7 +107,7 @@ def test_a_cache_starts_empty_and_is_copied_once(monkeypatch):
         inputs = {"x": normal(1, count, 16), "past": past, "mask": normal(1, past.shape[2] + count)}
         agree(compiled, model, **inputs)
         past = compiled.run(inputs)[1]
-    copies = [row for row in compiled.report().splitlines() if " copy " in row]
+    copies = [row for row in compiled.report().splitlines() if row.startswith("present")]
     assert len(copies) == 2  # of the old keys and of the new, both straight into the output
     assert primitives(compiled).count("attention") == 1
 

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlprims import post
 from hlprims.graph import ops
-from hlprims.graph.ir import Graph, Link, Node, Value
-from hlprims.graph.kinds.kernels import Elementwise, Pointwise
+from hlprims.graph.ir import Graph, Link, Value
+from hlprims.graph.kinds.kernels import function_of
 from hlprims.ops import scalar_reference
 
 _FAR = np.geomspace(8, 1e38, 60)
@@ -56,24 +55,17 @@ def recognise(graph: Graph) -> None:
 def _extended(value: Value, curves: Mapping[Value, _Curve]) -> _Curve | None:
     node = value.node
     assert node
-    if node.op not in (Elementwise(), Pointwise("erf")):
+    if not (name := function_of(value)) or not (node.chain[0].is_post_op or name == "erf"):
         return None
     given = [curves.get(read) or _Curve(read, PROBES, []) for read in node.reads]
     argument, *others = {curve.argument for curve in given}
     values = [*dict.fromkeys(each for curve in given for each in curve.values), value]
     if others or argument.data is not None or len(values) > MAX_NODES:
         return None
-    if any(link.name in ("round", "prelu") for link in node.chain):
+    if name in ("round", "prelu", "where"):
         return None  # Steps could hide between the probes.
-    return _Curve(argument, _evaluated(node, [curve.at_probes for curve in given]), values)
-
-
-def _evaluated(node: Node, given: list[NDArray[Any]]) -> NDArray[Any]:
-    if isinstance(node.op, Pointwise):
-        return scalar_reference.FUNCTIONS["erf"](*given)
-    (link,) = node.chain
-    step = getattr(post, link.name)(*(given[1:] or link.numbers))
-    return scalar_reference.evaluate(step.op, given[0], *given[1:])
+    result = scalar_reference.evaluate(node.chain[0].op, *(curve.at_probes for curve in given))
+    return _Curve(argument, result, values)
 
 
 def _known(curve: NDArray[Any]) -> Link | None:
@@ -82,4 +74,4 @@ def _known(curve: NDArray[Any]) -> Link | None:
 
 @functools.cache
 def _curve(link: Link) -> NDArray[Any]:
-    return scalar_reference.evaluate(getattr(post, link.name)(*link.numbers).op, PROBES)
+    return scalar_reference.evaluate(link.op, PROBES)

@@ -50,22 +50,24 @@ def fold_rows(graph: Graph) -> None:
         stack = value.shape[:-1]
         if not isinstance(node.op, Gemm) or node.inputs[1].ndim != 2 or dims.are_fixed(stack):
             continue
-        x, weights, *bias = node.inputs
-        operands = [link.operand for link in node.chain if link.operand]
-        if len(stack) < 2 or any(link.name == "prelu" for link in node.chain):
-            continue
-        if all(v.ndim < 2 or v.shape[:-1] == stack for v in operands):
-            tall = {
-                v: ops.reshape(v, (math.prod(stack), v.shape[-1]))
-                for v in (x, *operands)
-                if v.ndim > 1
-            }
-            chain = [
-                link._replace(operand=tall.get(link.operand, link.operand)) for link in node.chain
-            ]  # type: ignore[arg-type]
-            product = Node(node.op, [tall[x], weights, *bias], chain, node.origins)
+        is_even = all(
+            k.operand.shape[:-1] == stack or _is_row(k.operand) for k in node.chain if k.operand
+        )
+        if len(stack) > 1 and is_even and all(link.name != "prelu" for link in node.chain):
+            chain = [k._replace(operand=k.operand and _tall(k.operand)) for k in node.chain]
+            product = replace(node, inputs=[_tall(node.inputs[0]), *node.inputs[1:]], chain=chain)
             made = replace(value, first_shape=(math.prod(stack), value.shape[-1]), node=product)
             value.node = Node(Reshape(value.shape), [made], origins=node.origins)
+
+
+def _is_row(value: Value) -> bool:
+    return all(size == 1 for size in value.shape[:-1])
+
+
+def _tall(value: Value) -> Value:
+    rows = () if _is_row(value) else (math.prod(value.shape[:-1]),)
+    shape = (*rows, *value.shape[-1:])
+    return ops.apply(Reshape(shape), value) if value.scale else ops.reshape(value, shape)
 
 
 def fold_affine(graph: Graph) -> None:
@@ -77,6 +79,8 @@ def fold_affine(graph: Graph) -> None:
         if not (layer := node.inputs[0]).node or len(readers[layer]) > 1:
             continue
         if layer.shape != value.shape or len(node.chain) != 1 or layer.node.chain:
+            continue
+        if not node.chain[0].is_post_op:
             continue
         axes = _channel_axes(layer)
         if (

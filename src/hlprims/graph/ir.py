@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims import post
 from hlprims.engine.arrays import Quantized
-from hlprims.problems import dims, guards
+from hlprims.problems import dims, guards, scalar
+from hlprims.problems import post as posts
 
 Shape = tuple[int, ...]
 
@@ -95,11 +97,27 @@ class Value:
 
 
 class Link(NamedTuple):
-    """A post-op, by its name in `hp.post`."""
+    """An operation of a scalar expression. Its fields are those of `scalar.Op`."""
 
     name: str
     numbers: tuple[Any, ...] = ()
     operand: Value | None = None
+    reads: tuple[int, ...] = (-1,)
+    dtype: str = "float32"
+
+    @property
+    def op(self) -> scalar.Op:
+        if self.name == "quantize":
+            return posts.quantize(*self.numbers)
+        defaults = [*scalar.FUNCTIONS[self.name].parameters.values()][len(self.numbers) :]
+        numbers = [*map(float, self.numbers), *defaults]
+        made = scalar.Op(self.name) if None in numbers else posts.with_numbers(self.name, *numbers)
+        return replace(made, reads=self.reads, dtype=self.dtype)
+
+    @property
+    def is_post_op(self) -> bool:
+        """Whether it is arithmetic on floats that may as well be done in bfloat16 or on bytes."""
+        return self.dtype == "float32" and (self.name in post.__all__ or self.name == "load")
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ WINDOWS = (kernels.Convolution, kernels.Pool, kernels.Resize)
 ON_MAPS = (*WINDOWS, kernels.RoiAlign)
 """These know only the named layouts, and are fastest on channels-last."""
 _KEEP_LAYOUT = (kernels.Softmax, kernels.LayerNorm, kernels.GroupNorm)
-_FREE = (kernels.Elementwise, kernels.Pointwise, kernels.Broadcast, Concat, *_KEEP_LAYOUT)
+_FREE = (kernels.Elementwise, kernels.Broadcast, Concat, *_KEEP_LAYOUT)
 _BY_ROWS = (kernels.Gemm, kernels.Attention, kernels.LayerNorm)
 
 

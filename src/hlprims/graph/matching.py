@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hlprims.graph.ir import Graph, Op, Value
-from hlprims.graph.kinds.kernels import Elementwise, Pointwise
+from hlprims.graph.kinds.kernels import function_of
 
 
 class Match(NamedTuple):
@@ -54,9 +54,7 @@ class Pattern:
             is_kind = isinstance(node.op, self.kind) and not node.chain
             fits = is_kind and all(getattr(node.op, k) == v for k, v in self.options.items())
             return node.inputs[: len(self.reads)] * fits
-        if isinstance(node.op, Elementwise) and [k.name for k in node.chain] == [self.kind]:
-            return [*node.reads, *node.chain[0].numbers]
-        return node.inputs * (node.op == Pointwise(str(self.kind)))
+        return [*node.reads, *node.chain[-1].numbers] if function_of(value) == self.kind else ()
 
 
 def node(kind: type[Op] | str, /, *reads: Pattern | float, **options: Any) -> Pattern:

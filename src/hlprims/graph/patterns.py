@@ -7,16 +7,16 @@ from collections.abc import Callable
 import numpy as np
 
 from hlprims.graph import ops
-from hlprims.graph.ir import Alias, Graph, Value
+from hlprims.graph.ir import Alias, Graph, Origin, Value, name_nodes
 from hlprims.graph.kinds.kernels import (
     Attention,
     Broadcast,
     Gemm,
     GroupNorm,
     LayerNorm,
-    Pointwise,
     Reduce,
     Softmax,
+    function_of,
 )
 from hlprims.graph.kinds.memory import Reshape
 from hlprims.graph.matching import Pattern, match, node, number, rewrite
@@ -125,7 +125,9 @@ def _with_nan_rows(mask: Value) -> Value:
     if _is_finite(mask):
         return mask
     tops = ops.reduce(mask, "max", range(mask.ndim)[-1:], True)
-    return ops.binary("add", mask, ops.binary("mul", tops, 0))
+    checked = ops.binary("add", mask, ops.binary("mul", tops, 0))
+    name_nodes([checked], Origin("", "mask"))
+    return checked
 
 
 def _is_finite(value: Value) -> bool:
@@ -137,7 +139,7 @@ def _is_finite(value: Value) -> bool:
             room /= max(abs(factor), 1)
         elif isinstance(term := found.get("term"), float):
             room -= abs(term)
-        elif not (isinstance(value.op, Alias) or value.op == Pointwise("cast", value.dtype)):
+        elif not (isinstance(value.op, Alias) or function_of(value) == "cast"):
             return False
         value = value.node.inputs[0]
     if value.data is not None:

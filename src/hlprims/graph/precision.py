@@ -4,7 +4,7 @@ from hlprims.graph import ops
 from hlprims.graph.ir import Alias, Graph, Link, Node, Op, Origin, Value, name_nodes
 from hlprims.graph.kinds import kernels
 from hlprims.graph.kinds.control import Effect
-from hlprims.graph.kinds.kernels import Attention, Elementwise, Pointwise, Softmax
+from hlprims.graph.kinds.kernels import Attention, Elementwise, Softmax, function_of
 from hlprims.graph.kinds.memory import Concat
 from hlprims.problems.types import FLOATS
 
@@ -23,7 +23,7 @@ def _angles(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for value, node in reversed(list(graph.nodes())):
         passes_on = isinstance(node.op, Alias | Concat | Elementwise | kernels.Broadcast)
-        if (value in found and passes_on) or node.op in (Pointwise("sin"), Pointwise("cos")):
+        if (value in found and passes_on) or function_of(value) in ("sin", "cos"):
             found.update(node.reads)
     return found
 
@@ -59,12 +59,12 @@ def narrow(graph: Graph) -> None:
             node.inputs = [cast(v, stated.get(v, v.dtype), node) for v in node.inputs]
         elif (
             value in angles
-            or isinstance(node.op, Pointwise)
+            or not all(link.is_post_op for link in node.chain)
             or value.scale
             or any(read.scale for read in node.reads)
         ):
             # Angles, comparisons and quantised steps see the numbers that the model wrote.
-            is_cast = isinstance(node.op, Pointwise) and node.op.function == "cast"
+            is_cast = [link.name for link in node.chain[-1:]] == ["cast"]
             node.inputs = [v if is_cast else cast(v, "float32", node) for v in node.inputs]
             node.chain = [
                 k._replace(operand=k.operand and cast(k.operand, "float32", node))

@@ -21,6 +21,8 @@ def fold_scales(graph: Graph) -> None:
     for _, node in graph.nodes():
         if not isinstance(node.op, Convolution | Gemm) or not node.inputs[0].scale:
             continue
+        if any(link.reads != (-1,) for link in node.chain):
+            continue
         # Each division moves back past what can be restated, to a factor or else to the weights.
         chain: list[Link] = []
         for link in node.chain:

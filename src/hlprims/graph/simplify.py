@@ -26,11 +26,12 @@ def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
         folding.fold_pads,
         folding.fold_affine,
         quantization.keep_bytes,
-        fusion.fuse,
+        fusion.fuse_post_ops,
         requantization.fold_scales,
-        folding.fold_rows,
         partial(algorithms.choose, algorithm=algorithm),
         *[precision.narrow] * (one_of("dtype", dtype, DTYPES) == "bfloat16"),
+        fusion.fuse,
+        folding.fold_rows,
     ]
 
 

@@ -2,7 +2,6 @@
 
 from hlprims.graph.ir import Graph, Node, Value
 from hlprims.graph.kinds import kernels
-from hlprims.graph.kinds.kernels import Pointwise
 from hlprims.problems.scalar import COMPARISONS
 
 _STEPS = ("floor", "ceil", "round", "round_to_half", "mod", "fmod", "cast", *COMPARISONS)
@@ -21,6 +20,4 @@ def before_steps(graph: Graph) -> set[Value]:
 
 
 def is_step(node: Node) -> bool:
-    return (isinstance(node.op, Pointwise) and node.op.function in _STEPS) or any(
-        k.name == "round" for k in node.chain
-    )
+    return any(link.name in _STEPS for link in node.chain)

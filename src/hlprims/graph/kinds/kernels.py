@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from hlprims import post
 from hlprims.engine.arrays import Constant, Quantized
 from hlprims.engine.chains import Step
 from hlprims.engine.requests import Request, primitive
@@ -24,6 +23,7 @@ from hlprims.ops.roi.functions import roi_align
 from hlprims.ops.softmax.functions import softmax
 from hlprims.ops.take.functions import take
 from hlprims.problems import guards, scalar
+from hlprims.problems.tensor import Tensor
 from hlprims.problems.types import checked_parameters
 from hlprims.problems.window import Padding, PerAxis
 
@@ -37,10 +37,7 @@ class Kernel(Op):
     ) -> Request:
         options = dict(vars(self))
         if self.takes_chain:
-            options["post"] = [
-                getattr(post, k.name)(*([argument(k.operand)] if k.operand else k.numbers))
-                for k in node.chain
-            ]
+            options["post"] = [Step(k.op, k.operand and argument(k.operand)) for k in node.chain]
         made: Request = type(self).primitive.gather(*map(argument, node.inputs), **options, out=out)
         return made
 
@@ -76,18 +73,6 @@ def _resize(x: Any, *, out: Any = None, **options: Any) -> Request:
 @primitive
 def _group_norm(x: Any, *affine: Any, groups: int, **options: Any) -> Any:
     return group_norm.gather(x, groups, *affine, **options)  # type: ignore[attr-defined]
-
-
-@primitive
-def _pointwise(*arrays: Any, function: str, to: str = "", out: Any = None) -> Any:
-    last = getattr(arrays[-1], "array", arrays[-1]).dtype.name
-    dtype = to or scalar.computed_type(last)
-    loads = [Step(scalar.Op("load", reads=(), dtype=dtype), a) for a in arrays[1:-1]]
-    op = scalar.Op(function, reads=(0, 1) if loads else (-1,), dtype=dtype)
-    steps = [*loads, Step(op, *arrays[1:][-1:])]
-    if loads and last == "bfloat16":
-        steps.append(Step(scalar.Op("cast", dtype="bfloat16")))
-    return elementwise.gather(arrays[0], steps, out=out)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,16 +198,15 @@ class Elementwise(Kernel):
         """It is most of a model's nodes, and asking the primitive takes far longer."""
         x, operands = node.inputs[0], (k.operand for k in node.chain if k.name != "prelu")
         shape = guards.broadcast(x.shape, *(each.shape for each in operands if each))
-        if node.chain and node.chain[-1].name == "quantize":
-            return shape, node.chain[-1].numbers[-1]
-        return shape, "float32" if x.scale else x.dtype
+        root = Tensor("y", (), dtype="float32" if x.scale else x.dtype)
+        return shape, scalar.finished(tuple(link.op for link in node.chain), root).dtype
 
 
-@dataclass(frozen=True)
-class Pointwise(Kernel):
-    primitive = _pointwise
-    function: str
-    to: str = ""
+def function_of(value: Value) -> str:
+    """Return the name of the scalar function that computes a value, if it is just one."""
+    chain = value.node.chain if value.node and isinstance(value.op, Elementwise) else ()
+    names = [link.name for link in chain if link.name != "load"]
+    return names[0] if len(names) == 1 else ""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hlprims import post
 from hlprims.graph.ir import Link, UnsupportedError, Value, constant
-from hlprims.graph.kinds.kernels import Elementwise, Pointwise, Reduce
+from hlprims.graph.kinds.kernels import Elementwise, Reduce
 from hlprims.graph.kinds.memory import Dequantize, Quantize
 from hlprims.graph.ops import sizes as of_sizes
 from hlprims.graph.ops.nodes import Shape, apply, check_folded, data_of, known_of, literal
@@ -73,9 +73,23 @@ def pointwise(function: str, *arguments: Value, to: str = "") -> Value:
         return constant(scalar_reference.evaluate(op, *arrays), op.result_type)
     if folded := of_sizes.folded(function, arguments, op.result_type):
         return folded
+    if len({each.dtype for each in arguments[-2:]}) > 1:
+        raise TypeError(f"{function} takes arrays of one type, not {[a.dtype for a in arguments]}")
+    if scalar.computed_type(op.dtype) not in scalar.FUNCTIONS[function].dtypes and not to:
+        raise UnsupportedError(f"there is no kernel for {function} of {op.dtype}")
     for dtype in {to or "bool", *(a.dtype for a in arguments)} - set(scalar.INNER_DTYPES):
         raise UnsupportedError(f"there are no kernels for {dtype}")
-    return apply(Pointwise(function, to), *arguments)
+    x, *operands = arguments
+    dtype = to or scalar.computed_type(op.dtype)
+    if function != "where":
+        return apply(Elementwise(), x, chain=[Link(function, (), *operands, dtype=dtype)])
+    chain = [
+        Link("load", (), operands[0], (), dtype),
+        Link("where", (), operands[1], (0, 1), dtype),
+    ]
+    return apply(
+        Elementwise(), x, chain=chain + [Link("cast", dtype=op.dtype)] * (op.dtype != dtype)
+    )
 
 
 def cast(x: Value, dtype: str) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import Alias, Link, Node, Op, Sizes, Value, constant
-from hlprims.graph.kinds.kernels import Pointwise
+from hlprims.graph.kinds.kernels import Elementwise, function_of
 from hlprims.graph.kinds.memory import Concat, Pad
 from hlprims.problems import dims
 
@@ -46,17 +46,18 @@ def literal(elements: Any, dtype: str = "int64") -> Value:
     if array.dtype != object or dims.are_fixed(array.flat):
         return constant(array, dtype)
     sizes = apply(Sizes(tuple(array.flat), array.shape))
-    return sizes if dtype == "int64" else apply(Pointwise("cast", dtype), sizes)
+    return (
+        sizes
+        if dtype == "int64"
+        else apply(Elementwise(), sizes, chain=[Link("cast", dtype=dtype)])
+    )
 
 
 def elements_of(value: Value) -> NDArray[Any] | None:
     """Like `known`, and also for sizes that have been cast to int32, as TensorFlow's are."""
-    if (
-        value.node
-        and value.op == Pointwise("cast", "int32")
-        and isinstance(value.node.inputs[0].op, Sizes)
-    ):
-        return value.node.inputs[0].known
+    source = value.node.inputs[0] if value.node and function_of(value) == "cast" else None
+    if source and value.dtype == "int32" and isinstance(source.op, Sizes):
+        return source.known
     return value.known
 
 

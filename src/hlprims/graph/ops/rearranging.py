@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hlprims.engine.arrays import Quantized
-from hlprims.graph.ir import Node, Value, constant
+from hlprims.graph.ir import Link, Node, Value, constant
 from hlprims.graph.kinds.control import Iota
-from hlprims.graph.kinds.kernels import Broadcast, Pointwise, Take
+from hlprims.graph.kinds.kernels import Broadcast, Elementwise, Take
 from hlprims.graph.kinds.memory import Concat, Pad, Reshape, Slice, Transpose
 from hlprims.graph.ops.nodes import Shape, apply, check_folded, elements_of, known_of, literal
 from hlprims.problems import dims, guards
@@ -105,9 +105,9 @@ def arange(count: int, start: int = 0, step: int = 1) -> Value:
     if dims.are_fixed([count, start, step]):
         check_folded([count])
         return constant(start + step * np.arange(count))
-    numbers = apply(Iota(count))
-    numbers = numbers if step == 1 else apply(Pointwise("mul"), numbers, literal(step))
-    return numbers if start == 0 else apply(Pointwise("add"), numbers, literal(start))
+    pairs = (("mul", step, 1), ("add", start, 0))
+    chain = [Link(name, (), literal(n), dtype="int64") for name, n, idle in pairs if n != idle]
+    return apply(Elementwise(), apply(Iota(count)), chain=chain) if chain else apply(Iota(count))
 
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
