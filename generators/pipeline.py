@@ -12,8 +12,10 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, Stages
 from hlprims.generators import sse4a, storage
 from hlprims.generators.job import Job
+from hlprims.problems import dims
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
+from hlprims.problems.sizes import symbolic
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import linker
 from hlprims.runtime.files import in_memory
@@ -36,8 +38,9 @@ class Pipeline:
 
         Loops still run to the buffers' extents, about which the simplifier can prove more.
         """
-        for label, formula in self.job.problem.formulas().items():
-            expected = formula.at(self.sizes)
+        operations = {**dims.OPERATIONS, "min": hl.min, "max": hl.max}
+        for label, formula in symbolic(self.job.problem).formulas.items():
+            expected = dims.evaluate(formula, lambda atom: self.sizes[atom.text], operations)
             owner.add_requirement(self.sizes[label] == expected, label, "must be", expected)
 
     def module(self, name: str) -> hl.Module:

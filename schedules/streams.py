@@ -88,6 +88,6 @@ def _may_run_in_place(problem: Problem) -> bool:
     if not isinstance(problem, Strided):
         return any(tensor.in_place for tensor in problem.inputs)
     # An operand that broadcasts along a run-time axis fills the result when that is 1 long.
-    least = problem.resized(problem.least_sizes())
+    least = problem.resized(dict.fromkeys(problem.dynamic, 1))
     operands = post.operands(least.post, least.y)
     return any((t.shape, t.dtype) == (least.y.shape, least.y.dtype) for t in operands)

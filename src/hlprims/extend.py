@@ -4,7 +4,6 @@ from hlprims.algorithms.base import Inputs, Stages
 from hlprims.engine.memory import layout_of
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.engine.requests import Request, primitive
-from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.notation import parse_entries
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
@@ -15,13 +14,11 @@ __all__ = [
     "Definition",
     "Inputs",
     "Knobs",
-    "Length",
     "Option",
     "Primitive",
     "Problem",
     "Request",
     "Stages",
-    "Stair",
     "Tensor",
     "layout_of",
     "parse_entries",

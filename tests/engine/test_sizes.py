@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from random_problems import problem_and_algorithm
-from support import X86, integers, nans, python, trial_of
+from support import BEST, X86, integers, nans, python, trial_of
 
 import hlprims as hp
+from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
-from hlprims.problems import sizes
-from hlprims.problems.lengths import lengths_of
+from hlprims.problems import dims, sizes
 from hlprims.problems.window import Axis
 
 
@@ -40,7 +40,7 @@ def channels_last(*shape):
 )
 def test_every_small_size_and_some_large(isa, text, options):
     first = trial_of("conv", text.replace("ih", "mb1ih", 1), isa, dynamic=True, **options)
-    least = first.problem.least_sizes()["ih"]
+    least = sizes.symbolic(first.problem).least_sizes()["ih"]
     for size in [*range(least, least + 8), 13, 48, 49, 131]:
         for shape in (f"ih{size}iw{least + 2}", f"ih{least}iw{size}"):
             sized = text[: text.index("ih")] + f"mb1{shape}" + text[text.index("kh") :]
@@ -120,22 +120,70 @@ def test_a_windows_formula_counts_the_windows():
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)
-def test_declared_lengths_are_the_shapes_at_other_sizes(name):
-    for seed in range(60):
+def test_one_symbolic_job_has_the_arrays_of_every_size(name):
+    for seed in range(40):
         rng = random.Random(seed)
-        problem = sizes.with_dynamic(problem_and_algorithm(rng, name)[0], True)
-        values = {}
-        for label in sizes.free_labels(problem):
-            leader = sizes.leader(problem, label)
-            values[label] = (
-                values[leader] if leader else problem.least_sizes()[label] + rng.randint(0, 9)
-            )
-        resized = problem.resized(values)
-        forms = [
-            (problem, resized, problem.lengths()),
-            (problem.canonical(), resized.canonical(), problem.canonical_lengths()),
-        ]
-        for before, after, known in forms:
-            shapes = [lengths_of(tensor, known) for tensor in before.inputs + before.outputs]
-            declared = [tuple(length.at(values) for length in shape) for shape in shapes]
-            assert declared == [tensor.shape for tensor in after.inputs + after.outputs], problem
+        problem, algorithm = problem_and_algorithm(rng, name)
+        problem = sizes.with_dynamic(problem, True)
+        job, posed = Recipe(name, problem, algorithm).job(), sizes.Symbolic(problem)
+        with posed.guards.recording():
+            general = job.resized(posed.problem)
+            symbolic = [t.resized(posed.batches) for t in general.inputs + general.outputs]
+        values = {label: least + rng.randint(0, 9) for label, least in posed.least_sizes().items()}
+        values |= {label: rng.choice((1, values["mb"])) for label in posed.batches}
+        assert all(dims.at(condition, values) >= 0 for condition in posed.conditions), problem
+        fixed = job.resized(problem.resized(values))
+        shapes = [tuple(dims.at(size, values) for size in t.shape) for t in symbolic]
+        assert shapes == [tensor.shape for tensor in fixed.inputs + fixed.outputs], problem
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_the_guards_give_the_limits_that_a_problem_checks(name):
+    for seed in range(10):
+        problem = sizes.with_dynamic(problem_and_algorithm(random.Random(seed), name)[0], True)
+        posed = sizes.symbolic(problem)
+        for size in (size for size in posed.ranges if not size.follows):
+            for valid, past in ((size.least, size.least - 1), (size.most, size.most + 1)):
+                problem.resized(posed.least_sizes() | {size.label: valid})
+                if 0 <= past < 2**31:
+                    with pytest.raises(ValueError):
+                        problem.resized(posed.least_sizes() | {size.label: past})
+
+
+def test_a_new_size_poses_no_problem(monkeypatch):
+    w, post = integers(16, 8, 3, 3, seed=1), [hp.post.add(channels_last(1, 3, 3, 16))]
+    x = channels_last(1, 8, 8, 8)
+    layer = hp.plan(hp.conv, x, hp.constant(w), stride=2, post=post, dynamic=True)
+    monkeypatch.setattr(sizes, "fitted", None)
+    for batch, operands, height, width in [(1, 1, 3, 9), (3, 1, 12, 4), (2, 2, 7, 7)]:
+        x = channels_last(batch, height, width, 8)
+        expected = reference(x, w, stride=2)
+        operand = channels_last(operands, *expected.shape[2:], 16)
+        assert_array_equal(layer(x, operand), expected + operand)
+        assert_array_equal(
+            layer(x, operand, out=np.empty_like(layer(x, operand))), expected + operand
+        )
+
+
+def test_a_constant_operand_holds_the_sizes_that_it_shows():
+    w, operand = integers(16, 8, 3, 3, seed=1), channels_last(2, 3, 3, 16)
+    x, post = channels_last(2, 8, 8, 8), [hp.post.add(hp.constant(operand))]
+    layer = hp.plan(hp.conv, x, hp.constant(w), stride=2, post=post, dynamic=True)
+    x = channels_last(2, 7, 8, 8)
+    assert_array_equal(layer(x), reference(x, w, stride=2) + operand)
+    with pytest.raises(ValueError, match="post0 has shape"):
+        layer(channels_last(2, 5, 8, 8))
+    with pytest.raises(ValueError, match="does not broadcast"):
+        layer(channels_last(3, 8, 8, 8))
+
+
+@pytest.mark.parametrize("scale", [1.5, 0.75, 2])
+def test_a_scale_leaves_the_sizes_to_run_time(scale, tmp_path):
+    options = {"scale": scale, "coordinates": "asymmetric"}
+    layer = hp.plan(hp.resize, integers(1, 2, 8, 8), dynamic=True, **options)
+    bundle = hp.load(hp.build({"layer": layer}, tmp_path / "scaled", targets=[BEST]))
+    for height, width in [(2, 3), (13, 40), (7, 2)]:
+        x = integers(2, 2, height, width)
+        rows, columns = ((np.arange(int(n * scale)) / scale).astype(int) for n in (height, width))
+        for call in (layer, bundle.layer):
+            assert_array_equal(call(x), x[:, :, rows[:, None], columns])

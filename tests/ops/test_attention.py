@@ -63,7 +63,7 @@ def test_a_packed_projection_is_read_in_place():
     q, k, v = (integers(2, 30, 3, 4, 8) / 4).transpose(2, 0, 3, 1, 4)
     plan = hp.plan(hp.attention, q, k, v)
     y = plan(q, k, v)
-    assert plan._last.call.run(q, k, v, y) and y.transpose(0, 2, 1, 3).flags.c_contiguous
+    assert plan._program.run(q, k, v, y) and y.transpose(0, 2, 1, 3).flags.c_contiguous
     assert_allclose(y, exact(q, k, v), atol=1e-6)
 
 
@@ -73,7 +73,7 @@ def test_one_plan_reads_a_growing_cache_in_place():
     for length in (1, 5, 256, 257, 700):
         given = q, k[:, :, :length], v[:, :, :length]
         y = plan(*given)
-        assert plan._last.call.run(*given, y)
+        assert plan._program.run(*given, y)
         assert_allclose(y, exact(*given), atol=1e-5)
 
 

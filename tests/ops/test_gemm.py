@@ -130,7 +130,7 @@ def test_strides_are_read_without_a_copy():
     for a, b in [(wide[2:9, 3:20], wide[5:25, 1:18].T), (heads, heads.swapaxes(2, 3))]:
         plan = hp.plan(hp.gemm, a, b)
         y = nans(*(a @ b).shape)
-        assert plan._last.call.run(a, b, y)
+        assert plan._program.run(a, b, y)
         equal(y, a @ b)
 
 

@@ -166,7 +166,7 @@ def test_views_are_read_and_written_where_they_lie():
     whole, out = integers(3, 20, 50), nans(3, 30, 21)
     x, part = whole[:, 2:9, 5:25], out[:, 10:17, :20]
     plan = hp.plan(hp.softmax, x, out=part)
-    assert plan._last.call.run(x, part)
+    assert plan._program.run(x, part)
     assert_array_equal(part, hp.softmax(x.copy()))
     assert np.isnan(out).sum() == out.size - part.size
     for odd in (whole[::-1, :, ::2], np.broadcast_to(whole[0], (2, 20, 50)), whole.astype(">f4")):

@@ -40,7 +40,7 @@ class Fenced:
 
 
 def passed(trial):
-    return trial.plan._last.inputs
+    return trial.plan._inputs
 
 
 def check_on(trial, inputs, outputs):

@@ -208,7 +208,8 @@ def test_an_isa_that_cannot_run(monkeypatch):
 def test_a_failed_check_in_a_kernel_is_an_exception():
     _, job = job_of("reorder", "1x2x3")
     problem, other = job_of("reorder", "1x2x4")
-    call = binding.bind(other, {"": kernels.load(job)}, problem.inputs, problem.outputs, {})
+    program = binding.program_of(other, {"": job}, problem.inputs, problem.outputs, {})
+    call, _ = binding.linked(program)
     with pytest.raises(RuntimeError, match="is 4, but the kernel needs 3"):
         call.run(integers(1, 2, 4), np.empty((1, 4, 2), np.float32).transpose(0, 2, 1))
 

@@ -4,12 +4,11 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hlprims.bundles import tables
-from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.problems.lengths import Length, Stair
+from hlprims.problems import dims
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.problems.tensor import Digit, Tensor, ceil_div
+from hlprims.problems.sizes import symbolic
+from hlprims.problems.tensor import Tensor
 
 C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t", "bool": "uint8_t"}
 _CODES = ("OK", "BAD_ARGUMENT", "UNSUPPORTED_CPU", "OUT_OF_MEMORY", "KERNEL_FAILED")
@@ -72,9 +71,17 @@ class _Writer:
     def __init__(self, prefix: str, index: int, kernel: Kernel) -> None:
         self.prefix, self.kernel, self.table = prefix, kernel, f"&hlp_kernels[{index}]"
         self.problem = problem = kernel.recipe.problem
-        self.sizes = {size.label: size for size in ranges(problem)}
+        posed = symbolic(problem)
+        self.sizes = {size.label: size for size in posed.ranges}
         self.free = [label for label, size in self.sizes.items() if not size.follows]
-        self.shapes = {t.name: problem.shape_of(t) for t in problem.inputs + problem.outputs}
+        sources = {
+            dims.atom_of(size): posed.free.get(self._source(label), 1)
+            for label, size in posed.batches.items()
+        }
+        self.shapes = {
+            name: tuple(dims.substituted(size, sources) for size in shape)
+            for name, shape in posed.shapes.items()
+        }
         self.inputs = [tensor for tensor in problem.inputs if tensor.name != PREVIOUS_OUT]
 
     def functions(self) -> Iterator[Function]:
@@ -102,21 +109,19 @@ class _Writer:
         return Function("int", self.prefix + suffix, parameters, result, comment)
 
     def _shape(self, tensor: Tensor) -> Function:
-        plain = tables.array(
-            self.problem, replace(tensor, layout="plain"), self.shapes[tensor.name]
-        )
+        index = self.problem.outputs.index(tensor)
         return Function(
             "int",
             f"{self.prefix}_{tensor.name}_shape",
             [*(f"int {label}" for label in self.free), f"int shape[{len(tensor.shape)}]"],
-            f"hlp_shape({self._head(self.free)}, &(const hlp_array){plain}, shape)",
+            f"hlp_shape({self._head(self.free)}, {index}, shape)",
             f"Write the logical shape of {tensor.name}: "
-            f"({', '.join(map(self._length, self.shapes[tensor.name]))}).",
+            f"({', '.join(map(_in_c, self.shapes[tensor.name]))}).",
         )
 
     def _packing(self, tensor: Tensor) -> Iterator[Function]:
         name = tensor.name
-        used = {self._source(s.label) for length in self.shapes[name] for s in length.stairs}
+        used = {atom.text for size in self.shapes[name] for atom in dims.symbols(size)}
         labels = [label for label in self.free if label in used]
         parameters = [f"int {label}" for label in labels]
         head = f"{self._head(labels)}, {self.problem.inputs.index(tensor)}"
@@ -152,7 +157,8 @@ class _Writer:
         lines = [f"{kernel.name}: {kernel.recipe.primitive} {self.problem}", ""]
         rows = [(label, "int", f"at least {self.sizes[label].least}") for label in self.free]
         for tensor in (*self.inputs, *self.problem.outputs):
-            storage = "".join(f"[{self._extent(tensor, digit)}]" for digit in tensor.digits)
+            extents = replace(tensor, shape=self.shapes[tensor.name]).extents
+            storage = "".join(f"[{_in_c(extent)}]" for extent in extents)
             rows.append((tensor.name, tensor.dtype, (storage or "[1]") + self._remark(tensor)))
         width = max(len(name) for name, _, _ in rows)
         return "\n".join(lines + [f"  {a:{width}}  {b:8}  {c}" for a, b, c in rows])
@@ -169,26 +175,9 @@ class _Writer:
         spare = ", with zeros in spare lanes" * (len(tensor.digits) > len(tensor.shape))
         return apart + spare + f", which may be {first.name}" * tensor.in_place
 
-    def _extent(self, tensor: Tensor, digit: Digit) -> str:
-        length = self.shapes[tensor.name][digit.axis]
-        if digit.size or not length.stairs:
-            return str(digit.size or ceil_div(length.scale, digit.step))
-        text = self._length(length)
-        return text if digit.step == 1 else f"({text} + {digit.step - 1}) / {digit.step}"
 
-    def _length(self, length: Length) -> str:
-        factors = [str(length.scale)] * (length.scale != 1) + list(map(self._stair, length.stairs))
-        if len(factors) > 1:
-            return " * ".join(f"({factor})" if " " in factor else factor for factor in factors)
-        return factors[0] if factors else "1"
-
-    def _stair(self, stair: Stair) -> str:
-        text = self._source(stair.label)
-        if stair.offset:
-            text += f" {'+' if stair.offset > 0 else '-'} {abs(stair.offset)}"
-        if stair.divisor == 1:
-            return text
-        return f"({text}) / {stair.divisor}" if stair.offset else f"{text} / {stair.divisor}"
+def _in_c(size: int) -> str:
+    return str(size).replace("//", "/")
 
 
 def _meaning(tensor: Tensor) -> str:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from hlprims.engine import arrays as np_arrays
 from hlprims.engine import binding, memory, quantized
 from hlprims.engine.arrays import Array, Constant
 from hlprims.engine.plans import Plan
+from hlprims.engine.program import Block, Operand, Program, Store
 from hlprims.engine.requests import Precompiled, check_examples
 from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
@@ -170,37 +171,44 @@ class BundledPlan(Plan):
 
     def _pack(self, tensor: Tensor, array: Array) -> Array:
         request = self._request(self._problem, self._problem.inputs.index(tensor))
-        count = self._library.packed_bytes(request.ctypes)
+        count = self._library.packed_bytes(np.array(request, np.int32).ctypes)
         packed = Tensor("packed", (-(-count // 64), 64), dtype="uint8")
         result = memory.allocator(packed)()
-        call = self._bound_call(request, _Arguments((tensor,), (packed,)), [tensor], {})
-        if not (count and call.run(memory.conformed(array, tensor), result)):
+        program = self._requesting(request, _Arguments((tensor,), (packed,)), [tensor], {}, {})
+        if not (count and binding.linked(program)[0].run(memory.conformed(array, tensor), result)):
             raise ValueError(f"{tensor.name} with shape {tensor.shape} cannot be packed")
         return result
 
-    def _call(self, problem: Problem, inputs: Sequence[Tensor]) -> _native.Program:
-        return self._bound_call(self._request(problem, _RUN), problem, inputs, self._packed)
+    def _program_of(self, problem: Problem, batches: Mapping[str, int]) -> Program:
+        request = self._request(problem, _RUN, batches)
+        return self._requesting(request, problem, self._passed(problem), self._blocks(), batches)
 
-    def _request(self, problem: Problem, action: int) -> Any:
+    def _request(self, problem: Problem, action: int, batches: Mapping[str, int] = {}) -> list[int]:
         assert isinstance(problem, StoredProblem)
         mask = sum(1 << i for i, t in enumerate(problem.inputs) if t.name in self._constants)
         target = manifests.format1_targets(self._kernel._manifest.targets).index(self._target)
-        head = [self._kernel._index, target, action]
-        return np.array([*head, mask, mask >> 32, *problem.values.values()]).astype(np.int32)
+        halves = np.array([mask], np.int64).view(np.int32).tolist()
+        return [
+            self._kernel._index,
+            target,
+            action,
+            *halves,
+            *{**problem.values, **batches}.values(),
+        ]
 
-    def _bound_call(
+    def _requesting(
         self,
-        request: Any,
+        request: Sequence[int],
         problem: "Problem | _Arguments",
         inputs: Sequence[Tensor],
-        held: Mapping[str, Array],
-    ) -> _native.Program:
-        first = Tensor("request", request.shape, dtype="int32")
-        arguments = _Arguments((first, *problem.inputs), problem.outputs)
-        constants = {"request": request, **held}
-        return binding.bind(
-            arguments, {"": self._library.entry}, inputs, problem.outputs, constants
-        )
+        held: Mapping[str, Block],
+        batches: Mapping[str, int],
+    ) -> Program:
+        first = Tensor("request", (len(request),), dtype="int32")
+        arguments, block = _Arguments((first, *problem.inputs), problem.outputs), Block(first.span)
+        loaded, held = {"": self._library.entry}, {"request": block, **held}
+        program = binding.program_of(arguments, loaded, inputs, problem.outputs, held, batches)
+        return replace(program, steps=[Store(Operand(block, 0, first), request), *program.steps])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 Format 1 lists kernels, and format 2 describes a model. Both are frozen, but for new keys that a
 reader may ignore. In format 1 a shape's entry is a number, or `[label, offset, divisor]` for
-`(size + offset) // divisor`.
+`(size + offset) // divisor`. A fourth number is a factor of the size.
 """
 
 import hashlib
@@ -13,12 +13,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from hlprims.bundles.ranges import Size, ranges
 from hlprims.bundles.spec import Kernel
 from hlprims.graph.named import Named
-from hlprims.problems.lengths import Length, Stair
+from hlprims.problems.dims import Affine, Dim, affine
 from hlprims.problems.problem import Problem
 from hlprims.problems.roi import RoiPool
+from hlprims.problems.sizes import Size, symbolic
 from hlprims.problems.tensor import Digit, Quantization, Tensor
 
 FILE = "manifest.json"
@@ -34,10 +34,13 @@ _SIZE_KEYS = ("label", "example", "least", "most", "empties", "follows")
 @dataclass(frozen=True)
 class StoredTensor:
     tensor: Tensor
-    shape: tuple[int | Stair, ...]
+    shape: tuple[int | Affine, ...]
 
     def at(self, values: Mapping[str, int]) -> Tensor:
-        shape = tuple(n if isinstance(n, int) else n.at(values) for n in self.shape)
+        shape = tuple(
+            n if isinstance(n, int) else (n.factor * values[n.label] + n.offset) // n.divisor
+            for n in self.shape
+        )
         return replace(self.tensor, shape=shape)
 
 
@@ -73,7 +76,7 @@ class StoredProblem(Problem):
 
     @property
     def empty(self) -> bool:
-        return any(size.empties and not size.example for size in self.sizes)
+        return any(size.empties and size.example == 0 for size in self.sizes)
 
     def _inputs(self) -> tuple[Tensor, ...]:
         tensors = [stored.at(self.values) for stored in self.stored_inputs]
@@ -82,12 +85,6 @@ class StoredProblem(Problem):
 
     def _outputs(self) -> tuple[Tensor, ...]:
         return tuple(stored.at(self.values) for stored in self.stored_outputs)
-
-    def shape_of(self, tensor: Tensor) -> tuple[Length, ...]:
-        shapes = {s.tensor.name: s.shape for s in self.stored_inputs + self.stored_outputs}
-        return tuple(
-            Length(n) if isinstance(n, int) else Length(1, (n,)) for n in shapes[tensor.name]
-        )
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
         changed = (
@@ -199,8 +196,8 @@ def _digest(table: Mapping[str, Any]) -> str:
 
 
 def _kernel_table(kernel: Kernel) -> dict[str, Any]:
-    problem = kernel.recipe.problem
-    tensors = [_tensor_table(t, problem.shape_of(t)) for t in problem.inputs + problem.outputs]
+    problem, posed = kernel.recipe.problem, symbolic(kernel.recipe.problem)
+    tensors = [_tensor_table(t, posed.shapes[t.name]) for t in problem.inputs + problem.outputs]
     checked = [tensor.name for tensor in problem.inputs if tensor.name in _VALUE_CHECKS]
     assert len(checked) == problem.checks_values, "a manifest must name the check of values"
     return {
@@ -208,18 +205,23 @@ def _kernel_table(kernel: Kernel) -> dict[str, Any]:
         "op": kernel.recipe.primitive,
         "problem": str(problem),
         "schedules": {t: f"{job.algorithm}, {job.schedule}" for t, job in kernel.jobs.items()},
-        "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in ranges(problem)],
+        "sizes": [{k: getattr(size, k) for k in _SIZE_KEYS} for size in posed.ranges],
         "checked": "".join(checked),
         "inputs": tensors[: len(problem.inputs)],
         "outputs": tensors[len(problem.inputs) :],
     }
 
 
-def _tensor_table(tensor: Tensor, shape: Sequence[Length]) -> dict[str, Any]:
-    def entry(length: Length) -> int | Stair:
-        if length.stairs and length != Length(1, length.stairs[:1]):
-            raise ValueError(f"an axis of {tensor.name} depends on more than one size")
-        return length.stairs[0] if length.stairs else length.scale
+def _tensor_table(tensor: Tensor, shape: Sequence[int]) -> dict[str, Any]:
+    def entry(size: int) -> object:
+        if not isinstance(size, Dim):
+            return size
+        if not (line := affine(size)):
+            raise ValueError(
+                f"an axis of {tensor.name} is {size} long, but in a bundle it must be "
+                "(factor * size + offset) // divisor, for one size"
+            )
+        return line[:3] if line.factor == 1 else line
 
     layout = tensor.layout
     return {
@@ -253,8 +255,8 @@ def _kernel(table: Mapping[str, Any]) -> StoredKernel:
 
 
 def _tensor(table: Mapping[str, Any]) -> StoredTensor:
-    shape = tuple(n if isinstance(n, int) else Stair(*n) for n in table["shape"])
-    labels = tuple(n.label if isinstance(n, Stair) and n == Stair(n.label) else "" for n in shape)
+    shape = tuple(n if isinstance(n, int) else Affine(*n) for n in table["shape"])
+    labels = tuple(n.label if isinstance(n, Affine) and n == Affine(n.label) else "" for n in shape)
     layout = table["layout"]
     layout = layout if isinstance(layout, str) else tuple(Digit(*digit) for digit in layout)
     flags = {"in_place": table["in_place"], "casts": table["casts"]}

@@ -14,6 +14,7 @@ from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
+from hlprims.problems.sizes import symbolic
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 
@@ -42,8 +43,10 @@ class Kernel:
 
     def __post_init__(self) -> None:
         problem = self.recipe.problem
-        if problem.resized(problem.least_sizes()).empty:
+        if symbolic(problem).problem.empty:
             raise ValueError(f"{problem} has nothing to compute, at any size")
+        if symbolic(problem).guards.has_pins:
+            raise ValueError(f"{problem} takes int() of a size, which a bundle learns when it runs")
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,20 @@
-"""Writes the C tables that describe a bundle's kernels to `templates/dispatch.c`."""
+"""Writes the programs of a bundle's kernels, as tables for `templates/dispatch.c`."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from hlprims.bundles.manifest import format1_targets
-from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.engine.assembler import type_code
+from hlprims.engine.assembler import Code
+from hlprims.engine.program import Block, Branch, Call, Fail, Operand, Program, Step, Store
 from hlprims.generators.job import Job
-from hlprims.problems import sizes
-from hlprims.problems.lengths import Length, lengths_of
+from hlprims.problems import dims
+from hlprims.problems.checks import MAX_EXTENT
+from hlprims.problems.dims import Dim
 from hlprims.problems.problem import Problem
+from hlprims.problems.sizes import Symbolic, symbolic
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import cpu
 
@@ -52,48 +56,84 @@ def source(spec: Spec, names: Symbols) -> str:
     return f"const hlp_kernel hlp_kernels[] = {{\n{kernels}\n}};\n"
 
 
-def array(problem: Problem, tensor: Tensor, shape: Sequence[Length]) -> str:
-    """Return the `hlp_array` for the storage of a tensor whose logical shape is `shape`."""
-    labels = sizes.free_labels(problem)
-    extents = []
-    for digit in reversed(tensor.digits):
-        length, step = (Length(digit.size), 1) if digit.size else (shape[digit.axis], digit.step)
-        stairs = [braces(labels.index(s.label), s.offset, s.divisor) for s in length.stairs]
-        items = listed("hlp_stair", stairs)
-        extents.append(braces(length.scale, step, len(stairs), items, digit.gap, digit.pitch))
-    return braces(*type_code(tensor.numpy_dtype), len(extents), listed("hlp_extent", extents))
+def program(code: Code, names: Symbols) -> str:
+    """Return an `hlp_program`."""
+
+    def pipeline(kernel: Hashable) -> str:
+        return f"{names[kernel.nominal()] if isinstance(kernel, Job) else kernel}_argv"
+
+    words = listed("int64_t", (str(int(word)) for word in code.words))
+    pipelines = listed("hlp_pipeline", map(pipeline, code.kernels))
+    return "\n" + braces(words, pipelines, code.given_sizes, len(code.stages))
 
 
 def _kernel(kernel: Kernel, isas: Sequence[str], names: Symbols) -> str:
     problem = kernel.recipe.problem
-    limits = [braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in ranges(problem)]
+    posed = symbolic(problem)
+    limits = [braces(f'"{s.label}"', s.least, s.most, int(s.empties)) for s in posed.ranges]
+    shapes = (_stores(posed.shapes[tensor.name], "int32") for tensor in problem.outputs)
     variants = (
         "\n" + _variant(problem, kernel.jobs[isa], names) if isa in kernel.jobs else "{0}"
         for isa in isas
     )
-    counts = len(limits), len(problem.inputs), len(problem.outputs)
     return braces(
-        f'"{kernel.name}"', *counts, listed("hlp_size", limits), listed("hlp_variant", variants)
+        f'"{kernel.name}"',
+        *map(len, (limits, problem.inputs, problem.outputs)),
+        listed("hlp_size", limits),
+        listed("hlp_program", (_assembled(each, posed, names) for each in shapes)),
+        listed("hlp_variant", variants),
     )
 
 
 def _variant(problem: Problem, job: Job, names: Symbols) -> str:
-    def described(tensor: Tensor) -> str:
-        return array(problem, tensor, lengths_of(tensor, problem.canonical_lengths()))
-
-    # Each argument is described as it is given, and then as the pipeline takes it.
-    taken = job.inputs + job.outputs
-    as_given = [job.packings[t.name].inputs[0] if t.packed else t for t in taken]
-    arrays = list(map(described, [*as_given, *taken]))
-    own = problem.inputs + problem.outputs
-    arguments = []
-    for tensor, given, packed in zip(own, arrays, arrays[len(own) :], strict=False):
-        packing = job.packings.get(tensor.name)
-        pack = (f"{names[packing.nominal()]}_argv", packed) if packing else ()
-        arguments.append("\n" + braces(f'"{tensor.name}"', int(tensor.in_place), given, *pack))
+    posed = Symbolic(problem)
+    with posed.guards.recording():
+        general = job.resized(posed.problem)
+        taken = [tensor.resized(posed.batches) for tensor in general.inputs + general.outputs]
+        given = [
+            general.packings[t.name].inputs[0].resized(posed.batches) if t.packed else t
+            for t in taken
+        ]
+    arguments, checks = [], list[Step]()
+    for own, *ends in zip(problem.inputs + problem.outputs, given, taken, strict=True):
+        packing = job.packings.get(own.name)
+        pack = _assembled(_calls(packing, ends), posed, names) if packing else "{0}"
+        mask = sum(1 << i for i, size in enumerate(posed.free.values()) if size in ends[0].shape)
+        flags = int(own.in_place), own.numpy_dtype.itemsize, f"{mask}u"
+        arguments.append("\n" + braces(f'"{own.name}"', *flags, pack))
+        numbers = {n: None for tensor in ends for n in tensor.extents + tensor.strides}
+        refusal = [Fail(f"{own.name} is too large at these sizes")]
+        checks += (Branch(n - MAX_EXTENT, refusal, []) for n in numbers if isinstance(n, Dim))
+    spans = _stores([_span(t) for ends in zip(given, taken, strict=True) for t in ends], "int64")
+    programs = (
+        replace(spans, steps=[*checks, *spans.steps]),
+        replace(_calls(job, taken), guards=posed.conditions),
+    )
     fingerprint = hashlib.sha256(repr(job.nominal()).encode()).hexdigest()[:16]
-    pipeline = f"{names[job.nominal()]}_argv"
-    return braces(pipeline, listed("hlp_argument", arguments), f"0x{fingerprint}u")
+    return braces(
+        *(_assembled(each, posed, names) for each in programs),
+        listed("hlp_argument", arguments),
+        f"0x{fingerprint}u",
+    )
+
+
+def _span(tensor: Tensor) -> int:
+    """That of `Tensor` is not 0 where an axis is empty only at run time."""
+    return tensor.span * dims.minimum(math.prod(tensor.extents), 1)
+
+
+def _calls(job: Job, tensors: Sequence[Tensor]) -> Program:
+    operands = [Operand(Block(t.span, slot), 0, t) for slot, t in enumerate(tensors)]
+    return Program([], [], [Call(job, operands)])
+
+
+def _stores(sizes: Sequence[int], dtype: str) -> Program:
+    target = Tensor("sizes", (len(sizes),), dtype=dtype)
+    return Program([], [], [Store(Operand(Block(target.span, 0), 0, target), sizes)])
+
+
+def _assembled(steps: Program, posed: Symbolic, names: Symbols) -> str:
+    return program(Code(replace(steps, symbols=[*posed.free.values()]), {}.__getitem__), names)
 
 
 def braces(*items: object) -> str:

@@ -8,7 +8,7 @@ the body. A term is twice a number, or one more than twice a place in the table 
     GUARD         term                        Stop if it is negative
     FIT           place, term                 If the term is larger, grow that room and start again
     JUMP_UNLESS   term, word
-    LOAD, STORE   place and bytes, or term; slot, offset
+    LOAD, STORE   place or term, bytes, slot, offset
     CALL          words, timer, kernel, operands, all their axes; for each operand its slot, offset,
                   type, bits and rank, and each axis's extent and stride, innermost first
     FAIL          text
@@ -72,7 +72,7 @@ class Code:
             defaultdict[int, list[int]](list),
             defaultdict[int, list[int]](list),
         )
-        for size in (size for tensor in program.arrays for size in tensor.shape):
+        for size in (*program.symbols, *(n for tensor in program.arrays for n in tensor.shape)):
             for atom in dims.symbols(size):
                 self._atom(atom)
         self.given_sizes = len(self.symbols)
@@ -177,9 +177,10 @@ class Code:
                 case Call():
                     self._call(step)
                 case Store(target, sizes):
-                    slot, start = self._address(target)
+                    (slot, start), width = self._address(target), target.tensor.numpy_dtype.itemsize
                     for i, size in enumerate(sizes):
-                        words += Op.STORE, self.term(size), slot, self._apply(Op.ADD, start, 16 * i)
+                        offset = self._apply(Op.ADD, start, self.term(width * i))
+                        words += Op.STORE, self.term(size), width, slot, offset
                 case Bind(symbols, sources):
                     for place, source in zip(
                         (self.term(s) // 2 for s in symbols), sources, strict=True

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hlprims.engine import kernels
-from hlprims.engine.arrays import Array, Blocked, storage_of
+from hlprims.engine.arrays import Blocked
 from hlprims.engine.assembler import NO_SLOT, Code
 from hlprims.engine.program import Block, Call, Operand, Program
 from hlprims.generators.job import Job
@@ -29,43 +29,51 @@ class Signature(Protocol):
     def packings(self) -> Mapping[str, "Signature"]: ...
 
 
-def bind(
+def program_of(
     job: Signature,
-    loaded: Mapping[str, _native.Kernel],
+    loaded: Mapping[str, Hashable],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    constants: Mapping[str, Array],
-) -> _native.Program:
+    constants: Mapping[str, Block],
+    batches: Mapping[str, int] = {},
+) -> Program:
     """Return a program that takes `inputs` and then `outputs`, as the user's arrays hold them.
 
     `loaded` holds the job's own kernel under "", and those of its packings by name. `constants` are
-    already packed; any other input that needs it is packed into the arena at each call.
+    already packed; any other input that needs it is packed into the arena at each call. `batches`
+    are those of a `Symbolic` problem.
     """
+
+    def operand(block: Block, tensor: Tensor) -> Operand:
+        return Operand(block, 0, tensor.resized(batches) if batches else tensor)
+
+    inputs = [tensor.resized(batches) for tensor in inputs] if batches else inputs
     results = [Operand(Block(t.span, slot), 0, t) for slot, t in enumerate(outputs, len(inputs))]
     blocks = {tensor.name: Block(tensor.span, slot) for slot, tensor in enumerate(inputs)}
-    blocks[PREVIOUS_OUT], held, steps = results[0].block, {}, []
-    for tensor in job.inputs:
-        name = tensor.name
-        if name in constants:
-            blocks[name] = Block(tensor.span, data=storage_of(constants[name]))
-            held[blocks[name]] = blocks[name].data
-        elif packing := job.packings.get(name):
-            source, blocks[name] = Operand(blocks[name], 0, packing.inputs[0]), Block(tensor.nbytes)
-            steps.append(Call(loaded[name], [source, Operand(blocks[name], 0, packing.outputs[0])]))
-    operands = [Operand(blocks[tensor.name], 0, tensor) for tensor in job.inputs]
+    blocks |= {PREVIOUS_OUT: results[0].block, **constants}
+    steps = []
+    for name, packing in job.packings.items():
+        if name not in constants:
+            source, blocks[name] = blocks[name], Block(packing.outputs[0].resized(batches).nbytes)
+            ends = map(operand, (source, blocks[name]), packing.inputs + packing.outputs)
+            steps.append(Call(loaded[name], list(ends)))
+    operands = [operand(blocks[tensor.name], tensor) for tensor in job.inputs]
     operands += (result._replace(tensor=t) for result, t in zip(results, job.outputs, strict=True))
-    return linked(Program(inputs, results, [*steps, Call(loaded[""], operands)]), held)[0]
+    return Program(inputs, results, [*steps, Call(loaded[""], operands)])
 
 
-def linked(program: Program, constants: Mapping[Block, Any]) -> tuple[_native.Program, Code]:
-    """Load the program's kernels. `constants` has an array for each block that is one."""
+def linked(
+    program: Program, constants: Mapping[Block, Any] | None = None
+) -> tuple[_native.Program, Code]:
+    """Load the program's kernels. `constants` has the blocks' arrays, if not their own `data`."""
+    constants = constants or {block: block.data for block in program.constants()}
     code = Code(program, lambda block: (NO_SLOT, _native.address(constants[block])))
     expected = []
     for slot, (tensor, terms) in enumerate(zip(program.arrays, code.arrays, strict=True)):
         is_output, is_blocked = slot >= len(program.inputs), tensor.layout in CHANNEL_BLOCKS
         role = _OUTPUT if is_output else _IN_PLACE_INPUT if tensor.in_place else _INPUT
-        kind, logical = (Blocked, tensor.shape) if is_blocked else (np.ndarray, None)
-        expected.append((kind, tensor.numpy_dtype, logical, role, *map(_packed, terms)))
+        kind, channels = (Blocked, tensor.shape[1]) if is_blocked else (np.ndarray, None)
+        expected.append((kind, tensor.numpy_dtype, channels, role, *map(_packed, terms)))
     counts, loaded = (code.given_sizes, len(code.stages)), tuple(map(_kernel, code.kernels))
     held = tuple(constants.values())
     return _native.Program(tuple(expected), _packed(code.words), loaded, *counts, held), code
@@ -79,6 +87,3 @@ def _kernel(kernel: Hashable) -> Any:
     if isinstance(kernel, str):
         return _native.load(_native.__file__, f"{kernel}_argv")
     return kernels.load(kernel) if isinstance(kernel, Job) else kernel
-
-
-DECLINES_ALL = linked(Program([], [], [], [-1]), {})[0]

@@ -13,6 +13,8 @@ from hlprims.runtime import cpu
 
 MAX_KERNELS = 4
 """What is compiled for one layer over all sizes, weight packing included."""
+USUAL_SIZE = 256
+"""A primitive that plans for sizes near those of its example gets this one for all."""
 
 
 @dataclass
@@ -35,7 +37,7 @@ def plan_for(recipe: Recipe) -> Plan:
 
 
 @functools.lru_cache(maxsize=512)
-def _layer_of(smallest: Recipe) -> _Layer:
+def _layer_of(outline: Hashable) -> _Layer:
     return _Layer()
 
 
@@ -43,7 +45,11 @@ def _general_plan(recipe: Recipe) -> Plan | None:
     """Return a plan on the layer's kernel for any size, unless this size gets one of its own."""
     problem, isa = recipe.problem.with_dynamic_sizes(), cpu.choose_isa(recipe.isa)
     general, examples = replace(recipe, problem=problem, isa=isa), sizes.examples(problem)
-    layer = _layer_of(replace(general, problem=problem.resized(problem.least_sizes())))
+    # The text of a symbol, unlike the symbol, is the same whatever its typical value.
+    outline = repr(sizes.symbolic(problem).problem)
+    layer = _layer_of(
+        (type(problem), outline, recipe.primitive, recipe.algorithm, recipe.schedule, isa)
+    )
     typical = tuple(problem.typical_sizes().values())
     own = (typical, *(examples.get(k) for k in problem.dynamic if k not in recipe.problem.dynamic))
     if own in layer.specialised:
@@ -64,7 +70,10 @@ def _general_plan(recipe: Recipe) -> Plan | None:
 
 def _job_for_any_size(general: Recipe) -> Job:
     """One kernel serves, unless these sizes need another loop nest, as a lone row does."""
-    usual, fitting = replace(general, problem=sizes.middling(general.problem)).job(), general.job()
+    problem = general.problem.nominal()
+    with contextlib.suppress(ValueError):
+        problem = problem.resized(dict.fromkeys(problem.dynamic, USUAL_SIZE)).nominal()
+    usual, fitting = replace(general, problem=problem).job(), general.job()
     return usual if type(usual.knobs) is type(fitting.knobs) else fitting
 
 

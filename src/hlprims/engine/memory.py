@@ -1,5 +1,6 @@
 """How arrays lie in memory: reading their layout, and making or copying them to suit a tensor."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,10 +102,16 @@ def _digits(
     return digits
 
 
-def allocator(tensor: Tensor) -> Callable[[], Array]:
-    """Return a function that makes the tensor's array, uninitialised and on a cache line."""
-    shape, strides = tensor.geometry
-    nbytes, dtype, blocked = tensor.nbytes, tensor.numpy_dtype, tensor.layout in CHANNEL_BLOCKS
+def allocator(
+    tensor: Tensor, geometry: Sequence[Sequence[int]] | None = None
+) -> Callable[[], Array]:
+    """Return a function that makes the tensor's array, uninitialised and on a cache line.
+
+    A tensor whose sizes are expressions needs their values, as a `geometry`.
+    """
+    shape, strides = geometry or tensor.geometry
+    dtype, blocked = tensor.numpy_dtype, tensor.layout in CHANNEL_BLOCKS
+    nbytes = max(map(operator.mul, shape, strides), default=dtype.itemsize)
 
     def allocate() -> Array:
         raw = np.empty(nbytes + CACHE_LINE, np.uint8)
@@ -114,6 +121,12 @@ def allocator(tensor: Tensor) -> Callable[[], Array]:
         return Blocked(array, tensor.shape[1]) if blocked else array
 
     return allocate
+
+
+def span_of(data: NDArray[Any]) -> int:
+    """Return the bytes from an array's first element to the end of its last."""
+    first, end = np.lib.array_utils.byte_bounds(data)
+    return end - first
 
 
 def conforms(array: Array, tensor: Tensor) -> bool:

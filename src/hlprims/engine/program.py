@@ -61,7 +61,7 @@ class Call:
 
 
 class Store(NamedTuple):
-    """Writes sizes to memory, as int64."""
+    """Writes sizes to memory, as int64 or int32."""
 
     target: Operand
     sizes: Sequence[int]
@@ -105,10 +105,12 @@ class Program:
     steps: Sequence[Step]
     guards: Sequence[int] = ()
     """The program holds for the sizes at which each of these is at least 0."""
+    symbols: Sequence[int] = ()
+    """Those that a caller in C gives as numbers, which head the table of sizes in this order."""
 
     @property
     def arrays(self) -> list[Tensor]:
-        """Those that a caller gives, by slot. A symbol is the length of any axis that is just it."""
+        """Those that a caller gives, by slot. An axis that is just a symbol gives its value."""
         return [*self.inputs, *(o.tensor for o in self.outputs if o.block.slot is not None)]
 
     def calls(self) -> list[Call]:

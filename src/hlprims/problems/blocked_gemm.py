@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from hlprims.problems.gemm import RESULT_TYPES, Gemm, factor_words
-from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Digit, Tensor
 
@@ -82,11 +81,6 @@ class BlockedGemm(Problem):
         c = replace(y, name="c") if self.has_c else None
         dynamic = tuple(label for label in self.dynamic if label != "mb")
         return Gemm(a, b, y, c, self.alpha, self.beta, block_k=bk, dynamic=dynamic)
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        return self.lengths() | {
-            "k": product([self.shape_of(self.inputs[0])[1], Length(self.block[2])])
-        }
 
     def nominal(self) -> Gemm:  # type: ignore[override]
         return self.canonical().nominal()

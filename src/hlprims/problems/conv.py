@@ -11,7 +11,6 @@ from hlprims.problems import post as posts
 from hlprims.problems import window as windows
 from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import one_of
-from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import LAYOUTS, Quantization, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
@@ -100,9 +99,6 @@ class ConvGeometry(Problem):
         # Winograd's larger weights repay themselves sooner over a batch.
         return self.nominal().resized({"mb": LARGE_BATCH if self.batch >= LARGE_BATCH else 1})
 
-    def formulas(self) -> dict[str, Length]:
-        return windows.formulas(self.window, self.dynamic)
-
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)
         is_row = all(axis.size == 1 for axis in self.window[-2:-1])
@@ -111,15 +107,6 @@ class ConvGeometry(Problem):
 
     def canonical(self) -> Self:
         return replace(self, **self._reshaped(self._is_flat()))
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        if not self._is_flat():
-            return self.lengths()
-        pixels = product(self.shape_of(self.src("x"))[2:])
-        kept = {
-            k: v for k, v in self.lengths().items() if k not in windows.size_labels(self.window)
-        }
-        return kept | {"iw": pixels, "ow": pixels}
 
     def _is_flat(self) -> bool:
         """Whether the canonical form has each feature map as one long row."""

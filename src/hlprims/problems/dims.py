@@ -225,6 +225,34 @@ def evaluate(
     return sum(math.prod(map(of, atoms), start=count) for atoms, count in size.terms.items())
 
 
+def at(size: int, values: Mapping[str, int]) -> int:
+    """Symbols that are not named keep their typical values."""
+    return int(evaluate(size, lambda atom: values.get(atom.text, atom.typical)))
+
+
+class Affine(NamedTuple):
+    """`(factor * size + offset) // divisor`, for the symbol of this label."""
+
+    label: str
+    offset: int = 0
+    divisor: int = 1
+    factor: int = 1
+
+
+def affine(size: int) -> Affine | None:
+    dividend, divisor = size, 1
+    for atom in (atom for atoms in terms_of(size) for atom in atoms):
+        if atom.operator == "//" and are_fixed(atom.operands[1:]):
+            divisor = atom.operands[1]
+            dividend = atom.operands[0] + (size - of_atom(atom)) * divisor
+    terms = dict(terms_of(dividend))
+    offset = terms.pop((), 0)
+    match [*terms.items()]:
+        case [((Atom(operator="") as atom,), factor)]:
+            return Affine(atom.text, offset, divisor, factor)
+    return None
+
+
 def substituted(size: int, replacements: Mapping[Atom, int]) -> int:
     def of(atom: Atom) -> int:
         if atom in replacements or not atom.operator:

@@ -11,7 +11,6 @@ import numpy as np
 from hlprims.problems import dims, guards, scalar, types
 from hlprims.problems import post as posts
 from hlprims.problems.checks import MAX_RANK, real, whole
-from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import LONG_SUM, Problem
 from hlprims.problems.tensor import Tensor
 
@@ -194,10 +193,6 @@ class Gemm(Problem):
             c=problem.c and like_result(problem.c),
             post=posts.reshaped(problem.post, rank, like_result),
         )
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        rows = {"mb": product(self.shape_of(self.a)[:-1])} if self._folds() else {}
-        return self.lengths() | rows
 
     def _folds(self) -> bool:
         """Whether the stack is one tall matrix times b, at every size that it may be given."""

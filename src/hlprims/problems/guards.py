@@ -51,11 +51,7 @@ class Guards:
         ]
 
     def hold_at(self, values: Mapping[str, int]) -> bool:
-        """Symbols that are not named keep their typical values."""
-        return all(
-            dims.evaluate(condition, lambda atom: values.get(atom.text, atom.typical)) >= 0
-            for condition in self.conditions
-        )
+        return all(dims.at(condition, values) >= 0 for condition in self.conditions)
 
     def saved(self) -> dict[str, object]:
         """Return what `vars(guards).update` takes to forget all later questions."""

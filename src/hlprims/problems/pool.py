@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 from hlprims.problems import notation, types
 from hlprims.problems import window as windows
 from hlprims.problems.checks import MAX_EXTENT, one_of
-from hlprims.problems.lengths import Length
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import LAYOUTS, Quantization, Tensor, ceil_div
 from hlprims.problems.window import Axis, Window
@@ -77,9 +76,6 @@ class Pool(Problem):
 
     def with_dynamic_sizes(self) -> Self:
         return replace(self, dynamic=(*self.dynamic, *windows.size_labels(self.window)))
-
-    def formulas(self) -> dict[str, Length]:
-        return windows.formulas(self.window, self.dynamic)
 
     def _typical(self, label: str) -> int:
         return windows.typical_size(self.window, label)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from hlprims.problems.caching import cached_property
-from hlprims.problems.lengths import Length, Stair, lengths_of
+from hlprims.problems.sizes import symbolic
 from hlprims.problems.tensor import Tensor, TooLargeError
 
 LONG_SUM = 1 << 15
@@ -73,30 +73,11 @@ class Problem(ABC):
         return any(0 in tensor.shape for tensor in self.inputs + self.outputs)
 
     def resized(self, sizes: Mapping[str, int]) -> Self:
-        """Return the problem with new sizes for those of its dynamic axes that are named."""
+        """Return the problem with new sizes for those of its dynamic axes that are named.
+
+        The sizes may be `Dim`s, so this is also the formula of any that follows from others.
+        """
         return replace(self, batch=sizes.get("mb", self.batch))
-
-    def formulas(self) -> dict[str, Length]:
-        """State the dynamic sizes that follow from the others, such as a window's output."""
-        return {}
-
-    def lengths(self) -> dict[str, Length]:
-        """Return every dynamic size as a formula of the free ones."""
-        return {label: Length(1, (Stair(label),)) for label in self.dynamic} | self.formulas()
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        """Likewise for the labels of the canonical form, in which axes may have been joined."""
-        return self.lengths()
-
-    def shape_of(self, tensor: Tensor) -> tuple[Length, ...]:
-        return lengths_of(tensor, self.lengths())
-
-    def least_sizes(self) -> dict[str, int]:
-        """Return the smallest value of each dynamic size at which no axis is empty."""
-        least = dict.fromkeys(self.dynamic, 1)
-        for stair in (stair for length in self.formulas().values() for stair in length.stairs):
-            least[stair.label] = max(least[stair.label], stair.divisor - stair.offset)
-        return least
 
     def typical_sizes(self) -> dict[str, int]:
         """Return the sizes of the dynamic axes that the rules should plan for."""
@@ -116,7 +97,12 @@ class Problem(ABC):
                 return problem.resized(sizes)
             except TooLargeError:
                 # A typical volume of many channels is past the limit, where a real one is small.
-                sizes = problem._halved(sizes)
+                least = symbolic(problem).least_sizes()
+                smaller = {label: (n + least.get(label, 1)) // 2 for label, n in sizes.items()}
+                if smaller == sizes:
+                    message = f"{problem} is too large to leave its sizes to run time"
+                    raise TooLargeError(message) from None
+                sizes = smaller
 
     def planned(self) -> Self:
         """Return the canonical problem by which an algorithm and its knobs are chosen."""
@@ -128,13 +114,6 @@ class Problem(ABC):
 
     def _typical(self, label: str) -> int:
         return 1
-
-    def _halved(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Return smaller sizes to plan for, or raise if there are none."""
-        smaller = {label: (size + self.least_sizes()[label]) // 2 for label, size in sizes.items()}
-        if smaller == sizes:
-            raise TooLargeError(f"{self} is too large to leave its sizes to run time")
-        return smaller
 
     def check_values(self, arrays: Mapping[str, Any]) -> None:  # noqa: B027
         """Refuse inputs whose values make no sense."""

@@ -7,7 +7,6 @@ from typing import Self
 
 from hlprims.problems import types
 from hlprims.problems.checks import MAX_EXTENT
-from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, TooLargeError
 
@@ -79,11 +78,6 @@ class Quantize(Problem):
             axis=None if self.axis is None else 1,
             dynamic=tuple(label for label in dynamic if not (is_blocked and label == "c")),
         )
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        shape = self.shape_of(self.source)
-        lengths = (product([Length(1), *(shape[a] for a in group)]) for group in self._groups())
-        return dict(zip(LABELS, lengths, strict=True))
 
     def _groups(self) -> tuple[list[int], list[int], list[int]]:
         order = list(dict.fromkeys(digit.axis for digit in self.source.digits))

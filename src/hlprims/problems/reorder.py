@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from hlprims.problems import activations, types
-from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Layout, Tensor, round_up
 from hlprims.problems.window import TYPICAL_OUTPUTS
@@ -48,9 +47,6 @@ class Copy(Problem):
 
     def _typical(self, label: str) -> int:
         return TYPICAL_OUTPUTS**2 if label == "iw" else 1
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        return self.lengths() | {"iw": product(self.shape_of(self.source)[2:])}
 
     def canonical(self) -> Self:
         if not (isinstance(self.layout, str) and isinstance(self.source.layout, str)):

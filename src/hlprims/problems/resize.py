@@ -8,7 +8,6 @@ from typing import Self
 
 from hlprims.problems import activations, notation, types
 from hlprims.problems.checks import one_of
-from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import LAYOUTS, Tensor
 from hlprims.problems.window import TYPICAL_OUTPUTS
@@ -107,32 +106,25 @@ class Resize(Problem):
         is_dynamic = {self.x.label(axis), self.y.label(axis)} & set(self.dynamic)
         return None if is_dynamic else Fraction(self.y.shape[axis], self.x.shape[axis])
 
-    def formulas(self) -> dict[str, Length]:
-        found = {}
-        for given, sought, scale in zip(
-            self.x.labels[2:], self.y.labels[2:], self.scales, strict=False
-        ):
-            if given in self.dynamic:
-                found[sought] = Length(
-                    max(round(scale), 1), (Stair(given, 0, max(round(1 / scale), 1)),)
-                )
-        return found
-
     def resized(self, sizes: Mapping[str, int]) -> Self:
         x = self.x.resized(sizes)
-        known = dict(zip(x.labels, x.shape, strict=True))
-        following = {label: length.at(known) for label, length in self.formulas().items()}
+        sides = zip(self.y.labels[2:], x.shape[2:], map(_exact, self.scales), strict=False)
+        following = {
+            label: size * ratio.numerator // ratio.denominator
+            for label, size, ratio in sides
+            if ratio and label in self.dynamic
+        }
         return replace(self, x=x, y=self.y.resized({**sizes, **following}))
 
     def with_dynamic_sizes(self) -> Self:
-        """A size can follow from a scale only if that is a whole number, or one over it."""
         scales = self.scales or (1.0,) * 3
         sides = zip(self.x.labels[2:], self.y.labels[2:], scales, strict=False)
-        free = [k for *both, s in sides for k in both if k and max(s, 1 / s).is_integer()]
+        free = [k for *both, scale in sides for k in both if k and _exact(scale)]
         return replace(self, dynamic=tuple(dict.fromkeys([*self.dynamic, *free])))
 
     def _typical(self, label: str) -> int:
-        return 1 if label == "mb" else max(TYPICAL_OUTPUTS // 2, self.least_sizes()[label])
+        least = math.ceil(1 / dict(zip(self.x.labels[2:], self.scales, strict=False)).get(label, 1))
+        return 1 if label == "mb" else max(TYPICAL_OUTPUTS // 2, least)
 
     def canonical(self) -> Self:
         scales = (1.0,) * (5 - len(self.x.shape)) * bool(self.scales) + self.scales
@@ -143,6 +135,13 @@ class Resize(Problem):
 def ratio_of(scale: float) -> Fraction:
     """A scale such as 0.6 means three fifths, and puts some outputs right on an input."""
     return Fraction(scale).limit_denominator(math.ceil(2**16 / min(scale, 1)))
+
+
+def _exact(scale: float) -> Fraction | None:
+    """Return the ratio by which sizes follow in 32-bit integers, if there is one."""
+    if (1 / scale).is_integer():
+        return Fraction(1, round(1 / scale))
+    return Fraction(scale) if Fraction(scale).denominator <= 64 else None
 
 
 def _scaled(x: Tensor, scales: tuple[float, ...]) -> tuple[int, ...]:

@@ -49,9 +49,9 @@ class RoiPool(Problem):
             raise ValueError(f"spatial_scale must be positive and finite, not {self.spatial_scale}")
         if self.indices and self.method != "max":
             raise ValueError(f"method {self.method!r} has no indices; only 'max' has")
-        if min(self.channels, *self.size) < 1:
+        if not all((self.channels, *self.size)):
             raise ValueError("the maps are empty; only the batch and the boxes may be")
-        if max(*self.size, *self.bins) > MAX_SIDE:
+        if any(side > MAX_SIDE for side in (*self.size, *self.bins)):
             raise ValueError(f"a side of the map or of output_size must be at most {MAX_SIDE}")
         self.check_sizes()
 

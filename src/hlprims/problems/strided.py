@@ -13,7 +13,6 @@ from typing import ClassVar, Self
 from hlprims.problems import post as posts
 from hlprims.problems import scalar
 from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
-from hlprims.problems.lengths import Length, product
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, TooLargeError, layout_words
 
@@ -117,11 +116,6 @@ class Strided(Problem):
         dynamic += (label for label in self.dynamic if label.endswith("_mb"))
         changes = {"axes": axes, "dynamic": tuple(dynamic), "is_canonical": True}
         return self._mapped(lambda tensor: self._joined(tensor, runs), **changes)
-
-    def canonical_lengths(self) -> dict[str, Length]:
-        shape, runs = self.shape_of(self.lead), self._runs()
-        lengths = (product([Length(1), *(shape[axis] for axis in run)]) for run in runs)
-        return self.lengths() | {f"axis{i}": length for i, length in enumerate(lengths)}
 
     @property
     def _keeps_shape(self) -> bool:

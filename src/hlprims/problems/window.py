@@ -1,7 +1,7 @@
 """Sliding windows: the geometry that convolution and pooling share."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 from hlprims.problems import dims
 from hlprims.problems.caching import cached_property
 from hlprims.problems.checks import MAX_EXTENT, one_of, whole
-from hlprims.problems.lengths import Length, Stair
 from hlprims.problems.tensor import ceil_div
 
 PerAxis = int | Sequence[int]
@@ -156,15 +155,6 @@ def typical_size(window: Window, label: str) -> int:
         if label == f"i{name}":
             return min(axis.reach(TYPICAL_OUTPUTS), MAX_REACH - axis.before - axis.after)
     return 1
-
-
-def formulas(window: Window, dynamic: Collection[str]) -> dict[str, Length]:
-    """Return the outputs along each dynamic axis, as they follow from its size."""
-    return {
-        f"o{name}": Length(1, (Stair(f"i{name}", axis.offset, axis.stride),))
-        for axis, name in zip(window, names(window), strict=True)
-        if f"i{name}" in dynamic
-    }
 
 
 def from_arguments(

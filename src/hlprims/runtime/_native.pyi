@@ -11,7 +11,7 @@ class Program:
 
     def __new__(
         cls,
-        arrays: tuple[tuple[type, Any, tuple[int, ...] | None, int, bytes, bytes], ...],
+        arrays: tuple[tuple[type, Any, int | None, int, bytes, bytes], ...],
         code: bytes,
         kernels: tuple[Kernel, ...],
         given_sizes: int,

@@ -11,6 +11,7 @@ from hlprims.problems.attention import FEW_QUERIES, Attention
 from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
+from hlprims.problems.sizes import symbolic
 from hlprims.problems.take import Take
 from hlprims.problems.tensor import Digit, Tensor
 from hlprims.schedules.targets import Target
@@ -64,9 +65,9 @@ class Jobs:
     ) -> tuple[Job, Job]:
         """Return the job at the recipe's sizes, and the one that is compiled."""
         problem = example.canonical()
-        smallest = _outline(problem.resized(problem.least_sizes()), problem.dynamic)
+        outline = repr(_outline(symbolic(problem).problem, problem.dynamic))
         is_few = isinstance(problem, Attention) and problem.queries <= FEW_QUERIES
-        key = (recipe.algorithm, smallest, problem.has_long_sums, is_few, tuple(constants), pitches)
+        key = (recipe.algorithm, outline, problem.has_long_sums, is_few, tuple(constants), pitches)
         if key not in self._known:
             job = replace(recipe, problem=example).job(constants, self.target)
             job = replace(job, pitches=pitches)
@@ -76,7 +77,7 @@ class Jobs:
 
 
 def at_sizes(record: Record, value_of: Callable[[int], int]) -> Record:
-    """Return a problem with a number for each expression. Its kernel reads a free gap when it runs."""
+    """Return a problem with a number for each expression. A kernel reads a free gap itself."""
     part: Any = record
     if isinstance(part, Dim):
         part = value_of(part)

@@ -85,10 +85,13 @@ static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *
             word += 4;
             break;
         }
-        case STORE:
-            *(int64_t *)address(word + 1, sizes, memory) = hlp_term(word[0], sizes);
-            word += 3;
+        case STORE: {
+            void *number = address(word + 2, sizes, memory);
+            if (word[1] == 4) *(int32_t *)number = hlp_term(word[0], sizes);
+            else *(int64_t *)number = hlp_term(word[0], sizes);
+            word += 4;
             break;
+        }
         case CALL: {
             double before = seconds ? now() : 0;
             int error = run_kernel(program, word + 2, sizes, memory, call);

@@ -42,7 +42,7 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 /* What one of the caller's arrays must look like. The shape and the strides are terms. */
 typedef struct {
-    PyObject *type, *dtype, *logical_shape;
+    PyObject *type, *dtype, *channels;
     int role, rank;
     const int64_t *shape, *strides;
 } expectation;
@@ -65,7 +65,7 @@ static void *address_of(PyObject *array) {
 
 static int parse_expectation(PyObject *item, expectation *e) {
     PyObject *shape, *strides;
-    if (!PyArg_ParseTuple(item, "OOOiSS", &e->type, &e->dtype, &e->logical_shape, &e->role, &shape,
+    if (!PyArg_ParseTuple(item, "OOOiSS", &e->type, &e->dtype, &e->channels, &e->role, &shape,
                           &strides))
         return 0;
     e->rank = PyBytes_Size(shape) / sizeof(int64_t);
@@ -117,6 +117,14 @@ static int attribute_equals(PyObject *object, PyObject *name, PyObject *expected
     return equal;
 }
 
+static int has_channels(PyObject *blocked, PyObject *expected) {
+    PyObject *shape = PyObject_GetAttr(blocked, shape_name);
+    PyObject *channels = shape ? PyTuple_GetItem(shape, 1) : NULL;
+    int equal = channels && PyObject_RichCompareBool(channels, expected, Py_EQ) == 1;
+    Py_XDECREF(shape);
+    return equal;
+}
+
 static int has_layout(const Py_buffer *view, const expectation *e, const int64_t *sizes) {
     for (int i = 0; i < e->rank; i++)
         if (view->shape[i] != hlp_term(e->shape[i], sizes) ||
@@ -127,9 +135,9 @@ static int has_layout(const Py_buffer *view, const expectation *e, const int64_t
 
 /* Take a view of the array if it is of the right kind. Blocked data keeps its array in `data`. */
 static int acquire(PyObject *object, const expectation *e, Py_buffer *view) {
-    int blocked = e->logical_shape != Py_None;
+    int blocked = e->channels != Py_None;
     if ((PyObject *)Py_TYPE(object) != e->type) return 0;
-    if (blocked && !attribute_equals(object, shape_name, e->logical_shape)) return 0;
+    if (blocked && !has_channels(object, e->channels)) return 0;
     PyObject *array = blocked ? PyObject_GetAttr(object, data_name) : Py_NewRef(object);
     int viewed = array && attribute_equals(array, dtype_name, e->dtype) &&
                  PyObject_GetBuffer(array, view, PyBUF_STRIDES) == 0;
@@ -153,7 +161,8 @@ static int outputs_stand_alone(const Program *self, const Py_buffer *views, int 
         const char *start = views[o].buf, *end = end_of(&views[o]);
         for (int i = 0; i < o; i++) {
             if (!views[i].len) continue;
-            if (views[i].buf == start && self->expected[i].role == IN_PLACE_INPUT) continue;
+            int is_same = views[i].buf == start && views[i].len == views[o].len;
+            if (is_same && self->expected[i].role == IN_PLACE_INPUT) continue;
             if ((const char *)views[i].buf < end && start < end_of(&views[i])) return 0;
         }
     }
