@@ -123,14 +123,17 @@ def test_a_windows_formula_counts_the_windows():
 def test_one_symbolic_job_has_the_arrays_of_every_size(name):
     for seed in range(40):
         rng = random.Random(seed)
-        problem, algorithm = problem_and_algorithm(rng, name)
-        problem = sizes.with_dynamic(problem, True)
-        job, posed = Recipe(name, problem, algorithm).job(), sizes.Symbolic(problem)
+        problem = sizes.with_dynamic(problem_and_algorithm(rng, name)[0], True)
+        job = Recipe(name, problem).job()
+        weights = [p.inputs[0] for p in job.packings.values() if not p.problem.dynamic]
+        posed = sizes.Symbolic(problem, held := [label for t in weights for label in t.labels])
         with posed.guards.recording():
             general = job.resized(posed.problem)
             symbolic = [t.resized(posed.batches) for t in general.inputs + general.outputs]
         values = {label: least + rng.randint(0, 9) for label, least in posed.least_sizes().items()}
-        values |= {label: rng.choice((1, values["mb"])) for label in posed.batches}
+        example = {k: n for k, n in sizes.examples(problem).items() if k in held}
+        values |= {"mb": example["b_mb"]} if example.get("b_mb", 1) > 1 else example
+        values |= {label: rng.choice((1, values["mb"])) for label in posed.batches} | example
         assert all(dims.at(condition, values) >= 0 for condition in posed.conditions), problem
         fixed = job.resized(problem.resized(values))
         shapes = [tuple(dims.at(size, values) for size in t.shape) for t in symbolic]
