@@ -132,7 +132,8 @@ class Dim(_Int):
         text = ""
         for atoms, count in sorted(self.terms.items(), key=lambda t: (t[1] < 0, not t[0], t[0])):
             factors = [str(abs(count))] * (abs(count) != 1 or not atoms) + [a.text for a in atoms]
-            factors = [f"({f})" if "//" in f and len(factors) > 1 else f for f in factors]
+            if len(factors) > 1 or (count < 0 and not text):
+                factors = [f"({factor})" if "//" in factor else factor for factor in factors]
             text += f" {'-' if count < 0 else '+'} {' * '.join(factors)}"
         return text.removeprefix(" + ").strip()
 

@@ -78,15 +78,20 @@ class Guards:
             self.record(dims.maximum(difference, -difference) - 1)
             return False
         if not solution:
-            self.pinned(dims.of_atom(max(dims.symbols(difference), key=lambda atom: atom.stage)))
+            # Not by `pinned`, since what stands for a symbol may hold it, as `2 * (a // 2)` does.
+            atom, self.has_pins = max(dims.symbols(difference), key=lambda atom: atom.stage), True
+            self._replace(dims.of_atom(atom) - atom.typical, {atom: atom.typical})
             return self.equal(a, b)
+        self._replace(difference, solution)
+        return True
+
+    def _replace(self, difference: int, solution: dict[Atom, int]) -> None:
         self.record(difference)
         self.record(-difference)
         self.replacements = {
             atom: dims.substituted(old, solution) for atom, old in self.replacements.items()
         } | solution
         self._simplified = {}
-        return True
 
     def pinned(self, size: int) -> int:
         size = self.simplified(size)

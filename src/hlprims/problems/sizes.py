@@ -64,7 +64,9 @@ class Symbolic:
     @property
     def conditions(self) -> list[int]:
         """The problem is valid where each of these is at least 0."""
-        zeros = [(n - 1) * (n - self.free.get(self._leaders[k], 1)) for k, n in self.batches.items()]
+        zeros = [
+            (n - 1) * (n - self.free.get(self._leaders[k], 1)) for k, n in self.batches.items()
+        ]
         return [*self.guards.conditions, *zeros, *(-zero for zero in zeros)]
 
     def hidden(self, names: Collection[str]) -> set[str]:
@@ -97,7 +99,9 @@ class Symbolic:
             most = bisect.bisect(range(MAX_EXTENT + 1), False, lo=least[label], key=is_past) - 1
             if is_past(0):
                 return Size(label, known[label], least[label], most)
-            return Size(label, known[label], 0, most, self.example.resized(least | {label: 0}).empty)
+            return Size(
+                label, known[label], 0, most, self.example.resized(least | {label: 0}).empty
+            )
 
         return tuple(map(described, self.free))
 
