@@ -9,13 +9,13 @@ from support import BEST, every_primitive, nans, text_for
 
 import hlprims as hp
 from hlprims.bundles import building
-from hlprims.bundles.ranges import ranges
 from hlprims.bundles.spec import Kernel, Spec
 from hlprims.engine import arrays, memory
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.standard import GENERATORS
 from hlprims.measure.trial import Trial, job_for
+from hlprims.problems.sizes import symbolic
 
 
 def dynamic_recipe(name):
@@ -24,7 +24,7 @@ def dynamic_recipe(name):
 
 def trials(recipe):
     """Yield trials from the least size up, all on the kernel of the first."""
-    free = [size for size in ranges(recipe.problem) if not size.follows]
+    free = [size for size in symbolic(recipe.problem).ranges if not size.follows]
     assert len(free) > 1, "it has no dynamic size but the batch"
     job = job_for(recipe)
     for turn, extras in enumerate([(0,), (1, 0, 2), (0, 2, 1, 5), (2, 52, 33, 70)]):
