@@ -8,7 +8,8 @@ the body. A term is twice a number, or one more than twice a place in the table 
     GUARD         term                        Stop if it is negative
     FIT           place, term                 If the term is larger, grow that room and start again
     JUMP_UNLESS   term, word
-    LOAD, STORE   place or term, bytes, slot, offset
+    LOAD          place, bytes, slot, offset
+    STORE, STORE32   term, slot, offset
     CALL          words, timer, kernel, operands, all their axes; for each operand its slot, offset,
                   type, bits and rank, and each axis's extent and stride, innermost first
     FAIL          text
@@ -50,7 +51,7 @@ _HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, bfloat16 included
 
 Op = enum.IntEnum(
     "Op",
-    "END ADD MULTIPLY DIVIDE MINIMUM MAXIMUM GUARD FIT JUMP_UNLESS LOAD STORE CALL FAIL",
+    "END ADD MULTIPLY DIVIDE MINIMUM MAXIMUM GUARD FIT JUMP_UNLESS LOAD STORE CALL FAIL STORE32",
     start=0,
 )
 _OPS = {"//": Op.DIVIDE, "min": Op.MINIMUM, "max": Op.MAXIMUM}
@@ -180,7 +181,12 @@ class Code:
                     (slot, start), width = self._address(target), target.tensor.numpy_dtype.itemsize
                     for i, size in enumerate(sizes):
                         offset = self._apply(Op.ADD, start, self.term(width * i))
-                        words += Op.STORE, self.term(size), width, slot, offset
+                        words += (
+                            Op.STORE if width == 8 else Op.STORE32,
+                            self.term(size),
+                            slot,
+                            offset,
+                        )
                 case Bind(symbols, sources):
                     for place, source in zip(
                         (self.term(s) // 2 for s in symbols), sources, strict=True

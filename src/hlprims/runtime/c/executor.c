@@ -4,7 +4,8 @@
 #include <string.h>
 #include <time.h>
 
-enum { END, ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GUARD, FIT, JUMP_UNLESS, LOAD, STORE, CALL, FAIL };
+enum { END, ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GUARD, FIT, JUMP_UNLESS, LOAD, STORE, CALL, FAIL,
+       STORE32 };
 enum { BODY, ARENA_BYTES, HEAD }; /* the first words of the code */
 
 #define NEXT hlp_term(*word++, sizes)
@@ -85,11 +86,12 @@ static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *
             word += 4;
             break;
         }
-        case STORE: {
-            void *number = address(word + 2, sizes, memory);
-            if (word[1] == 4) *(int32_t *)number = hlp_term(word[0], sizes);
-            else *(int64_t *)number = hlp_term(word[0], sizes);
-            word += 4;
+        case STORE:
+        case STORE32: {
+            void *number = address(word + 1, sizes, memory);
+            if (operation == STORE) *(int64_t *)number = hlp_term(word[0], sizes);
+            else *(int32_t *)number = hlp_term(word[0], sizes);
+            word += 3;
             break;
         }
         case CALL: {
