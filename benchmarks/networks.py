@@ -53,9 +53,10 @@ print(time.perf_counter() - start)
 Run = Callable[[], Any]
 
 
-def export(model: nn.Module, x: Tensor, path: str) -> None:
+def export(model: nn.Module, x: Tensor, path: str, free: dict[int, str] | None = None) -> None:
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
+        axes = free and {"x": free}
+        torch.onnx.export(model, (x,), path, input_names=["x"], dynamic_axes=axes, dynamo=False)
 
 
 def peers(model: nn.Module, x: Tensor, threads: int) -> dict[str, Run]:

@@ -51,6 +51,7 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
     parts["files"] = _table(
         ["", "Ratio", "Milliseconds", "Error: ours, OpenVINO's"], _files(results)
     )
+    parts["serving"] = _table(["", "Ratio", "Milliseconds"], _serving(results))
     errors = results.get("accuracy", {}).items()
     parts["accuracy"] = _table(
         ["Case", "Direct", "Winograd"], ([k, *(f"{e:.1e}" for e in v.values())] for k, v in errors)
@@ -138,6 +139,12 @@ def _files(results: Results) -> Iterable[list[str]]:
             *_ratio_and_times(record),
             ", ".join(errors) or "-",
         ]
+
+
+def _serving(results: Results) -> Iterable[list[str]]:
+    for record in results.get("serving", []):
+        name, colon, work = record["case"].partition(":")
+        yield [NETWORKS.get(name, name) + colon + work, *_ratio_and_times(record)]
 
 
 def _ratio_and_times(record: Results) -> list[str]:

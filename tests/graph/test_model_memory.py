@@ -67,7 +67,6 @@ def test_a_stepped_slice_of_any_size():
 
 
 def test_a_copy_that_no_kernel_can_make_is_refused():
-    x = Value((4, 8), "float32")
-    backwards = Value((4, 8), "float32", Node("slice", [x], {"index": (slice(None, None, -1),)}))
+    x = Value((3, 2**30), "uint8")
     with pytest.raises(ValueError, match="no kernel copies"):
-        lower(Graph([x], [backwards]), Jobs("fixed"))
+        lower(Graph([x], [ops.cut(x, 1, slice(2))]), Jobs())

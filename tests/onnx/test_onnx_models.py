@@ -256,7 +256,7 @@ def test_the_manual_lists_every_operator():
     rows = re.findall(
         r"^\| .* \| (.*) \|$", text.split("| Kind | Operators |")[1].split("\n\n")[0], re.M
     )
-    assert sorted(", ".join(rows).split(", ")) == sorted([*OPERATORS, "If"])
+    assert sorted(", ".join(rows).split(", ")) == sorted(OPERATORS)
 
 
 @pytest.mark.parametrize(

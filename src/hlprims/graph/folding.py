@@ -47,25 +47,39 @@ def _with_pad(window: Any, pad: Pad) -> Any:
 def fold_rows(graph: Graph) -> None:
     """A stack of free sizes times one matrix is one tall product, whose tiles are then full."""
     for value, node in graph.nodes():
-        stack = value.shape[:-1]
-        if not isinstance(node.op, Gemm) or node.inputs[1].ndim != 2 or dims.are_fixed(stack):
-            continue
-        is_even = all(
-            k.operand.shape[:-1] == stack or _is_row(k.operand) for k in node.chain if k.operand
-        )
-        if len(stack) > 1 and is_even and all(link.name != "prelu" for link in node.chain):
-            chain = [k._replace(operand=k.operand and _tall(k.operand)) for k in node.chain]
-            product = replace(node, inputs=[_tall(node.inputs[0]), *node.inputs[1:]], chain=chain)
-            made = replace(value, first_shape=(math.prod(stack), value.shape[-1]), node=product)
-            value.node = Node(Reshape(value.shape), [made], origins=node.origins)
+        is_layer = isinstance(node.op, Gemm) and node.inputs[1].ndim == 2
+        if is_layer and not dims.are_fixed(value.shape[:-1]):
+            _on_rows(value, node, node.inputs[1:])
+
+
+def lift_over_reshapes(graph: Graph) -> None:
+    """Some models make a product's rows a stack again before its activation or its residual."""
+    for value, node in graph.nodes():
+        sources = (v.node.inputs[0] for v in node.reads if v.node and isinstance(v.op, Reshape))
+        rows = (math.prod(value.shape[:-1]), *value.shape[-1:])
+        is_product = any(isinstance(v.op, Gemm) and v.shape == rows for v in sources)
+        if isinstance(node.op, kernels.Elementwise) and is_product:
+            _on_rows(value, node, [])
+
+
+def _on_rows(value: Value, node: Node, weights: list[Value]) -> None:
+    stack, x = value.shape[:-1], node.inputs[0]
+    arrays = [x, *(link.operand for link in node.chain if link.operand)]
+    is_even = all(each.shape[:-1] == stack or _is_row(each) for each in arrays)
+    if len(stack) > 1 and is_even and all(link.name != "prelu" for link in node.chain):
+        shape = (math.prod(stack), value.shape[-1])
+        tall = {v: _tall(v, shape[:1] * (v.shape[:-1] == stack)) for v in arrays}
+        chain = [k._replace(operand=k.operand and tall[k.operand]) for k in node.chain]
+        made = replace(node, inputs=[tall[x], *weights], chain=chain)
+        source = replace(value, first_shape=shape, node=made)
+        value.node = Node(Reshape(value.shape), [source], origins=node.origins)
 
 
 def _is_row(value: Value) -> bool:
     return all(size == 1 for size in value.shape[:-1])
 
 
-def _tall(value: Value) -> Value:
-    rows = () if _is_row(value) else (math.prod(value.shape[:-1]),)
+def _tall(value: Value, rows: tuple[int, ...]) -> Value:
     shape = (*rows, *value.shape[-1:])
     return ops.apply(Reshape(shape), value) if value.scale else ops.reshape(value, shape)
 

@@ -1,4 +1,4 @@
-"""Makes any chain or diamond of elementwise steps one expression, in the kernel before it if it can.
+"""Makes any chain or diamond of elementwise steps one expression, in the kernel before it.
 
 In an expression value 0 is the kernel's own, and the result of link i is value i + 1.
 """

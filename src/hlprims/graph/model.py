@@ -23,7 +23,7 @@ MAX_EXECUTABLES = 64
 MAX_SETTING = 4096
 """The elements of an input that the model's shapes depend on."""
 MAX_ATTEMPTS = 16
-"""The plans that one call may make, each of which gets further through sizes that depend on data."""
+"""The plans that one call may make. Each gets further through the sizes that depend on data."""
 
 
 class Buildable(ABC):

@@ -33,7 +33,8 @@ def _normalised(x: Pattern, again: Pattern) -> Pattern:
     squares = node("pow", again, 2) | node("square", again) | node("mul", again, again)
     shifted = node("add", _mean(squares, "variance"), number("eps"))
     root = node("sqrt", shifted) | node("pow", shifted, 0.5)
-    return node("div", x, root) | node("mul", x, node("pow", shifted, -0.5) | node("pow", root, -1))
+    factor = node("pow", shifted, -0.5) | node("pow", root, -1) | node("div", 1, root)
+    return node("div", x, root) | node("mul", x, factor)
 
 
 def _scaled(x: Pattern) -> Pattern:

@@ -26,6 +26,7 @@ def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
         folding.fold_pads,
         folding.fold_affine,
         quantization.keep_bytes,
+        folding.lift_over_reshapes,
         fusion.fuse_post_ops,
         requantization.fold_scales,
         partial(algorithms.choose, algorithm=algorithm),

@@ -33,8 +33,8 @@ def compile(
     """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
 
     `shapes` gives sizes that the file leaves free, by the input's name: each an int or a `range`.
-    Without it the model takes any size. With `dtype="bfloat16"` the products are in that type, and inputs and outputs
-    stay float32. `algorithm` is that of the convolutions.
+    Without it the model takes any size. With `dtype="bfloat16"` the products are in that type, and
+    inputs and outputs stay float32. `algorithm` is that of the convolutions.
     """
     return Model(OnnxSource(source), shapes, dtype, algorithm)
 

@@ -47,7 +47,8 @@ class Result(Op):
     index: int
 
     def result(self, node: Node) -> tuple[Shape, str]:
-        assert isinstance(effect := node.inputs[0].op, Effect)
+        effect = node.inputs[0].op
+        assert isinstance(effect, Effect)
         return effect.outputs[self.index]
 
 

@@ -24,7 +24,8 @@ class Places:
         self, graph: Graph, steps: Steps, inputs: Sequence[Place], wanted: Sequence[Order | None]
     ) -> None:
         self.graph, self.steps, self.readers = graph, steps, graph.readers()
-        self.layouts = Layouts(self.readers, dict(zip(graph.outputs, wanted, strict=True)))
+        self._wanted = dict(zip(graph.outputs, wanted, strict=True))
+        self.layouts = Layouts(self.readers, self._wanted)
         self.done: set[Value | None] = set()
         self._places = dict(zip(graph.inputs, inputs, strict=True))
         self._copies: dict[tuple[Value, tuple[int, ...]], Place] = {}
@@ -82,8 +83,8 @@ class Places:
             or depth > MAX_NESTING
         ):
             return own
-        if joined not in self._places:  # The first part settles its layout.
-            self.settle(joined, self.home(joined, order, depth + 1))
+        if joined not in self._places:  # The caller settles its layout, or else the first part.
+            self.settle(joined, self.home(joined, self._wanted.get(joined) or order, depth + 1))
         if joined not in self._starts:
             self._starts[joined] = dict(
                 zip(joined.node.inputs, _starts(joined.node, op.axis), strict=False)

@@ -1,4 +1,4 @@
-"""Branches and loops. An operator's `around` are the values that its subgraphs read from outside."""
+"""Branches and loops. `around` has the values that the subgraphs read from outside."""
 
 from collections.abc import Callable, Sequence
 
