@@ -37,7 +37,7 @@ def plan_for(recipe: Recipe) -> Plan:
 
 
 @functools.lru_cache(maxsize=512)
-def _layer_of(outline: Hashable) -> _Layer:
+def _layer_of(standard: Recipe) -> _Layer:
     return _Layer()
 
 
@@ -45,11 +45,7 @@ def _general_plan(recipe: Recipe) -> Plan | None:
     """Return a plan on the layer's kernel for any size, unless this size gets one of its own."""
     problem, isa = recipe.problem.with_dynamic_sizes(), cpu.choose_isa(recipe.isa)
     general, examples = replace(recipe, problem=problem, isa=isa), sizes.examples(problem)
-    # The text of a symbol, unlike the symbol, is the same whatever its typical value.
-    outline = repr(sizes.symbolic(problem).problem)
-    layer = _layer_of(
-        (type(problem), outline, recipe.primitive, recipe.algorithm, recipe.schedule, isa)
-    )
+    layer = _layer_of(replace(general, problem=sizes.standardized(problem)))
     typical = tuple(problem.typical_sizes().values())
     own = (typical, *(examples.get(k) for k in problem.dynamic if k not in recipe.problem.dynamic))
     if own in layer.specialised:

@@ -5,6 +5,7 @@ the formulas, and its own checks leave the guards.
 """
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -125,6 +126,14 @@ def with_dynamic(problem: Some, dynamic: Any) -> Some:
     named = {*problem.dynamic, *(one_of("a dynamic size", k, posed.free) for k in dynamic)}
     named |= {k for k, n in posed.formulas.items() if named & {s.text for s in dims.symbols(n)}}
     return replace(full, dynamic=tuple(k for k in dict.fromkeys(full.dynamic) if k in named))
+
+
+def standardized(problem: Some) -> Some:
+    """Return the problem at run-time sizes that owe nothing to its own, to serve as a key."""
+    for size in (1, 64):  # These are quicker to try than the limits are to find.
+        with contextlib.suppress(ValueError):
+            return problem.resized(dict.fromkeys(problem.dynamic, size))
+    return problem.resized(symbolic(problem).least_sizes())
 
 
 def examples(problem: "Problem") -> dict[str, int]:

@@ -11,7 +11,7 @@ from hlprims.problems.attention import FEW_QUERIES, Attention
 from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
-from hlprims.problems.sizes import symbolic
+from hlprims.problems.sizes import standardized
 from hlprims.problems.take import Take
 from hlprims.problems.tensor import Digit, Tensor
 from hlprims.schedules.targets import Target
@@ -65,7 +65,7 @@ class Jobs:
     ) -> tuple[Job, Job]:
         """Return the job at the recipe's sizes, and the one that is compiled."""
         problem = example.canonical()
-        outline = repr(_outline(symbolic(problem).problem, problem.dynamic))
+        outline = _outline(standardized(problem), problem.dynamic)
         is_few = isinstance(problem, Attention) and problem.queries <= FEW_QUERIES
         key = (recipe.algorithm, outline, problem.has_long_sums, is_few, tuple(constants), pitches)
         if key not in self._known:

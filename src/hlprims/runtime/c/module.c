@@ -53,6 +53,7 @@ typedef struct {
     int arrays;
     expectation *expected;
     hlp_program program;
+    int64_t *measured, arena_bytes; /* from the last `run`; the bytes are negative if it has none */
 } Program;
 
 static void *address_of(PyObject *array) {
@@ -87,7 +88,9 @@ static int parse_program(Program *self, PyObject *description) {
     hlp_pipeline *pipelines = PyMem_Calloc(PyTuple_Size(kernels), sizeof(hlp_pipeline));
     self->program.pipelines = pipelines;
     self->expected = PyMem_Calloc(self->arrays, sizeof(expectation));
-    if (!self->expected || !pipelines) return !!PyErr_NoMemory();
+    self->measured = PyMem_Calloc(self->program.sizes + 1, sizeof(int64_t));
+    self->arena_bytes = -1;
+    if (!self->expected || !pipelines || !self->measured) return !!PyErr_NoMemory();
     for (int i = 0; i < self->arrays; i++)
         if (!parse_expectation(PyTuple_GetItem(arrays, i), &self->expected[i])) return 0;
     for (int i = 0; i < PyTuple_Size(kernels); i++)
@@ -105,6 +108,7 @@ static void program_dealloc(Program *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyMem_Free((void *)self->program.pipelines);
     PyMem_Free(self->expected);
+    PyMem_Free(self->measured);
     Py_XDECREF(self->description);
     PyObject_Free(self);
     Py_DECREF(type);
@@ -173,16 +177,27 @@ static void release(Py_buffer *views, int count) {
     while (count) PyBuffer_Release(&views[--count]);
 }
 
+/* Most calls have the sizes of the one before. The GIL guards what is kept of that. */
+static int64_t measure_if_new(Program *self, int64_t *sizes) {
+    size_t bytes = self->program.sizes * sizeof *sizes;
+    if (self->arena_bytes >= 0 && !memcmp(sizes, self->measured, self->program.given * sizeof *sizes))
+        return memcpy(sizes, self->measured, bytes), self->arena_bytes;
+    self->arena_bytes = hlp_measure(&self->program, sizes);
+    return memcpy(self->measured, sizes, bytes), self->arena_bytes;
+}
+
 /* Measure the program at the sizes of its first arrays, and hold them if they are as expected. */
-static int64_t accept(const Program *self, PyObject *const *arrays, int count, Py_buffer *views,
-                      int64_t *sizes) {
+static int64_t accept(Program *self, PyObject *const *arrays, int count, Py_buffer *views,
+                      int64_t *sizes, int owns_table) {
     int held = 0;
     for (; held < count && acquire(arrays[held], &self->expected[held], &views[held]); held++)
         for (int axis = 0; axis < views[held].ndim; axis++) {
             int64_t term = self->expected[held].shape[axis];
             if (term & 1 && term >> 1 < self->program.given) sizes[term >> 1] = views[held].shape[axis];
         }
-    int64_t bytes = held == count ? hlp_measure(&self->program, sizes) : HLP_BROKEN_GUARD;
+    int64_t bytes = held < count ? HLP_BROKEN_GUARD
+                    : owns_table ? measure_if_new(self, sizes)
+                                 : hlp_measure(&self->program, sizes);
     int fits = bytes >= 0;
     for (int i = 0; i < count && fits; i++) fits = has_layout(&views[i], &self->expected[i], sizes);
     if (fits && outputs_stand_alone(self, views, count)) return bytes;
@@ -192,10 +207,11 @@ static int64_t accept(const Program *self, PyObject *const *arrays, int count, P
 }
 
 /* With no arena, it takes one from the scratch. */
-static PyObject *run(const Program *self, PyObject *const *arrays, Py_ssize_t count, int64_t *sizes,
+static PyObject *run(Program *self, PyObject *const *arrays, Py_ssize_t count, int64_t *sizes,
                      void *arena, double *seconds) {
     Py_buffer views[self->arrays + 1];
-    int64_t bytes = count == self->arrays ? accept(self, arrays, count, views, sizes) : -1;
+    if (count != self->arrays) return Py_NewRef(Py_False);
+    int64_t bytes = accept(self, arrays, count, views, sizes, !arena);
     if (bytes < 0) return Py_NewRef(Py_False);
     void *memory[count + 1];
     for (int i = 0; i < count; i++) memory[i] = views[i].buf;
@@ -235,7 +251,7 @@ static PyObject *program_measure(Program *self, PyObject *const *given, Py_ssize
     int64_t *sizes = address_of(given[0]);
     if (!sizes) return NULL;
     Py_buffer views[count];
-    int64_t bytes = accept(self, given + 1, count - 1, views, sizes);
+    int64_t bytes = accept(self, given + 1, count - 1, views, sizes, 0);
     if (bytes >= 0) release(views, count - 1);
     return PyLong_FromLongLong(bytes);
 }
