@@ -52,6 +52,36 @@ def test_it_is_planned_checked_tuned_and_bundled(start, tmp_path):
     python(start + EVERYTHING, PYTHONPATH=path_with(tmp_path), HLPRIMS_CACHE_DIR=tmp_path)
 
 
+ANY_WIDTH = """
+    def with_dynamic_sizes(self):
+        return replace(self, dynamic=("mb", "iw", "ow"))
+
+    def resized(self, sizes):
+        width = sizes.get("iw", self.shape[2])
+        return replace(super().resized(sizes), shape=(*self.shape[:2], width))
+
+    def _inputs(self):"""
+AT_ANY_WIDTH = """
+import os
+plan = hp.plan(pixel_shuffle, np.ones((1, 4, 1, 2), "f"), 2, dynamic=["iw"])
+assert "any size:  mb, iw\\n" in str(plan)
+folder = os.environ["HLPRIMS_CACHE_DIR"] + "/bundle"
+bundle = hp.load(hp.build({"up": plan}, folder, targets=["generic"]))
+for width in (1, 37, 5):
+    x = np.arange(8 * width, dtype="f").reshape(2, 4, 1, width)
+    expected = x.reshape(2, 1, 2, 2, width).swapaxes(3, 4).reshape(2, 1, 2, -1)
+    assert np.array_equal(plan(x), expected) and np.array_equal(bundle.up(x), expected)
+"""
+
+
+def test_a_size_follows_from_another_by_plain_arithmetic(tmp_path):
+    source = EXAMPLE.read_text().replace("import dataclass", "import dataclass, replace")
+    for label in ("iw", "ow"):
+        source = source.replace('labels=("mb",)', f'labels=("mb", "", "", "{label}")', 1)
+    source = source.replace("\n    def _inputs(self):", ANY_WIDTH)
+    python(source + AT_ANY_WIDTH, HLPRIMS_CACHE_DIR=tmp_path)
+
+
 def path_with(folder):
     return f"{folder}:{Path(hlprims.__file__).parents[1]}"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hlprims.bundles.manifest import format1_targets
 from hlprims.bundles.spec import Kernel, Spec
-from hlprims.engine.assembler import Code
+from hlprims.engine.assembler import NO_SLOT, Code
 from hlprims.engine.program import Block, Branch, Call, Fail, Operand, Program, Step, Store
 from hlprims.generators.job import Job
 from hlprims.problems import dims
@@ -133,7 +133,8 @@ def _stores(sizes: Sequence[int], dtype: str) -> Program:
 
 
 def _assembled(steps: Program, posed: Symbolic, names: Symbols) -> str:
-    return program(Code(replace(steps, symbols=[*posed.free.values()]), {}.__getitem__), names)
+    code = Code(replace(steps, symbols=[*posed.free.values()]), lambda _constant: (NO_SLOT, 0))
+    return program(code, names)
 
 
 def braces(*items: object) -> str:

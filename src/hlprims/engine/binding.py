@@ -68,7 +68,7 @@ def linked(
     """Load the program's kernels. `constants` has the blocks' arrays, if not their own `data`."""
     constants = constants or {block: block.data for block in program.constants()}
     code = Code(program, lambda block: (NO_SLOT, _native.address(constants[block])))
-    expected = []
+    expected: list[Any] = []
     for slot, (tensor, terms) in enumerate(zip(program.arrays, code.arrays, strict=True)):
         is_output, is_blocked = slot >= len(program.inputs), tensor.layout in CHANNEL_BLOCKS
         role = _OUTPUT if is_output else _IN_PLACE_INPUT if tensor.in_place else _INPUT

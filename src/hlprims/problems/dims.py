@@ -298,7 +298,7 @@ def _quotient(a: int, b: int) -> int:
         return _operation(f"{_grouped(a)} // {_grouped(b)}", "//", a, b, ends)
     if b < 0:
         return -a // -b
-    whole = of_terms({k: n // b for k, n in a.terms.items() if not (k and n % b)})
+    whole = of_terms({k: n // b for k, n in terms_of(a).items() if not (k and n % b)})
     rest = a - whole * b
     if not isinstance(rest, Dim):
         return whole
@@ -352,4 +352,8 @@ def _grouped(size: int) -> str:
     return f"({size})" if " " in str(size) else str(size)
 
 
-_BUILDERS = {"//": operator.floordiv, "min": minimum, "max": maximum}
+_BUILDERS: Mapping[str, Callable[..., int]] = {
+    "//": operator.floordiv,
+    "min": minimum,
+    "max": maximum,
+}

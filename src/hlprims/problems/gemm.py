@@ -161,7 +161,9 @@ class Gemm(Problem):
         return replace(self, a=a, b=b, y=y, c=c, post=posts.resized(self.post, sizes))
 
     def with_dynamic_sizes(self) -> Self:
-        more = [label for label in ("n", "k") if label in self.b.labels and not self.constant_b]
+        more: list[str] = [
+            label for label in ("n", "k") if label in self.b.labels and not self.constant_b
+        ]
         more += (label for label in self.y.labels if label.startswith("stack"))
         return replace(self, dynamic=tuple(dict.fromkeys([*self.dynamic, *more])))
 
