@@ -61,15 +61,18 @@ def test_a_case_that_does_not_fit_fails_only_when_it_is_taken():
 
 def test_a_counted_loop_reads_a_row_in_each_iteration(checked_on):
     body = """h = Shape(x)  n = Gather(h, zero)
-        y, every = Loop(n, , start) <body = b (int64 i, bool go, float[] sum) => (bool on, float[] new, float[] item) {
+        y, every = Loop(n, , start) <
+        body = b (int64 i, bool go, float[] sum) => (bool on, float[] new, float[] item) {
             on = Identity(go)  row = Gather(x, i)  new = Add(sum, row)  item = Tanh(new) }>"""
     samples = [{"x": normal(n, 4)} for n in (3, 1, 200)]
     checked_on("(float[N, 4] x) => (float[] y, float[] every)", body, samples, start=normal(4))
 
 
 def test_a_loop_that_ends_by_its_data_and_grows_its_state(checked_on):
-    body = """y, every = Loop(most, yes, x) <body = b (int64 i, bool go, float[] old) => (bool on, float[] new, float top) {
-            top = ReduceMax<keepdims = 0>(old)  more = Add(top, step)  last = Unsqueeze(more, first)
+    body = """y, every = Loop(most, yes, x) <
+        body = b (int64 i, bool go, float[] old) => (bool on, float[] new, float top) {
+            top = ReduceMax<keepdims = 0>(old)  more = Add(top, step)
+            last = Unsqueeze(more, first)
             new = Concat<axis = 0>(old, last)  on = Less(more, limit) }>"""
     samples = [
         {"x": np.float32([0, -1, 2]), "limit": np.array(limit, np.float32), "most": np.array(most)}
@@ -80,20 +83,20 @@ def test_a_loop_that_ends_by_its_data_and_grows_its_state(checked_on):
 
 
 def test_nested_loops_that_swap_their_states(checked_on):
-    inner = """Loop(i, , p, q) <body = c (int64 k, bool more, float[] u, float[] v) => (bool yet, float[] s, float[] t) {
+    inner = """Loop(i, , p, q) <
+        body = c (int64 k, bool more, float[] u, float[] v) => (bool yet, float[] s, float[] t) {
         yet = Identity(more)  s = Add(u, v)  t = Identity(u) }>"""
-    body = f"""a, b = Loop(count, , x, x) <body = d (int64 i, bool go, float[] p, float[] q) => (bool on, float[] r, float[] z) {{
+    body = f"""a, b = Loop(count, , x, x) <
+        body = d (int64 i, bool go, float[] p, float[] q) => (bool on, float[] r, float[] z) {{
         on = Identity(go)  z, r = {inner} }}>"""
     samples = [{"x": np.float32([1, 2]), "count": np.array(count)} for count in (5, 0, 1, 4)]
     checked_on("(float[2] x, int64 count) => (float[] a, float[] b)", body, samples)
 
 
 def test_an_index_that_leaves_its_array_in_a_loop():
-    body = """y = Loop(count, ) <body = b (int64 i, bool go) => (bool on, float row) {
+    body = """y = Loop(count) <body = b (int64 i, bool go) => (bool on, float row) {
         on = Identity(go)  row = Gather(x, i) }>"""
-    compiled = hlprims.onnx.compile(
-        parsed("(float[3] x, int64 count) => (float[] y)", body.replace("count, )", "count)"))
-    )
+    compiled = hlprims.onnx.compile(parsed("(float[3] x, int64 count) => (float[] y)", body))
     assert compiled.run({"x": np.float32([4, 5, 6]), "count": np.array(2)})[0].tolist() == [4, 5]
     with pytest.raises(ValueError, match="out of range"):
         compiled.run({"x": np.float32([4, 5, 6]), "count": np.array(4)})

@@ -154,7 +154,7 @@ def test_bfloat16():
     model = segmenter()
     compiled = compile(model, dtype="bfloat16")
     agree(compiled, model, 0.02)
-    assert all("bfloat16" in problem for problem in kernels(compiled))
+    assert all("bfloat16" in problem for problem in kernels(compiled)[:-1])  # and then a copy
 
 
 @pytest.mark.parametrize(("data", "per_channel"), [("QInt8", False), ("QUInt8", True)])

@@ -36,8 +36,9 @@ CONSTANTS = {"axes": [1], "last": [-1], "zero": np.int64(0), "one": np.int64(1),
 BODIES = {
     "a norm over a free axis": (
         "float[A, B] x",
-        """m = ReduceMean<axes = [1]>(x)  d = Sub(x, m)  p = Mul(d, d)  v = ReduceMean<axes = [1]>(p)
-        eps = Constant<value_float = 0.001>()  e = Add(v, eps)  s = Sqrt(e)  y = Div(d, s)""",
+        """m = ReduceMean<axes = [1]>(x)  d = Sub(x, m)  p = Mul(d, d)
+        v = ReduceMean<axes = [1]>(p)  eps = Constant<value_float = 0.001>()
+        e = Add(v, eps)  s = Sqrt(e)  y = Div(d, s)""",
     ),
     "a size as a number": (
         "float[A, B, 8] x",
@@ -94,7 +95,8 @@ def decoder():
         present = Concat<axis = 2>(past, q)  k = Transpose<perm = [0, 1, 3, 2]>(present)
         scores = MatMul(q, k)  bias = Unsqueeze(mask, middle)  masked = Add(scores, bias)
         weights = Softmax(masked)  mixed = MatMul(weights, present)
-        turned = Transpose<perm = [0, 2, 1, 3]>(mixed)  shape = Shape(x)  y = Reshape(turned, shape)"""
+        turned = Transpose<perm = [0, 2, 1, 3]>(mixed)
+        shape = Shape(x)  y = Reshape(turned, shape)"""
     inputs = "float[B, L, 16] x, float[B, 2, P, 8] past, float[B, T] mask"
     constants = {"w": normal(16, 16) / 4, "split": [0, 0, 2, 8], "middle": [1, 2]}
     return parsed(f"({inputs}) => (float[] y, float[] present)", body, **constants)

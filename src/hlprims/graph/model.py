@@ -140,7 +140,7 @@ class Model(Buildable):
             ready = self._planned(key, given, observed)
             if not (found := _tried([_Plan(key, ready)], key, given)):
                 observed |= ready.bound_sizes(given)
-        raise UnsupportedError("a loop's body needs another plan in each iteration")
+        raise UnsupportedError("a loop's shapes change in a way that no one plan follows")
 
     def _planned(
         self, key: _Key, given: Sequence[Array], observed: Mapping[str, int] | None = None

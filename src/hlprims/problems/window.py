@@ -198,4 +198,4 @@ def _pad_pair(pad: Any) -> tuple[int, int]:
         pad = (pad, pad)
     if len(pad) != 2:
         raise ValueError(f"padding for an axis must be an int or (before, after), not {pad!r}")
-    return int(whole("padding", pad[0], 0)), int(whole("padding", pad[1], 0))
+    return whole("padding", pad[0], 0), whole("padding", pad[1], 0)

@@ -1,7 +1,7 @@
 """Nodes that call a primitive. Their fields are its options, and it states their results."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hlprims.engine.arrays import Constant, Quantized
@@ -23,6 +23,7 @@ from hlprims.ops.roi.functions import roi_align
 from hlprims.ops.softmax.functions import softmax
 from hlprims.ops.take.functions import take
 from hlprims.problems import guards, scalar
+from hlprims.problems.dims import Dim
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.types import checked_parameters
 from hlprims.problems.window import Padding, PerAxis
@@ -31,11 +32,16 @@ from hlprims.problems.window import Padding, PerAxis
 class Kernel(Op):
     primitive: ClassVar[Any]
     takes_chain: ClassVar[bool] = False
+    sized: ClassVar[str] = ""
+    """The option that may hold expressions, since it only gives the result's shape."""
 
     def request(
         self, node: Node, argument: Callable[[Value], Any], out: View | None = None
     ) -> Request:
-        options = dict(vars(self))
+        options = {
+            name: option and guards.simplified(option) if name == self.sized else _pinned(option)
+            for name, option in vars(self).items()
+        }
         if self.takes_chain:
             options["post"] = [Step(k.op, k.operand and argument(k.operand)) for k in node.chain]
         made: Request = type(self).primitive.gather(*map(argument, node.inputs), **options, out=out)
@@ -48,6 +54,13 @@ class Kernel(Op):
             return result.shape, result.dtype
 
         return guards.settled(described)
+
+
+def _pinned(option: Any) -> Any:
+    """An option is compiled in, so the plan holds only at its typical value."""
+    if isinstance(option, tuple | list):
+        return type(option)(map(_pinned, option))
+    return int(option) if isinstance(option, Dim) else option
 
 
 def with_scale(value: Value, array: Any) -> Any:
@@ -137,18 +150,12 @@ class AvgPool(Pool):
 
 @dataclass(frozen=True)
 class Resize(Kernel):
-    primitive = _resize
+    primitive, sized = _resize, "size"
     size: Shape | None
     scale: tuple[float, ...] | None
     mode: str
     coordinates: str
     rounding: str
-
-    def request(
-        self, node: Node, argument: Callable[[Value], Any], out: View | None = None
-    ) -> Request:
-        size = self.size and guards.simplified(self.size)
-        return Kernel.request(replace(self, size=size), node, argument, out)
 
 
 @dataclass(frozen=True)
@@ -216,13 +223,8 @@ class Take(Kernel):
 
 @dataclass(frozen=True)
 class Broadcast(Kernel):
-    primitive = copy
+    primitive, sized = copy, "shape"
     shape: Shape
-
-    def request(
-        self, node: Node, argument: Callable[[Value], Any], out: View | None = None
-    ) -> Request:
-        return Kernel.request(Broadcast(guards.simplified(self.shape)), node, argument, out)
 
     def result(self, node: Node) -> tuple[Shape, str]:
         return self.shape, node.inputs[0].dtype

@@ -51,12 +51,10 @@ def size_in(x: Value, least: int = -dims.LARGEST, most: int = dims.LARGEST) -> i
 
 def non_zero(x: Value) -> Value:
     """Return the coordinates of the elements that are not 0, with a row for each axis."""
-    if x.data is not None or not x.ndim:
-        return (
-            constant(np.argwhere(x.data).T, np.int64)
-            if x.data is not None
-            else cut(non_zero(reshape(x, [1])), 0, slice(0))
-        )
+    if x.data is not None:
+        return constant(np.argwhere(x.data).T, np.int64)
+    if not x.ndim:
+        return cut(non_zero(reshape(x, [1])), 0, slice(0))
     found = apply(Positions(), reshape(cast(x, "bool"), [x.size]))
     count = size_in(cut(found, 0, slice(1)), 0, min(dims.bounds(x.size)[1], MAX_EXTENT))
     places, rows = apply(Slice(0, 1, count), found), []
@@ -125,8 +123,9 @@ def loop(
         before = asked.saved()
 
     items, (after, _) = graph.outputs[len(own) :], state(TYPICAL)
-    if any(dims.stage(n) >= dims.stage(between.iterations) for item in items for n in item.shape):
-        raise UnsupportedError("it stacks items whose shape changes from one iteration to the next")
+    for size in (size for item in items for size in item.shape):
+        if dims.stage(size) >= dims.stage(between.iterations):
+            int(size)  # Items stack only if they are alike, which each iteration then checks.
     length = after.iterations if has_condition or count is None else count
     results = with_sizes(shapes, axes, after.sizes) + [(length, *item.shape) for item in items]
     outputs = list(zip(results, (value.dtype for value in graph.outputs), strict=True))
