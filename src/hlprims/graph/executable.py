@@ -73,7 +73,7 @@ class Executable:
         self._native, code = binding.linked(program, constants)
         self._symbols, self._table = code.symbols, array("q", bytes(8 * len(code.stages)))
         self._made = [
-            (tensor.numpy_dtype, *terms)
+            (tensor.numpy_dtype, terms)
             for tensor, terms in zip(program.arrays, code.arrays, strict=True)
         ][len(program.inputs) :]
         self._in_arena = [
@@ -156,7 +156,7 @@ class Executable:
         return results if ran else None
 
 
-def _output(sizes: Sequence[int], dtype: np.dtype[Any], *geometry: Sequence[int]) -> Array:
+def _output(sizes: Sequence[int], dtype: np.dtype[Any], geometry: Sequence[Sequence[int]]) -> Array:
     shape, strides = ([value_of(term, sizes) for term in terms] for terms in geometry)
     return np.ndarray(shape, dtype, _memory(math.prod(shape) * dtype.itemsize), 0, strides)
 

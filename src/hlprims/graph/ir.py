@@ -71,7 +71,7 @@ class Value:
 
     @property
     def op(self) -> Op | None:
-        return self.node and self.node.op
+        return self.node.op if self.node else None
 
     @property
     def number(self) -> float | None:

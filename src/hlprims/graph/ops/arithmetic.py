@@ -82,7 +82,8 @@ def pointwise(function: str, *arguments: Value, to: str = "") -> Value:
     x, *operands = arguments
     dtype = to or scalar.computed_type(op.dtype)
     if function != "where":
-        return apply(Elementwise(), x, chain=[Link(function, (), *operands, dtype=dtype)])
+        link = Link(function, (), operands[0] if operands else None, dtype=dtype)
+        return apply(Elementwise(), x, chain=[link])
     chain = [
         Link("load", (), operands[0], (), dtype),
         Link("where", (), operands[1], (0, 1), dtype),

@@ -42,8 +42,8 @@ def folded(function: str, arguments: Sequence[Value], dtype: str) -> Value | Non
         return None
     # A question about a size that a step binds could have another answer at each iteration.
     if dtype == "bool" and any(map(dims.stage, sizes)):
-        low, high = np.frompyfunc(dims.bounds, 1, 2)(np.subtract(*[*arrays, 0][:2], dtype=object))
-        if np.any((low <= 0) & (high >= 0) & (low != high)):
+        differences = arrays[0].astype(object) - (arrays[1].astype(object) if arrays[1:] else 0)
+        if any(low <= 0 <= high != low for low, high in map(dims.bounds, np.ravel(differences))):
             return None
     apply = np.frompyfunc(table[function], len(arrays), 1)
     return literal(apply(*(array.astype(object) for array in arrays)), dtype)

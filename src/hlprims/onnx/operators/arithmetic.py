@@ -267,8 +267,8 @@ def _cum_sum(x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> 
     along, way = axis_of(int(axis.item()), x.ndim), -1 if reverse else 1
 
     def shifted(x: Value, by: int) -> Value:
-        pads = [(by, 0)[::way] if axis == along else (0, 0) for axis in range(x.ndim)]
         start = by * (way < 0)
+        pads = [(by - start, start) if axis == along else (0, 0) for axis in range(x.ndim)]
         return ops.cut(ops.pad(x, pads), along, slice(start, start + x.shape[along]))
 
     x = shifted(x, 1) if exclusive else x
