@@ -80,7 +80,12 @@ class Steps:
         if 0 not in target.view.shape:
             request = copy.gather(source.view, target.view.shape, out=target.view)  # type: ignore[attr-defined]
             origins = [o._replace(operation="copy") for o in (reader.origins[:1] if reader else ())]
-            self.call(recipe_of(request), {"x": source, "y": target}, origins)
+            recipe = recipe_of(request)
+            tensors = recipe.problem.inputs + recipe.problem.outputs
+            for view, tensor in zip((source.view, target.view), tensors, strict=True):
+                if not view.lies_like(View.of(tensor)):
+                    raise ValueError(f"no kernel copies shape {view.shape} at strides {view.strides}")
+            self.call(recipe, {"x": source, "y": target}, origins)
 
     def call(
         self,
