@@ -55,16 +55,7 @@ def primitive(gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         request = gather(*args, **kwargs)
         arrays = [as_array(name, value) for name, value in request.arrays.items()]
-        key = (
-            request.describe,
-            request.primitive.schedules,
-            repr((request.options, request.schedule, request.algorithm)),
-            cpu.choose_isa(request.isa),
-            *request.arrays,
-            *map(_signature, arrays),
-            _signature(request.out),
-        )
-        if not (known := _plan_of(key)):
+        if not (known := _plan_of(outline(request, arrays))):
             known.append(layers.plan_for(recipe_of(request)))
         return known[0](*arrays, out=request.out)
 
@@ -132,6 +123,19 @@ def _plan_of(call: Hashable) -> list[Plan]:
     return []
 
 
+def outline(request: Request, arrays: Iterable[Array]) -> Hashable:
+    """Return all that a request's recipe depends on, given its arguments as arrays."""
+    return (
+        request.describe,
+        request.primitive.schedules,
+        repr((request.options, request.schedule, request.algorithm)),
+        cpu.choose_isa(request.isa),
+        *request.arrays,
+        *map(_signature, arrays),
+        _signature(request.out),
+    )
+
+
 def recipe_of(request: Request) -> Recipe:
     arrays = {name: as_array(name, value) for name, value in request.arrays.items()}
     out = (
@@ -160,7 +164,7 @@ def check_examples(problem: Problem, arrays: Mapping[str, Array]) -> None:
 
 
 def _signature(array: Array | object) -> Hashable:
-    if isinstance(array, np.ndarray):
+    if isinstance(array, (np.ndarray, View)):
         return array.shape, array.strides, array.dtype
     if isinstance(array, Quantized):
         return _signature(array.data), array.axis, array._has_zero_point

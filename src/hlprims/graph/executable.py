@@ -1,6 +1,5 @@
 """A program that is ready to run: its kernels loaded, and its constants packed."""
 
-import hashlib
 import math
 import weakref
 from array import array
@@ -25,6 +24,7 @@ from hlprims.runtime import _native
 Array = NDArray[Any]
 FEW_KERNELS = 4
 """So many are compiled as they are loaded, sooner than other processes could start."""
+SAMPLED_BYTES = 256
 UNBOUND = -(2**63)
 
 
@@ -37,21 +37,19 @@ class Resources:
         """One for each call that has run at the same time as others."""
 
     def constant(self, block: Block) -> Array:
-        source = block.packing.operands[0].block if block.packing else block
-        raw = source.raw()
-        key = (hashlib.sha256(raw.data).digest(), block.packing and block.packing.kernel)
-        if (held := self.constants.get(key)) is not None:
-            return held
-        held = _memory(block.nbytes)
+        """Return it as kernels read it. Equal ones are held once."""
+        made = _memory(block.nbytes)
         if block.packing:
-            packed = block.packing.operands[1]
-            target = packed._replace(block=Block(block.nbytes, data=held))
-            call = replace(block.packing, operands=[block.packing.operands[0], target])
-            binding.linked(Program([], [], [call]), {source: raw, target.block: held})[0].run()
+            source, packed = block.packing.operands
+            target = packed._replace(block=Block(block.nbytes, data=made))
+            program = Program([], [], [replace(block.packing, operands=[source, target])])
+            binding.linked(program, {source.block: source.block.raw(), target.block: made})[0].run()
         else:
-            held[:] = raw
-        self.constants[key] = held  # Only when it is whole: a fork or an error may come first.
-        return held
+            made[:] = block.raw()
+        # Hashing all of it would take longer than packing it.
+        sample = made.size, made[:: made.size // SAMPLED_BYTES | 1].tobytes()
+        held = self.constants.setdefault(sample, made)
+        return held if held is made or np.array_equal(held, made) else made
 
 
 def compile_kernels(programs: Iterable[Program]) -> None:

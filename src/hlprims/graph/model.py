@@ -121,7 +121,10 @@ class Model(Buildable):
         if overridden := tuple(sorted(name for name in names if name in source.defaults)):
             source = source.taking(overridden)
             wanted += tuple(source.inputs[len(wanted) :])
-        given = [np.require(array, requirements=["C", "A", "E"]) for array in checked_inputs(wanted, inputs)]
+        given = [
+            np.require(array, requirements=["C", "A", "E"])
+            for array in checked_inputs(wanted, inputs)
+        ]
         for each, array in zip(wanted, given, strict=True):
             if each.name in source.settings:
                 if array.size > MAX_SETTING:

@@ -5,6 +5,7 @@ expressions and cost nothing: code that lays out memory treats a symbol as unlik
 Any other question, such as `<`, truth or `int()`, goes to `guards`.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from hlprims.problems.caching import cached_property
 
 LARGEST = 2**63 - 1
+_remembered = functools.lru_cache(4096, typed=True)
+"""Planning works out the same few strides again and again."""
 
 
 class Atom(NamedTuple):
@@ -61,18 +64,10 @@ class Dim(_Int):
     _hash: int
 
     def __add__(self, other: int) -> int:
-        terms = dict(self.terms)
-        for atoms, count in terms_of(other).items():
-            terms[atoms] = terms.get(atoms, 0) + count
-        return of_terms(terms)
+        return _sum(self, other)
 
     def __mul__(self, other: int) -> int:
-        terms: dict[tuple[Atom, ...], int] = {}
-        for theirs, factor in terms_of(other).items():
-            for ours, count in self.terms.items():
-                atoms = tuple(sorted(ours + theirs)) if theirs else ours
-                terms[atoms] = terms.get(atoms, 0) + count * factor
-        return of_terms(terms)
+        return _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -273,6 +268,24 @@ def minimum(a: int, b: int) -> int:
 
 def maximum(a: int, b: int) -> int:
     return _extreme("max", a, b)
+
+
+@_remembered
+def _sum(a: Dim, b: int) -> int:
+    terms = dict(a.terms)
+    for atoms, count in terms_of(b).items():
+        terms[atoms] = terms.get(atoms, 0) + count
+    return of_terms(terms)
+
+
+@_remembered
+def _product(a: Dim, b: int) -> int:
+    terms: dict[tuple[Atom, ...], int] = {}
+    for theirs, factor in terms_of(b).items():
+        for ours, count in a.terms.items():
+            atoms = tuple(sorted(ours + theirs))
+            terms[atoms] = terms.get(atoms, 0) + count * factor
+    return of_terms(terms)
 
 
 def _is_at_least_zero(size: int) -> bool:

@@ -8,8 +8,8 @@ one expression from there on, so that shapes can be compared as they are written
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from hlprims.problems import dims
 from hlprims.problems.dims import Atom, Dim
@@ -32,6 +32,8 @@ class Guards:
         self.latest: int = 0
         """The size that was last asked about, which is to blame if an error follows."""
         self._simplified: dict[int, int] = {}
+        self.answers: dict[Hashable, Any] = {}
+        """Of work whose questions have been recorded."""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["Guards"]:
@@ -91,7 +93,7 @@ class Guards:
         self.replacements = {
             atom: dims.substituted(old, solution) for atom, old in self.replacements.items()
         } | solution
-        self._simplified = {}
+        self._simplified, self.answers = {}, {}
 
     def pinned(self, size: int) -> int:
         size = self.simplified(size)
@@ -116,6 +118,13 @@ def simplified(shape: tuple[int, ...]) -> tuple[int, ...]:
     if not (isinstance(found, Guards) and found.replacements):
         return shape
     return tuple(map(found.simplified, shape))
+
+
+def once(key: Hashable, work: Callable[[], Result]) -> Result:
+    """A model repeats its layers, and the same questions would get the same answers."""
+    asked = dims.ORACLE.get(None)
+    answers = asked.answers if isinstance(asked, Guards) else {}
+    return answers[key] if key in answers else answers.setdefault(key, work())  # type: ignore[no-any-return]
 
 
 def settled(work: Callable[[], Result]) -> Result:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from hlprims.engine.arrays import Constant, Quantized
 from hlprims.engine.chains import Step
-from hlprims.engine.requests import Request, primitive
+from hlprims.engine.requests import Request, outline, primitive
 from hlprims.engine.views import View
 from hlprims.graph.ir import Node, Op, Shape, Value
 from hlprims.ops.attention.functions import attention
@@ -50,7 +50,8 @@ class Kernel(Op):
     def result(self, node: Node) -> tuple[Shape, str]:
         def described() -> tuple[Shape, str]:
             made = self.request(node, lambda v: with_scale(v, View.dense(v.shape, v.dtype)))
-            result = made.describe(made.arrays, *made.options).outputs[0]
+            key = "result", outline(made, made.arrays.values())
+            result = guards.once(key, lambda: made.describe(made.arrays, *made.options).outputs[0])
             return result.shape, result.dtype
 
         return guards.settled(described)

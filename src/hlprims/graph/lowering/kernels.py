@@ -4,13 +4,13 @@ from collections.abc import Collection
 
 from hlprims.engine import memory, quantized
 from hlprims.engine.arrays import Constant
-from hlprims.engine.requests import Request, recipe_of
+from hlprims.engine.requests import Request
 from hlprims.engine.views import View
 from hlprims.graph import layouts
 from hlprims.graph.ir import Node, Value
 from hlprims.graph.kinds.kernels import Convolution, Gemm, Kernel, argument
 from hlprims.graph.lowering.places import Places
-from hlprims.graph.lowering.steps import Place, Steps
+from hlprims.graph.lowering.steps import Place, Steps, recipe_for
 from hlprims.problems import dims, guards
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
@@ -21,10 +21,10 @@ def call(places: Places, value: Value, node: Node, op: Kernel) -> None:
     passed = {v: argument(v, given[v].view if v in given else None) for v in node.reads}
     order = places.layouts.choose(value, [place.view for place in given.values()])
     if order is None:
-        order = tuple(recipe_of(op.request(node, passed.__getitem__)).problem.outputs[0].order)
+        order = tuple(recipe_for(op.request(node, passed.__getitem__)).problem.outputs[0].order)
     home = places.home(value, order)
     request = op.request(node, passed.__getitem__, home.view)
-    recipe = recipe_of(request)
+    recipe = recipe_for(request)
     problem, result = recipe.problem, recipe.problem.outputs[0]
     if not guards.agree(result.shape, value.shape):
         raise AssertionError(f"{op} gives {result.shape}, and not {value.shape}")

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.engine.arrays import as_array
 from hlprims.engine.program import Block, Branch, Call, Operand, Step
 from hlprims.engine.recipe import Recipe
-from hlprims.engine.requests import recipe_of
+from hlprims.engine.requests import Request, outline, recipe_of
 from hlprims.engine.views import View
 from hlprims.generators.job import Job
 from hlprims.graph.ir import Node, Origin
 from hlprims.graph.lowering.jobs import Jobs
 from hlprims.ops.reorder.functions import copy
+from hlprims.problems import guards
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import _native
 
@@ -80,11 +82,13 @@ class Steps:
         if 0 not in target.view.shape:
             request = copy.gather(source.view, target.view.shape, out=target.view)  # type: ignore[attr-defined]
             origins = [o._replace(operation="copy") for o in (reader.origins[:1] if reader else ())]
-            recipe = recipe_of(request)
+            recipe = recipe_for(request)
             tensors = recipe.problem.inputs + recipe.problem.outputs
             for view, tensor in zip((source.view, target.view), tensors, strict=True):
                 if not view.lies_like(View.of(tensor)):
-                    raise ValueError(f"no kernel copies shape {view.shape} at strides {view.strides}")
+                    raise ValueError(
+                        f"no kernel copies shape {view.shape} at strides {view.strides}"
+                    )
             self.call(recipe, {"x": source, "y": target}, origins)
 
     def call(
@@ -95,13 +99,21 @@ class Steps:
         constants: Sequence[str] = (),
         pitches: tuple[tuple[str, int], ...] = (),
     ) -> None:
-        recipe = self.jobs.with_run_time_sizes(recipe)
-        (condition, examples), cases = self.jobs.cases(recipe.problem), []
-        for example, holds in zip(examples, (condition, 1 - condition), strict=False):
-            job, compiled = self.jobs.job(recipe, example, constants, pitches)
-            layer = Layer(origins, recipe, job.algorithm, holds)
-            cases.append(_calls(job, compiled, places, layer))
-        self.made += [Branch(condition, *cases)] if cases[1:] else cases[0]
+        def cases() -> list[tuple[Job, Job, Layer]]:
+            free = self.jobs.with_run_time_sizes(recipe)
+            condition, examples = self.jobs.cases(free.problem)
+            jobs = (self.jobs.job(free, example, constants, pitches) for example in examples)
+            pairs = zip(jobs, (condition, 1 - condition), strict=False)
+            return [(*both, Layer((), free, both[0].algorithm, holds)) for both, holds in pairs]
+
+        found = guards.once((self.jobs, recipe, tuple(constants), pitches), cases)
+        calls = [_calls(a, b, places, layer._replace(origins=origins)) for a, b, layer in found]
+        self.made += [Branch(found[0][2].condition, *calls)] if calls[1:] else calls[0]
+
+
+def recipe_for(request: Request) -> Recipe:
+    arrays = (as_array(*named) for named in request.arrays.items())
+    return guards.once(outline(request, arrays), lambda: recipe_of(request))
 
 
 def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -> list[Step]:
