@@ -46,23 +46,31 @@ class Plan:
         self._prepare(recipe.problem, constants)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        if self._is_simple and (out is not None or not self._reads_out):
+            # The commonest call is spared a frame, which is a tenth of its overhead.
+            result = self._allocators[0]() if out is None else out
+            return result if self._program.run(*arrays, result) else self._run_anew(arrays, out)
         return (self._run_quantized if self._is_quantized else self._run)(arrays, out)
 
     def _run(self, arrays: Sequence[Any], out: Any) -> Any:
         # The C runtime takes arrays of any size that lie as they should. New results are first
         # tried at the size of the last ones.
-        if not self._checks_values and (out is not None or not self._reads_out):
-            allocators = self._allocators
-            if len(allocators) == 1:
-                result = allocators[0]() if out is None else out
-                if self._program.run(*arrays, result):
-                    return result
-            elif out is None or (type(out) is tuple and len(out) == len(allocators)):
-                results = out or tuple(allocate() for allocate in allocators)
-                if self._program.run(*arrays, *results):
-                    return results
-            if out is None and (results := self._run_measured(arrays)):
-                return results if len(results) > 1 else results[0]
+        if self._checks_values or (out is None and self._reads_out):
+            return self._check_and_run(arrays, out)
+        count = len(self._allocators)
+        given = (out,) if count == 1 else out
+        results = tuple([make() for make in self._allocators]) if out is None else given
+        if (
+            type(results) is tuple
+            and len(results) == count
+            and self._program.run(*arrays, *results)
+        ):
+            return results if count > 1 else results[0]
+        return self._run_anew(arrays, out)
+
+    def _run_anew(self, arrays: Sequence[Any], out: Any) -> Any:
+        if out is None and (results := self._run_measured(arrays)):
+            return results if len(results) > 1 else results[0]
         return self._check_and_run(arrays, out)
 
     def _run_measured(self, arrays: Sequence[Any]) -> tuple[Array, ...]:
@@ -135,6 +143,8 @@ class Plan:
         self._inputs = self._passed(problem)
         self._reads_out = any(tensor.name == PREVIOUS_OUT for tensor in tensors)
         self._checks_values = problem.checks_values
+        is_special = self._is_quantized or self._checks_values
+        self._is_simple = len(problem.outputs) == 1 and not is_special
 
         posed = sizes.Symbolic(problem, [label for tensor in fixed for label in tensor.labels])
         # The input of a strided window may have several sizes for one size of gradient.

@@ -146,7 +146,7 @@ static int acquire(PyObject *object, const expectation *e, Py_buffer *view) {
     int viewed = array && attribute_equals(array, dtype_name, e->dtype) &&
                  PyObject_GetBuffer(array, view, PyBUF_STRIDES) == 0;
     Py_XDECREF(array);
-    if (viewed && view->ndim == e->rank && (uintptr_t)view->buf % view->itemsize == 0 &&
+    if (viewed && view->ndim == e->rank && !((uintptr_t)view->buf & (view->itemsize - 1)) &&
         !(e->role == OUTPUT && view->readonly))
         return 1;
     if (viewed) PyBuffer_Release(view);
