@@ -30,7 +30,8 @@ def build(
     """Write a bundle of a whole model, or with a kernel for each plan, and return its folder.
 
     The bundle is named by `name`, or else after its folder. A model, from `hlprims.onnx.compile` or
-    `hlprims.torch.optimize`, is built with its weights, for the shapes that it last ran at.
+    `hlprims.torch.optimize`, is built with its weights, for the sizes and the ranges that it was
+    given. Any other size is the one that it last ran at.
 
     Kernels are named by the keys of `plans`, or for a list conv0, conv1 and so on. They come with
     no weights, so a kernel takes all of its plan's arrays, the constants too.

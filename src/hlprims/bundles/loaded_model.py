@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from hlprims.bundles.manifest import Manifest
 from hlprims.graph.named import checked_inputs, describe
 from hlprims.runtime import _native
 
-_OUT_OF_MEMORY, _BAD_WEIGHTS = 3, 5
+_ERRORS, _BAD_WEIGHTS = {1: ValueError, 3: MemoryError}, 5
 
 
 class BundledModel:
@@ -32,6 +32,12 @@ class BundledModel:
             code[f"{manifest.name}_{name}"] for name in names
         )
         self._error.restype = ctypes.c_char_p
+        self._is_fixed = all(each.is_fixed() for each in (*self.inputs, *self.outputs))
+        if not self._is_fixed:
+            self._set_shapes, self._shape = (
+                code[f"{manifest.name}_{name}"] for name in manifests.RANGE_LOADER_FUNCTIONS
+            )
+            self._shape.restype = ctypes.POINTER(ctypes.c_int64)
         share_pool(ctypes.CDLL(_native.__file__).halide_do_par_for)
         self._first = self._instance(
             create, target.encode(), os.fsencode(folder / manifest.weights)
@@ -44,20 +50,31 @@ class BundledModel:
             np.require(array, requirements=["C", "A"])
             for array in checked_inputs(self.inputs, inputs)
         ]
-        results = [np.empty(output.shape or (), output.dtype) for output in self.outputs]
-        addresses = np.array([_native.address(array) for array in given + results], np.uintp)
         try:
             instance = self._idle.pop()
         except IndexError:
             instance = self._instance(self._clone, self._first)
         try:
-            self._check(self._run(instance, addresses.ctypes))
+            if not self._is_fixed:
+                shapes = [np.array(array.shape, np.int64) for array in given]
+                self._check(self._set_shapes(instance, _addresses(shapes)))
+            results = [np.empty(*each) for each in self._results(instance)]
+            self._check(self._run(instance, _addresses(given + results)))
+            # Where data decide a size, only the start of the array has been written.
+            return [
+                room if room.shape == shape else np.ndarray(shape, dtype, room).copy()
+                for room, (shape, dtype) in zip(results, self._results(instance), strict=True)
+            ]
         finally:
             self._idle.append(instance)
-        return results
 
     def __repr__(self) -> str:
         return f"{self._title}\n{describe(self.inputs, self.outputs)}"
+
+    def _results(self, instance: ctypes.c_void_p) -> Iterator[tuple[tuple[int, ...], str]]:
+        for index, (_, shape, dtype) in enumerate(self.outputs):
+            sizes = shape or ()
+            yield sizes if self._is_fixed else (*self._shape(instance, index)[: len(sizes)],), dtype
 
     def _instance(self, make: Callable[..., int], *arguments: Any) -> ctypes.c_void_p:
         instance = ctypes.c_void_p()
@@ -71,4 +88,8 @@ class BundledModel:
             message = self._error().decode(errors="replace").partition(": ")[2]
             if code == _BAD_WEIGHTS:
                 raise manifests.damaged(self._folder, message)
-            raise (MemoryError if code == _OUT_OF_MEMORY else RuntimeError)(message)
+            raise _ERRORS.get(code, RuntimeError)(message)
+
+
+def _addresses(arrays: Sequence[NDArray[Any]]) -> Any:
+    return np.array([_native.address(array) for array in arrays], np.uintp).ctypes

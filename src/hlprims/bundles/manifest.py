@@ -1,6 +1,7 @@
 """The manifest: all that Python must know to call a bundle, without the code that built it.
 
-Format 1 lists kernels, and format 2 describes a model. Both are frozen, but for new keys that a
+Format 1 lists kernels, format 2 describes a model, and format 3 a model with sizes that vary: an
+input's is the arguments of a `range`, and an output's null. All are frozen, but for new keys that a
 reader may ignore. In format 1 a shape's entry is a number, or `[label, offset, divisor]` for
 `(size + offset) // divisor`. A fourth number is a factor of the size.
 """
@@ -22,10 +23,11 @@ from hlprims.problems.sizes import Size, symbolic
 from hlprims.problems.tensor import Digit, Quantization, Tensor
 
 FILE = "manifest.json"
-KERNELS_FORMAT, MODEL_FORMAT = 1, 2
+KERNELS_FORMAT, MODEL_FORMAT, RANGE_FORMAT = 1, 2, 3
 NAME_KEY = "hlprims_bundle"
 LOADER_FUNCTIONS = ("format1_call", "format1_packed_bytes", "format1_share_pool")
 MODEL_LOADER_FUNCTIONS = ("format2_create", "format2_run", "format2_share_pool")
+RANGE_LOADER_FUNCTIONS = ("format3_set_shapes", "format3_shape")
 MAX_BYTES = 64 << 20
 
 _SIZE_KEYS = ("label", "example", "least", "most", "empties", "follows")
@@ -136,8 +138,9 @@ def of_kernels(kernels: Sequence[Kernel]) -> dict[str, Any]:
 
 
 def of_model(weights: str, inputs: Sequence[Named], outputs: Sequence[Named]) -> dict[str, Any]:
-    ends = {"inputs": [i._asdict() for i in inputs], "outputs": [o._asdict() for o in outputs]}
-    return {"format": MODEL_FORMAT, "weights": weights, **ends}
+    ends = {"inputs": list(map(_named_table, inputs)), "outputs": list(map(_named_table, outputs))}
+    is_fixed = all(each.is_fixed() for each in (*inputs, *outputs))
+    return {"format": MODEL_FORMAT if is_fixed else RANGE_FORMAT, "weights": weights, **ends}
 
 
 def write(
@@ -167,7 +170,7 @@ def read(folder: Path) -> Manifest:
         name, version = table[NAME_KEY], table["format"]
         if type(version) is not int or version < KERNELS_FORMAT:
             raise ValueError("its format is not a whole number from 1 up")
-        if version <= MODEL_FORMAT:
+        if version <= RANGE_FORMAT:
             if table.pop("sha256") != _digest(table):
                 raise ValueError("it has been changed")
             head = Manifest(
@@ -181,7 +184,7 @@ def read(folder: Path) -> Manifest:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(folder, f"{FILE}: {cause}") from None
     raise ValueError(
-        f"the bundle in {folder} has format {version}, which is newer than the {MODEL_FORMAT} "
+        f"the bundle in {folder} has format {version}, which is newer than the {RANGE_FORMAT} "
         "that this hlprims reads; upgrade hlprims, or build the bundle again"
     )
 
@@ -238,8 +241,14 @@ def _digit_list(digit: Digit) -> list[int | None]:
     return [digit.axis, digit.step, digit.size, digit.gap, *[digit.pitch] * bool(digit.pitch)]
 
 
+def _named_table(named: Named) -> dict[str, Any]:
+    shape = [[n.start, n.stop, n.step] if isinstance(n, range) else n for n in named.shape or ()]
+    return named._asdict() | {"shape": shape}
+
+
 def _named(table: Mapping[str, Any]) -> Named:
-    return Named(table["name"], tuple(table["shape"]), table["dtype"])
+    shape = (range(*size) if isinstance(size, list) else size for size in table["shape"])
+    return Named(table["name"], tuple(shape), table["dtype"])
 
 
 def _kernel(table: Mapping[str, Any]) -> StoredKernel:

@@ -36,7 +36,7 @@ class Weights:
         for block in self.blocks:
             running = np.frombuffer(block, "<u4").cumsum(dtype=np.uint64)
             second += int(running.sum()) + first * len(running)
-            first += int(running[-1])
+            first += int(running[-1:].sum())
         return FORMAT, sum(map(len, self.blocks)), first % 2**64, second % 2**64
 
     def content(self) -> bytes:

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     name = building.name_for(arguments.output) if arguments.name is None else arguments.name
     targets = spec.targets_from(arguments.target or spec.DEFAULT_TARGETS)
-    bundle = of_model(models.read(arguments), name, targets)
+    bundle = of_model(models.read(arguments, takes_ranges=True), name, targets)
     build.write(
         bundle, arguments.output, f"a model with {len(bundle.weights) / 1e6:.1f} MB of weights"
     )

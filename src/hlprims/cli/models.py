@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 from hlprims.graph.model import Model
-from hlprims.graph.named import Named, with_shapes
+from hlprims.graph.named import Named, with_shapes, with_shared_sizes
 from hlprims.graph.simplify import DTYPES
 from hlprims.runtime.threads import set_num_threads
 
 WORD = "onnx"
 """It stands in a primitive's place, and may be left out before a file that ends in .onnx."""
+_SIZE = r"([0-9]{1,10})(?:\.\.([0-9]{1,10})(?::([1-9][0-9]{0,9}))?)?"
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -21,25 +22,27 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
-        help="fix an input whose sizes the file leaves free",
+        help="give the sizes that the file leaves free; compile takes ranges too, as in 1..8x1..256",
     )
     add("--dtype", choices=DTYPES, default="float32", help="that of a float model's products")
     add("--algorithm", choices=["auto", "direct", "winograd"], default="auto")
 
 
-def read(arguments: argparse.Namespace) -> Model:
-    """Return the model, with all its shapes fixed."""
+def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
+    """Return the model, with a number or a range for each size."""
     try:
         from hlprims.onnx.source import OnnxSource
     except ModuleNotFoundError as error:
         raise RuntimeError(str(error)) from None
     if getattr(arguments, "threads", None) is not None:
         set_num_threads(arguments.threads)
-    shapes = dict(map(_shape, arguments.shape))
+    given = dict(map(_shape, arguments.shape))
     source = OnnxSource(arguments.file)
-    if free := [each for each in with_shapes(source.inputs, shapes) if not each.is_fixed()]:
-        flags = " ".join(map(_flag, free))
-        raise ValueError(f"the file leaves some sizes free; give each N in: {flags}")
+    inputs = with_shared_sizes(source.inputs, with_shapes(source.inputs, given))
+    if free := [i for i in inputs if not (i.is_bounded() if takes_ranges else i.is_fixed())]:
+        what = "a number or a range such as 1..8" if takes_ranges else "one number"
+        raise ValueError(f"some sizes are free; give {what} for each N in: {' '.join(map(_flag, free))}")
+    shapes = {each.name: each.shape for each in inputs}
     return Model(source, shapes, arguments.dtype, arguments.algorithm, is_eager=False)
 
 
@@ -48,7 +51,11 @@ def _flag(free: Named) -> str:
     return f"--shape {free.name}={'x'.join(sizes)}"
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    if not (found := re.fullmatch(r"(.+)=([0-9]{1,10}([xX,][0-9]{1,10})*)?", text)):
-        raise ValueError(f"--shape takes a name and sizes, such as x=1x3x224x224, not {text!r}")
-    return found[1], tuple(map(int, re.findall("[0-9]+", found[2] or "")))
+def _shape(text: str) -> tuple[str, tuple[range, ...]]:
+    if not (found := re.fullmatch(rf"(?P<name>.+)=(?P<sizes>{_SIZE}([xX,]{_SIZE})*)?", text)):
+        raise ValueError(
+            "--shape takes a name and sizes, such as x=1x3x224x224, ids=1..8x1..256 or, in steps "
+            f"of 32, x=1x3x32..640:32x640, not {text!r}"
+        )
+    sizes = re.findall(_SIZE, found["sizes"] or "")
+    return found["name"], tuple(range(int(a), int(b or a) + 1, int(c or 1)) for a, b, c in sizes)

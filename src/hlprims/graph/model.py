@@ -11,7 +11,7 @@ from hlprims.graph import algorithms, report
 from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import UnsupportedError
 from hlprims.graph.lowering.steps import Layer
-from hlprims.graph.named import checked_inputs, describe, with_shapes
+from hlprims.graph.named import checked_inputs, describe, with_shapes, with_shared_sizes
 from hlprims.graph.planner import Planner, Shape, Sketch, Source
 from hlprims.graph.simplify import DTYPES
 from hlprims.problems.checks import one_of
@@ -185,15 +185,16 @@ class Model(Buildable):
         return self._latest
 
     def _bundle_planner(self) -> Planner:
-        if settings := self._source.settings:
-            raise UnsupportedError(
-                f"a bundle's shapes are fixed, but these depend on the values in {settings[0]!r}"
-            )
-        _, shapes = self._latest_call()
-        fixed = [
-            each._replace(shape=shape) for each, shape in zip(self.inputs, shapes, strict=True)
-        ]
-        return Planner(self._source, fixed, *self._options, {})
+        # A flag that chooses a branch needs no plan of its own, since a program has branches.
+        if names := [i.name for i in self.inputs if i.name in self._source.settings and i.dtype != "bool"]:
+            raise UnsupportedError(f"a bundle's shapes cannot depend on the values in {names[0]!r}")
+        inputs = with_shared_sizes(self._source.inputs, self.inputs)
+        for i, each in enumerate(inputs):
+            if not each.is_bounded():
+                shape = self._latest_call()[1][i]
+                pairs = zip(each.shape or shape, shape, strict=True)
+                inputs[i] = each._replace(shape=tuple(a if isinstance(a, range) else b for a, b in pairs))
+        return Planner(self._source, inputs, *self._options, {})
 
 
 def _tried(

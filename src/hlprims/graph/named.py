@@ -20,6 +20,9 @@ class Named(NamedTuple):
     def is_fixed(self, first_axis: int = 0) -> bool:
         return self.shape is not None and all(isinstance(n, int) for n in self.shape[first_axis:])
 
+    def is_bounded(self) -> bool:
+        return self.shape is not None and all(isinstance(n, int | range) for n in self.shape)
+
     def check(self, shape: tuple[Any, ...]) -> None:
         if self.shape is None:
             return
@@ -27,13 +30,15 @@ class Named(NamedTuple):
         if len(shape) != len(self.shape):
             raise ValueError(message)
         for axis, (size, stated) in enumerate(zip(shape, self.shape, strict=True)):
-            if isinstance(stated, int) and size != stated:
-                raise ValueError(f"{message}: axis {axis} must be {stated}")
-            if isinstance(stated, range) and size not in stated:
-                steps = f" in steps of {stated.step}" * (stated.step > 1)
-                raise ValueError(
-                    f"{message}: axis {axis} must be {stated[0]} to {stated[-1]}{steps}"
-                )
+            allowed = range(stated, stated + 1) if isinstance(stated, int) else stated
+            if isinstance(allowed, range) and size not in allowed:
+                raise ValueError(f"{message}: axis {axis} must be {text_of(allowed)}")
+
+
+def text_of(size: int | range) -> str:
+    sizes = size if isinstance(size, range) else range(size, size + 1)
+    steps = f" in steps of {sizes.step}" * (sizes.step > 1)
+    return f"{sizes[0]} to {sizes[-1]}{steps}" if sizes[1:] else str(sizes[0])
 
 
 def describe(inputs: Sequence[Named], outputs: Sequence[Named]) -> str:
@@ -77,6 +82,13 @@ def with_shapes(inputs: Sequence[Named], shapes: Mapping[str, Any]) -> tuple[Nam
         named[name].check(shape)
         named[name] = named[name]._replace(shape=shape)
     return tuple(named.values())
+
+
+def with_shared_sizes(stated: Sequence[Named], given: Sequence[Named]) -> list[Named]:
+    """Give a size that is still a name what another input has been given for that name."""
+    pairs = (zip(a.shape or (), b.shape or (), strict=False) for a, b in zip(stated, given, strict=True))
+    known = {old: new for each in pairs for old, new in each if isinstance(old, str) and old != new}
+    return [i._replace(shape=i.shape and tuple(known.get(n, n) for n in i.shape)) for i in given]
 
 
 def _checked_size(name: str, size: Any) -> int | range:

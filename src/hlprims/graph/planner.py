@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -119,15 +119,38 @@ class Planner:
         is_single = itertools.product((False, True), repeat=2)
         return [[_guess(each, *which) for each in self.inputs] for which in is_single]
 
-    def program(self, sketch: Sketch, target: Target | None = None) -> Program:
+    def program(self, sketch: Sketch, target: Target | None = None, has_room: bool = False) -> Program:
+        """With `has_room` the caller gives all outputs, even those whose sizes depend on data."""
         asked = sketch.guards
 
         def lowered() -> Program:
             more = "any" * asked.has_pins
-            return lower(sketch.graph, self._jobs.setdefault((more, target), Jobs(more, target)))
+            jobs = self._jobs.setdefault((more, target), Jobs(more, target))
+            return lower(sketch.graph, jobs, has_room=has_room)
 
         with asked.recording():
             return replace(guards.settled(lowered), guards=list(asked.conditions))
+
+    def sharing(self, shapes: Sequence[Shape] = ()) -> list[list[Hashable]]:
+        """Return a key for each axis. Those with one name in the file, and one range, have the same."""
+        keys = []
+        for i, (own, each) in enumerate(zip(self.source.inputs, self.inputs, strict=True)):
+            sizes = each.shape if each.shape is not None else [None] * len(shapes[i])
+            pairs = enumerate(zip(own.shape or sizes, sizes, strict=True))
+            keys.append([(name, n) if isinstance(name, str) else (i, k) for k, (name, n) in pairs])
+        return keys
+
+    def failure(
+        self, shapes: Sequence[Shape], observed: Mapping[str, int] | None
+    ) -> tuple[Sequence[Shape], Guards]:
+        """For shapes that have no sketch, return their symbols, and where planning fails alike."""
+        try:
+            self._sketched(shapes, 0, asked := Guards(observed=observed))
+        except ValueError:
+            return self._symbols(shapes, 0, asked), asked
+        except TypeError:
+            pass
+        return shapes, Guards()
 
     @property
     def _is_fixed(self) -> bool:
@@ -153,12 +176,11 @@ class Planner:
         """Return the shapes with a symbol for each free size from `least` on."""
         symbols: dict[Any, int] = {}
 
-        def size_of(stated: Any, size: int) -> int:
+        def size_of(stated: Any, shared: Hashable, size: int) -> int:
             if isinstance(stated, int) or size < least:
                 return size
             # Some files give one name to sizes that differ.
-            key = (stated, size) if isinstance(stated, str) else len(symbols)
-            if key not in symbols:
+            if (key := (shared, size)) not in symbols:
                 allowed = stated if isinstance(stated, range) else range(MAX_EXTENT + 1)
                 made = symbols[key] = dims.symbol(
                     f"size{len(symbols)}", size, allowed[0], allowed[-1]
@@ -167,26 +189,21 @@ class Planner:
                 asked.record(-((made - allowed[0]) % allowed.step))
             return symbols[key]
 
-        pairs = zip(self.inputs, shapes, strict=True)
-        return [
-            tuple(map(size_of, each.shape or [None] * len(shape), shape)) for each, shape in pairs
-        ]
+        parts = zip(self.inputs, self.sharing(shapes), shapes, strict=True)
+        return [tuple(map(size_of, i.shape or [None] * len(s), keys, s)) for i, keys, s in parts]
 
     def _blame(self, shapes: Sequence[Shape], observed: Mapping[str, int] | None) -> str:
         """Name the axes that were in question when planning failed."""
         if self._is_fixed:
             return ""
-        try:
-            self._sketched(shapes, 0, asked := Guards(observed=observed))
-        except ValueError:
-            blamed = {atom.text for atom in dims.symbols(asked.latest)}
-            return " and ".join(
-                f"axis {axis} of {each.name!r}, which is {dims.typical(size)}"
-                for each, shape in zip(self.inputs, self._symbols(shapes, 0, asked), strict=True)
-                for axis, size in enumerate(shape)
-                if str(size) in blamed
-            )
-        return ""
+        symbolic, asked = self.failure(shapes, observed)
+        blamed = {atom.text for atom in dims.symbols(asked.latest)}
+        return " and ".join(
+            f"axis {axis} of {each.name!r}, which is {dims.typical(size)}"
+            for each, shape in zip(self.inputs, symbolic, strict=True)
+            for axis, size in enumerate(shape)
+            if str(size) in blamed
+        )
 
 
 def _guess(named: Named, is_one_item: bool, is_one_token: bool) -> Shape:

@@ -8,7 +8,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define NETWORK hlp_the_network
 #define NEW_CALL {ATOMIC_FLAG_INIT, ""}
 
 enum { HUGE_PAGE = 2 << 20 };
@@ -22,7 +21,7 @@ typedef struct {
 struct hlp_model {
     hlp_stacks stacks;
     const hlp_variant *variant;
-    int64_t *sizes;
+    hlp_shapes shapes;
     weights *packed;
     char *arena;
     atomic_uint runner; /* the generation of the process that is running it, or 0 */
@@ -42,8 +41,8 @@ static char *allocate(size_t bytes) {
 
 static int execute(hlp_model *model, const hlp_program *program, void *const *memory, hlp_call *call) {
     model->stacks.call = (hlp_call)NEW_CALL;
-    int error = hlp_execute(program, model->sizes, memory, &model->stacks.call, NULL);
-    if (!error) return OK;
+    int error = hlp_execute(program, model->shapes.sizes, memory, &model->stacks.call, NULL);
+    if (!error || error == HLP_BROKEN_GUARD) return error;
     return hlp_fail(call, error == HLP_OUT_OF_MEMORY ? OUT_OF_MEMORY : KERNEL_FAILED, "%s",
                     model->stacks.call.message);
 }
@@ -104,8 +103,7 @@ static int load(hlp_model *model, const char *path, hlp_call *call) {
 
 static int open_model(const hlp_variant *variant, hlp_model **made, hlp_call *call) {
     hlp_model *model = *made = calloc(1, sizeof(hlp_model));
-    if (model && (model->sizes = calloc(variant->program.sizes + 1, sizeof(int64_t))) &&
-        (model->arena = allocate(hlp_measure(&variant->program, model->sizes))) &&
+    if (model && hlp_open_shapes(&model->shapes) && (model->arena = allocate(variant->arena_bytes)) &&
         hlp_open_stacks(&model->stacks, variant->scratch_bytes))
         return model->variant = variant, OK;
     return hlp_fail(call, OUT_OF_MEMORY, "out of memory for an instance");
@@ -148,16 +146,15 @@ void hlp_destroy(hlp_model *model) {
         free(model->packed);
     }
     hlp_close_stacks(&model->stacks);
+    hlp_close_shapes(&model->shapes);
     free(model->arena);
-    free(model->sizes);
     free(model);
 }
 
-static int check_arrays(void *const *arrays, hlp_call *call) {
-    const hlp_port *port = NETWORK.port;
+static int check_arrays(const hlp_port *port, void *const *arrays, hlp_call *call) {
     for (int i = 0; i < NETWORK.inputs + NETWORK.outputs; i++) {
         uintptr_t start = (uintptr_t)arrays[i];
-        if (port[i].bytes && (!start || start % NETWORK.alignment[i]))
+        if (port[i].bytes && (!start || start % NETWORK.element_bytes[i]))
             return hlp_fail(call, BAD_ARGUMENT, "%s is %s", port[i].name,
                             start ? "not aligned for its type" : "null");
         for (int k = 0; k < i && i >= NETWORK.inputs && port[i].bytes; k++) {
@@ -169,32 +166,58 @@ static int check_arrays(void *const *arrays, hlp_call *call) {
     return OK;
 }
 
-static int run(hlp_model *model, void *const *arrays, hlp_call *call) {
+static int occupy(hlp_model *model, hlp_call *call) {
     if (!model) return hlp_fail(call, BAD_ARGUMENT, "the model is null");
     unsigned runner = atomic_exchange(&model->runner, generation);
     if (runner == generation)
         return hlp_fail(call, BAD_ARGUMENT, "another thread is running this instance; clone it");
     for (int i = 0; runner && i < model->stacks.count; i++) model->stacks.is_taken[i] = 0;
+    return OK;
+}
+
+static int release(hlp_model *model, int error) { return model->runner = 0, error; }
+
+int hlp_set_shapes(hlp_model *model, const int64_t *const *given) {
+    hlp_call call = NEW_CALL;
+    int error = occupy(model, &call)
+                    ?: release(model, hlp_take_shapes(&model->shapes, model->variant->cases, given, &call));
+    return hlp_report("set_shapes", &call, error);
+}
+
+const hlp_port *hlp_result(const hlp_model *model, int index) {
+    int is_known = model && model->shapes.are_set && index >= 0 && index < NETWORK.outputs;
+    return is_known ? &model->shapes.port[NETWORK.inputs + index] : NULL;
+}
+
+static int run(hlp_model *model, void *const *arrays, hlp_call *call) {
+    hlp_shapes *shapes = &model->shapes;
+    if (!shapes->are_set) return hlp_fail(call, BAD_ARGUMENT, "the inputs' shapes have not been set");
+    hlp_bound_outputs(shapes, model->variant->cases);
+    if (check_arrays(shapes->port, arrays, call)) return BAD_ARGUMENT;
     int ports = NETWORK.inputs + NETWORK.outputs;
     void *memory[ports + 2];
     memcpy(memory, arrays, ports * sizeof(void *));
     memory[ports] = model->arena;
     memory[ports + 1] = model->packed->memory;
-    int error = execute(model, &model->variant->program, memory, call);
-    model->runner = 0;
-    return error;
+    /* A size that depends on data may show, on the way, that another program is the right one. */
+    for (const hlp_case *each = model->variant->cases; each->axes; each++) {
+        int error = hlp_holds(shapes, each) ? execute(model, &each->program, memory, call) : HLP_BROKEN_GUARD;
+        if (!error) hlp_settle_outputs(shapes, each);
+        if (error != HLP_BROKEN_GUARD) return error;
+    }
+    return hlp_fail(call, KERNEL_FAILED, "the model cannot take the sizes that follow from these data");
 }
 
 int hlp_run_model(hlp_model *model, void *const *arrays) {
     hlp_call call = NEW_CALL;
-    return hlp_report("run", &call, check_arrays(arrays, &call) ?: run(model, arrays, &call));
+    return hlp_report("run", &call, occupy(model, &call) ?: release(model, run(model, arrays, &call)));
 }
 
 const void *hlp_port_at(int index, int first, int count) {
     return index >= 0 && index < count ? &NETWORK.port[first + index] : NULL;
 }
 
-/* The interface for Python, in format 2, with `clone`, `destroy` and `error` of the header. Later
+/* The interface for Python, in formats 2 and 3, with `clone`, `destroy` and `error` of the header. Later
  * releases load today's bundles through it, so it is frozen. The names get the bundle's as a
  * prefix. */
 
@@ -210,3 +233,9 @@ int hlp_format2_create(const char *name, const char *path, hlp_model **model) {
 }
 
 int hlp_format2_run(hlp_model *model, void *const *arrays) { return hlp_run_model(model, arrays); }
+
+int hlp_format3_set_shapes(hlp_model *model, const int64_t *const *given) {
+    return hlp_set_shapes(model, given);
+}
+
+const int64_t *hlp_format3_shape(hlp_model *model, int output) { return hlp_result(model, output)->shape; }

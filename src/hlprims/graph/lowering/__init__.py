@@ -26,15 +26,16 @@ def lower(
     jobs: Jobs,
     inputs: Sequence[Order] | None = None,
     outputs: Sequence[Order | None] | None = None,
+    has_room: bool = False,
 ) -> Program:
     """Inputs and outputs are in C order, or in those given. One with None may lie as it comes."""
     orders = [layouts.plain(v.ndim) for v in graph.inputs] if inputs is None else inputs
     wanted = [layouts.plain(v.ndim) for v in graph.outputs] if outputs is None else outputs
-    return guards.settled(lambda: _lowered(graph, Steps(jobs), orders, wanted))
+    return guards.settled(lambda: _lowered(graph, Steps(jobs), orders, wanted, has_room))
 
 
 def _lowered(
-    graph: Graph, steps: Steps, orders: Sequence[Order], wanted: Sequence[Order | None]
+    graph: Graph, steps: Steps, orders: Sequence[Order], wanted: Sequence[Order | None], has_room: bool
 ) -> Program:
     pairs = list(zip(graph.inputs, orders, strict=True))
     given = [
@@ -45,7 +46,7 @@ def _lowered(
     lower_nodes(places)
     outputs, slot = [], len(given)
     for value, order in zip(graph.outputs, wanted, strict=True):
-        is_known = not any(map(dims.stage, value.shape))
+        is_known = has_room or not any(map(dims.stage, value.shape))
         outputs.append(_output(places, value, order, slot if is_known else None))
         slot += is_known
     # The arrays give each symbol its value, also one that has been found equal to another.

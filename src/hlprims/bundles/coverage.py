@@ -1,0 +1,131 @@
+"""Plans a model until all the sizes of its bundle have a program, or a reason to have none."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from hlprims.bundles import regions
+from hlprims.engine.program import Block, Call, Program, every_step, operands_of
+from hlprims.graph.ir import UnsupportedError
+from hlprims.graph.planner import Planner, Shape
+from hlprims.problems import dims
+from hlprims.problems.checks import MAX_EXTENT
+from hlprims.problems.guards import Guards
+from hlprims.problems.tensor import Tensor
+from hlprims.schedules.targets import TARGETS
+
+MAX_PLANS = 100
+MAX_BYTES = 1 << 46
+
+
+class Axis(NamedTuple):
+    """One of an input. They are numbered through all the inputs."""
+
+    title: str
+    sizes: range
+    first: int
+    """The first that shares its size."""
+
+
+class Refusal(NamedTuple):
+    """Sizes that the model itself cannot take: those at which an empty program holds."""
+
+    program: Program
+    layer: str
+    blamed: Sequence[int]
+    """The axes that are in question."""
+
+
+class Coverage:
+    def __init__(self, planner: Planner, targets: Sequence[str]) -> None:
+        self.programs = {target: list[Program]() for target in targets}
+        self.refusals, self.axes = list[Refusal](), list[Axis]()
+        self._planner, self._regions, self._errors = planner, list[regions.Region](), []
+        firsts: dict[object, int] = {}
+        for each, keys in zip(planner.inputs, planner.sharing(), strict=True):
+            for axis, (size, key) in enumerate(zip(each.shape or (), keys, strict=True)):
+                sizes = size if isinstance(size, range) else range(size, size + 1)
+                first = firsts.setdefault(key, len(self.axes))
+                self.axes.append(Axis(f"axis {axis} of {each.name!r}", sizes, first))
+        # The largest sizes are the least likely to be a special case.
+        self._box = {f"axis{axis.first}": axis.sizes[::-1] for axis in self.axes}
+        usual = list(itertools.chain(*planner.guess()[0]))
+        point: dict[str, int] | None = {f"axis{a.first}": usual[a.first] for a in self.axes}
+        while point is not None:
+            self._plan(point)
+            point = regions.outside(self._regions, self._box)
+        if not self.programs[targets[0]]:
+            raise self._errors[0]
+
+    def _plan(self, point: Mapping[str, int]) -> None:
+        planner, sizes = self._planner, (point[f"axis{axis.first}"] for axis in self.axes)
+        shapes = [tuple(next(sizes) for _ in each.shape or ()) for each in planner.inputs]
+        sketch, is_first = None, not any(self.programs.values())
+        try:
+            sketch = planner.sketch(shapes, point)
+            made = [planner.program(sketch, TARGETS[t], has_room=True) for t in self.programs]
+        except UnsupportedError:
+            raise
+        except ValueError as error:
+            shapes, asked = (sketch.shapes, sketch.guards) if sketch else planner.failure(shapes, point)
+            self._refuse(shapes, asked, error)
+        else:
+            shapes, asked = sketch.shapes, sketch.guards
+            for programs, program in zip(self.programs.values(), made, strict=True):
+                programs.append(_with_fixed_arena(program, planner))
+        flat = list(itertools.chain(*shapes))
+        if (is_first and asked.has_pins) or len(self._regions) == MAX_PLANS:
+            free = [(a, size) for a, size in zip(self.axes, flat, strict=True) if a.sizes[1:]]
+            pinned = [a.title for a, size in free if dims.are_fixed([asked.simplified(size)])]
+            what = " and of ".join(pinned) or "a value whose size depends on data"
+            if pinned or asked.stages or not free:
+                raise UnsupportedError(f"the model needs another plan for each size of {what}")
+            if len(self._regions) == MAX_PLANS:
+                raise UnsupportedError(f"these ranges of sizes need over {MAX_PLANS} plans")
+        self._regions.append(self._region(flat, asked))
+
+    def _refuse(self, shapes: Sequence[Shape], asked: Guards, error: ValueError) -> None:
+        self._errors.append(error)
+        if not any(map(dims.stage, asked.conditions)):
+            names, sizes = {atom.text for atom in dims.symbols(asked.latest)}, itertools.chain(*shapes)
+            blamed = [i for i, size in enumerate(sizes) if str(size) in names]
+            program = Program([Tensor("", shape) for shape in shapes], [], [], [*asked.conditions])
+            layer, colon, _ = str(error).partition(": ")
+            free = [i for i, axis in enumerate(self.axes) if axis.sizes[1:]]
+            self.refusals.append(Refusal(program, layer if colon else "the model", blamed or free))
+
+    def _region(self, sizes: Sequence[int], asked: Guards) -> regions.Region:
+        """Return where a plan holds, in symbols that all plans share."""
+        conditions, shared = [], dict[str, int]()
+        for axis, size in zip(self.axes, sizes, strict=True):
+            own = dims.symbol(f"axis{axis.first}", axis.sizes[0], axis.sizes[0], axis.sizes[-1])
+            if dims.are_fixed([size]):
+                conditions += own - size, size - own
+            shared[str(size)] = own
+        for atom in (a for each in asked.conditions for a in dims.symbols(each) if a.stage):
+            known = self._box.get(atom.text, [0])
+            least, most = min(atom.least, known[0]), max(atom.most, known[-1])
+            self._box[atom.text] = range(max(least, -MAX_EXTENT), min(most, MAX_EXTENT) + 1)
+        return regions.narrowed_to([*conditions, *asked.conditions], shared) or ()
+
+
+def _with_fixed_arena(program: Program, planner: Planner) -> Program:
+    """Give each block of the arena the most room that it can need, so that no run needs more."""
+    pairs = zip(program.outputs, planner.source.outputs, strict=True)
+    titles: dict[Block, str] = {o.block: f"the output {each.name!r}" for o, each in pairs}
+    for step in every_step(program.steps):
+        origins = step.label.origins if isinstance(step, Call) else ()
+        for operand in operands_of(step):
+            titles.setdefault(operand.block, f"a value of {origins[0][0]!r}" if origins else "a value")
+    for block, title in titles.items():
+        most = dims.bounds(block.nbytes)[1]
+        if dims.stage(block.nbytes) and most >= MAX_EXTENT:
+            raise UnsupportedError(
+                f"a bundle reserves its memory beforehand, but the size of {title} depends on "
+                "data, and nothing keeps it below 2 GiB"
+            )
+        if most > MAX_BYTES:
+            raise UnsupportedError(f"at the largest of these sizes, {title} takes {most} bytes")
+        if block.is_in_arena:
+            block.nbytes = most
+    return program
