@@ -219,7 +219,7 @@ def test_a_damaged_or_newer_bundle_is_refused(mynet, tmp_path):
         ("manifest.json", text[:200].encode(), "damaged"),
         ("manifest.json", b"[]", "damaged"),
         ("manifest.json", text.replace(" 40,", " 48,").encode(), "it has been changed"),
-        ("manifest.json", text.replace('"format": 1', '"format": 3').encode(), "format 3.*upgrade"),
+        ("manifest.json", text.replace('"format": 1', '"format": 4').encode(), "format 4.*upgrade"),
     ]:
         (copy / path).write_bytes(content)
         with pytest.raises(ValueError, match=message):

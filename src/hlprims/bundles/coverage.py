@@ -40,7 +40,8 @@ class Coverage:
     def __init__(self, planner: Planner, targets: Sequence[str]) -> None:
         self.programs = {target: list[Program]() for target in targets}
         self.refusals, self.axes = list[Refusal](), list[Axis]()
-        self._planner, self._regions, self._errors = planner, list[regions.Region](), []
+        self._planner, self._regions = planner, list[regions.Region]()
+        self._errors: list[ValueError] = []
         firsts: dict[object, int] = {}
         for each, keys in zip(planner.inputs, planner.sharing(), strict=True):
             for axis, (size, key) in enumerate(zip(each.shape or (), keys, strict=True)):
@@ -67,7 +68,9 @@ class Coverage:
         except UnsupportedError:
             raise
         except ValueError as error:
-            shapes, asked = (sketch.shapes, sketch.guards) if sketch else planner.failure(shapes, point)
+            shapes, asked = (
+                (sketch.shapes, sketch.guards) if sketch else planner.failure(shapes, point)
+            )
             self._refuse(shapes, asked, error)
         else:
             shapes, asked = sketch.shapes, sketch.guards
@@ -87,7 +90,10 @@ class Coverage:
     def _refuse(self, shapes: Sequence[Shape], asked: Guards, error: ValueError) -> None:
         self._errors.append(error)
         if not any(map(dims.stage, asked.conditions)):
-            names, sizes = {atom.text for atom in dims.symbols(asked.latest)}, itertools.chain(*shapes)
+            names, sizes = (
+                {atom.text for atom in dims.symbols(asked.latest)},
+                itertools.chain(*shapes),
+            )
             blamed = [i for i, size in enumerate(sizes) if str(size) in names]
             program = Program([Tensor("", shape) for shape in shapes], [], [], [*asked.conditions])
             layer, colon, _ = str(error).partition(": ")
@@ -106,7 +112,8 @@ class Coverage:
             known = self._box.get(atom.text, [0])
             least, most = min(atom.least, known[0]), max(atom.most, known[-1])
             self._box[atom.text] = range(max(least, -MAX_EXTENT), min(most, MAX_EXTENT) + 1)
-        return regions.narrowed_to([*conditions, *asked.conditions], shared) or ()
+        left = regions.narrowed_to([*conditions, *asked.conditions], shared)
+        return [-1] if left is None else left
 
 
 def _with_fixed_arena(program: Program, planner: Planner) -> Program:
@@ -116,7 +123,9 @@ def _with_fixed_arena(program: Program, planner: Planner) -> Program:
     for step in every_step(program.steps):
         origins = step.label.origins if isinstance(step, Call) else ()
         for operand in operands_of(step):
-            titles.setdefault(operand.block, f"a value of {origins[0][0]!r}" if origins else "a value")
+            titles.setdefault(
+                operand.block, f"a value of {origins[0][0]!r}" if origins else "a value"
+            )
     for block, title in titles.items():
         most = dims.bounds(block.nbytes)[1]
         if dims.stage(block.nbytes) and most >= MAX_EXTENT:

@@ -36,7 +36,9 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
         if not any(_served(programs) == _served(other) for other in built.values()):
             built[target] = programs
     writer = _Writer(tables.named(job for each in built.values() for job in _jobs(each)))
-    variants = [writer.variant(built[t]) if t in built else "{0}" for t in tables.all_targets([*built])]
+    variants = [
+        writer.variant(built[t]) if t in built else "{0}" for t in tables.all_targets([*built])
+    ]
     refusals = list(map(writer.refusal, coverage.refusals))
     results = list(zip(*([o.tensor for o in p.outputs] for p in built[targets[0]]), strict=True))
     inputs, outputs = planner.inputs, list(map(_output, planner.source.outputs, results))
@@ -127,7 +129,9 @@ class _Writer:
 
     def refusal(self, refusal: Refusal) -> str:
         where = self._case(refusal.program, Code(refusal.program, {}.__getitem__))
-        return braces(_literal(refusal.layer), listed("int", map(str, [*refusal.blamed, -1])), where)
+        return braces(
+            _literal(refusal.layer), listed("int", map(str, [*refusal.blamed, -1])), where
+        )
 
     def _case(self, program: Program, code: Code) -> str:
         self.most_sizes = max(self.most_sizes, len(code.stages))

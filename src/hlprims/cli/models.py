@@ -41,7 +41,9 @@ def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
     inputs = with_shared_sizes(source.inputs, with_shapes(source.inputs, given))
     if free := [i for i in inputs if not (i.is_bounded() if takes_ranges else i.is_fixed())]:
         what = "a number or a range such as 1..8" if takes_ranges else "one number"
-        raise ValueError(f"some sizes are free; give {what} for each N in: {' '.join(map(_flag, free))}")
+        raise ValueError(
+            f"some sizes are free; give {what} for each N in: {' '.join(map(_flag, free))}"
+        )
     shapes = {each.name: each.shape for each in inputs}
     return Model(source, shapes, arguments.dtype, arguments.algorithm, is_eager=False)
 

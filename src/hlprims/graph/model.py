@@ -186,14 +186,18 @@ class Model(Buildable):
 
     def _bundle_planner(self) -> Planner:
         # A flag that chooses a branch needs no plan of its own, since a program has branches.
-        if names := [i.name for i in self.inputs if i.name in self._source.settings and i.dtype != "bool"]:
+        if names := [
+            i.name for i in self.inputs if i.name in self._source.settings and i.dtype != "bool"
+        ]:
             raise UnsupportedError(f"a bundle's shapes cannot depend on the values in {names[0]!r}")
         inputs = with_shared_sizes(self._source.inputs, self.inputs)
         for i, each in enumerate(inputs):
             if not each.is_bounded():
                 shape = self._latest_call()[1][i]
                 pairs = zip(each.shape or shape, shape, strict=True)
-                inputs[i] = each._replace(shape=tuple(a if isinstance(a, range) else b for a, b in pairs))
+                inputs[i] = each._replace(
+                    shape=tuple(a if isinstance(a, range) else b for a, b in pairs)
+                )
         return Planner(self._source, inputs, *self._options, {})
 
 

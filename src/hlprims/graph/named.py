@@ -86,7 +86,9 @@ def with_shapes(inputs: Sequence[Named], shapes: Mapping[str, Any]) -> tuple[Nam
 
 def with_shared_sizes(stated: Sequence[Named], given: Sequence[Named]) -> list[Named]:
     """Give a size that is still a name what another input has been given for that name."""
-    pairs = (zip(a.shape or (), b.shape or (), strict=False) for a, b in zip(stated, given, strict=True))
+    pairs = (
+        zip(a.shape or (), b.shape or (), strict=False) for a, b in zip(stated, given, strict=True)
+    )
     known = {old: new for each in pairs for old, new in each if isinstance(old, str) and old != new}
     return [i._replace(shape=i.shape and tuple(known.get(n, n) for n in i.shape)) for i in given]
 

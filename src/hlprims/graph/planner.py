@@ -119,7 +119,9 @@ class Planner:
         is_single = itertools.product((False, True), repeat=2)
         return [[_guess(each, *which) for each in self.inputs] for which in is_single]
 
-    def program(self, sketch: Sketch, target: Target | None = None, has_room: bool = False) -> Program:
+    def program(
+        self, sketch: Sketch, target: Target | None = None, has_room: bool = False
+    ) -> Program:
         """With `has_room` the caller gives all outputs, even those whose sizes depend on data."""
         asked = sketch.guards
 

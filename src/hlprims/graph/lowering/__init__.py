@@ -35,7 +35,11 @@ def lower(
 
 
 def _lowered(
-    graph: Graph, steps: Steps, orders: Sequence[Order], wanted: Sequence[Order | None], has_room: bool
+    graph: Graph,
+    steps: Steps,
+    orders: Sequence[Order],
+    wanted: Sequence[Order | None],
+    has_room: bool,
 ) -> Program:
     pairs = list(zip(graph.inputs, orders, strict=True))
     given = [
