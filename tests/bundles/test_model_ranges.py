@@ -113,7 +113,8 @@ def test_a_flag_is_a_branch_at_run_time(bundled):
 def doubling(count):
     body = f"""last, all = Loop({count}, go, x) <body = step (int64 i, bool on, float[3] a)
         => (bool more, float[3] b, float[3] item) {{
-        b = Add(a, a)  top = ReduceMax<keepdims = 0>(b)  more = Less(top, limit)  item = Neg(b) }}>"""
+        b = Add(a, a)  top = ReduceMax<keepdims = 0>(b)  more = Less(top, limit)
+        item = Neg(b) }}>"""
     signature = "(float[3] x) => (float[3] last, float[K, 3] all)"
     return parsed(signature, body, most=6, go=True, limit=100.0)
 
@@ -137,15 +138,12 @@ def test_data_choose_among_programs(bundled):
 def test_what_has_no_bound_or_no_plan_for_a_range_is_refused_by_name(bundled, tmp_path):
     with pytest.raises(UnsupportedError, match="size of the output 'all' depends on data"):
         bundled(doubling(""))
-    model = parsed("(float[1, 1, H, 4] x) => (float[1, 1, P, Q] y)", PINNING, **PINNING_CONSTANTS)
+    body = """
+        s = Shape(x)  f = Cast<to = 1>(s)  r = Sqrt(f)  n = Cast<to = 7>(r)  y = Resize(x, , , n)"""
+    model = parsed("(float[1, 1, H, 4] x) => (float[1, 1, P, Q] y)", body)
     with pytest.raises(UnsupportedError, match="another plan for each size of axis 2 of 'x'"):
         bundled(model, x=(1, 1, range(2, 200), 4))
     assert not (tmp_path / "net").exists()
-
-
-PINNING = """
-    s = Shape(x)  f = Cast<to = 1>(s)  r = Sqrt(f)  sizes = Cast<to = 7>(r)  y = Resize(x, , , sizes)"""
-PINNING_CONSTANTS = {}
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -1,4 +1,4 @@
-"""What hlprims 0.1.0 wrote, byte for byte, still opens. Never make these files again."""
+"""What each format was first written as, byte for byte, still opens. Never make these files again."""
 
 import json
 import platform
@@ -59,3 +59,14 @@ def test_a_models_bundle():
     assert model.inputs == (("x", (3, 5), "float32"),)
     (y,) = model.run({"x": x})
     assert_array_equal(y, (x @ (np.arange(20).reshape(5, 4) - 9) + 1).clip(0))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it holds x86 code")
+def test_a_models_bundle_for_a_range():
+    needs("sse41")
+    model = hp.load(STORED.parent / "format3/bundle")
+    assert model.inputs == (("x", (range(1, 10, 2), 5), "float32"),)
+    for x in (integers(1, 5), integers(9, 5)):
+        y, places = model.run({"x": x})
+        assert_array_equal(y, x @ (np.arange(20).reshape(5, 4) - 9))
+        assert_array_equal(places, np.nonzero(x.ravel()))

@@ -10,9 +10,9 @@
 
 static _Atomic int allocations;
 void *__real_malloc(size_t), *__real_calloc(size_t, size_t), *__real_aligned_alloc(size_t, size_t);
-void *__wrap_malloc(size_t n) { return allocations++, __real_malloc(n); }
-void *__wrap_calloc(size_t n, size_t m) { return allocations++, __real_calloc(n, m); }
-void *__wrap_aligned_alloc(size_t n, size_t m) { return allocations++, __real_aligned_alloc(n, m); }
+void *__wrap_malloc(size_t n) { allocations++; return __real_malloc(n); }
+void *__wrap_calloc(size_t n, size_t m) { allocations++; return __real_calloc(n, m); }
+void *__wrap_aligned_alloc(size_t n, size_t m) { allocations++; return __real_aligned_alloc(n, m); }
 
 /* Each array has just the bytes that the bundle asks for, so that a sanitizer sees any overrun. */
 static void run_at(net_model *model, int batch, int length) {

@@ -33,8 +33,8 @@ def functions(name: str, inputs: Sequence[Named], outputs: Sequence[Named]) -> l
         f"{name}_set_shapes",
         [f"{model} *model", *(f"const int64_t *{shape}" for shape in given)],
         f"hlp_set_shapes(model, (const int64_t *[]){braces(*given)})",
-        "Give the inputs' shapes for the runs that follow. One may be NULL if its sizes are fixed,\n"
-        "or are those of earlier inputs. After an error, no run starts until shapes are set again.",
+        "Give the inputs' shapes for the runs that follow. One may be NULL if its sizes are\n"
+        "fixed or are those of earlier inputs. After an error, nothing runs until they are set.",
     )
     result = Function(
         f"const {name}_tensor *",

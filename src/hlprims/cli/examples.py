@@ -11,7 +11,7 @@ COMMANDS = {
     "explain": "gemm 128x384:384x1536",
     "tune": "net.onnx --layers 5 --budget 30",
     "build": "kernels.toml -o mynet",
-    "compile": "net.onnx --shape x=1x3x224x224 -o net",
+    "compile": "net.onnx --shape x=1..8x3x224x224 -o net",
     "cache": "clear",
 }
 _PROBLEMS = (

@@ -22,7 +22,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
-        help="give the sizes that the file leaves free; compile takes ranges too, as in 1..8x1..256",
+        help="the sizes that the file leaves free; compile also takes ranges, as in 1..8x1..256",
     )
     add("--dtype", choices=DTYPES, default="float32", help="that of a float model's products")
     add("--algorithm", choices=["auto", "direct", "winograd"], default="auto")

@@ -134,7 +134,7 @@ class Planner:
             return replace(guards.settled(lowered), guards=list(asked.conditions))
 
     def sharing(self, shapes: Sequence[Shape] = ()) -> list[list[Hashable]]:
-        """Return a key for each axis. Those with one name in the file, and one range, have the same."""
+        """Return a key for each axis, which those of one name and one range have in common."""
         keys = []
         for i, (own, each) in enumerate(zip(self.source.inputs, self.inputs, strict=True)):
             sizes = each.shape if each.shape is not None else [None] * len(shapes[i])

@@ -76,7 +76,9 @@ class Guards:
             return difference == 0
         self.latest, (low, high) = difference, difference.bounds
         solution = _solved(difference) if low <= 0 <= high else None
-        if difference.typical and not (is_required and self.is_guess and solution):
+        # The typical value of a size that depends on data is made up too, until a run shows it.
+        unseen = (a.stage and a.text not in self.observed for a in dims.symbols(difference))
+        if difference.typical and not (is_required and solution and (self.is_guess or any(unseen))):
             self.record(dims.maximum(difference, -difference) - 1)
             return False
         if not solution:
