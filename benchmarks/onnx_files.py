@@ -66,19 +66,19 @@ def race(
     return networks.record(case, times) | {"errors": errors}
 
 
+def quantized(path: str, x: Tensor, folder: str) -> str:
+    """Return the path of what ONNX Runtime's quantiser makes, calibrated on noise like `x`."""
+    samples = iter([{"x": torch.randn_like(x).numpy()} for _ in range(4)])
+    reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
+    small, data = f"{folder}/int8.onnx", quantization.QuantType.QUInt8
+    quantization.quantize_static(path, small, reader, per_channel=True, activation_type=data)
+    return small
+
+
 def narrowed(name: str, folder: str) -> Iterator[dict[str, Any]]:
     model, path = models.initialised(networks.NETWORKS[name]()).eval(), f"{folder}/net.onnx"
     networks.export(model, x := torch.randn(1, 3, 224, 224), path)
-    samples = iter([{"x": torch.randn_like(x).numpy()} for _ in range(4)])
-    reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
-    quantization.quantize_static(
-        path,
-        f"{folder}/int8.onnx",
-        reader,
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-    )
-    yield race(f"{name}, int8", f"{folder}/int8.onnx", {"x": x.numpy()}, original=path)
+    yield race(f"{name}, int8", quantized(path, x, folder), {"x": x.numpy()}, original=path)
     yield race(f"{name}, bfloat16", path, {"x": x.numpy()}, "bfloat16")
 
 

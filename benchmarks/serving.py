@@ -14,6 +14,7 @@ from typing import Any
 import models
 import networks
 import numpy as np
+import onnx_files
 import onnxruntime
 import torch
 import transformers
@@ -26,21 +27,22 @@ import hlprims.onnx
 MINILM = "Xenova/all-MiniLM-L6-v2"
 DECODERS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PICTURES = ("resnet18", "mobilenet_v2", "unet", "yolo")
+FREE_PICTURES = {0: "n", 2: "h", 3: "w"}
 UNCOUNTED, COUNTED = 3, 40
 """Requests. Each is timed once, so a cost of a new size cannot hide behind a repeat."""
 
 FIRST_ANSWER = """
 import sys, numpy as np
-words = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], np.ones((1, 9), np.int64))
+inputs = dict(np.load(sys.argv[3]))
 if sys.argv[1] == "hlprims":
     import hlprims.onnx
     hlprims.set_num_threads(1)
-    hlprims.onnx.compile(sys.argv[2]).run(words)
+    hlprims.onnx.compile(sys.argv[2]).run(inputs)
 else:
     import onnxruntime
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    onnxruntime.InferenceSession(sys.argv[2], options).run(None, words)
+    onnxruntime.InferenceSession(sys.argv[2], options).run(None, inputs)
 """
 
 Inputs = dict[str, Any]
@@ -98,19 +100,23 @@ def sentences(folder: str) -> Iterator[Record]:
 
 
 def first_answer(folder: str) -> Iterator[Record]:
-    path = hf_hub_download(MINILM, "onnx/model.onnx")
-
-    def seconds(name: str) -> float:
+    def seconds(name: str, path: str, inputs: Inputs) -> float:
+        np.savez(f"{folder}/inputs.npz", **inputs)
+        command = [sys.executable, "-c", FIRST_ANSWER, name, path, f"{folder}/inputs.npz"]
         start, environment = time.perf_counter(), os.environ | {"HLPRIMS_CACHE_DIR": folder}
-        subprocess.run(
-            [sys.executable, "-c", FIRST_ANSWER, name, path], env=environment, check=True
-        )
+        subprocess.run(command, env=environment, check=True)
         return time.perf_counter() - start
 
-    case = "A new process, to MiniLM's first answer"
-    yield {"case": f"{case}, empty cache", "ms": {"hlprims": seconds("hlprims") * 1e3}}
-    names = ("hlprims", "ONNX Runtime")
-    yield networks.record(case, {name: min(seconds(name) for _ in range(5)) for name in names})
+    words = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], np.ones((1, 9), int))
+    minilm = hf_hub_download(MINILM, "onnx/model.onnx"), words
+    model, x = models.initialised(models.Yolo()).eval(), torch.randn(1, 3, 224, 224)
+    networks.export(model, x, path := f"{folder}/net.onnx", FREE_PICTURES)
+    yolo = onnx_files.quantized(path, x, folder), {"x": x.numpy()}
+    for name, job in (("MiniLM", minilm), ("YOLOv8n, int8", yolo)):
+        case = f"{name}: a new process to its first answer, from an empty cache"
+        yield {"case": case, "ms": {"hlprims": seconds("hlprims", *job) * 1e3}}
+    times = {k: min(seconds(k, *minilm) for _ in range(5)) for k in ("hlprims", "ONNX Runtime")}
+    yield networks.record("MiniLM: a new process to its first answer", times)
 
 
 class WithCache(nn.Module):
@@ -167,7 +173,7 @@ def pictures(folder: str) -> Iterator[Record]:
 
     for name in PICTURES:
         model, path = models.initialised(networks.NETWORKS[name]()).eval(), f"{folder}/net.onnx"
-        networks.export(model, torch.randn(1, 3, 224, 224), path, {0: "n", 2: "h", 3: "w"})
+        networks.export(model, torch.randn(1, 3, 224, 224), path, FREE_PICTURES)
         yield race(f"{name}: sides of 128 to 384", path, requests)
 
 

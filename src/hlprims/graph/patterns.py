@@ -20,6 +20,7 @@ from hlprims.graph.kinds.kernels import (
 )
 from hlprims.graph.kinds.memory import Reshape
 from hlprims.graph.matching import Pattern, match, node, number, rewrite
+from hlprims.problems import dims
 
 X = Pattern("x")
 
@@ -100,6 +101,9 @@ def _attention(
     if weights.op.axis not in (-1, weights.ndim - 1) or min(q.ndim, k.ndim, v.ndim) < 2:
         return None
     if not (isinstance(product.op, Gemm) and product.shape == weights.shape):
+        return None
+    # The kernel's heads are compiled in, and products take any sizes.
+    if not dims.are_fixed([*weights.shape[1:-2], q.shape[-1], v.shape[-1]]):
         return None
     if not math.isfinite(scale := first * second * third):
         return None
