@@ -82,5 +82,5 @@ def places(fast):
 
 
 def held(fast):
-    """Return the kernels and the packed weights that a module has."""
-    return set(fast._resources.jobs._known.values()), {k for k in fast._resources.constants if k[1]}
+    """Return the kernels that a module has."""
+    return set(fast._jobs._known.values())
