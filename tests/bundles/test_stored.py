@@ -1,4 +1,4 @@
-"""What each format was first written as, byte for byte, still opens. Never make these files again."""
+"""The first files of each format, byte for byte, still open. Never make these files again."""
 
 import json
 import platform

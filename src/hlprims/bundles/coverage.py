@@ -60,7 +60,9 @@ class Coverage:
 
     def _plan(self, point: Mapping[str, int]) -> None:
         planner, sizes = self._planner, (point[f"axis{axis.first}"] for axis in self.axes)
-        shapes = [tuple(next(sizes) for _ in each.shape or ()) for each in planner.inputs]
+        shapes: Sequence[Shape] = [
+            tuple(next(sizes) for _ in each.shape or ()) for each in planner.inputs
+        ]
         sketch, is_first = None, not any(self.programs.values())
         try:
             sketch = planner.sketch(shapes, point)
@@ -102,7 +104,7 @@ class Coverage:
 
     def _region(self, sizes: Sequence[int], asked: Guards) -> regions.Region:
         """Return where a plan holds, in symbols that all plans share."""
-        conditions, shared = [], dict[str, int]()
+        conditions, shared = list[int](), dict[str, int]()
         for axis, size in zip(self.axes, sizes, strict=True):
             own = dims.symbol(f"axis{axis.first}", axis.sizes[0], axis.sizes[0], axis.sizes[-1])
             if dims.are_fixed([size]):

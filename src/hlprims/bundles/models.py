@@ -23,6 +23,7 @@ from hlprims.problems.tensor import Tensor, round_up
 
 BLOCKED_SCRATCH = 16 << 20
 """Kernels size their scratch by the caches, beside at most a padded or widened copy of an array."""
+_NO_CONSTANTS = dict[Block, tuple[int, int]]().__getitem__
 LARGEST_ARRAY = 1 << 31
 """The bytes that a kernel can address."""
 
@@ -128,7 +129,7 @@ class _Writer:
         )
 
     def refusal(self, refusal: Refusal) -> str:
-        where = self._case(refusal.program, Code(refusal.program, {}.__getitem__))
+        where = self._case(refusal.program, Code(refusal.program, _NO_CONSTANTS))
         return braces(
             _literal(refusal.layer), listed("int", map(str, [*refusal.blamed, -1])), where
         )
@@ -142,7 +143,7 @@ class _Writer:
 
     def _packing(self, call: Call) -> str:
         ends = [o._replace(block=Block(o.block.nbytes, i)) for i, o in enumerate(call.operands)]
-        return self._program(Code(Program([], [], [replace(call, operands=ends)]), {}.__getitem__))
+        return self._program(Code(Program([], [], [replace(call, operands=ends)]), _NO_CONSTANTS))
 
     def _program(self, code: Code) -> str:
         names = (self.symbols[k.nominal()] if isinstance(k, Job) else k for k in code.kernels)

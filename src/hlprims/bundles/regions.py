@@ -27,7 +27,8 @@ def outside(regions: Sequence[Region], box: Box) -> dict[str, int] | None:
     needs = [{atom.text for atom in dims.symbols(each)} for region in left for each in region]
     names = sorted(set[str]().union(*needs))
     if math.prod(lengths := [len(box[name]) for name in names]) > GRID:
-        name = max(sorted(min(needs, key=len)), key=lambda name: len(box[name]))
+        simplest = min(needs, key=len)
+        name = max(sorted(simplest), key=lambda name: len(box[name]))
         middle = len(box[name]) // 2
         halves = ({**box, name: half} for half in (box[name][:middle], box[name][middle:]))
         return next(filter(None, (outside(regions, half) for half in halves)), None)
@@ -70,7 +71,7 @@ def _are_exhaustive(regions: Sequence[set[int]]) -> bool:
     """Tell whether some region holds, whichever of the conditions do."""
     if not (regions and all(regions)):
         return bool(regions)
-    condition = next(iter(min(regions, key=len)))
+    condition, *_ = min(regions, key=len)
     return all(
         _are_exhaustive([region - {true} for region in regions if -true - 1 not in region])
         for true in (-condition - 1, condition)

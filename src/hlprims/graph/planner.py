@@ -135,7 +135,7 @@ class Planner:
 
     def sharing(self, shapes: Sequence[Shape] = ()) -> list[list[Hashable]]:
         """Return a key for each axis, which those of one name and one range have in common."""
-        keys = []
+        keys: list[list[Hashable]] = []
         for i, (own, each) in enumerate(zip(self.source.inputs, self.inputs, strict=True)):
             sizes = each.shape if each.shape is not None else [None] * len(shapes[i])
             pairs = enumerate(zip(own.shape or sizes, sizes, strict=True))
