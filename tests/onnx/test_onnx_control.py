@@ -110,3 +110,54 @@ def test_a_recurrent_layer_of_any_length(layer, gates, checked_on):
         {"x": normal(steps, batch, 4)} for steps, batch in [(5, 2), (1, 1), (4200, 1), (7, 3)]
     ]
     checked_on("(float[T, B, 4] x) => (float[] y, float[] h)", body, samples, **weights)
+
+
+def loop(outputs, inputs, body, results="float[] new"):
+    head = f"b (int64 i, bool go, float[] old) => (bool on, {results})"
+    return f"{outputs} = Loop({inputs}) <body = {head} {{ {body} }}>"
+
+
+GOES_ON = "on = Identity(go)"
+UNUSUAL = {
+    "joined to what it tells the size of": """a = Relu(x)  n = NonZero(a)  i = Squeeze(n, first)
+        g = Gather(x, i)  y = Concat<axis = 0>(g, a)""",
+    "joined to a loop's result": "a = Relu(x) "
+    + loop("l", "four, yes, a", f"{GOES_ON}  new = Concat<axis = 0>(old, old)")
+    + " y = Concat<axis = 0>(a, l)",
+    "a mean of what may be nothing": """a = Relu(x)  n = NonZero(a)  g = Gather(x, n)
+        e = Exp(g)  y = ReduceMean(e)""",
+    "a stack of a known length": loop(
+        "l, s",
+        "four, yes, x",
+        "new = Add(old, old)  row = Neg(new)  on = Less(i, four)",
+        "float[] new, float[] row",
+    )
+    + " y = Add(s, table)",
+    "an index that starts below 0": loop(
+        "y", "four, , x", f"{GOES_ON}  k = Sub(i, one)  g = Gather(x, k)  new = Add(old, g)"
+    ),
+    "a sum that starts empty": loop(
+        "y",
+        "four, , x",
+        f"{GOES_ON}  k = Unsqueeze(i, first)  s = Slice(x, first, k)  t = ReduceSum(s)"
+        "  new = Add(old, t)",
+    ),
+    "only the body's condition": loop("y", "four, , x", "on = Less(i, one)  new = Add(old, old)"),
+    "a case that would bind a size": """top = ReduceMax<keepdims = 0>(x)  is = Greater(top, large)
+        y = If(is) <then_branch = a () => (float[] t) {
+            n = NonZero(x)  g = Gather(x, n)  u = Add(x, wide)  t = Add(g, u) },
+        else_branch = b () => (float[] e) { e = Relu(x) }>""",
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_control(name):
+    constants = {"four": np.int64(4), "table": normal(4, 4), "wide": normal(5), "large": 99.0}
+    model = parsed("(float[N] x) => (float[] y)", UNUSUAL[name], **NUMBERS, **constants)
+    compiled = hlprims.onnx.compile(model)
+    for x in ([1, -2, 3, 4], [-1, -2, -3, -4], [5, 6, 7, 8]):
+        (found,) = compiled.run({"x": np.float32(x)})
+        if "mean" in name and max(x) < 0:
+            assert np.isnan(found)  # ONNX leaves it undefined.
+        else:
+            agree(compiled, model, x=np.float32(x))

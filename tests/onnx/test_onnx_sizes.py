@@ -161,6 +161,23 @@ def test_a_size_that_passes_through_a_float():
         agree(compiled, model, x=normal(size))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Slice(x, axes, far, axes)  y = Softmax(s)",
+        "h = Shape(x)  y = Concat<axis = 0>(h, far)",
+        "h = Shape(x)  n = Cast<to = 6>(h)  m = Mul(n, large)  y = Div(m, large)",
+    ],
+)
+def test_sizes_at_their_extremes(body):
+    constants = {"axes": [1], "far": [2**63 - 1], "large": np.int32(2**30)}
+    kind = "float" if "Softmax" in body else "int32" if "Div" in body else "int64"
+    model = parsed(f"(float[A, B] x) => ({kind}[] y)", body, **constants)
+    compiled = hlprims.onnx.compile(model)
+    for shape in (1, 1), (5, 3):
+        agree(compiled, model, x=normal(*shape))
+
+
 def test_a_model_pickles():
     model = classifier("N, 3, 8, 8")
     compiled = pickle.loads(pickle.dumps(hlprims.onnx.compile(model, dtype="float32")))

@@ -110,7 +110,7 @@ class _Writer:
         for block in (block for program in programs for block in program.constants()):
             call = block.packing
             place = self.stored.add(call.operands[0].block if call else block)
-            if (key := (place, call and call.kernel)) not in starts:
+            if (key := (place, call and (call.kernel, call.operands[0].tensor))) not in starts:
                 constants.append((place, packed_bytes, self._packing(call) if call else "{0}"))
                 starts[key] = packed_bytes
                 packed_bytes += round_up(block.nbytes, CACHE_LINE)

@@ -48,16 +48,16 @@ def ordered(program: Program) -> Order:
 def verify(program: Program, order: Order) -> None:
     """Prove that blocks which are alive together do not overlap, whatever their sizes."""
     rank, alive = {block: i for i, block in enumerate(order)}, list[Block]()
-    above = {
-        (upper, lower) for upper in order for lower in order[upper] if rank[lower] < rank[upper]
-    }
+    above = {(b, lower) for b in order for lower in order[b] if rank[lower] < rank[b]}
     for block, is_born in _events(program):
         place = bisect.bisect_left(alive, rank[block], key=rank.__getitem__)
-        alive[place : place + (not is_born)] = [block] * is_born
-        # Once a block has gone, its neighbours are still apart by way of it.
-        neighbours = itertools.pairwise(alive[max(place - 1, 0) : place + 2] * is_born)
-        if any((upper, lower) not in above for lower, upper in neighbours):
-            raise AssertionError("two blocks of the arena are alive together, and may overlap")
+        if not is_born:
+            del alive[place]  # Its neighbours are still apart, by way of it.
+            continue
+        alive.insert(place, block)
+        for lower, upper in itertools.pairwise(alive[max(place - 1, 0) : place + 2]):
+            if (upper, lower) not in above:
+                raise AssertionError("two blocks of the arena are alive together, and may overlap")
 
 
 def _events(program: Program) -> Iterator[tuple[Block, bool]]:

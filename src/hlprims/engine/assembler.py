@@ -85,31 +85,33 @@ class Code:
             for tensor in program.arrays
         ]
         """The terms of each one's shape, and of its strides in bytes."""
-        self.outputs = [
-            (self._address(output)[1], list(map(self.term, output.tensor.geometry[0])))
-            for output in program.outputs
-        ]
-        """The terms of each one's offset and shape."""
         # The first pass finds the sizes that each stage needs, and the second puts them in place.
         for _ in range(2):
             self.words = [0, self.arena_bytes, *self._sizes[0], Op.END]
-            self.words[0], self._timers = len(self.words), 0
+            self.words[0], self._timers, self._bound = len(self.words), 0, {0}
             self._emit(program.steps)
+            self.outputs = [
+                (self._address(output)[1], list(map(self.term, output.tensor.geometry[0])))
+                for output in program.outputs
+            ]
+            """The terms of each one's offset and shape."""
             self.words.append(Op.END)
 
     def term(self, size: int) -> int:
         if not isinstance(size, Dim):
-            return 2 * int(size)
+            if abs(size) < 2**62:
+                return 2 * int(size)
+            return self._apply(Op.ADD, self._apply(Op.MULTIPLY, 2 * (size // 4), 8), 2 * (size % 4))
         if size not in self._terms:
-            multiply, add = (functools.partial(self._apply, op) for op in (Op.MULTIPLY, Op.ADD))
-            products = (
-                functools.reduce(
-                    multiply, [*map(self._atom, atoms), *[2 * n] * (n != 1 or not atoms)]
-                )
-                for atoms, n in size.terms.items()
-            )
-            self._terms[size] = functools.reduce(add, products)
+            products = []
+            for atoms, count in size.terms.items():
+                factors = [*map(self._atom, atoms), *[self.term(count)] * (count != 1 or not atoms)]
+                products.append(self._reduced(Op.MULTIPLY, factors))
+            self._terms[size] = self._reduced(Op.ADD, products)
         return self._terms[size]
+
+    def _reduced(self, op: Op, terms: Sequence[int]) -> int:
+        return functools.reduce(functools.partial(self._apply, op), terms or [0])
 
     def _atom(self, atom: Atom) -> int:
         if atom.operator:
@@ -139,14 +141,15 @@ class Code:
     def _placed(self, program: Program) -> tuple[dict[Block, int], int]:
         """Return the term of each block's offset, and of the arena's bytes."""
         arena.verify(program, order := arena.ordered(program))
-        highest = functools.partial(functools.reduce, functools.partial(self._apply, Op.MAXIMUM))
         starts, ends = dict[Block, int](), dict[Block, int]()
         for block, lower in order.items():
-            starts[block] = highest([ends[each] for each in lower] or [0])
+            starts[block] = self._reduced(Op.MAXIMUM, [ends[each] for each in lower])
             size = self._room(round_up(block.nbytes, CACHE_LINE))
             ends[block] = self._apply(Op.ADD, starts[block], size)
         covered = {each for lower in order.values() for each in lower}
-        return starts, highest([*{ends[b]: None for b in order if b not in covered}] or [0])
+        return starts, self._reduced(
+            Op.MAXIMUM, [*{ends[b]: None for b in order if b not in covered}]
+        )
 
     def _room(self, nbytes: int) -> int:
         stage, needed = dims.stage(nbytes), self.term(nbytes)
@@ -159,12 +162,17 @@ class Code:
     def _address(self, operand: Operand) -> tuple[int, int]:
         """Prove that an operand fits its block, or else have that checked at each size."""
         block, offset, tensor = operand
-        for spare in (offset, block.nbytes - offset - tensor.span):
-            if dims.bounds(spare)[0] < 0 and 0 not in tensor.shape:
-                if dims.typical(spare) < 0 == dims.stage(spare) and all(
-                    map(dims.typical, tensor.shape)
-                ):
-                    raise AssertionError(f"{tensor} does not fit its block")
+        sizes = (block.nbytes, offset, *tensor.extents, *tensor.strides)
+        if not self._bound.issuperset(map(dims.stage, sizes)):
+            raise AssertionError(f"{tensor} is used before a step has told its sizes")
+        for spare in (offset, block.nbytes - offset - tensor.span) if 0 not in tensor.shape else ():
+            if dims.bounds(spare)[0] >= 0:
+                continue
+            if dims.stage(spare):  # It need hold only here, and not in each iteration before.
+                self.words += Op.GUARD, self.term(spare)
+            elif dims.typical(spare) < 0 and all(map(dims.typical, tensor.shape)):
+                raise AssertionError(f"{tensor} does not fit its block")
+            else:
                 self._guard(spare)
         if block.is_in_arena:
             return self._arena, self._apply(Op.ADD, self._offsets[block], self.term(offset))
@@ -198,6 +206,7 @@ class Code:
                             words += Op.ADD, place, self.term(source), 0
                     for stage in {*map(dims.stage, symbols)}:
                         words += *self._sizes[stage], *self._fits[stage]
+                        self._bound.add(stage)
                 case Branch(condition, then, otherwise):
                     to_otherwise = self._jump_unless(condition)
                     self._emit(then)
@@ -212,12 +221,8 @@ class Code:
                     words[to_end] = len(words)
                 case Fail(message):
                     text = message.encode(errors="replace")
-                    words += (
-                        Op.FAIL,
-                        *struct.unpack(
-                            f"{len(text) // 8 + 1}q", text.ljust(len(text) // 8 * 8 + 8, b"\0")
-                        ),
-                    )
+                    count = len(text) // 8 + 1
+                    words += Op.FAIL, *struct.unpack(f"{count}q", text.ljust(8 * count, b"\0"))
 
     def _jump_unless(self, condition: int) -> int:
         """Return where to write the word that it jumps to."""

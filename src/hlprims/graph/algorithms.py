@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import Graph
+from hlprims.graph.jumps import before_jumps, is_jump
 from hlprims.graph.kinds.kernels import Convolution
-from hlprims.graph.steps import before_steps, is_step
 from hlprims.problems import window as windows
 from hlprims.problems.checks import one_of
 from hlprims.problems.conv import Conv
@@ -22,7 +22,7 @@ def checked(algorithm: str) -> str:
 
 
 def choose(graph: Graph, algorithm: str) -> None:
-    exact = before_steps(graph)
+    exact = before_jumps(graph)
     for value, node in graph.nodes():
         if not isinstance(op := node.op, Convolution):
             continue
@@ -31,7 +31,7 @@ def choose(graph: Graph, algorithm: str) -> None:
         if weights.dtype in BYTES:
             # Its sums are exact by either algorithm, but not every layer has a Winograd tile.
             chosen = "auto" if algorithm != "direct" else algorithm
-        elif chosen == "auto" and (value in exact or is_step(node)):
+        elif chosen == "auto" and (value in exact or is_jump(node)):
             chosen = "direct"
         elif weights.data is not None:
             chosen = for_weights(chosen, weights.data)

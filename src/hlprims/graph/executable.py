@@ -92,10 +92,11 @@ class Executable:
 
     def bound_sizes(self, inputs: Sequence[Array]) -> dict[str, int]:
         """Return the values that a run gives to symbols, as far as it gets."""
-        sizes = self._table[:]
+        table, sizes = self._table, self._table[:]
         for term in self._symbols.values():
             sizes[term // 2] = UNBOUND
         self._run(sizes, inputs, None, None)
+        self._table = table
         values = ((atom.text, value_of(term, sizes)) for atom, term in self._symbols.items())
         return {name: value for name, value in values if value != UNBOUND}
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Graph, Link, Node, Value, constant
+from hlprims.graph.jumps import before_jumps
 from hlprims.graph.kinds import kernels
 from hlprims.graph.kinds.kernels import AvgPool, Conv, Convolution, ConvTranspose, Gemm, MaxPool
 from hlprims.graph.kinds.memory import Pad, Reshape
-from hlprims.graph.steps import before_steps
 from hlprims.problems import dims
 
 
@@ -86,7 +86,7 @@ def _tall(value: Value, rows: tuple[int, ...]) -> Value:
 
 def fold_affine(graph: Graph) -> None:
     """This is all that is left of a batch norm, a layer scale or a separate bias."""
-    readers, exact = graph.readers(), before_steps(graph)
+    readers, exact = graph.readers(), before_jumps(graph)
     for value, node in graph.nodes():
         if value in exact or not isinstance(node.op, kernels.Elementwise):
             continue

@@ -142,6 +142,9 @@ class Model(Buildable):
                 return found
             ready = self._planned(key, given, observed)
             if not (found := _tried([_Plan(key, ready)], key, given)):
+                if observed:  # It was made for these very inputs.
+                    with self._lock:
+                        self._plans = [plan for plan in self._plans if plan.ready is not ready]
                 observed |= ready.bound_sizes(given)
         raise UnsupportedError("a loop's shapes change in a way that no one plan follows")
 

@@ -105,6 +105,7 @@ class Planner:
             made.append(self._guessed(shapes[0]))
         if not made or made[0].guards.has_pins:
             return
+        self._takes_symbols = True
         yield made[0]
         for other in (_consistent(made[0], each) for each in shapes[1:]):
             if all(sketch.values_at(other) is None for sketch in made):

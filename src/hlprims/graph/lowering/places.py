@@ -13,7 +13,7 @@ from hlprims.graph.ir import Graph, Node, Value
 from hlprims.graph.kinds.memory import Concat, Slice, Transpose
 from hlprims.graph.layouts import Layouts, Order
 from hlprims.graph.lowering.steps import Place, Steps
-from hlprims.problems import guards
+from hlprims.problems import dims, guards
 
 MAX_NESTING = 16
 """The concatenations, one within another, that a value is written straight into."""
@@ -83,6 +83,8 @@ class Places:
             or depth > MAX_NESTING
         ):
             return own
+        if max(map(dims.stage, joined.shape)) > max(map(dims.stage, value.shape)):
+            return own  # A later step may tell where it lies.
         if joined not in self._places:  # The caller settles its layout, or else the first part.
             self.settle(joined, self.home(joined, self._wanted.get(joined) or order, depth + 1))
         if joined not in self._starts:

@@ -106,6 +106,8 @@ class Steps:
             pairs = zip(jobs, (condition, 1 - condition), strict=False)
             return [(*both, Layer((), free, both[0].algorithm, holds)) for both, holds in pairs]
 
+        if 0 in recipe.problem.outputs[0].shape:
+            return
         found = guards.once((self.jobs, recipe, tuple(constants), pitches), cases)
         calls = [_calls(a, b, places, layer._replace(origins=origins)) for a, b, layer in found]
         self.made += [Branch(found[0][2].condition, *calls)] if calls[1:] else calls[0]

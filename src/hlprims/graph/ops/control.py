@@ -51,13 +51,14 @@ def size_in(x: Value, least: int = -dims.LARGEST, most: int = dims.LARGEST) -> i
 
 def non_zero(x: Value) -> Value:
     """Return the coordinates of the elements that are not 0, with a row for each axis."""
-    if x.data is not None:
-        return constant(np.argwhere(x.data).T, np.int64)
+    if x.data is not None or 0 in x.shape:
+        found = np.empty((0, x.ndim)) if x.data is None else np.argwhere(x.data)
+        return constant(found.T, np.int64)
     if not x.ndim:
         return cut(non_zero(reshape(x, [1])), 0, slice(0))
-    found = apply(Positions(), reshape(cast(x, "bool"), [x.size]))
-    count = size_in(cut(found, 0, slice(1)), 0, min(dims.bounds(x.size)[1], MAX_EXTENT))
-    places, rows = apply(Slice(0, 1, count), found), []
+    listed = apply(Positions(), reshape(cast(x, "bool"), [x.size]))
+    count = size_in(cut(listed, 0, slice(1)), 0, min(dims.bounds(x.size)[1], MAX_EXTENT))
+    places, rows = apply(Slice(0, 1, count), listed), []
     for size in x.shape[:0:-1]:
         rows.append(binary("mod", places, size))
         places = binary("div", places, size)
@@ -122,6 +123,10 @@ def loop(
         vars(asked).update(before)
         before = asked.saved()
 
+    if has_condition and carried[0].number and graph.outputs[0].number:
+        has_condition = False
+    if count is None and not has_condition:
+        raise ValueError("it has no count, and its condition always holds, so it would never end")
     items, (after, _) = graph.outputs[len(own) :], state(TYPICAL)
     for size in (size for item in items for size in item.shape):
         if dims.stage(size) >= dims.stage(between.iterations):
@@ -156,7 +161,8 @@ def _case(case: Case, given: Sequence[Value]) -> Graph | str:
     try:
         return _closed(case, [], given)
     except ValueError as error:
-        if isinstance(error, UnsupportedError) or guards.current().stages > stages:
+        # The typical value of a size that the case itself binds is only a guess.
+        if isinstance(error, UnsupportedError) or dims.stage(guards.current().latest) > stages:
             raise
         return str(error)
 

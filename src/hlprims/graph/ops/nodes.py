@@ -57,7 +57,7 @@ def elements_of(value: Value) -> NDArray[Any] | None:
     """Like `known`, and also for sizes that have been cast to int32, as TensorFlow's are."""
     source = value.node.inputs[0] if value.node and function_of(value) == "cast" else None
     if source and value.dtype == "int32" and isinstance(source.op, Sizes):
-        return source.known
+        return source.known if all(-(2**31) <= n < 2**31 for n in source.op.sizes) else None
     return value.known
 
 

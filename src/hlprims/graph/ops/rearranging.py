@@ -70,8 +70,10 @@ def cut(x: Value, axis: int, part: slice) -> Value:
         raise ValueError("the step of a slice is 0")
 
     def within(end: int | None, default: int) -> int:
-        if end is None or not -MAX_EXTENT < dims.typical(end) < MAX_EXTENT:
-            return default if end is None else low + size * (dims.typical(end) > 0)
+        if end is None:
+            return default
+        if dims.are_fixed([end]) and abs(end) >= MAX_EXTENT:
+            return low + size * (end > 0)
         return _smaller(end, size + low) if end >= 0 else -_smaller(-end - size, -low)
 
     start, stop = (low, size + low)[:: 1 if step > 0 else -1]
@@ -193,6 +195,8 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     axis, places = axis_of(axis, x.ndim), elements_of(indices)
     before, items, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
+    if 0 in indices.shape:
+        return expand(constant(0, x.dtype), shape)
     if places is not None and (places.size == 1 or (places.size and places.dtype != object)):
         first, (low, high) = places.item(0), np.array([places.min(), places.max()]).tolist()
         if not -items <= low <= high < items:
@@ -200,6 +204,10 @@ def take(x: Value, indices: Value, axis: int) -> Value:
         if places.dtype != object and (arrays := known_of([x], shape)):
             check_folded(shape, [x])
             return literal(arrays[0].take(places, axis), x.dtype)
+        if dims.stage(first):  # Its sign may change from one iteration to the next.
+            return reshape(
+                _cut(x, axis, first if dims.bounds(first)[0] >= 0 else first % items, 1), shape
+            )
         if (low >= 0) == (high >= 0) and np.all(np.diff(places.ravel().astype(object)) == 1):
             return reshape(_cut(x, axis, first + items * (low < 0), places.size), shape)
     rows = reshape(x, (math.prod(before), items, math.prod(after)))

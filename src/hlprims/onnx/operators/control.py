@@ -25,14 +25,13 @@ def _loop(
     body: Subgraph,
     around: Sequence[Value],
 ) -> Sequence[Value]:
-    if not (count or condition):
-        raise ValueError("it has neither a count nor a condition, and so would never end")
+    """As in ONNX Runtime, the body's condition counts even if the loop is given none."""
 
     def iteration(number: int, values: Sequence[Value]) -> Sequence[Value]:
         # Within the body, the condition is known to hold.
-        flag, *results = body([ops.literal(number), constant(True), *values[bool(condition) :]])
-        return [ops.reshape(flag, ()), *results] if condition else results
+        flag, *results = body([ops.literal(number), constant(True), *values[1:]])
+        return [ops.reshape(flag, ()), *results]
 
-    first = [ops.reshape(condition, ()), *carried] if condition else carried
+    first = ops.reshape(condition or constant(True), ())
     most = ops.size_in(count) if count else None
-    return ops.loop(iteration, first, around, most, bool(condition))[bool(condition) :]
+    return ops.loop(iteration, [first, *carried], around, most, has_condition=True)[1:]
