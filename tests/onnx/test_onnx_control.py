@@ -161,3 +161,12 @@ def test_unusual_control(name):
             assert np.isnan(found)  # ONNX leaves it undefined.
         else:
             agree(compiled, model, x=np.float32(x))
+
+
+def test_a_mask_may_select_nothing():
+    body = """c = Gather<axis = 1>(x, zero)  keep = Greater(c, nought)  n = NonZero(keep)
+        rows = Transpose(n)  g = GatherND(x, rows)  y = Add(g, g)  total = ReduceSum(g, first)"""
+    model = parsed("(float[N, 4] x) => (float[] y, float[] total)", body, **NUMBERS)
+    compiled = hlprims.onnx.compile(model)
+    for x in normal(6, 4), -abs(normal(6, 4)), normal(0, 4):
+        agree(compiled, model, x=x)

@@ -280,7 +280,7 @@ def test_an_index_out_of_range_fails_the_call(index):
         parsed("(int64[2] i) => (float[2, 4] y)", "y = Gather(t, i)", t=normal(3, 4))
     )
     with pytest.raises(
-        RuntimeError, match=r"^-?\d+ is out of range as an index into an axis of 3$"
+        RuntimeError, match=r"^Gather 'y': -?\d+ is out of range as an index into an axis of 3$"
     ):
         compiled.run({"i": np.array([0, index])})
 

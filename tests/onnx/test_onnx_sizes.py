@@ -178,6 +178,19 @@ def test_sizes_at_their_extremes(body):
         agree(compiled, model, x=normal(*shape))
 
 
+def test_either_order_of_bytes():
+    compiled = hlprims.onnx.compile(parsed("(float[N] x) => (float[N] y)", "y = Add(x, x)"))
+    assert compiled.run({"x": np.ones(3, ">f4")})[0].tolist() == [2, 2, 2]
+
+
+def test_a_bad_index_names_its_node():
+    body = "r = Relu(x)  picked = Gather(r, i)  y = Tanh(picked)"
+    model = parsed("(float[N, 2] x, int64[K] i) => (float[K, 2] y)", body)
+    compiled = hlprims.onnx.compile(model, {"x": (range(1, 9), None)})
+    with pytest.raises(RuntimeError, match="Gather 'picked': 5 is out of range"):
+        compiled.run({"x": normal(3, 2), "i": np.array([0, 5])})
+
+
 def test_a_model_pickles():
     model = classifier("N, 3, 8, 8")
     compiled = pickle.loads(pickle.dumps(hlprims.onnx.compile(model, dtype="float32")))

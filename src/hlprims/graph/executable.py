@@ -1,5 +1,6 @@
 """A program that is ready to run: its kernels loaded, and its constants packed."""
 
+import contextlib
 import math
 import weakref
 from array import array
@@ -88,7 +89,15 @@ class Executable:
         seconds: Array | None = None,
     ) -> list[Array] | None:
         """Return None unless the program is for such arrays. `seconds` gets each layer's time."""
-        return self._run(self._table[:], inputs, outputs, seconds)
+        try:
+            return self._run(self._table[:], inputs, outputs, seconds)
+        except RuntimeError as error:
+            marks = np.zeros(len(self.layers))  # A second run tells which layer fails.
+            with contextlib.suppress(RuntimeError):
+                self._run(self._table[:], inputs, outputs, marks)
+            failed = (self.layers[i].origins[:1] for i in np.flatnonzero(marks < 0))
+            where = "".join(f"{o.operation} {o.layer!r}: " for each in failed for o in each)
+            raise RuntimeError(f"{where}{error}") from None
 
     def bound_sizes(self, inputs: Sequence[Array]) -> dict[str, int]:
         """Return the values that a run gives to symbols, as far as it gets."""

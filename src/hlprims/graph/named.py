@@ -64,7 +64,7 @@ def checked_inputs(wanted: Sequence[Named], given: Mapping[str, Any]) -> list[ND
         array = arrays.as_array(each.name, given[each.name])
         arrays.dtype_of(each.name, array, [each.dtype])
         each.check(array.shape)
-        found.append(np.asarray(array))
+        found.append(np.asarray(array, each.dtype))  # in this machine's order of bytes
     return found
 
 
@@ -76,9 +76,13 @@ def with_shapes(inputs: Sequence[Named], shapes: Mapping[str, Any]) -> tuple[Nam
         one_of("the name of an input", name, named)
         if not isinstance(given, list | tuple):
             raise TypeError(
-                f"the shape of {name!r} must be a tuple of ints or ranges, not {given!r}"
+                f"the shape of {name!r} must be a tuple of ints, ranges and None, not {given!r}"
             )
-        shape = tuple(_checked_size(f"a size of {name!r}", size) for size in given)
+        stated = dict(enumerate(named[name].shape or ()))
+        shape = tuple(
+            stated.get(axis) if size is None else _checked_size(f"a size of {name!r}", size)
+            for axis, size in enumerate(given)
+        )
         named[name].check(shape)
         named[name] = named[name]._replace(shape=shape)
     return tuple(named.values())
@@ -97,5 +101,5 @@ def _checked_size(name: str, size: Any) -> int | range:
     if not isinstance(size, range):
         return whole(name, size, 0)
     if not size or size.step < 0:
-        raise ValueError(f"{name} must be a range that rises and is not empty, not {size}")
+        raise ValueError(f"{name} must be a range that rises and is not empty")
     return size if whole(name, size[0], 0) < whole(name, size[-1], 0) else size[0]

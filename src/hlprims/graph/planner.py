@@ -200,13 +200,13 @@ class Planner:
         if self._is_fixed:
             return ""
         symbolic, asked = self.failure(shapes, observed)
-        blamed = {atom.text for atom in dims.symbols(asked.latest)}
-        return " and ".join(
-            f"axis {axis} of {each.name!r}, which is {dims.typical(size)}"
-            for each, shape in zip(self.inputs, symbolic, strict=True)
-            for axis, size in enumerate(shape)
-            if str(size) in blamed
-        )
+        blamed, axes = {atom.text for atom in dims.symbols(asked.latest)}, dict[int, str]()
+        for each, shape in zip(self.inputs, symbolic, strict=True):
+            for axis, size in (pair for pair in enumerate(shape) if str(pair[1]) in blamed):
+                axes.setdefault(
+                    size, f"axis {axis} of {each.name!r}, which is {dims.typical(size)}"
+                )
+        return " and ".join(axes.values())
 
 
 def _guess(named: Named, is_one_item: bool, is_one_token: bool) -> Shape:

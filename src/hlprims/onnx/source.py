@@ -26,14 +26,14 @@ MAX_FOLDED_BYTES = 8 << 30
 
 def compile(
     source: Any,
-    shapes: Mapping[str, Sequence[int | range]] | None = None,
+    shapes: Mapping[str, Sequence[int | range | None]] | None = None,
     dtype: str = "float32",
     algorithm: str = "auto",
 ) -> Model:
     """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
 
-    `shapes` gives sizes that the file leaves free, by the input's name: each an int or a `range`.
-    Without it the model takes any size. With `dtype="bfloat16"` the products are in that type, and
+    `shapes` gives sizes that the file leaves free, by the input's name: each an int, a `range`,
+    or None for any. With `dtype="bfloat16"` the products are in that type, and
     inputs and outputs stay float32. `algorithm` is that of the convolutions.
     """
     return Model(OnnxSource(source), shapes, dtype, algorithm)

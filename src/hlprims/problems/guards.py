@@ -101,6 +101,7 @@ class Guards:
         size = self.simplified(size)
         self.has_pins |= isinstance(size, Dim)
         self.equal(size, dims.typical(size))
+        self.latest = 0  # No error follows from being a number.
         return dims.typical(size)
 
     def record(self, condition: int) -> None:

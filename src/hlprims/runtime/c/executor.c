@@ -97,8 +97,8 @@ static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *
         case CALL: {
             double before = seconds ? now() : 0;
             int error = run_kernel(program, word + 2, sizes, memory, call);
+            if (seconds) seconds[word[1]] = error ? -1 : seconds[word[1]] + now() - before;
             if (error) return error == HLP_OUT_OF_MEMORY ? error : HLP_ERROR;
-            if (seconds) seconds[word[1]] += now() - before;
             word += word[0];
             break;
         }

@@ -99,7 +99,8 @@ static inline int64_t hlp_term(int64_t term, const int64_t *sizes) {
 int64_t hlp_measure(const hlp_program *program, int64_t *sizes);
 
 /* Run a program that has been measured. `memory` has the arrays and then the arena. After
- * HLP_NO_ROOM, measure and run it again. Each call's time is added to `seconds`, unless it is null. */
+ * HLP_NO_ROOM, measure and run it again. Each call's time is added to `seconds`, unless it is null,
+ * and one that fails gets -1. */
 int hlp_execute(const hlp_program *program, int64_t *sizes, void *const *memory, hlp_call *call,
                 double *seconds);
 
