@@ -82,5 +82,6 @@ def places(fast):
 
 
 def held(fast):
-    """Return the kernels that a module has."""
-    return set(fast._jobs._known.values())
+    """Return the plans that a module has, and their kernels."""
+    plans = [program for variant in fast._variants for program in variant.programs]
+    return plans, {job for jobs in fast._jobs for job in jobs._known.values()}

@@ -12,7 +12,7 @@ from torch import nn  # noqa: E402
 from torch_models import Net, agree, checked, held, images, maps, places, pointwise, residual  # noqa: E402
 
 import hlprims as hp  # noqa: E402
-from hlprims.torch import optimize  # noqa: E402
+from hlprims.torch import inference, optimize  # noqa: E402
 
 pytestmark = pytest.mark.torch
 
@@ -63,13 +63,55 @@ def types_of(fast, word):
     ],
 )
 @pytest.mark.parametrize("order", [1, -1])
-def test_with_dynamic_a_new_size_compiles_nothing(make, calls, order):
+def test_with_dynamic_a_new_size_is_neither_planned_nor_compiled(make, calls, order):
     model, (first, *others) = make(), calls()[::order]
     fast = optimize(model, (first,), dynamic=True)
     before = held(fast)
     for x in (first, *others):
         agree(fast, model, x)
     assert held(fast) == before and "PyTorch:" not in fast.report()
+
+
+@pytest.mark.parametrize(
+    ("forward", "plans"),
+    [
+        (lambda m, x: m.conv(F.interpolate(m.conv(x), scale_factor=3)), 1),
+        (lambda m, x: m.conv(x + torch.arange(x.shape[3]).sin()) / x.shape[2], 1),
+        (lambda m, x: m.conv(m.conv(x).cumsum(2))[..., x.shape[3] - 2] + 1, 1),
+        (lambda m, x: m.conv(x) * x.shape[2] ** -0.5, 3),
+        (lambda m, x: m.conv(x) * int(x.shape[2] * x.shape[3]), 3),
+    ],
+)
+def test_only_a_size_that_no_expression_follows_is_planned_again(forward, plans):
+    model = pointwise(forward)
+    fast = optimize(model, (torch.randn(2, 16, 6, 5),), dynamic=True)
+    before, kernels = held(fast)
+    for size in ((9, 7), (6, 5), (20, 11), (9, 7)):
+        agree(fast, model, torch.randn(2, 16, *size))
+    assert len(held(fast)[0]) == len(before) + plans - 1 and held(fast)[1] == kernels
+
+
+def test_the_back_end_leaves_a_number_free(monkeypatch):
+    model = pointwise(lambda m, x, count: m.conv(x) + count)
+    fast = torch.compile(model, backend="hlprims", dynamic=True)
+    agree(fast, model, maps(), 5)
+    monkeypatch.setattr(inference, "Program", None)
+    agree(fast, model, maps(3), 9)
+
+
+@pytest.mark.parametrize(
+    ("width", "how"),
+    [
+        (6, {"scale_factor": (1, 1.500001)}),
+        (6, {"scale_factor": (1, 2.1)}),
+        (6, {"scale_factor": (1, 1.1)}),
+        (26, {"size": (130, 22)}),
+    ],
+)
+def test_the_nearest_pixel_is_the_one_that_pytorch_takes(width, how):
+    # Which pixel it takes depends on the layout, once the map is large.
+    model = pointwise(lambda m, x: F.interpolate(m.conv(x), **how))
+    checked(model, torch.randn(1, 16, 130, width))
 
 
 def test_a_bad_token_is_an_error():

@@ -70,9 +70,9 @@ def test_any_batch_of_two_or_more_runs_without_a_new_capture(frozen):
 def test_other_batches_and_strides_use_the_same_kernels():
     model = pointwise(lambda m, x: m.norm(m.conv(x)), norm=nn.BatchNorm2d(16))
     fast = optimize(model, (maps(1),))
-    before = held(fast)
+    before = held(fast)[1]
     for x in (maps(3), maps(4)[::2], maps(1), maps(3).to(memory_format=torch.channels_last)):
-        assert held(fast) == before
+        assert held(fast)[1] == before
         assert agree(fast, model, x).stride() == model(x).stride()
 
 

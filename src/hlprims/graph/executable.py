@@ -4,7 +4,7 @@ import contextlib
 import math
 import weakref
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -87,14 +87,16 @@ class Executable:
         inputs: Sequence[Any],
         outputs: Sequence[Array] | None = None,
         seconds: Array | None = None,
+        symbols: Sequence[int] = (),
     ) -> list[Array] | None:
         """Return None unless the program is for such arrays. `seconds` gets each layer's time."""
+        sizes = array("q", symbols) + self._table[len(symbols) :] if symbols else self._table[:]
         try:
-            return self._run(self._table[:], inputs, outputs, seconds)
+            return self._run(sizes, inputs, outputs, seconds)
         except RuntimeError as error:
             marks = np.zeros(len(self.layers))  # A second run tells which layer fails.
             with contextlib.suppress(RuntimeError):
-                self._run(self._table[:], inputs, outputs, marks)
+                self._run(sizes, inputs, outputs, marks)
             failed = (self.layers[i].origins[:1] for i in np.flatnonzero(marks < 0))
             where = "".join(f"{o.operation} {o.layer!r}: " for each in failed for o in each)
             raise RuntimeError(f"{where}{error}") from None
@@ -122,10 +124,13 @@ class Executable:
     def layers_at(self, inputs: Sequence[Array]) -> dict[int, Layer]:
         """Return by their places those that run on such inputs, with numbers for the symbols."""
         pairs = zip(self.inputs, inputs, strict=True)
-        values = {str(s): n for t, a in pairs for s, n in zip(t.shape, a.shape, strict=True)}
+        return self.layers_with(
+            {str(s): n for t, a in pairs for s, n in zip(t.shape, a.shape, strict=True)}
+        )
 
+    def layers_with(self, values: Mapping[str, int]) -> dict[int, Layer]:
         def number(size: int) -> int:
-            return int(dims.evaluate(size, lambda atom: values.get(atom.text, atom.typical)))
+            return dims.at(size, values)
 
         running = ((i, layer) for i, layer in enumerate(self.layers) if number(layer.condition) > 0)
         return {i: layer._replace(recipe=at_sizes(layer.recipe, number)) for i, layer in running}

@@ -111,11 +111,11 @@ def _attention(
         mask = None
     if mask and not is_nan:
         mask = with_nan_rows(mask)
-    k, v = (_without_repeats(each, q) for each in (ops.swap(k), v))
+    k, v = (without_repeats(each, q) for each in (ops.swap(k), v))
     return ops.apply(Attention(scale=scale), q, k, v, mask)
 
 
-def _without_repeats(x: Value, q: Value) -> Value:
+def without_repeats(x: Value, q: Value) -> Value:
     """Exporters copy each head of keys for the queries that share it. The kernel needs one."""
     if (found := match(_REPEATED, x)) and x.ndim == 4 and x.shape[:2] == q.shape[:2]:
         source, copies = found["x"], found["copies"].shape

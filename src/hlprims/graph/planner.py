@@ -73,7 +73,7 @@ class Planner:
     ) -> None:
         self.source, self.inputs, self.settings = source, inputs, settings
         self._options = dtype, algorithm
-        self._jobs: dict[tuple[str, Target | None], Jobs] = {}
+        self._jobs: dict[tuple[bool, Target | None], Jobs] = {}
         self._takes_symbols: bool | None = None
 
     def sketch(self, shapes: Sequence[Shape], observed: Mapping[str, int] | None = None) -> Sketch:
@@ -127,8 +127,7 @@ class Planner:
         asked = sketch.guards
 
         def lowered() -> Program:
-            more = "any" * asked.has_pins
-            jobs = self._jobs.setdefault((more, target), Jobs(more, target))
+            jobs = self._jobs.setdefault((asked.has_pins, target), Jobs(asked.has_pins, target))
             return lower(sketch.graph, jobs, has_room=has_room)
 
         with asked.recording():

@@ -7,14 +7,14 @@ set of weights gets its own optimised module, which packs them again when one of
 import copy
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from hlprims.graph import algorithms
-from hlprims.torch import hooks, tensors
+from hlprims.torch import caches, hooks, tensors
 from hlprims.torch.capture import CaptureError
 from hlprims.torch.inference import TO_TRAIN, Optimized, without_gradient
 
@@ -33,6 +33,7 @@ def backend(
     sizes = _sizes(inputs, fixed)
     numbers = [i for i, node in enumerate(inputs) if _is_wrapped_number(node)]
     free = [i for i in range(len(inputs)) if i not in fixed and i not in sizes]
+    counts = {i for i in free if isinstance(inputs[i].meta.get("example_value"), torch.SymInt)}
     is_dynamic = any(axis for _, axis in sizes.values())
     modules: dict[tuple[int, ...], tuple[Optimized | None, list[int]]] = {}
 
@@ -47,7 +48,9 @@ def backend(
                 weakref.finalize(weight, modules.pop, key, None)
         module, known = modules.get(key, (None, None))
         if known != addresses:
-            bound = _Bound(graph, dict(zip(fixed, weights, strict=True)), free, sizes, numbers)
+            bound = _Bound(
+                graph, dict(zip(fixed, weights, strict=True)), free, sizes, numbers, counts
+            )
             module = Optimized(
                 bound, algorithm, frozen, dynamic=is_dynamic, follows_autocast=True, is_guarded=True
             )
@@ -55,6 +58,7 @@ def backend(
         if module is None:
             return graph(*arguments)
         given = [arguments[i].item() if i in numbers else arguments[i] for i in free]
+        given = [caches.counted(x) if i in counts else x for i, x in zip(free, given, strict=True)]
         sources = weights + [value for value in given if isinstance(value, Tensor)]
         try:
             return without_gradient(lambda: module(*given), sources)
@@ -100,6 +104,7 @@ class _Bound(nn.Module):
         free: Sequence[int],
         sizes: dict[int, tuple[int, int]],
         numbers: Sequence[int],
+        counts: Collection[int],
     ) -> None:
         super().__init__()
         nodes = copy.deepcopy(graph.graph)
@@ -112,11 +117,13 @@ class _Bound(nn.Module):
             node.target = _AUTOCAST.get(node.target, node.target)
         self.pieces = fx.GraphModule(graph, nodes)
         self.fixed, self.free, self.sizes = list(weights), list(free), dict(sizes)
+        self.counts = tuple(counts)
         for position, weight in weights.items():
             self.register_buffer(f"weight{position}", weight.detach())
 
     def forward(self, *given: Any) -> Any:
         values = dict(zip(self.free, given, strict=True))
+        values |= {i: values[i].shape[0] for i in self.counts if isinstance(values[i], Tensor)}
         values |= {position: getattr(self, f"weight{position}") for position in self.fixed}
         values |= {i: values[tensor].shape[axis] for i, (tensor, axis) in self.sizes.items()}
         return self.pieces(*(values[i] for i in range(len(values))))

@@ -23,7 +23,7 @@ _INDIFFERENT = frozenset(
         *("slice", "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unsqueeze"),
         *("contiguous", "flatten", "reshape", "reshape_as", "to", "type_as", "unflatten"),
         *("cat", "flip", "pad", "pixel_shuffle", "pixel_unshuffle", "repeat", "roll", "stack"),
-        *("upsample_bilinear2d", "upsample_nearest2d", "upsample_nearest3d", "max_pool2d"),
+        *("upsample_bilinear2d", "max_pool2d"),
         *("addmm", "bmm", "linear", "matmul", "mm", "scaled_dot_product_attention"),
         *("amax", "amin", "layer_norm", "log_softmax", "mean", "softmax", "sum"),
         *("sym_numel", "sym_size"),

@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from hlprims.runtime import locks
-from hlprims.torch import aliases, state
+from hlprims.torch import aliases, caches, state
 from hlprims.torch.nodes import arguments, example, is_fixed, name_of
 from hlprims.torch.outside import Outside
 from hlprims.torch.rehearsal import rehearsed
@@ -72,26 +72,32 @@ class Capture:
         self.folded: set[Node] = set()
         """The attributes whose values `fold` has read."""
         self._offsets = flat.reads_offsets() and [t.storage_offset() for t in tensors]
+        traced = [size for node in self.inputs for size in node.meta["val"].shape]
+        self._fixed = [(place, example(n)) for place, n in enumerate(traced) if is_fixed(n)]
+        self._free = [place for place, size in enumerate(traced) if not is_fixed(size)]
+        self.symbols = [traced[place] for place in self._free]
+        """One for each axis of the inputs that is free."""
+        # Guards may also name the strides of a tensor with gaps, which stay as in the example.
+        given, own = (node.meta["val"] for node in self.inputs), set(map(str, self.symbols))
+        steps = (n for x in given for n in (*x.stride(), x.storage_offset()) if not is_fixed(n))
+        others = [n for n in steps if n.node.expr.is_Symbol and str(n) not in own]
+        self._others, every = list(map(example, others)), self.symbols + others
+        guards = self.symbols and every[0].node.shape_env.produce_guards_expression(every)
+        self._guards = compile(guards or "True", "<guards>", "eval")
 
-    def holds_for(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the model would do the same now, at these sizes, as it did for the example."""
-        if not self.outside.is_current():
-            return False
+    def free_sizes(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Return those of `symbols`, or None unless the model would now do as for the example."""
         if self._offsets and self._offsets != [tensor.storage_offset() for tensor in tensors]:
-            return False
-        pairs = [
-            pair
-            for node, tensor in zip(self.inputs, tensors, strict=True)
-            for pair in zip(node.meta["val"].shape, tensor.shape, strict=True)
-        ]
-        if any(example(traced) != size for traced, size in pairs if is_fixed(traced)):
-            return False
-        if not (free := [pair for pair in pairs if not is_fixed(pair[0])]):
-            return True
+            return None
+        sizes = [size for tensor in tensors for size in tensor.shape]
+        if any(sizes[place] != size for place, size in self._fixed):
+            return None
         # A size of 1 is squeezed and broadcast, so tracing takes a free size to be at least 2.
-        symbols, sizes = zip(*free, strict=True)
-        guards = symbols[0].node.shape_env
-        return bool(min(sizes) > 1 and guards.evaluate_guards_for_args(symbols, sizes))
+        if free := [sizes[place] for place in self._free]:
+            holds = self.symbols[0].node.shape_env.evaluate_guards_expression
+            if min(free) < 2 or not holds(self._guards, free + self._others):
+                return None
+        return free if self.outside.is_current() else None
 
     def attribute(self, node: Node) -> Any:
         return operator.attrgetter(node.target)(self.module)
@@ -119,7 +125,7 @@ def distinct(leaves: Sequence[Any]) -> list[Tensor]:
 
 def _names(model: nn.Module, leaves: Sequence[Any], structure: Any) -> dict[int, str]:
     """A tensor has its parameter's name, with its path if it is within a list or a dict."""
-    args, kwargs = pytree.tree_unflatten(leaves, structure)
+    args, kwargs = caches.unflatten(leaves, structure, [])
     parameters = inspect.signature(model.forward).parameters
     known = [
         k for k, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
@@ -144,17 +150,19 @@ class _Flat(nn.Module):
         # Export restores a module's attributes when it is done, but not a closure's variables.
         findings: list[tuple[Any, list[str]]] = []
 
-        def call(module: nn.Module, tensors: Sequence[Tensor]) -> Any:
+        def call(module: nn.Module, tensors: Sequence[Tensor], objects: Any = None) -> Any:
             given = dict(zip(places, tensors, strict=True))
-            args, kwargs = pytree.tree_unflatten([given.get(id(x), x) for x in leaves], structure)
+            flat = [given.get(id(leaf), leaf) for leaf in leaves]
+            args, kwargs = caches.unflatten(flat, structure, [] if objects is None else objects)
             return module(*args, **kwargs)
 
         def trace(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-            before = state.Snapshot(model)
+            before, objects = state.Snapshot(model), list[Any]()
             try:
-                with mode:
-                    returned = state.with_buffers_in_place(model, lambda: call(model, tensors))
-                results, result_structure = pytree.tree_flatten(returned)
+                with mode, state.buffers_in_place(model) as results:
+                    returned = call(model, tensors, objects)
+                    # The caches that were given are results too, since the model changes them.
+                    results[:], result_structure = caches.flatten((returned, *objects), objects)
                 findings.append((result_structure, list(before.changes())))
             finally:
                 before.restore()
@@ -184,6 +192,9 @@ class _AsEager(torch.overrides.TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             # PyTorch looks at the sizes to choose among its kernels, which binds nobody here.
             shape = args[0].shape if args and name.startswith(_PER_IMAGE) else ()
+            if shape and name.startswith(("conv", "batch_norm")):
+                axis = next((-1 - rank for rank in (1, 2, 3) if f"{rank}d" in name), 1)
+                int(shape[axis])  # The weights fix the channels, which must still leave a guard.
             free = [size for size in shape if not is_fixed(size)]
             if free and (name.startswith(("conv", "batch_norm")) or all(map(is_fixed, shape[1:]))):
                 stack.enter_context(free[0].node.shape_env.suppress_guards())

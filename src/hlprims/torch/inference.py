@@ -1,16 +1,16 @@
 """`optimize`, and the module that it returns."""
 
 import contextlib
+import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from hlprims.graph import algorithms, report
 from hlprims.graph.executable import Resources
@@ -23,10 +23,10 @@ from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
 from hlprims.problems.checks import one_of
 from hlprims.runtime import locks
-from hlprims.torch import hooks, state, tensors, weights
+from hlprims.torch import caches, hooks, state, tensors, weights
 from hlprims.torch.capture import Capture, distinct
-from hlprims.torch.nodes import arguments, name_of
-from hlprims.torch.program import Program, Settings, whole_graph
+from hlprims.torch.nodes import arguments, example, is_fixed, name_of
+from hlprims.torch.program import Program, Settings, Sized, planning, whole_graph
 from hlprims.torch.threads import serial_after_fork, torch_threads
 
 MAX_CAPTURES = 16
@@ -75,16 +75,16 @@ def optimize(
             )
     narrow = one_of("dtype", str(dtype or "float32").removeprefix("torch."), DTYPES)
     with torch.inference_mode(False), serial_after_fork():
-        copy = state.copied(model).requires_grad_(False)
+        own = state.copied(model).requires_grad_(False)
         optimized = Optimized(
-            copy, algorithm, True, narrow, flag("dynamic", dynamic), bool(tensors.autocast_type())
+            own, algorithm, True, narrow, flag("dynamic", dynamic), bool(tensors.autocast_type())
         )
-    leaves, structure = _flattened(args, dict(kwargs or {}))
-    optimized._prepare(leaves, structure)
+    leaves, structure, objects = _flattened(args, dict(kwargs or {}))
+    optimized._prepare(leaves, structure, objects)
     if dynamic:
         with contextlib.suppress(Exception):  # The model may take only one batch size.
-            optimized._prepare(_at_the_other_batch(leaves), structure)
-        optimized._prepare(leaves, structure)
+            optimized._prepare(_at_the_other_batch(leaves), structure, objects)
+        optimized._prepare(leaves, structure, objects)
     return optimized
 
 
@@ -113,11 +113,11 @@ def _module_of(exported: ExportedProgram) -> nn.Module:
 
 @dataclass(eq=False)
 class _Variant:
-    """A capture, the kind of arguments that it was made for, and its programs by their sizes."""
+    """A capture, the kind of arguments that it was made for, and its programs."""
 
     kind: Hashable
     capture: Capture
-    programs: dict[Hashable, Program] = field(default_factory=dict)
+    programs: Sequence[Program] = ()
     folded: weights.Copies = field(default_factory=lambda: weights.Copies(()))
 
 
@@ -159,9 +159,8 @@ class Optimized(nn.Module, Buildable):
         self._settings, self._frozen = Settings(dtype, algorithms.checked(algorithm)), frozen
         self._dynamic, self._follows_autocast = dynamic, follows_autocast
         self._is_guarded = is_guarded
-        self._resources, self._jobs = Resources(), Jobs("any" if dynamic else "batch")
+        self._resources, self._jobs = Resources(), (Jobs(), Jobs(any_size=True))
         self._variants: list[_Variant] = []
-        self._place_for = functools.lru_cache(1024)(lambda _: list[_Variant]())
         self._latest: Program | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -169,15 +168,21 @@ class Optimized(nn.Module, Buildable):
             return torch.compiler.disable(self._forward)(args, kwargs)
         return self._forward(args, kwargs)
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the `generate` of a model of Hugging Face's, with this module as its `forward`."""
+        model = copy.copy(self._models[0])
+        model.forward = functools.wraps(model.forward)(lambda *a, **k: self(*a, **k))
+        return model.generate(*args, **kwargs)
+
     def report(self, *args: Any, **kwargs: Any) -> str:
         """Return a table of what is mapped and what is not. Given a call's arguments, time it."""
         if not (args or kwargs):
-            programs = (next(iter(v.programs.values())) for v in self._variants if v.programs)
+            programs = (v.programs[0] for v in self._variants if v.programs)
             return "\n\n".join(f"{report.table(p.rows())}\n{p.summary()}" for p in programs)
-        program, inputs = self._prepare(*_flattened(args, kwargs))
+        program, sized, inputs = self._prepare(*_flattened(args, kwargs))
         runs: list[list[float]] = [[] for _ in range(5)]
         for seconds in runs:
-            _run(program, inputs, seconds)
+            _run(functools.partial(program, sized, inputs, seconds))
         least = [min(times) for times in zip(*runs, strict=True)]
         return f"{report.table(program.rows(), least)}\n{program.summary()}"
 
@@ -195,78 +200,92 @@ class Optimized(nn.Module, Buildable):
     def _bundle_planner(self) -> Planner:
         if not (self._latest and self._latest.capture.outside.is_current()):
             raise ValueError("call the model first, so that its shapes and its state are known")
-        program = self._latest
-        with _preparing():
-            source = _Whole(whole_graph(program.capture, program.shapes), program.capture.names)
+        sizes = self._latest.latest.sizes
+        with _capturing, planning():
+            source = _Whole(whole_graph(sizes.at(sizes.free)), sizes.capture.names)
         return Planner(source, source.inputs, *self._settings, {})
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves, structure = _flattened(args, kwargs)
+        leaves, structure, objects = _flattened(args, kwargs)
         if not tensors.are_memory(*leaves):
             with _capturing:
                 return self._models[0](*args, **kwargs)
-        program, inputs = self._prepare(leaves, structure)
-        results = without_gradient(lambda: _run(program, inputs), inputs)
-        return pytree.tree_unflatten(results, program.capture.result_structure)
+        program, sized, inputs = self._prepare(leaves, structure, objects)
+        results = without_gradient(lambda: _run(lambda: program(sized, inputs)), inputs)
+        return caches.unflatten(results, program.capture.result_structure, objects)[0]
 
-    def _prepare(self, leaves: Sequence[Any], structure: Any) -> tuple[Program, list[Tensor]]:
+    def _prepare(
+        self, leaves: Sequence[Any], structure: Any, objects: Sequence[Any]
+    ) -> tuple[Program, Sized, list[Tensor]]:
         hooks.refuse_global()
-        inputs = distinct(leaves)
+        inputs, dynamic = distinct(leaves), self._dynamic or bool(objects)  # A cache grows.
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
         autocast = tensors.autocast_type() if self._follows_autocast else None
-        kind = (
-            structure,
-            autocast,
-            *[(_kind(leaf, self._dynamic), places.get(id(leaf))) for leaf in leaves],
-        )
-        shapes = tuple(tensor.shape for tensor in inputs)
-        known = self._place_for((kind, shapes, *[tensor.storage_offset() for tensor in inputs]))
-        program = known[0].programs.get(shapes) if known else None
-        if not (program and known[0].folded.are_current() and program.capture.outside.is_current()):
-            with _preparing():
-                known[:] = [self._variant(kind, leaves, structure, autocast)]
-                program = self._program(known[0], shapes)
-        self.__dict__["_latest"] = program
-        return program, inputs
+        kind = (*[(_kind(x, dynamic), places.get(id(x))) for x in leaves], autocast, structure)
+        if not (found := self._ready(kind, inputs)):
+            with _capturing, planning():
+                if not (found := self._ready(kind, inputs)):  # Another thread may have planned it.
+                    if not (held := self._variant(kind, inputs)):
+                        structure = structure or caches.flatten((tuple(leaves), {}), [])[1]
+                        modes = dynamic, autocast, self._is_guarded
+                        held = self._add(kind, Capture(self._models[0], leaves, structure, *modes))
+                    found = self._planned(*held, dynamic)
+        self.__dict__["_latest"] = found[0]
+        return *found, inputs
 
     def _variant(
-        self, kind: Hashable, leaves: Sequence[Any], structure: Any, autocast: Any
-    ) -> _Variant:
+        self, kind: Hashable, inputs: Sequence[Tensor]
+    ) -> tuple[_Variant, list[int]] | None:
         for variant in self._variants:
-            if variant.kind == kind and variant.capture.holds_for(distinct(leaves)):
-                return variant
-        structure = structure or pytree.tree_structure((tuple(leaves), {}))
-        modes = self._dynamic, autocast, self._is_guarded
-        made = _Variant(kind, Capture(self._models[0], leaves, structure, *modes))
-        if len(self._variants) == MAX_CAPTURES:
-            del self._variants[1]  # the first is the example's
-            self._place_for.cache_clear()
-        self._variants.append(made)
-        return made
+            if variant.kind == kind and (free := variant.capture.free_sizes(inputs)) is not None:
+                return variant, free
+        return None
 
-    def _program(self, variant: _Variant, shapes: tuple[Any, ...]) -> Program:
+    def _ready(self, kind: Hashable, inputs: Sequence[Tensor]) -> tuple[Program, Sized] | None:
+        if (held := self._variant(kind, inputs)) and held[0].folded.are_current():
+            for program in held[0].programs:
+                if sized := program.at(held[1]):
+                    return program, sized
+        return None
+
+    def _add(self, kind: Hashable, capture: Capture) -> tuple[_Variant, list[int]]:
+        self._variants = _kept([*self._variants, _Variant(kind, capture)], MAX_CAPTURES)
+        return self._variants[-1], list(map(example, capture.symbols))
+
+    def _planned(self, variant: _Variant, free: list[int], dynamic: bool) -> tuple[Program, Sized]:
+        capture = variant.capture
+        # A model that tracing could not leave free is captured again at each size.
+        is_free = any(not is_fixed(n) for x in capture.inputs for n in x.meta["val"].shape[1:])
+
+        def jobs(has_pins: bool) -> Jobs:
+            return self._jobs[dynamic and (has_pins or not is_free)]
+
+        program = Program(capture, free, self._settings, self._resources, jobs)
+        sized = program.at(free)
+        assert sized
         # The old ones live until the new one has taken over the packed weights that are unchanged.
-        programs, capture = (
-            dict(variant.programs) if variant.folded.are_current() else {},
-            variant.capture,
+        others = variant.programs if variant.folded.are_current() else ()
+        variant.programs = _kept([*others, program], MAX_EXECUTABLES)
+        variant.folded = weights.Copies(
+            () if self._frozen else map(capture.attribute, capture.folded)
         )
-        if shapes not in programs:
-            if len(programs) == MAX_EXECUTABLES:
-                del programs[list(programs)[1]]
-            programs[shapes] = Program(capture, shapes, self._settings, self._resources, self._jobs)
-            variant.programs = programs
-            variant.folded = weights.Copies(
-                () if self._frozen else map(capture.attribute, capture.folded)
-            )
-        return programs[shapes]
+        return program, sized
 
 
-def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Any]:
-    """Return the leaves of a call, and its structure unless it is just some tensors."""
+def _kept(items: list[Any], most: int) -> list[Any]:
+    """Return the first, which is the example's, and the latest."""
+    return items[:1] + items[1:][1 - most :]
+
+
+def _flattened(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], Any, list[Any]]:
+    """Return the leaves of a call, its structure unless it is just some tensors, and its caches."""
     if not kwargs and all(isinstance(arg, Tensor) for arg in args):
-        return args, None
-    leaves, structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
-    return leaves, structure
+        return args, None, []
+    objects: list[Any] = []
+    leaves, structure = caches.flatten((args, dict(sorted(kwargs.items()))), objects)
+    return list(map(caches.dense_tokens, leaves)) if objects else leaves, structure, objects
 
 
 def without_gradient(run: Callable[[], Sequence[Any]], sources: Sequence[Tensor]) -> Sequence[Any]:
@@ -287,28 +306,12 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError(f"a model that hlprims optimised has no gradient; {TO_TRAIN}")
 
 
-def _run(program: Program, inputs: Sequence[Tensor], seconds: list[float] | None = None) -> Any:
+def _run(call: Callable[[], Any]) -> Any:
     if torch.is_autocast_enabled("cpu"):
-        with _no_autocast():
-            return _run(program, inputs, seconds)
+        with torch.autocast("cpu", enabled=False):
+            return _run(call)
     with torch.no_grad(), torch_threads():
-        return program(inputs, seconds)
-
-
-@contextlib.contextmanager
-def _preparing() -> Iterator[None]:
-    with (
-        _capturing,
-        serial_after_fork(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _no_autocast(),
-    ):
-        yield
-
-
-def _no_autocast() -> Any:
-    return torch.autocast("cpu", enabled=False)
+        return call()
 
 
 def _kind(leaf: Any, dynamic: bool) -> Hashable:

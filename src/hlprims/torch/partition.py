@@ -10,6 +10,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from hlprims.graph.ir import UnsupportedError
+from hlprims.problems import dims, guards
 from hlprims.torch import aliases
 from hlprims.torch.aten import LAYERS
 from hlprims.torch.nodes import arguments, name_of
@@ -26,6 +28,7 @@ class Segment:
 class Partition:
     def __init__(self, sizes: Sizes) -> None:
         self._sizes, self._nodes = sizes, sizes.capture.nodes
+        self._typical = sizes.at(list(map(dims.typical, sizes.free)))
         self.reasons: dict[Node, str] = {}
         """Why each operation that we cannot translate is left to PyTorch."""
         self.views: set[Node] = set()
@@ -53,12 +56,14 @@ class Partition:
         elif has_effects(node) or (is_view and node in self._sizes.capture.volatile):
             self.reasons[node] = "it is random, or its memory is overwritten"
         else:
-            try:
-                Translation(self._sizes).add(node)
-            except (ArithmeticError, LookupError, TypeError, ValueError) as reason:
-                self.reasons[node] = str(reason)
-            else:
+            before = guards.current().saved()
+            if not _refusal(self._sizes, node):
                 (self.views if is_view else self.mapped).add(node)
+                return
+            vars(guards.current()).update(before)  # PyTorch takes it at any size.
+            if not (reason := _refusal(self._typical, node)):
+                raise UnsupportedError(f"{node} has a kernel only where its sizes are numbers")
+            self.reasons[node] = reason
 
     def _parts(self) -> Iterator[Node | Segment]:
         """A segment grows until PyTorch needs one of its results, or may change what it reads."""
@@ -95,6 +100,14 @@ class Partition:
 
         for segment in segments:
             segment.results = [node for node in segment.nodes if is_read_outside(node, segment)]
+
+
+def _refusal(sizes: Sizes, node: Node) -> str:
+    try:
+        Translation(sizes).add(node)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as reason:
+        return str(reason) or repr(reason)
+    return ""
 
 
 def has_effects(node: Node) -> bool:

@@ -63,21 +63,21 @@ def plain_tensors_kept(model: nn.Module) -> Iterator[None]:
                 tensor.copy_(before)
 
 
-def with_buffers_in_place(model: nn.Module, call: Callable[[], Any]) -> Any:
-    """Return `call()`. Export drops an assignment to a buffer, so that becomes a copy into it."""
+@contextlib.contextmanager
+def buffers_in_place(model: nn.Module) -> Iterator[list[Any]]:
+    """Export drops an assignment to a buffer, so that becomes a copy. Yield a list for results."""
     slots = [(m._buffers, name, old) for m in model.modules() for name, old in m._buffers.items()]
-    results = call()
+    yield (results := list[Any]())
     assigned = [
         (buffers, name, old, new.clone())
         for buffers, name, old in slots
         if old is not None and (new := buffers.get(name)) is not old and _are_alike(old, new)
     ]
     if assigned:
-        results = pytree.tree_map_only(Tensor, torch.clone, results)  # One may be the old value.
+        results[:] = pytree.tree_map_only(Tensor, torch.clone, results)  # One may be the old value.
     for buffers, name, old, new in assigned:
         buffers[name] = old
         old.copy_(new)
-    return results
 
 
 def refuse_history(

@@ -1,9 +1,11 @@
-"""A capture's nodes as values of our graph, for one size of each input."""
+"""A capture's nodes as values of our graph, whose sizes may be expressions."""
 
+import copy
 import functools
+import math
 import operator
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
 from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, name_nodes
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
 from hlprims.problems.scalar import DTYPES
 from hlprims.torch import tensors
@@ -19,35 +22,60 @@ from hlprims.torch.capture import Capture
 from hlprims.torch.nodes import arguments, module_of, name_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ON_SIZES: dict[str, Callable[[int, int], int]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Min": dims.minimum,
+    "Max": dims.maximum,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "Pow": lambda base, exponent: math.prod([base] * exponent),
+}
+"""SymPy's functions that a `Dim` follows."""
 
 
 class Sizes:
     """All that follows from the weights and from the sizes of the inputs, with no activation."""
 
-    def __init__(self, capture: Capture, shapes: Sequence[Sequence[int]]) -> None:
-        self.capture = capture
-        traced = (size for node in capture.inputs for size in node.meta["val"].shape)
-        pairs = zip(traced, (size for shape in shapes for size in shape), strict=True)
-        self._symbols = symbols = {a.node.expr: b for a, b in pairs if isinstance(a, torch.SymInt)}
-        self._number = functools.cache(lambda expr: expr.xreplace(symbols))
+    def __init__(self, capture: Capture, free: Sequence[int]) -> None:
+        self.capture, self.free = capture, free
+        """The value of each of the capture's symbols."""
+        self._places = {size.node.expr: place for place, size in enumerate(capture.symbols)}
         self._values: dict[Node, Any] = {}
         self.known: set[Node] = set()
+        self.varying: set[Node] = set()
+        """Those of the known that follow a free size."""
         for node in capture.nodes:
             if isinstance(value := node.meta.get("val"), SYMBOLIC):
-                is_known = value.node.expr.free_symbols <= self._symbols.keys()
+                symbols = value.node.expr.free_symbols
+                is_known, varies = symbols <= self._places.keys(), bool(symbols)
             else:
                 is_known = capture.is_pure(node) and self.known.issuperset(node.all_input_nodes)
+                varies = not self.varying.isdisjoint(node.all_input_nodes)
             if is_known or (name_of(node) == "sym_size" and isinstance(value, int)):
                 self.known.add(node)
+                self.varying.update([node] * varies)
+
+    def at(self, free: Sequence[int]) -> Self:
+        """Return the same for other sizes, with only the constants that varying values read."""
+        other = copy.copy(self)
+        fixed = (node for node in self._values if node not in self.varying)
+        kept = {n: self._values[n] for n in fixed if not self.varying.isdisjoint(n.users)}
+        other.free, other._values = free, kept
+        return other
+
+    def is_constant(self, node: Node) -> bool:
+        """A tensor that follows a symbol is worked out by PyTorch, whenever that size changes."""
+        is_late = node in self.varying and isinstance(node.meta.get("val"), Tensor)
+        return node in self.known and not (is_late and not dims.are_fixed(self.free))
 
     def value(self, node: Node) -> Any:
         """Return that of a known node."""
+        if isinstance(traced := node.meta.get("val"), SYMBOLIC) or name_of(node) == "sym_size":
+            return self.number(traced)
         if node not in self._values:
-            traced = node.meta.get("val")
             if node.op == "get_attr":
                 self._values[node] = self.capture.fold(node)
-            elif isinstance(traced, SYMBOLIC) or name_of(node) == "sym_size":
-                self._values[node] = self.number(traced)
             else:
                 args, kwargs = map_arg((node.args, node.kwargs), self.value)
                 with self.capture.autocast(node):
@@ -57,9 +85,20 @@ class Sizes:
     def number(self, size: Any) -> Any:
         if not isinstance(size, SYMBOLIC):
             return size
-        if getattr(found := self._number(size.node.expr), "free_symbols", None):
+        found = self._evaluated(size.node.expr)
+        return found if isinstance(found, dims.Dim) else size.node.pytype(found)
+
+    def _evaluated(self, expr: Any) -> Any:
+        if expr in self._places:
+            return self.free[self._places[expr]]
+        if expr.is_Integer:
+            return int(expr)
+        if type(expr).__name__ in _ON_SIZES and all(e.is_integer for e in (expr, *expr.args)):
+            return functools.reduce(_ON_SIZES[type(expr).__name__], map(self._evaluated, expr.args))
+        if not expr.free_symbols <= self._places.keys():
             raise UnsupportedError("a size depends on the values of a tensor")
-        return size.node.pytype(found)
+        # `int` leaves a guard, so the plan holds only at this size.
+        return expr.xreplace({each: int(self._evaluated(each)) for each in expr.free_symbols})
 
     def like(self, traced: Any) -> Value:
         """Return an input of our graph for a tensor that PyTorch traced."""
@@ -71,7 +110,7 @@ class Sizes:
                 f"it is {dtype} on {traced.device.type}, for which there is no kernel"
             )
         shape = tuple(map(self.number, traced.shape))
-        if traced.layout != torch.strided or 0 in shape:
+        if traced.layout != torch.strided or not all(shape):
             raise UnsupportedError("a tensor is sparse or empty")
         if len(shape) > MAX_RANK:
             raise UnsupportedError(f"a tensor has more than {MAX_RANK} axes")
@@ -88,7 +127,7 @@ class Translation:
 
     def read(self, node: Node) -> Any:
         if node not in self._values:
-            if node in self.sizes.known:
+            if self.sizes.is_constant(node):
                 self._values[node] = map_aggregate(self.sizes.value(node), _constant)
             elif node in self.inlined:
                 self.add(node)
@@ -115,7 +154,8 @@ class Translation:
         given = map_arg(arguments(node), self.read)
         made = OPERATORS[name](Call(name, given, [each.shape for each in wanted], wanted[0].dtype))
         results = [made] if isinstance(made, Value) else made
-        if [(v.shape, v.dtype) for v in results] != [(v.shape, v.dtype) for v in wanted]:
+        pairs = zip(results, wanted, strict=True)
+        if not all(a.dtype == b.dtype and guards.agree(a.shape, b.shape) for a, b in pairs):
             raise UnsupportedError("this form of it has no kernel")
         name_nodes(results, Origin(module_of(node), name))
         self._values[node] = results if is_list else results[0]

@@ -12,7 +12,6 @@ from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
 from hlprims.problems.sizes import standardized
-from hlprims.problems.take import Take
 from hlprims.problems.tensor import Digit, Tensor
 from hlprims.schedules.targets import Target
 
@@ -22,12 +21,11 @@ Record = TypeVar("Record")
 class Jobs:
     """Kernels leave to run time the sizes that are expressions.
 
-    A model that is planned again for each size leaves `more`, so that it compiles nothing then:
-    the "batch", or "any" size.
+    If a model is planned again at each size they take `any_size`, so that it compiles nothing then.
     """
 
-    def __init__(self, more: str = "", target: Target | None = None) -> None:
-        self.more, self.target = more, target
+    def __init__(self, any_size: bool = False, target: Target | None = None) -> None:
+        self.any_size, self.target = any_size, target
         self._known: dict[Hashable, tuple[Job, Job]] = {}
 
     def with_run_time_sizes(self, recipe: Recipe) -> Recipe:
@@ -36,10 +34,9 @@ class Jobs:
             (t.label(a), n) for t in problem.inputs + problem.outputs for a, n in enumerate(t.shape)
         ]
         free = {label for label, size in axes if isinstance(size, Dim)}
-        # Indices are flattened, so their count follows the batch.
-        if self.more == "any" or (self.more and isinstance(problem, Take)):
+        if self.any_size:
             dynamic = full.dynamic
-        elif isinstance(problem, Gemm) and not (free or self.more):
+        elif isinstance(problem, Gemm) and not free:
             dynamic = ()  # Its tile can then suit a single row.
         else:
             dynamic = tuple(k for k in full.dynamic if k in problem.dynamic or k in free)

@@ -67,7 +67,7 @@ def _activations(places: Places, node: Node) -> dict[Value, Place]:
     given, x = {read: places.of(read) for read in node.reads if read.data is None}, node.inputs[0]
     if x in given and isinstance(node.op, Convolution) and layouts.has_many_channels(x):
         given[x] = places.arranged(x, layouts.channels_last(x.ndim), node)
-    if isinstance(node.op, Gemm) and places.steps.jobs.more == "any":
+    if isinstance(node.op, Gemm) and places.steps.jobs.any_size:
         # A matrix's gaps are compiled in, and would change with the sizes.
         for read in (v for v in node.inputs if v in given):
             if not given[read].view.is_dense(given[read].view.order):

@@ -9,6 +9,7 @@ import torch
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value
 from hlprims.graph.ops import binary, unary
+from hlprims.problems.dims import typical
 from hlprims.problems.types import FLOATS
 from hlprims.torch.aten.table import Call, operator
 
@@ -109,10 +110,12 @@ def _not(call: Call) -> Value:
     return ops.logical_not(call.x)
 
 
-def _promoted(*operands: Value | float) -> str:
+def _promoted(*operands: Any) -> str:
     """Return the type in which PyTorch combines two tensors, or a tensor and a number."""
     examples = (
-        torch.empty([1] * v.ndim, dtype=getattr(torch, v.dtype)) if isinstance(v, Value) else v
+        torch.empty([1] * v.ndim, dtype=getattr(torch, v.dtype))
+        if isinstance(v, Value)
+        else typical(v)
         for v in operands
     )
     return str(torch.result_type(*examples)).removeprefix("torch.")

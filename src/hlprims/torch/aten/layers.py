@@ -1,6 +1,7 @@
 """Products, pooling, norms and resampling."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,15 @@ from hlprims.graph.kinds.kernels import (
     Softmax,
 )
 from hlprims.graph.ops import binary
+from hlprims.graph.patterns import without_repeats
 from hlprims.graph.resampling import Resampling
+from hlprims.problems import dims, guards
+from hlprims.problems.resize import ratio_of
 from hlprims.problems.types import FLOATS
 from hlprims.torch.aten.table import Call, layer, operator
+
+LONG_SIDE = 4096
+"""One plan enlarges any side up to this by a whole factor."""
 
 
 def _maps(call: Call) -> Value:
@@ -85,7 +92,8 @@ def _attention(call: Call) -> Value:
     given = call.given
     if given["dropout_p"]:
         raise UnsupportedError("it has dropout")
-    arrays = call.x, call.tensor("key"), call.tensor("value"), given["attn_mask"]
+    k, v = (without_repeats(call.tensor(name), call.x) for name in ("key", "value"))
+    arrays = call.x, k, v, given["attn_mask"]
     return ops.apply(Attention(causal=given["is_causal"], scale=given["scale"]), *arrays)
 
 
@@ -208,13 +216,19 @@ def _upsample(call: Call) -> Value:
         return Resampling("cubic" if "cubic" in call.name else "linear", coordinates).apply(
             x, sizes, scales
         )
-    for axis, count in sizes.items():
-        places, step = np.arange(count), 1 / scales[axis] if scales else x.shape[axis] / count
-        theirs = (
-            places // 2
-            if count == 2 * x.shape[axis]
-            else np.floor(places.astype(np.float32) * np.float32(step))
-        )
-        if np.any(theirs != np.floor(np.round(places * step, 8))):
-            raise UnsupportedError("PyTorch rounds some of its positions the other way")
+    if not all(_has_exact_places(x.shape[a], n, scales.get(a)) for a, n in sizes.items()):
+        raise UnsupportedError("PyTorch rounds some of its positions the other way")
     return Resampling("nearest", "asymmetric").apply(x, sizes, scales)
+
+
+def _has_exact_places(size: int, count: int, scale: float | None) -> bool:
+    """Whether PyTorch takes the nearest pixels that we do, in float32 and where it just halves."""
+    factor = dims.typical(count) // dims.typical(size)
+    is_whole = scale in (None, factor) and guards.equal(count, factor * size)
+    if is_whole and isinstance(size, dims.Dim) and size <= LONG_SIDE:
+        size, count = LONG_SIDE, factor * LONG_SIDE
+    size, count = int(size), int(count)
+    places, ratio = np.arange(count), ratio_of(scale) if scale else Fraction(count, size)
+    ours = places * ratio.denominator // ratio.numerator
+    theirs = np.floor(places.astype(np.float32) * np.float32(1 / (scale or ratio)))
+    return np.array_equal(ours, theirs) and (count != 2 * size or np.array_equal(ours, places // 2))

@@ -1,7 +1,5 @@
 """Operations that rearrange, copy or fill."""
 
-import numpy as np
-
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops import binary
@@ -53,7 +51,7 @@ def _slice(call: Call) -> Value:
 
 @operator("select")
 def _select(call: Call) -> Value:
-    return ops.take(call.x, constant(call.given["index"], np.int64), call.given["dim"])
+    return ops.take(call.x, ops.literal(call.given["index"]), call.given["dim"])
 
 
 @operator("split", "split_with_sizes", "chunk", "unbind")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Value, constant
+from hlprims.problems.dims import Dim
 
 
 class Call(NamedTuple):
@@ -26,7 +27,7 @@ class Call(NamedTuple):
         given = self.given[name]
         if isinstance(given, Value):
             return ops.cast(given, self.dtype)
-        return constant(given, self.dtype)
+        return (ops.literal if isinstance(given, Dim) else constant)(given, self.dtype)
 
     def operand(self, name: str) -> Any:
         """Likewise, but a number or None stays as it is."""
