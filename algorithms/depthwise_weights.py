@@ -42,7 +42,9 @@ def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> DepthwiseWeightsSta
 
     accumulator[c, kx, ky, kz, *CHUNK] = 0.0
     accumulator[c, kx, ky, kz, *CHUNK] += element * dy[*output, c, image]
-    total = chunks.total("dw", (c, kx, ky, kz), accumulator, conv.has_long_sums)
+    # A plane yields only a few sums, so float64 costs it less than the loops over runs would.
+    is_wide = conv.has_long_sums or conv.layout == "plain"
+    total = chunks.total("dw", (c, kx, ky, kz), accumulator, is_wide)
 
     dw[kx, ky, kz, i, c] = dtypes.rounded(total.merged[c, kx, ky, kz], conv.dtype)
     db[c] = dtypes.rounded(total.merged[c, bias_tap, 0, 0], conv.dtype)

@@ -68,7 +68,7 @@ def fall_back(
     problem: DataPass, inputs: Tiled, source: hl.Func, elements: Grid, product: hl.Func
 ) -> Fallback:
     """Overwrite the first points of each unsafe tile's `product` with its finished sums."""
-    accumulator, sums = hl.funcs("direct_accumulator direct_sums")
+    accumulator, sums = hl.funcs("fallback_accumulator fallback_sums")
     axes, point = [slide.axis for slide in inputs.window.slides[:2]], (c, a, b, t, strip)
     pixels, weights = func("pixels", point, elements(a, b)), _taps(inputs)
 

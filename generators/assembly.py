@@ -83,17 +83,21 @@ def hottest(assembly: str) -> InnerLoop:
 
 
 def _blocks(assembly: str) -> Iterator[tuple[InnerLoop, bool, int]]:
-    """Yield each basic block, whether it jumps back to its own start, and its depth in loops."""
-    label, depth = "", 0
+    """Yield each basic block, whether it jumps back to its own start, and its depth in loops.
+
+    The loops of a stage that is named a fallback seldom run, and are left out.
+    """
+    label, depth, is_rare = "", 0, False
     body: list[str] = []
     for line in assembly.splitlines():
         if start := _LABEL.match(line):
             if body:
                 yield InnerLoop(tuple(body)), False, depth
             label, depth, body = start[1], 0, []
+            is_rare = "for_fallback_" in line
         if noted := re.search(r"Depth=(\d+)", line):
             depth = max(depth, int(noted[1]))
-        elif re.match(r"\t[a-z]", line):
+        elif re.match(r"\t[a-z]", line) and not is_rare:
             body.append(" ".join(line.split()))
             if line.startswith(("\tj", "\tret")):
                 yield InnerLoop(tuple(body)), line.split()[1:2] == [label], depth

@@ -153,7 +153,7 @@ class Tensor:
     def geometry(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape and the strides, in bytes, of the NumPy array that holds it."""
         strides = tuple(stride * self.numpy_dtype.itemsize for stride in self.strides)
-        if len(self.digits) > len(self.shape):
+        if any(digit.size for digit in self.digits):
             return self.extents, strides
         order = [digit.axis for digit in self.digits]
         return self.shape, tuple(strides[order.index(axis)] for axis in range(len(order)))
