@@ -206,3 +206,12 @@ def test_dask_ships_a_model_to_its_processes():
     results = dask.compute(*map(dask.delayed(compiled.run), batches), scheduler="processes")
     for found, batch in zip(results, batches, strict=True):
         np.testing.assert_array_equal(found[0], compiled.run(batch)[0])
+
+
+def test_a_kernel_for_small_maps_takes_large_ones(monkeypatch):
+    body = """p = MaxPool<kernel_shape = [1, 1], strides = [16, 16]>(x)
+        y = Conv<pads = [1, 1, 1, 1]>(p, w)"""
+    model = parsed("(float[1, 32, H, W] x) => (float[] y)", body, w=normal(64, 32, 3, 3))
+    compiled = planned_once(model, monkeypatch)
+    for h, w in [(1, 1), (200, 300), (1600, 700)]:
+        agree(compiled, model, 1e-4, x=normal(1, 32, h, w))

@@ -32,6 +32,8 @@ class ConvGeometry(Problem):
     filter_layout: str = field(default="plain", kw_only=True)
     dtype: str = field(default="float32", kw_only=True)
     """Of the feature maps that are read."""
+    is_usual_size: bool = field(default=False, kw_only=True, repr=False, compare=False)
+    """Whether dynamic sizes will be near these, as deep in a network, where maps are small."""
 
     def __post_init__(self) -> None:
         one_of("layout", self.layout, LAYOUTS)
@@ -97,7 +99,11 @@ class ConvGeometry(Problem):
 
     def planned(self) -> Self:
         # Winograd's larger weights repay themselves sooner over a batch.
-        return self.nominal().resized({"mb": LARGE_BATCH if self.batch >= LARGE_BATCH else 1})
+        nominal, sizes = self.nominal(), {"mb": LARGE_BATCH if self.batch >= LARGE_BATCH else 1}
+        if self.is_usual_size:
+            axes = zip("dhw", nominal.window, self.canonical().window, strict=True)
+            sizes |= {f"i{name}": min(a.size, b.size) for name, a, b in axes}
+        return nominal.resized(sizes)
 
     def _typical(self, label: str) -> int:
         size = windows.typical_size(self.window, label)

@@ -8,6 +8,7 @@ from hlprims.engine.recipe import Recipe
 from hlprims.generators.job import Job
 from hlprims.problems import dims
 from hlprims.problems.attention import FEW_QUERIES, Attention
+from hlprims.problems.conv import DataPass
 from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
@@ -51,6 +52,9 @@ class Jobs:
         if isinstance(problem, Attention) and isinstance(problem.queries, Dim):
             few = [example.resized({"l": count}) for count in (FEW_QUERIES + 1, FEW_QUERIES)]
             return problem.queries - FEW_QUERIES, few
+        # A picture's size is easier to guess than a recording's.
+        if isinstance(example, DataPass) and {"ih", "iw"} <= {*example.dynamic}:
+            example = replace(example, is_usual_size=not self.any_size)
         return 1, [example]
 
     def job(
