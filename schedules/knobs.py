@@ -79,6 +79,10 @@ class Knobs(ABC):
     def check(self, problem: Any, target: Target) -> None:  # noqa: B027
         """Refuse knobs that cannot work, naming the limit that they break."""
 
+    def estimate(self, problem: Any, target: Target) -> float | None:
+        """Return a call's time in the unit of `cost`, if there is a model. The tuner goes by it."""
+        return None
+
     def packings(self, problem: Any, target: Target) -> Packings:
         """Return the kernels that prepare some of the inputs. A constant is prepared only once."""
         return {}

@@ -126,6 +126,12 @@ class ConvSchedule(Knobs):
             check_at_most("with skip_columns, the kernel's width", width, MAX_SKIPPING_KERNEL)
             check_at_most("with skip_columns, the phases", problem.phases, MAX_SKIPPING_KERNEL)
 
+    def estimate(self, problem: DataPass, target: Target) -> float:
+        conv, factors = problem.forward, microkernel.factors_of(problem, target)
+        rows = conv.batch * conv.groups * problem.phases * conv.window[0].out * _height(conv)
+        steps = _steps(conv, factors) * windows.taps(conv.window)
+        return rows * steps * self._cost(conv, factors, target)
+
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:
         conv, factors = problem.forward, microkernel.factors_of(problem, target)

@@ -204,6 +204,9 @@ class WinogradSchedule(Knobs):
         if self.images > 1 and self.rows * self.height < problem.forward.window[1].out:
             raise ValueError("a band of several images must have all the rows of each")
 
+    def estimate(self, problem: DataPass, target: Target) -> float:
+        return self.time(problem.forward, target)
+
     @classmethod
     @functools.lru_cache(maxsize=64)
     def default(cls, problem: DataPass, target: Target) -> Self:

@@ -200,6 +200,10 @@ class GemmSchedule(Knobs):
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         check_at_most("panels_k", self.panels_k, MAX_PANELS_K)
 
+    def estimate(self, problem: Gemm, target: Target) -> float:
+        steps = math.prod(problem.y.shape[:-2]) * ceil_div(problem.k, pack_of(problem, target))
+        return steps * self._step_time(problem, target, *(side.size for side in sides_of(problem)))
+
     @classmethod
     def default(cls, problem: Gemm, target: Target) -> Self:
         tile = cls._best_tile(problem, target, *(side.size for side in sides_of(problem)))
@@ -223,8 +227,7 @@ class GemmSchedule(Knobs):
     @classmethod
     def _best_tile(cls, problem: Gemm, target: Target, height: int, width: int) -> Self:
         """Return the tile that covers this many rows and columns in the least time."""
-        full, branches = full_lanes(problem, target), 1 if sides_of(problem)[0].static else 1.25
-        pack = pack_of(problem, target)
+        full, pack = full_lanes(problem, target), pack_of(problem, target)
         candidates = [
             cls(tile.broadcasts, tile.vectors * lanes)
             for lanes in (full, full // 2, full // 4)
@@ -232,21 +235,21 @@ class GemmSchedule(Knobs):
             for tile in microkernel.fitting(target.gemm.tiles, target, pack)
             if tile.broadcasts <= height
         ]
+        best = min(candidates, key=lambda knobs: knobs._step_time(problem, target, height, width))
+        return replace(best, unroll=best.tile(problem, target).unroll(target.gemm.unroll, target))
 
+    def _step_time(self, problem: Gemm, target: Target, height: int, width: int) -> float:
+        """Return the time of one step along K, for this many rows and columns."""
+        pack, branches = pack_of(problem, target), 1 if sides_of(problem)[0].static else 1.25
         # A dot product in two instructions fills every port, so no slack hides a late vector.
         fetch = target.l2_fetch if pack > 1 and pack not in target.fused_packs else 0
-
-        def time(knobs: Self) -> float:
-            # A last tile leaves out the rows that it lacks, by branching if their count may vary.
-            column = cost.sweep(knobs.tile(problem, target), height, target, fetch, branches)
-            if problem.block_k:
-                # Blocks are read in place: part of a vector is gathered, and part of a row skips.
-                is_gathered = width % knobs.lanes(problem, target)
-                column *= 2 if is_gathered else 1.03 if knobs.columns < width else 1
-            return column * ceil_div(width, knobs.columns)
-
-        best = min(candidates, key=time)
-        return replace(best, unroll=best.tile(problem, target).unroll(target.gemm.unroll, target))
+        # A last tile leaves out the rows that it lacks, by branching if their count may vary.
+        column = cost.sweep(self.tile(problem, target), height, target, fetch, branches)
+        if problem.block_k:
+            # Blocks are read in place: part of a vector is gathered, and part of a row skips.
+            is_gathered = width % self.lanes(problem, target)
+            column *= 2 if is_gathered else 1.03 if self.columns < width else 1
+        return column * ceil_div(width, self.columns)
 
     def _with_sides(self, problem: Gemm, **pairs: tuple[Any, Any]) -> Self:
         """Set knobs that are given for a tile's rows and columns, whichever of them is M."""
