@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
+from hlprims.algorithms.forms import dtypes
 
 Binary = Callable[[hl.Expr, hl.Expr], hl.Expr]
 

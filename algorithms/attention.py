@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, elementary, maxima
+from hlprims.algorithms import elementary
 from hlprims.algorithms.base import Inputs, Size, Stages, ceil_div, func
+from hlprims.algorithms.forms import dtypes, maxima
 from hlprims.problems.attention import Attention
 from hlprims.problems.problem import MAX_RUN
 from hlprims.problems.tensor import Tensor

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, scalar, zero_points
+from hlprims.algorithms import scalar
 from hlprims.algorithms.base import Inputs, Stages, c, func, g, n, phase, x, y, z
-from hlprims.algorithms.reversed_slide import interleaved
-from hlprims.algorithms.window import Windowed
+from hlprims.algorithms.forms import dtypes, zero_points
+from hlprims.algorithms.forms.reversed_slide import interleaved
+from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.tensor import Tensor, round_up
 

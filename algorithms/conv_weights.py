@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Stages, c, g, n, x, y, z
-from hlprims.algorithms.chunks import CHUNK, Chunked, Chunks, Total
-from hlprims.algorithms.window import Windowed
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.chunks import CHUNK, Chunked, Chunks, Total
+from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import ConvBackwardWeights, channel_run
 from hlprims.problems.window import out_shape
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Stages, c, n, phase, x, y, z
 from hlprims.algorithms.conv import bias, centred, finished
-from hlprims.algorithms.reversed_slide import interleaved
-from hlprims.algorithms.window import Windowed
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.reversed_slide import interleaved
+from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.types import FLOATS
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Stages, c, n, x, y, z
-from hlprims.algorithms.chunks import CHUNK, Chunked, Total
 from hlprims.algorithms.conv_weights import i, kx, ky, kz
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.chunks import CHUNK, Chunked, Total
 from hlprims.problems.conv import ConvBackwardWeights
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import halide as hl
 
 from hlprims.algorithms.base import func
-from hlprims.algorithms.dtypes import from_bits
+from hlprims.algorithms.forms.dtypes import from_bits
 
 INF, NAN = math.inf, math.nan
 LOWEST = -(2 - 2**-23) * 2.0**127

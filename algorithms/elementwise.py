@@ -7,7 +7,7 @@ import halide as hl
 
 from hlprims.algorithms import scalar
 from hlprims.algorithms.base import Inputs, Stages, func
-from hlprims.algorithms.strided import axes_of, element
+from hlprims.algorithms.forms.strided import axes_of, element
 from hlprims.problems.elementwise import Elementwise
 
 

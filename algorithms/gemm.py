@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, scalar, zero_points
+from hlprims.algorithms import scalar
 from hlprims.algorithms.base import Size, Stages
-from hlprims.algorithms.panels import Paneled, batch_axes
+from hlprims.algorithms.forms import dtypes, zero_points
+from hlprims.algorithms.forms.panels import Paneled, batch_axes
 from hlprims.problems.gemm import Gemm
 
 i, j = hl.vars("i j")

@@ -6,10 +6,11 @@ it. The mean is summed from the first element, so equal values give exactly that
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, scalar
+from hlprims.algorithms import scalar
 from hlprims.algorithms.base import func
-from hlprims.algorithms.reduction import SUM, Reducing, Reduction, ReductionStages
-from hlprims.algorithms.strided import element
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.reduction import SUM, Reducing, Reduction, ReductionStages
+from hlprims.algorithms.forms.strided import element
 from hlprims.problems.norm import Norm
 
 

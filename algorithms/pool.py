@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, maxima
 from hlprims.algorithms.base import Stages, c, func, n, sum_of, x, y, z
-from hlprims.algorithms.separable import HERE, Fold, Pooled, Reduction, Value, values
-from hlprims.algorithms.slide import Tap
+from hlprims.algorithms.forms import dtypes, maxima
+from hlprims.algorithms.forms.separable import HERE, Fold, Pooled, Reduction, Value, values
+from hlprims.algorithms.forms.slide import Tap
 from hlprims.problems.pool import AvgPool, MaxPool, Pool
 from hlprims.problems.types import BYTES
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Stages, c, func, n, x
+from hlprims.algorithms.forms import dtypes
 from hlprims.problems.quantize import Quantize
 
 

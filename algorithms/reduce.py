@@ -2,10 +2,10 @@
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, maxima
 from hlprims.algorithms.base import func
-from hlprims.algorithms.reduction import SUM, Fold, Reducing, ReductionStages
-from hlprims.algorithms.strided import element
+from hlprims.algorithms.forms import dtypes, maxima
+from hlprims.algorithms.forms.reduction import SUM, Fold, Reducing, ReductionStages
+from hlprims.algorithms.forms.strided import element
 from hlprims.problems.reduce import Reduce
 
 HIGHEST_RANK = Fold(lambda: hl.Int(32).min(), hl.max)

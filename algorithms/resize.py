@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Size, Stages, c, func, n, x, y, z
+from hlprims.algorithms.forms import dtypes
 from hlprims.problems.resize import Resize
 
 HERE = (x, y, z, c, n)

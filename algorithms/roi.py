@@ -11,8 +11,8 @@ from typing import NamedTuple
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms import dtypes, maxima
 from hlprims.algorithms.base import Inputs, Size, Stages, c, func, n, x, y
+from hlprims.algorithms.forms import dtypes, maxima
 from hlprims.problems.roi import END_OF_LIST, RoiPool
 
 HERE = (x, y, c, n)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, c, func, n, sum_of, x, y
+from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.roi import HERE, Boxes, RoiStages, Side, box, p
 from hlprims.problems.roi import RoiAlign
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms import arithmetic, dtypes
+from hlprims.algorithms import arithmetic
 from hlprims.algorithms import elementary as fn
 from hlprims.algorithms.base import Inputs, func
+from hlprims.algorithms.forms import dtypes
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.scalar import BINARY, Expression, Op
 from hlprims.problems.tensor import Tensor

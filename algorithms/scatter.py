@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Stages, c, func, n, x, y, z
-from hlprims.algorithms.separable import HERE
-from hlprims.algorithms.slide import slides
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.separable import HERE
+from hlprims.algorithms.forms.slide import slides
 from hlprims.problems.pool import MaxPoolBackward
 
 place = hl.Var("place")

@@ -2,10 +2,11 @@
 
 import halide as hl
 
-from hlprims.algorithms import dtypes, elementary
+from hlprims.algorithms import elementary
 from hlprims.algorithms.base import func
-from hlprims.algorithms.reduction import SUM, Fold, Reducing, ReductionStages
-from hlprims.algorithms.strided import element
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.reduction import SUM, Fold, Reducing, ReductionStages
+from hlprims.algorithms.forms.strided import element
 from hlprims.problems.softmax import Softmax
 
 LARGEST = Fold(lambda: hl.f32(elementary.LOWEST), hl.max)

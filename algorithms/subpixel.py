@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, finished, in_group
-from hlprims.algorithms.reversed_slide import ReversedByPeriod, ReversedByWindow, interleaved
-from hlprims.algorithms.slide import slides
-from hlprims.algorithms.window import Window, Windowed
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.reversed_slide import ReversedByPeriod, ReversedByWindow, interleaved
+from hlprims.algorithms.forms.slide import slides
+from hlprims.algorithms.forms.window import Window, Windowed
 from hlprims.problems.conv import ConvBackwardData
 from hlprims.problems.types import FACTORS
 

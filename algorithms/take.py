@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Stages, c, func, n, x
+from hlprims.algorithms.forms import dtypes
 from hlprims.problems.take import Take
 
 

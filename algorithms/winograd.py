@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Size, Stages, c, func, g, n, x, y, z
-from hlprims.algorithms.chunks import CHUNK
 from hlprims.algorithms.conv import finished
 from hlprims.algorithms.conv_weights import WeightsStages, bias_gradient, channel, i, kx, ky, kz, o
-from hlprims.algorithms.tiling import (
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.chunks import CHUNK
+from hlprims.algorithms.forms.tiling import (
     ChunkedTiles,
     Tiled,
     Transform,
@@ -32,7 +32,7 @@ from hlprims.algorithms.tiling import (
     t,
     transform,
 )
-from hlprims.algorithms.winograd_fallback import Fallback, fall_back
+from hlprims.algorithms.forms.winograd_fallback import Fallback, fall_back
 from hlprims.problems.conv import ConvBackwardWeights, DataPass
 from hlprims.problems.tensor import round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, taps

@@ -12,7 +12,7 @@ from typing import Any
 import halide as hl
 
 from hlprims.algorithms.base import ceil_div
-from hlprims.algorithms.dtypes import halide_type
+from hlprims.algorithms.forms.dtypes import halide_type
 from hlprims.engine.recipe import COMMON_OPTIONS, Recipe
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive
 from hlprims.generators import pipeline

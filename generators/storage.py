@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import halide as hl
 
 from hlprims.algorithms.base import Size, ceil_div, remainder
-from hlprims.algorithms.dtypes import halide_type
+from hlprims.algorithms.forms.dtypes import halide_type
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.loops import Output

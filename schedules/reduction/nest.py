@@ -13,9 +13,9 @@ import math
 import halide as hl
 
 from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.forms.reduction import Reducing, Reduction, ReductionStages, lane, reducing
 from hlprims.algorithms.norm import norm
 from hlprims.algorithms.reduce import reduce
-from hlprims.algorithms.reduction import Reducing, Reduction, ReductionStages, lane, reducing
 from hlprims.algorithms.softmax import softmax
 from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import ceil_div, round_up

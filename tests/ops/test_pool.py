@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import LAYOUTS, X86, check, integers, job_of, nans, needs, row, trial_of
 
 import hlprims as hp
-from hlprims.algorithms import dtypes
+from hlprims.algorithms.forms import dtypes
 from hlprims.engine.recipe import Recipe
 from hlprims.measure.trial import Trial
 from hlprims.schedules import PoolSchedule

@@ -14,7 +14,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
-from hlprims.algorithms.window import Windowed, windowed
+from hlprims.algorithms.forms.window import Windowed, windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.schedules import loops

@@ -12,10 +12,10 @@ The vectors lie across the channels or, for plain data, along the rows.
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, x, y, z
-from hlprims.algorithms.chunks import SPLIT, Chunked, Total, chunked
 from hlprims.algorithms.conv_weights import i, kx, ky, kz
 from hlprims.algorithms.depthwise_weights import DepthwiseWeightsStages, depthwise
-from hlprims.algorithms.window import windowed
+from hlprims.algorithms.forms.chunks import SPLIT, Chunked, Total, chunked
+from hlprims.algorithms.forms.window import windowed
 from hlprims.problems import window as windows
 from hlprims.problems.conv import ConvBackwardWeights
 from hlprims.problems.tensor import ceil_div

@@ -17,7 +17,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
-from hlprims.algorithms.window import Windowed, windowed
+from hlprims.algorithms.forms.window import Windowed, windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up

@@ -14,9 +14,9 @@ add up the splits, if there are several
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, g, n, x, y, z
-from hlprims.algorithms.chunks import CHUNK, SPLIT, Chunked, Total, chunked
 from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, direct, i, kx, ky, kz, o
-from hlprims.algorithms.window import windowed
+from hlprims.algorithms.forms.chunks import CHUNK, SPLIT, Chunked, Total, chunked
+from hlprims.algorithms.forms.window import windowed
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry, channel_run
 from hlprims.problems.tensor import CHANNEL_BLOCKS
 from hlprims.schedules import loops, microkernel

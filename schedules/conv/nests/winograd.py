@@ -18,10 +18,10 @@ import math
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
-from hlprims.algorithms.chunks import chunked
 from hlprims.algorithms.conv_weights import i, kx, ky, kz, o
-from hlprims.algorithms.tiling import ChunkedTiles, Tiled, Transform, a, b, t
-from hlprims.algorithms.window import windowed
+from hlprims.algorithms.forms.chunks import chunked
+from hlprims.algorithms.forms.tiling import ChunkedTiles, Tiled, Transform, a, b, t
+from hlprims.algorithms.forms.window import windowed
 from hlprims.algorithms.winograd import (
     FilterStages,
     WinogradStages,

@@ -12,8 +12,8 @@ import halide as hl
 
 from hlprims.algorithms.base import c, x, y
 from hlprims.algorithms.conv_weights import i
-from hlprims.algorithms.tiling import a, b, t
-from hlprims.algorithms.winograd_fallback import Fallback, Screen
+from hlprims.algorithms.forms.tiling import a, b, t
+from hlprims.algorithms.forms.winograd_fallback import Fallback, Screen
 from hlprims.schedules import loops
 from hlprims.schedules.conv.winograd import WinogradSchedule
 from hlprims.schedules.knobs import largest_divisor

@@ -11,8 +11,8 @@ parallel for each task
 import halide as hl
 
 from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.forms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.algorithms.gemm import GemmStages, gemm
-from hlprims.algorithms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import MAX_RUN
 from hlprims.schedules import loops, microkernel

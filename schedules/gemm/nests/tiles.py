@@ -26,8 +26,8 @@ from typing import TypeAlias
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, ceil_div
+from hlprims.algorithms.forms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.algorithms.gemm import GemmStages, gemm
-from hlprims.algorithms.panels import Paneled, half, line, micropanel, paneled, step
 from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.problem import MAX_RUN
 from hlprims.problems.scalar import is_light

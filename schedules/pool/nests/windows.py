@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.forms.separable import Fold, Pooled, pooled
 from hlprims.algorithms.pool import (
     PoolStages,
     avg_pool,
@@ -21,7 +22,6 @@ from hlprims.algorithms.pool import (
     max_pool,
     max_pool_backward,
 )
-from hlprims.algorithms.separable import Fold, Pooled, pooled
 from hlprims.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div
 from hlprims.schedules import loops

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import halide as hl
 
 from hlprims.algorithms.base import Size, ceil_div, sum_of
-from hlprims.algorithms.window import Windowed
+from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.problem import MAX_RUN
 
 CHUNK = hl.vars("chunk_x chunk_y chunk_z chunk_n")

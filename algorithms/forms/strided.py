@@ -2,8 +2,8 @@
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.forms import dtypes
 from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import Tensor
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from hlprims.algorithms.base import c, func, x, y
 from hlprims.algorithms.conv_weights import i
-from hlprims.algorithms.tiling import (
+from hlprims.algorithms.forms.tiling import (
     Grid,
     Tiled,
     Transform,

@@ -6,7 +6,7 @@ from typing import Self
 import halide as hl
 
 from hlprims.algorithms.base import Size, ceil_div, phase, x, y, z
-from hlprims.algorithms.slide import Slide, Tap
+from hlprims.algorithms.forms.slide import Slide, Tap
 
 
 @dataclass(frozen=True)

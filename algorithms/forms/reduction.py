@@ -12,7 +12,7 @@ from typing import NamedTuple
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, Stages, ceil_div, func
-from hlprims.algorithms.strided import axes_of
+from hlprims.algorithms.forms.strided import axes_of
 from hlprims.problems.strided import Strided
 
 lane = hl.Var("lane")

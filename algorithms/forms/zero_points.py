@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import c, g, phase, x, y, z
-from hlprims.algorithms.panels import Paneled, batch_axes
-from hlprims.algorithms.window import Windowed
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.panels import Paneled, batch_axes
+from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems import types
 from hlprims.problems.conv import DataPass
 from hlprims.problems.gemm import Gemm

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Size, ceil_div, func, remainder
+from hlprims.algorithms.forms import dtypes
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.tensor import Tensor
 from hlprims.problems.types import Factors

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import halide as hl
 
 from hlprims.algorithms.base import Size, c, ceil_div, func, sum_of, x, y
-from hlprims.algorithms.chunks import Chunked
-from hlprims.algorithms.window import Windowed
+from hlprims.algorithms.forms.chunks import Chunked
+from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import channel_run
 from hlprims.problems.window import Axis
 from hlprims.problems.winograd import Matrix, Transforms, phases, taps, transforms

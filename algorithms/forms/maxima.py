@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import halide as hl
 
-from hlprims.algorithms.dtypes import bits_of, from_bits
+from hlprims.algorithms.forms.dtypes import bits_of, from_bits
 
 
 def select_bits(condition: hl.Expr, a: hl.Expr, b: hl.Expr) -> hl.Expr:

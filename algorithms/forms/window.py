@@ -10,10 +10,10 @@ from typing import Self
 
 import halide as hl
 
-from hlprims.algorithms import dtypes
 from hlprims.algorithms.base import Inputs, Size, x, y, z
-from hlprims.algorithms.reversed_slide import Reversed, ReversedByPhase
-from hlprims.algorithms.slide import Slide, slides
+from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.reversed_slide import Reversed, ReversedByPhase
+from hlprims.algorithms.forms.slide import Slide, slides
 from hlprims.problems.conv import ConvBackwardData, ConvGeometry
 from hlprims.problems.types import FACTORS, Factors
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, ceil_div, func, n, x, y, z
-from hlprims.algorithms.reversed_slide import Reversed
-from hlprims.algorithms.slide import Slide, Tap, slides
+from hlprims.algorithms.forms.reversed_slide import Reversed
+from hlprims.algorithms.forms.slide import Slide, Tap, slides
 from hlprims.problems.pool import Pool
 
 HERE = (x, y, z, c, n)
