@@ -95,6 +95,9 @@ def test_names_stay_text_and_weights_are_stored_once(tmp_path):
     model.graph.input[0].name = model.graph.node[0].input[0] = name
     folder = hp.build(hlprims.onnx.compile(model), tmp_path / "net", targets=["sse41", BEST])
     agree(hp.load(folder), model)
+    denormals = np.full((4, 32), 2.0**-127, np.float32)
+    assert not hp.load(folder).run({name: denormals})[0].any()
+    assert (denormals * 2 == 2.0**-126).all()
     assert (folder / WEIGHTS).stat().st_size == 64 + 32 * 32 * 4
     (tmp_path / "a.c").write_text(
         "#include <net.h>\n#include <stdio.h>\n"

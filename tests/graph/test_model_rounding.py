@@ -1,9 +1,14 @@
-"""A rewrite adds no rounding in front of a step, and int8 leaves none out."""
+"""A rewrite adds no rounding before a step, int8 leaves none out, and products flush denormals."""
 
 import numpy as np
 import pytest
 from onnx_models import checked, kernels, parsed
 from support import integers
+
+import hlprims as hp
+import hlprims.onnx
+
+DENORMAL, LARGE = np.float32(2.0**-130), np.float32(2.0**100)
 
 
 @pytest.mark.parametrize("step", ["Floor(d)", "Ceil(d)", "Cast<to = 6>(d)", "Equal(d, whole)"])
@@ -47,3 +52,23 @@ def test_every_rounding_along_a_path_of_residuals_is_taken(factor):
     layers = [text for text in kernels(checked(model, 0)) if text.startswith("conv")]
     assert any("add" in text for text in layers)
     assert not any("div" in text for text in layers)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_denormal_counts_as_0_in_a_models_products_and_nowhere_else(count, threads):
+    threads(count)
+    x, w = np.full((8, 4, 64, 64), LARGE), np.full((16, 4, 1, 1), DENORMAL)
+    model = parsed(
+        "(float[8, 4, 64, 64] x, int64[1] i) => (float[8, 16, 64, 64] y, float[1, 4, 64, 64] z)",
+        "y = Conv(x, w)  scaled = Mul(x, tiny)  z = Gather(scaled, i)",
+        w=w,
+        tiny=DENORMAL,
+    )
+    compiled = hlprims.onnx.compile(model)
+    y, z = compiled.run({"x": x, "i": np.array([7])})
+    assert not y.any()
+    assert (z == 2.0**-30).all()
+    with pytest.raises(RuntimeError, match="Gather"):
+        compiled.run({"x": x, "i": np.array([8])})
+    assert DENORMAL * LARGE == 2.0**-30
+    assert (hp.conv(x, w) == 2.0**-28).all()

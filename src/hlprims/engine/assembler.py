@@ -11,7 +11,8 @@ the body. A term is twice a number, or one more than twice a place in the table 
     LOAD          place, bytes, slot, offset
     STORE, STORE32   term, slot, offset
     CALL          words, timer, kernel, operands, all their axes; for each operand its slot, offset,
-                  type, bits and rank, and each axis's extent and stride, innermost first
+                  type, bits and rank, and each axis's extent and stride, innermost first; and last,
+                  whether denormals count as 0
     FAIL          text
 
 A block whose size a step must tell has a room of its own in the table, which only grows. So no
@@ -238,7 +239,8 @@ class Code:
             tensors += (self.term(size) for axis in axes for size in axis)
         axes_count = sum(len(operand.tensor.digits) for operand in call.operands)
         head = self._timers, kernel, len(call.operands), axes_count
-        self.words += Op.CALL, 1 + len(head) + len(tensors), *head, *tensors
+        words = *head, *tensors, int(call.flushes_denormals)
+        self.words += Op.CALL, 1 + len(words), *words
         self._timers += 1
 
 

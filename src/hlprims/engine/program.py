@@ -58,6 +58,8 @@ class Call:
     operands: Sequence[Operand]
     label: Any = None
     """What a report says of it."""
+    flushes_denormals: bool = False
+    """Whether a denormal operand or result counts as 0 while the kernel runs."""
 
 
 class Store(NamedTuple):

@@ -19,6 +19,7 @@ from hlprims.graph.ir import Node, Origin
 from hlprims.graph.lowering.jobs import Jobs
 from hlprims.ops.reorder.functions import copy
 from hlprims.problems import guards
+from hlprims.problems.attention import Attention
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import _native
 
@@ -120,6 +121,8 @@ def recipe_for(request: Request) -> Recipe:
 
 def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -> list[Step]:
     calls, operands = list[Step](), []
+    # Trained weights hold denormals, on which a multiplication can take a hundred times as long.
+    is_product = bool(job.problem.factors) or isinstance(job.problem, Attention)
     for tensor in job.inputs + job.outputs:
         place = places[tensor.name]
         if packing := job.packings.get(tensor.name):
@@ -129,7 +132,8 @@ def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -
                 layer._replace(recipe=None, algorithm=packing.algorithm),
             )
             kernel = compiled.packings[tensor.name].nominal()
-            call = Call(kernel, [place.operand(source), Operand(block, 0, packed)], label)
+            ends = [place.operand(source), Operand(block, 0, packed)]
+            call = Call(kernel, ends, label, is_product)
             if place.block.data is None:
                 calls.append(call)
             else:
@@ -138,4 +142,4 @@ def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -
             operands.append(Operand(block, 0, tensor))
         else:
             operands.append(place.operand(job.stored(tensor)))
-    return [*calls, Call(compiled, operands, layer)]
+    return [*calls, Call(compiled, operands, layer, is_product)]

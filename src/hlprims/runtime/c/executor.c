@@ -1,4 +1,5 @@
 /* Runs a program: a plan, a model or a bundle's kernel. engine/assembler.py gives the format. */
+#include "float_mode.h"
 #include "runtime.h"
 
 #include <string.h>
@@ -58,6 +59,16 @@ static int run_kernel(const hlp_program *program, const int64_t *word, const int
     return is_empty ? 0 : pipeline(arguments);
 }
 
+/* The pool's workers take their mode from this thread. */
+static int run_flushing(const hlp_program *program, const int64_t *word, const int64_t *sizes,
+                        void *const *memory, hlp_call *call) {
+    unsigned callers_mode = get_float_mode();
+    set_float_mode(callers_mode | FLUSH_DENORMALS);
+    int error = run_kernel(program, word, sizes, memory, call);
+    set_float_mode(callers_mode);
+    return error;
+}
+
 static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *const *memory,
                hlp_call *call, double *seconds) {
     int lacks_room = 0;
@@ -96,7 +107,8 @@ static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *
         }
         case CALL: {
             double before = seconds ? now() : 0;
-            int error = run_kernel(program, word + 2, sizes, memory, call);
+            int flushes = word[word[0] - 1];
+            int error = (flushes ? run_flushing : run_kernel)(program, word + 2, sizes, memory, call);
             if (seconds) seconds[word[1]] = error ? -1 : seconds[word[1]] + now() - before;
             if (error) return error == HLP_OUT_OF_MEMORY ? error : HLP_ERROR;
             word += word[0];

@@ -9,6 +9,7 @@
  * the team would spin, for milliseconds after each of its loops, on the cores that they need.
  */
 #define _GNU_SOURCE
+#include "float_mode.h"
 #include "runtime.h"
 
 #include <linux/futex.h>
@@ -50,16 +51,10 @@ static _Thread_local hlp_team lent;
 
 #ifdef __x86_64__
 static void relax(void) { __builtin_ia32_pause(); }
-static unsigned get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
-static void set_float_mode(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
 #elif defined(__aarch64__)
 static void relax(void) { __asm__ volatile("yield"); }
-static unsigned get_float_mode(void) { return __builtin_aarch64_get_fpcr(); }
-static void set_float_mode(unsigned mode) { __builtin_aarch64_set_fpcr(mode); }
 #else
 static void relax(void) {}
-static unsigned get_float_mode(void) { return 0; }
-static void set_float_mode(unsigned mode) { (void)mode; }
 #endif
 
 static long nanoseconds(void) {
