@@ -14,6 +14,9 @@ from hlprims.problems.types import FACTORS, Factors
 Size: TypeAlias = int | hl.Expr
 """An Expr if the size is known only at run time."""
 
+AXES_JOINT = "__"
+"""Stands between the names of a reduction domain's axes, in the domain's own name."""
+
 x, y, z, c, g, n = hl.vars("x y z c g n")
 phase = hl.Var("phase")
 """Backward through a stride, neighbours in a row have different taps, and every stride-th element
@@ -67,6 +70,14 @@ def func(name: str, axes: Iterable[hl.Var], value: Any) -> hl.Func:
     defined = hl.Func(name)
     defined[tuple(axes)] = value
     return defined
+
+
+def domain(**extents: Size) -> hl.RDom:
+    """Return a reduction domain with these axes, innermost first.
+
+    Halide names only a whole domain, so that name carries those of the axes, for the printers.
+    """
+    return hl.RDom([(0, extent) for extent in extents.values()], AXES_JOINT.join(extents))
 
 
 def sum_of(terms: Iterable[hl.Expr]) -> hl.Expr:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import halide as hl
 
 from hlprims.algorithms import scalar
-from hlprims.algorithms.base import Inputs, Stages, c, func, g, n, phase, x, y, z
+from hlprims.algorithms.base import Inputs, Stages, c, domain, func, g, n, phase, x, y, z
 from hlprims.algorithms.forms import dtypes, zero_points
 from hlprims.algorithms.forms.reversed_slide import interleaved
 from hlprims.algorithms.forms.window import Windowed
@@ -37,7 +37,8 @@ def direct(problem: DataPass, inputs: Windowed) -> DirectStages:
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     conv, window, here = problem.forward, inputs.window, (x, phase, y, z, c, g, n)
     depth = round_up(conv.group_inputs, inputs.factors.pack)
-    taps = hl.RDom([(0, depth), *((0, axis.kernel) for axis in problem.window[::-1])], "tap")
+    kz, ky, kx = (axis.kernel for axis in problem.window)
+    taps = domain(ic=depth, kx=kx, ky=ky, kz=kz)
     ic, *tap = taps.x, taps.y, taps.z, taps.w
 
     def weight(channel: hl.Expr, at: Sequence[hl.Expr]) -> hl.Expr:

@@ -42,7 +42,7 @@ def direct(conv: ConvBackwardWeights, inputs: Chunked) -> WeightsStages:
     """For each tap, sum the element under it times the output's gradient."""
     source, dy, accumulator, dw = hl.funcs("source dy accumulator dw")
     window, axes = inputs.window, (i, o, kx, ky, kz, g)
-    pixels, (*output, image) = inputs.chunks.pixels("pixels")
+    pixels, (*output, image) = inputs.chunks.pixels()
 
     source[i, x, y, z, n, g] = window.padded(inputs["x"], channel(i, conv.group_inputs), n)
     dy[o, x, y, z, n, g] = inputs["dy"][
@@ -67,7 +67,7 @@ def bias_gradient(conv: ConvBackwardWeights, inputs: Windowed) -> tuple[hl.Func,
     box = (min(width, 256), min(height, max(256 // width, 1)), 1, 1)
     sizes = [*(slide.out for slide in inputs.window.slides), inputs.batch]
     chunks = Chunks(sizes, box, most_splits=(4, 4, 1, 4))
-    pixels, (*output, image) = chunks.pixels("db_pixels")
+    pixels, (*output, image) = chunks.pixels()
 
     accumulator[c, *CHUNK] = 0.0
     accumulator[c, *CHUNK] += inputs["dy"][*output, c, image]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Stages, c, n, phase, x, y, z
+from hlprims.algorithms.base import Stages, c, domain, n, phase, x, y, z
 from hlprims.algorithms.conv import bias, centred, finished
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.reversed_slide import interleaved
@@ -35,7 +35,8 @@ class DepthwiseStages(Stages):
 def depthwise(problem: DataPass, inputs: Windowed) -> DepthwiseStages:
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     conv, window, here = problem.forward, inputs.window, (x, phase, y, z, c, n)
-    taps = hl.RDom([*((0, a.kernel) for a in problem.window[::-1]), (0, conv.group_inputs)], "tap")
+    kz, ky, kx = (axis.kernel for axis in problem.window)
+    taps = domain(kx=kx, ky=ky, kz=kz, ic=conv.group_inputs)
     *tap, m = taps.x, taps.y, taps.z, taps.w
 
     channel = _real_channel(problem) // conv.group_outputs * conv.group_inputs + member

@@ -31,7 +31,7 @@ def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> DepthwiseWeightsSta
     """For each tap, sum the element under it times the output's gradient."""
     source, dy, accumulator, dw, db = hl.funcs("source dy accumulator dw db")
     window, chunks, bias_tap = inputs.window, inputs.chunks, conv.window[-1].kernel
-    pixels, (*output, image) = chunks.pixels("pixels")
+    pixels, (*output, image) = chunks.pixels()
 
     source[x, y, z, c, n] = window.padded(inputs["x"], c // conv.group_outputs, n)
     dy[x, y, z, c, n] = chunks.masked(x, inputs["dy"][chunks.clamped(x), y, z, c, n])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import halide as hl
 
 from hlprims.algorithms import scalar
-from hlprims.algorithms.base import Size, Stages
+from hlprims.algorithms.base import Size, Stages, domain
 from hlprims.algorithms.forms import dtypes, zero_points
 from hlprims.algorithms.forms.panels import Paneled, batch_axes
 from hlprims.problems.gemm import Gemm
@@ -35,7 +35,7 @@ def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
     sums, result = hl.funcs("sums result")
     batch, pack = batch_axes(problem), inputs.factors.pack
     here, steps = (j, i, *batch), inputs.steps
-    k = hl.RDom([(0, pack), (0, steps)], "k")
+    k = domain(k_pack=pack, k=steps)
 
     weight = dtypes.centred(inputs.b.read(j, k), problem.b, inputs, hl.min(j, inputs.b.lines - 1))
     sums[here] = dtypes.total(0, inputs)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Stages, c, func, n, sum_of, x, y, z
+from hlprims.algorithms.base import Stages, c, domain, func, n, sum_of, x, y, z
 from hlprims.algorithms.forms import dtypes, maxima
 from hlprims.algorithms.forms.separable import HERE, Fold, Pooled, Reduction, Value, values
 from hlprims.algorithms.forms.slide import Tap
@@ -63,7 +63,7 @@ def max_pool(pool: MaxPool, inputs: Pooled) -> PoolStages:
 def max_pool_backward(pool: MaxPool, inputs: Pooled) -> PoolStages:
     """An index is only ever compared, so a wrong one cannot lead out of bounds."""
     across, down, deep = inputs.visits
-    groups = hl.RDom([(0, across.groups), (0, down.count), (0, deep.count)], "tap")
+    groups = domain(kx=across.groups, ky=down.count, kz=deep.count)
     row, plane = down.one(y, groups.y), deep.one(z, groups.z)
     groups.where(row.real & plane.real)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms.base import Inputs, Stages, c, func, n, x
+from hlprims.algorithms.base import Inputs, Stages, c, domain, func, n, x
 from hlprims.algorithms.forms import dtypes
 from hlprims.problems.quantize import Quantize
 
@@ -30,8 +30,8 @@ def quantize(problem: Quantize, inputs: Inputs) -> QuantizeStages:
         return QuantizeStages((result(*given),))
 
     own = () if problem.axis is None else (c,)
-    axes = (2, 0) if own else (2, 0, 1)
-    every = hl.RDom([(0, inputs.extent(problem.source, axis)) for axis in axes], "element")
+    axes = {"each_x": 2, "each_n": 0} | ({} if own else {"each_c": 1})
+    every = domain(**{name: inputs.extent(problem.source, axis) for name, axis in axes.items()})
     value = source[every.x, c if own else every.z, every.y]
     finite = hl.select(hl.is_finite(value), value, 0.0)
     ends = func("ends", own, (0.0, 0.0))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms.base import Inputs, Size, Stages, c, func, n, x, y
+from hlprims.algorithms.base import Inputs, Size, Stages, c, domain, func, n, x, y
 from hlprims.algorithms.forms import dtypes, maxima
 from hlprims.problems.roi import END_OF_LIST, RoiPool
 
@@ -105,7 +105,7 @@ def roi_pool(roi: RoiPool, inputs: Inputs) -> RoiStages:
         hl.i32(edges[i]) for edges in (tables[0][x, n], tables[1][y, n]) for i in range(2)
     )
     width = boxes.across.size
-    at = hl.RDom([(0, width), (0, boxes.down.size)], "at")
+    at = domain(ix=width, iy=boxes.down.size)
     for condition in (at.x >= left, at.x < right, at.y >= top, at.y < bottom):
         at.where(condition)
 
@@ -133,7 +133,7 @@ def roi_pool_backward(roi: RoiPool, inputs: Inputs) -> RoiStages:
     boxes, total = Boxes(roi, inputs), hl.Func("total")
     width, height = boxes.across.size, boxes.down.size
     corners = 4 if roi.method == "bilinear" else 1
-    at = hl.RDom([(0, corners), (0, roi.bins[1]), (0, roi.bins[0]), (0, boxes.rows)], "at")
+    at = domain(corner=corners, bin_x=roi.bins[1], bin_y=roi.bins[0], roi=boxes.rows)
     at.where(boxes.listed(at.w))
     there, dy = (at.y, at.z, c, at.w), dtypes.widened(inputs["dy"][HERE], roi.dtype)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, func, n, sum_of, x, y
+from hlprims.algorithms.base import Inputs, c, domain, func, n, sum_of, x, y
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.roi import HERE, Boxes, RoiStages, Side, box, p
 from hlprims.problems.roi import RoiAlign
@@ -31,8 +31,8 @@ def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
         Grid(*(table[at, n][i] for i in range(4))) for table, at in zip(tables, (x, y), strict=True)
     )
 
-    def samples(name: str) -> tuple[hl.RDom, hl.Expr]:
-        sample = hl.RDom([(0, _most(roi, side)) for side in sides], name)
+    def samples() -> tuple[hl.RDom, hl.Expr]:
+        sample = domain(sample_x=_most(roi, sides[0]), sample_y=_most(roi, sides[1]))
         sample.where(sample.x < hl.i32(across.count))
         sample.where(sample.y < hl.i32(down.count))
         columns = _neighbours(across, sample.x, boxes.across, sample)
@@ -43,7 +43,7 @@ def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
             for column, left in columns
         )
 
-    total, (sample, value) = func("total", HERE, 0.0), samples("sample")
+    total, (sample, value) = func("total", HERE, 0.0), samples()
     may_be_large = not 0 < roi.sampling_ratio**2 <= FEW_SAMPLES
     is_large = hl.i64(across.count) * hl.i64(down.count) > FEW_SAMPLES
     if may_be_large:
@@ -51,7 +51,7 @@ def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
     total[HERE] += value
     if may_be_large:
         large, once = func("large", HERE, hl.f64(0)), hl.RDom([(0, 1)], "once")
-        large[HERE] += hl.f64(samples("large_sample")[1])
+        large[HERE] += hl.f64(samples()[1])
         once.where(is_large)
         total[HERE] += hl.f32(large[x + once.x, y, c, n])
     result = func("result", HERE, dtypes.rounded(total[HERE], roi.dtype))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Stages, c, func, n, x, y, z
+from hlprims.algorithms.base import Inputs, Stages, c, domain, func, n, x, y, z
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.separable import HERE
 from hlprims.algorithms.forms.slide import slides
@@ -35,7 +35,8 @@ def max_pool_backward(pool: MaxPoolBackward, inputs: Inputs) -> ScatterStages:
         found, step = found + position * step, step * slide.size
     places = func("places", HERE, hl.select(is_real & (index == 0), found, pixels))
 
-    at, total = hl.RDom([(0, slide.out) for slide in window], "output"), hl.Func("total")
+    ox, oy, oz = (slide.out for slide in window)
+    at, total = domain(ox=ox, oy=oy, oz=oz), hl.Func("total")
     there = (at.x, at.y, at.z, c, n)
     dy = dtypes.widened(inputs["dy"][there], pool.dtype)
     total[place, c, n] = dtypes.term(0.0, pool)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
+from hlprims.algorithms.base import Inputs, c, domain, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, finished, in_group
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.reversed_slide import ReversedByPeriod, ReversedByWindow, interleaved
@@ -57,7 +57,7 @@ def subpixel(problem: ConvBackwardData, inputs: ByWindow) -> SubpixelStages:
         inputs.others,
         (x, phase, y, z, c, g, n),
     )
-    taps = hl.RDom([(0, problem.group_outputs), *((0, s.taps) for s in (row, down, deep))], "tap")
+    taps = domain(oc=problem.group_outputs, kx=row.taps, ky=down.taps, kz=deep.taps)
     oc, *at = taps.x, taps.y, taps.z, taps.w
 
     def held(number: hl.Expr, value: hl.Expr) -> hl.Expr:

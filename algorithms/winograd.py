@@ -163,7 +163,7 @@ def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsS
     patch = transform("patch", [m.patch for m in along], (i, x, y, n, g), elements)
     dy = transform("tile", [m.tile for m in along], (o, x, y, n, g), gradient)
 
-    tiles, (column, row, _, image) = inputs.chunks.pixels("cell")
+    tiles, (column, row, _, image) = inputs.chunks.pixels()
     point = (kx, ky, column, row, image, g)
     accumulator[*axes, *CHUNK] = 0.0
     accumulator[*axes, *CHUNK] += patch.whole[i, *point] * dy.whole[o, *point]

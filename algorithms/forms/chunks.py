@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Size, ceil_div, sum_of
+from hlprims.algorithms.base import Size, ceil_div, domain, sum_of
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.problem import MAX_RUN
 
@@ -45,18 +45,18 @@ class Chunks:
     is_overread: bool = False
     """Whether a copy may read past the end of a row, though the sum does not."""
 
-    def pixels(self, name: str) -> tuple[hl.RDom, list[hl.Expr]]:
+    def pixels(self) -> tuple[hl.RDom, list[hl.Expr]]:
         """Return a domain over the box at `CHUNK`, and the coordinates of its pixels."""
-        domain = hl.RDom([(0, side) for side in self.box], name)
+        pixels = _along("pixel", dict(enumerate(self.box)))
         coordinates = []
         for axis, (size, side) in enumerate(zip(self.sizes, self.box, strict=True)):
-            coordinate = CHUNK[axis] * side + domain[axis]
+            coordinate = CHUNK[axis] * side + pixels[axis]
             is_whole = side == 1 or (isinstance(size, int) and size % side == 0)
             if not (is_whole or (self.overhang and axis == 0)):
-                domain.where(coordinate < size)
+                pixels.where(coordinate < size)
                 coordinate = hl.unsafe_promise_clamped(coordinate, 0, size - 1)
             coordinates.append(coordinate)
-        return domain, coordinates
+        return pixels, coordinates
 
     def clamped(self, column: hl.Expr) -> hl.Expr:
         return (
@@ -80,7 +80,7 @@ class Chunks:
         lengths = list(map(ceil_div, counts, splits))
         box = lengths if is_long else _run_of(lengths)
         cut = [axis for axis in range(4) if box[axis] is not lengths[axis]]
-        chunks, chunk = hl.RDom([(0, size) for size in box], f"{name}_chunk"), []
+        chunks, chunk = _along("chunks", dict(enumerate(box))), []
         for axis, count in enumerate(counts):
             index = chunks[axis] + RUN[axis] * box[axis] if axis in cut else chunks[axis]
             chunk.append(index * splits[axis] + SPLIT[axis])
@@ -93,7 +93,7 @@ class Chunks:
         running[*here, *run] = wide(0.0)
         running[*here, *run] += wide(part[*axes, *chunk])
         if cut:
-            runs = hl.RDom([(0, ceil_div(lengths[axis], box[axis])) for axis in cut], f"{name}_run")
+            runs = _along("runs", {axis: ceil_div(lengths[axis], box[axis]) for axis in cut})
             other = [runs[place] for place in range(len(cut))]
             runs.where(sum_of(other) > 0)
             running[first] += running[*here, *other]
@@ -103,10 +103,15 @@ class Chunks:
         if max(self.most_splits) == 1:
             merged[*axes] = subtotal[*axes, 0, 0, 0, 0]
         else:
-            each = hl.RDom([(0, count) for count in splits], f"{name}_split")
+            each = _along("splits", dict(enumerate(splits)))
             merged[*axes] = 0.0
             merged[*axes] += subtotal[*axes, each.x, each.y, each.z, each.w]
         return Total(running, chunks, subtotal, merged)
+
+
+def _along(name: str, extents: dict[int, Size]) -> hl.RDom:
+    """Return a domain over some of the axes `[x, y, z, n]`, which are given by number."""
+    return domain(**{f"{name}_{'xyzn'[axis]}": extent for axis, extent in extents.items()})
 
 
 def _at_most(size: Size, most: Size) -> Size:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, Size, Stages, ceil_div, func
+from hlprims.algorithms.base import Inputs, Size, Stages, ceil_div, domain, func
 from hlprims.algorithms.forms.strided import axes_of
 from hlprims.problems.strided import Strided
 
@@ -91,7 +91,7 @@ class Reducing(Inputs):
         if all(isinstance(size, int) and size == 1 for size in sizes.values()):
             part = parts[*self.at(dict.fromkeys(sizes, 0))]
             return Reduction(running, parts, func(name, self.kept, part))
-        every = hl.RDom([(0, size) for size in sizes.values()], "part")
+        every = domain(**{f"part_{self.axes[a].name()}": size for a, size in sizes.items()})
         part = fold.widen(parts[*self.at({place: every[i] for i, place in enumerate(sizes)})])
         total = func(name, self.kept, fold.widen(fold.start()))
         total[self.kept] = fold.combine(total[self.kept], part)
@@ -123,9 +123,9 @@ class Reducing(Inputs):
             running[here] = fold.combine(running[here], value)
 
         def once(condition: hl.Expr) -> hl.Expr:
-            domain = hl.RDom([(0, 1)], "once")
-            domain.where(condition & (self.axes[first] == 0))
-            return domain.x
+            single = domain(once=1)
+            single.where(condition & (self.axes[first] == 0))
+            return single.x
 
         take(self._steps() * width + lane)
         # What is left is read as the last whole vectors, less the lanes that were counted already.

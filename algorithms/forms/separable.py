@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, ceil_div, func, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, ceil_div, domain, func, n, x, y, z
 from hlprims.algorithms.forms.reversed_slide import Reversed
 from hlprims.algorithms.forms.slide import Slide, Tap, slides
 from hlprims.problems.pool import Pool
@@ -78,7 +78,7 @@ class Pooled(Inputs):
             source = func("bounded", HERE, source[x, row, plane, c, n])
         folds = []
         for axis, name in enumerate(("across", "down", "deep")):
-            groups = hl.RDom([(0, self.visits[axis].groups)], f"{name}_tap")
+            groups = domain(**{"k" + "xyz"[axis]: self.visits[axis].groups})
             terms = []
             for tap in self.visits[axis].several(HERE[axis], groups.x):
                 there = (*HERE[:axis], tap.position, *HERE[axis + 1 :])

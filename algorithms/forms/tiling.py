@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import halide as hl
 
-from hlprims.algorithms.base import Size, c, ceil_div, func, sum_of, x, y
+from hlprims.algorithms.base import Size, c, ceil_div, domain, func, sum_of, x, y
 from hlprims.algorithms.forms.chunks import Chunked
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import channel_run
@@ -113,17 +113,17 @@ class Transform:
     """Of the result, along `a` and `b`."""
 
 
-def channel_blocks(count: int, depth: int, *others: int) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
+def channel_blocks(count: int, depth: int, **others: int) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
     """Return domains over the channels of a `block` and over the blocks, and the channel.
 
     The first has a further axis for each of `others`.
     """
-    channels = hl.RDom([(0, extent) for extent in (min(depth, count), *others)], "channel")
+    channels = domain(ic=min(depth, count), **others)
     ic = block * depth + channels.x
     if count > depth and count % depth:
         channels.where(ic < count)
         ic = hl.unsafe_promise_clamped(ic, 0, count - 1)
-    return channels, hl.RDom([(0, ceil_div(count, depth))], "blocks"), ic
+    return channels, domain(ic_block=ceil_div(count, depth)), ic
 
 
 def divided(multiple: hl.Expr, divisor: int) -> hl.Expr:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import halide as hl
 import numpy as np
 
-from hlprims.algorithms.base import c, func, x, y
+from hlprims.algorithms.base import c, domain, func, x, y
 from hlprims.algorithms.conv_weights import i
 from hlprims.algorithms.forms.tiling import (
     Grid,
@@ -73,7 +73,7 @@ def fall_back(
     pixels, weights = func("pixels", point, elements(a, b)), _taps(inputs)
 
     count = by_phase(problem.forward).in_channels
-    terms, blocks, ic = channel_blocks(count, inputs.depth, *map(taps, axes))
+    terms, blocks, ic = channel_blocks(count, inputs.depth, kx=taps(axes[0]), ky=taps(axes[1]))
     _, *phase = phase_of(ic, problem.forward.in_channels, axes)
     for axis, tap, offset in zip(axes, (terms.y, terms.z), phase, strict=True):
         # The tap that a phase lacks lies outside the window, where even a weight of 0 may not read.
@@ -104,7 +104,7 @@ def _screen(inputs: Tiled, source: hl.Func, count: int) -> Screen:
     peak, largest, least = hl.funcs("peak largest least")
     slides, (left, top), tile = inputs.window.slides[:2], inputs.corner(), (t, strip)
 
-    channels = hl.RDom([(0, count)], "channel")
+    channels = domain(ic=count)
     magnitude = hl.reinterpret(hl.Int(32), source[channels.x, x, y]) & 0x7FFFFFFF
     peak[x, y] = 0
     peak[x, y] = hl.max(peak[x, y], magnitude)
@@ -138,7 +138,7 @@ def _screen(inputs: Tiled, source: hl.Func, count: int) -> Screen:
 
 
 def _grid(width: int, height: int) -> hl.RDom:
-    return hl.RDom([(0, width), (0, height)])
+    return domain(dx=width, dy=height)
 
 
 def _bits(magnitude: float) -> int:

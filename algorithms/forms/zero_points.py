@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import halide as hl
 
-from hlprims.algorithms.base import c, g, phase, x, y, z
+from hlprims.algorithms.base import c, domain, g, phase, x, y, z
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.panels import Paneled, batch_axes
 from hlprims.algorithms.forms.window import Windowed
@@ -34,7 +34,7 @@ def by_column(
         depth = round_up(problem.k, inputs.factors.pack)
         offsets[column, *batch] = packed_total(lambda k: b[column, k, *batch], depth)
     else:
-        k = hl.RDom([(0, inputs.extent(problem.b, -2))], "offset_k")
+        k = domain(k=inputs.extent(problem.b, -2))
         offsets[column, *batch] = 0
         offsets[column, *batch] += hl.i32(b[column, k.x, *batch])
     own = offsets[column, *inputs.b.stack]
@@ -56,7 +56,8 @@ def by_window(
     data, slides = problem.factors[0], inputs.window.slides
     if not types.has_offsets(data, inputs.factors):
         return None, dtypes.zero(problem, inputs)
-    offsets, taps = hl.Func("offsets"), hl.RDom([(0, s.axis.kernel) for s in slides], "offset_tap")
+    kx, ky, kz = (slide.axis.kernel for slide in slides)
+    offsets, taps = hl.Func("offsets"), domain(kx=kx, ky=ky, kz=kz)
     tap, is_real = (taps.x, taps.y, taps.z), hl.Expr(True)
     for slide, kind, number in zip(slides, (x, y, z), tap, strict=True):
         is_real &= slide.is_real(slide.example(kind), number)
