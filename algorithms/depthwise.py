@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import halide as hl
 
 from hlprims.algorithms.base import Stages, c, domain, n, phase, x, y, z
-from hlprims.algorithms.conv import bias, centred, finished
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.epilogue import bias, finished
+from hlprims.algorithms.forms.operands import centred
 from hlprims.algorithms.forms.reversed_slide import interleaved
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import DataPass

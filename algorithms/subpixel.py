@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, domain, g, n, phase, x, y, z
-from hlprims.algorithms.conv import DirectStages, finished, in_group
+from hlprims.algorithms.conv import DirectStages
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.epilogue import finished
+from hlprims.algorithms.forms.operands import in_group
 from hlprims.algorithms.forms.reversed_slide import ReversedByPeriod, ReversedByWindow, interleaved
 from hlprims.algorithms.forms.slide import slides
 from hlprims.algorithms.forms.window import Window, Windowed

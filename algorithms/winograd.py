@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, Stages, c, func, g, n, x, y, z
-from hlprims.algorithms.conv import finished
 from hlprims.algorithms.conv_weights import WeightsStages, bias_gradient, channel, i, kx, ky, kz, o
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.chunks import CHUNK
+from hlprims.algorithms.forms.epilogue import finished
 from hlprims.algorithms.forms.tiling import (
     ChunkedTiles,
     Tiled,
