@@ -55,9 +55,13 @@ class InnerLoop:
     @property
     def spills(self) -> int:
         """The vector instructions that reach for a register's copy on the stack."""
-        return sum(
-            bool(_VECTOR.search(s) and re.search("Spill|Reload", s)) for s in self.instructions
-        )
+        return spills(str(self))
+
+
+def spills(assembly: str) -> int:
+    """Count the spills in any code. Those around an inner loop may cost as much as its own."""
+    lines = assembly.splitlines()
+    return sum(bool(_VECTOR.search(line) and re.search("Spill|Reload", line)) for line in lines)
 
 
 def inner_loops(assembly: str) -> list[InnerLoop]:

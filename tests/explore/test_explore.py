@@ -56,6 +56,7 @@ def test_an_attempt_tells_what_the_knobs_became():
     assert result.intensity == pytest.approx(2 * 64 * 32 * 16 * 9 / 4 / (64 * 48 + 32 * 16 * 9))
     assert "produce accumulator" in result.code.loop_nest
     assert "ramp(" in result.code.statement
+    assert f"{row['kernel_spills']} in the kernel, 0 of them in" in result.report()
     assert "16 FMAs" in result.report() and "vfmadd" in result.report()
     page = result._repr_html_()
     assert page.count("<details>") == 3 and "&lt;" in page
@@ -69,10 +70,11 @@ def test_the_counts_of_an_inner_loop():
 \tvmovups %ymm2, 64(%rsp) # 32-byte Spill
 \tleaq 8(%rcx), %rcx
 \tjne .LBB0_1
-\tvaddps %ymm7, %ymm8, %ymm9
+\tvaddps 64(%rsp), %ymm8, %ymm9 # 32-byte Folded Reload
 \tretq"""
     loop = assembly.hottest(text)
     assert (loop.fmas, loop.loads, loop.spills, loop.registers) == (2, 2, 1, 3)
+    assert assembly.spills(text) == 2
 
 
 def test_a_bad_schedule_costs_only_itself():

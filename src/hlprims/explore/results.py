@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hlprims.engine.recipe import Recipe
-from hlprims.generators.assembly import InnerLoop
+from hlprims.generators.assembly import InnerLoop, spills
 from hlprims.generators.job import Job
 from hlprims.measure import peak
 from hlprims.schedules.knobs import Knobs
@@ -30,6 +30,11 @@ class Code:
     assembly: str
     inner_loop: InnerLoop
     compile_seconds: float
+
+    @property
+    def spills(self) -> int:
+        """In the whole kernel: also around the inner loop, and in its copies for a row's ends."""
+        return spills(self.assembly)
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,6 +93,7 @@ class Result:
             "percent_of_roof": 100 * self.gflops / self.roof_gflops,
             "error": self.error,
             **{name: getattr(loop, name) for name in ("fmas", "loads", "spills", "registers")},
+            "kernel_spills": self.code.spills,
             "compile_seconds": self.code.compile_seconds,
         }
 
@@ -124,8 +130,9 @@ class Result:
             "roofline": f"{self.gflops / self.roof_gflops:.0%} of the {limit} roof at "
             f"{self.intensity:.3g} operations a byte (peak {self.peak_gflops:.0f} GFLOP/s, "
             f"copy {self.copy_gigabytes_per_second:.0f} GB/s)",
-            "inner loop": f"{len(loop.instructions)} instructions: {products}, {loop.loads} loads, "
-            f"{loop.spills} spills; {loop.registers} of {job.target.registers} vector registers",
+            "inner loop": f"{len(loop.instructions)} instructions: {products}, {loop.loads} loads; "
+            f"{loop.registers} of {job.target.registers} vector registers",
+            "spills": f"{self.code.spills} in the kernel, {loop.spills} of them in the inner loop",
             "compiled": f"in {self.code.compile_seconds:.2f} s",
         }
 
