@@ -22,6 +22,7 @@ from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.elementwise.knobs import ElementwiseSchedule
 from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
+from hlprims.schedules.pool.direct import DirectPoolSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
 from hlprims.schedules.quantize.knobs import QuantizeSchedule
@@ -39,6 +40,7 @@ __all__ = [
     "DepthwisePlanarWeightsSchedule",
     "DepthwiseSchedule",
     "DepthwiseWeightsSchedule",
+    "DirectPoolSchedule",
     "DotSchedule",
     "ElementwiseSchedule",
     "GemmSchedule",

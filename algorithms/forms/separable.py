@@ -6,12 +6,11 @@ from typing import TypeAlias
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, ceil_div, domain, func, n, x, y, z
+from hlprims.algorithms.base import Inputs, c, ceil_div, domain, func, n, x
+from hlprims.algorithms.forms.pooling import HERE, Pooling
 from hlprims.algorithms.forms.reversed_slide import Reversed
 from hlprims.algorithms.forms.slide import Slide, Tap, slides
 from hlprims.problems.pool import Pool
-
-HERE = (x, y, z, c, n)
 
 Value: TypeAlias = tuple[hl.Expr, ...]
 """A number, followed by its index if it has one."""
@@ -39,7 +38,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Visits:
-    """The elements along one axis that a result looks at, `group` of them at a time."""
+    """The elements along one axis that a result reads, `group` of them at a time."""
 
     slide: Slide
     count: int
@@ -64,9 +63,7 @@ class Visits:
 
 
 @dataclass(frozen=True)
-class Pooled(Inputs):
-    window: Sequence[Slide]
-    """Forward, whichever the pass."""
+class Separable(Pooling):
     visits: Sequence[Visits]
     """In the direction of the pass."""
 
@@ -93,12 +90,12 @@ class Pooled(Inputs):
         return tuple(folds)
 
 
-def pooled(inputs: Inputs, pool: Pool, group: int) -> Pooled:
+def separable(inputs: Inputs, pool: Pool, group: int) -> Separable:
     """Give the inputs their window, of which `group` taps along an axis are written out."""
     window = slides(pool.window, inputs)
     directed = (Reversed.from_forward(slide) if pool.backward else slide for slide in window)
     visits = [Visits(slide, pool.visits(slide.axis), group) for slide in directed]
-    return Pooled(**vars(inputs), window=window, visits=visits)
+    return Separable(**vars(inputs), window=window, visits=visits)
 
 
 def values(source: hl.Func, at: Sequence[hl.Expr]) -> Value:

@@ -1,8 +1,8 @@
-"""The knobs of pooling, forward and backward."""
+"""The knobs of pooling one axis at a time, forward and backward."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems.pool import MaxPool, MaxPoolBackward, Pool
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
@@ -29,6 +29,8 @@ TASK_VECTORS = 1024
 @dataclass(frozen=True)
 class PoolSchedule(Knobs):
     """A tile of the result, and the task that loops over such tiles."""
+
+    is_general: ClassVar[bool] = False
 
     pixels: int
     """Elements along a row in a tile."""
@@ -138,23 +140,6 @@ class PoolSchedule(Knobs):
         while tile._reads(problem) > MAX_READS // 4 and tile.group > 1:
             tile = replace(tile, group=tile.group - 1)
         return tile._with_tasks(problem, target)
-
-    @classmethod
-    def source(cls, problem: Pool, target: Target) -> Self:
-        """A row of accumulators for one block, which visit every tap of their windows."""
-        blocking = target.pool
-        if isinstance(problem, MaxPool):
-            inference, with_indices, backward = blocking.source_max
-            forward = with_indices if problem.indices else inference
-        else:
-            forward, backward = blocking.source_avg
-        pixels = backward if problem.backward else forward
-        pixels -= blocking.source_bfloat16_fewer * (problem.dtype == "bfloat16")
-        tile = cls(min(pixels, problem.outputs[0].shape[-1]), group=1, rows=1)
-        span = 1
-        if problem.layout == "channels_last":
-            span = min(target.source_block // target.lanes, tile._tiles(problem, target))
-        return replace(tile, span=span, columns=ceil_div(problem.outputs[0].shape[-1], pixels))
 
     def _across(self, pool: Pool, target: Target) -> int:
         """Return how many whole vectors lie side by side."""

@@ -13,6 +13,7 @@ from support import LAYOUTS, X86, check, integers, job_of, nans, needs, row, tri
 import hlprims as hp
 from hlprims.algorithms.forms import dtypes
 from hlprims.engine.recipe import Recipe
+from hlprims.generators import assembly, pipeline
 from hlprims.measure.trial import Trial
 from hlprims.schedules import PoolSchedule
 
@@ -62,6 +63,40 @@ def test_source_schedules(name, options, pixels):
     jobs = [job_of(name, text, isa, "source", **options)[1] for isa in X86]
     assert tuple(job.knobs.pixels for job in jobs) == pixels
     check(name, text, X86[len(name) % 3], schedule="source", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "taps"), [("max_pool", "maxps", (11, 12)), ("avg_pool", "addps", (35, 36))]
+)
+def test_the_source_loop_is_a_row_of_taps_without_padding_or_spills(name, step, taps):
+    """The first of a row's two tiles has one tap on padding."""
+    text = f"mb1ic8ih8iw{taps[1] // 3 * 4}kh3sh2ph1"
+    _, job = job_of(name, text, "sse41", "source", layout="blocked8")
+    code = pipeline.emit(job.nominal(), "kernel", "assembly").decode()
+    assert {str(loop).count(step) for loop in assembly.inner_loops(code)} - {0} == set(taps)
+    assert assembly.spills(code) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("max_pool", PROBLEMS[5], {"indices": "plane", "layout": "plain"}),
+        ("avg_pool", "mb1ic11ih9kh9", {"dtype": "uint8"}),
+        ("max_pool_backward", PROBLEMS[2], {"indices": "plane", "layout": "blocked16"}),
+        ("avg_pool_backward", PROBLEMS[0], {"ceil_mode": True, "dynamic": True}),
+    ],
+)
+def test_the_formulas_on_what_the_source_kernel_refuses(name, text, options):
+    check(name, text, "avx2", schedule="source", **options)
+
+
+def test_the_source_loop_keeps_nan_and_lets_no_padding_win():
+    x = row(-INF, -INF, 1, np.nan, 2, 2).repeat(4, 1).transpose(0, 2, 1).copy().transpose(0, 2, 1)
+    options = {"stride": 1, "padding": 1, "schedule": "source"}
+    y, indices = hp.max_pool(x, 3, return_indices=True, **options)
+    assert_array_equal(y[0, 3], [-INF, 1, np.nan, np.nan, np.nan, 2])
+    assert_array_equal(indices[0, 3], [0, 2, 3, 3, 3, 4])
+    assert_array_equal(hp.max_pool(x, 3, **options), y)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ parallel for each task: an image and a few of its channels
 import halide as hl
 
 from hlprims.algorithms.base import c, n, x, y, z
-from hlprims.algorithms.scatter import ScatterStages, max_pool_backward, place
+from hlprims.algorithms.forms.scatter import ScatterStages, max_pool_backward, place
 from hlprims.problems.pool import MaxPoolBackward
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition

@@ -1,4 +1,4 @@
-"""The loop nest of pooling, for every pass, target and layout.
+"""The loop nest of pooling one axis at a time, for every pass, target and layout.
 
     parallel for each task: a box of the result by a span of channels
         for each plane and row
@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, n, x, y, z
-from hlprims.algorithms.forms.separable import Fold, Pooled, pooled
-from hlprims.algorithms.pool import (
-    PoolStages,
+from hlprims.algorithms.forms.separable import Fold, Separable, separable
+from hlprims.algorithms.forms.separable_pool import (
+    SeparableStages,
     avg_pool,
     avg_pool_backward,
     max_pool,
@@ -36,12 +36,12 @@ c_tile, c_block, c_span = hl.vars("c_tile c_block c_span")
 TILE = (lane, vector, pixel)
 
 
-def read(inputs: Inputs, knobs: PoolSchedule, pool: Pool, target: Target) -> Pooled:
-    return pooled(inputs, pool, knobs.group)
+def read(inputs: Inputs, knobs: PoolSchedule, pool: Pool, target: Target) -> Separable:
+    return separable(inputs, pool, knobs.group)
 
 
 def nest(
-    stages: PoolStages, outputs: list[Output], knobs: PoolSchedule, pool: Pool, target: Target
+    stages: SeparableStages, outputs: list[Output], knobs: PoolSchedule, pool: Pool, target: Target
 ) -> None:
     lanes = knobs.lanes(pool, target)
     for out in outputs:

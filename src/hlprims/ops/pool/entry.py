@@ -7,6 +7,7 @@ from hlprims.engine.registry import Option, Primitive, Random, Sample, register,
 from hlprims.ops.options import DTYPE, LAYOUT, rounding
 from hlprims.ops.pool import reference as references
 from hlprims.problems.pool import DIVISORS, AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool
+from hlprims.schedules.pool.direct import DirectPoolSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
 
@@ -30,7 +31,8 @@ def _primitive(
     name: str, problem: type[Pool], options: dict[str, Option], **more: Any
 ) -> Primitive:
     reference = getattr(references, name)
-    schedules = (ScatterSchedule, PoolSchedule) if problem is MaxPoolBackward else (PoolSchedule,)
+    scatter = (ScatterSchedule,) if problem is MaxPoolBackward else ()
+    schedules = (*scatter, PoolSchedule, DirectPoolSchedule)
     return register(Primitive(name, schedules, problem.parse, reference, options, **more))
 
 

@@ -7,7 +7,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, Stages, c, domain, func, n, x, y, z
 from hlprims.algorithms.forms import dtypes
-from hlprims.algorithms.forms.separable import HERE
+from hlprims.algorithms.forms.pooling import HERE
 from hlprims.algorithms.forms.slide import slides
 from hlprims.problems.pool import MaxPoolBackward
 
