@@ -11,6 +11,7 @@ from hlprims import extend
 class PixelShuffle(extend.Problem):
     shape: tuple[int, int, int]
     factor: int
+    row_axis = -2  # A band of rows reads only a band of rows, so fusion may cut them.
 
     def __post_init__(self):
         if self.factor < 1 or self.shape[0] % self.factor**2:

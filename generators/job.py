@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from hlprims.problems.caching import cached_property
+from hlprims.problems.fusion import Fusion, prefixed
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
 from hlprims.schedules.custom import CustomNest
+from hlprims.schedules.fusion.knobs import FusionSchedule
 from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.targets import Target
 
@@ -78,3 +80,32 @@ class Job:
     def with_packings(self) -> list["Job"]:
         """Return every job that a call needs, in the order in which they run."""
         return [*self.packings.values(), self]
+
+
+@dataclass(frozen=True)
+class FusedJob(Job):
+    """Its own knobs and function only place the layers, each of which is a job."""
+
+    problem: Fusion
+    layers: tuple[Job, ...] = ()
+    """In nominal form."""
+
+    @property
+    def schedule(self) -> str:
+        assert isinstance(self.knobs, FusionSchedule)
+        own = [job.knobs for job in self.layers]
+        whole = 0 if self.custom else self.knobs.whole_layers(self.problem, own)
+        layers = (job.schedule + " whole" * (i < whole) for i, job in enumerate(self.layers))
+        return f"{super().schedule} around {' and '.join(layers)}"
+
+    @cached_property
+    def packings(self) -> dict[str, Job]:
+        found: dict[str, Job] = {}
+        for index, (job, problem) in enumerate(
+            zip(self.layers, self.problem.problems, strict=True)
+        ):
+            own = replace(job, problem=problem).packings
+            if index and problem.inputs[0].name in own:
+                raise ValueError(f"layer {index + 1} packs its first input, and cannot be fused")
+            found |= {prefixed(index, name): packing for name, packing in own.items()}
+        return found

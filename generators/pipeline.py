@@ -11,7 +11,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, Stages
 from hlprims.generators import sse4a, storage
-from hlprims.generators.job import Job
+from hlprims.generators.job import FusedJob, Job
 from hlprims.problems import dims
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
@@ -23,6 +23,7 @@ from hlprims.schedules.loops import Output
 
 # The runtime is ours, errors go to the caller's record, and a batch may pass 2^31 elements.
 FEATURES = "no_runtime-no_bounds_query-user_context-large_buffers"
+OPERATIONS = {**dims.OPERATIONS, "min": hl.min, "max": hl.max}
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,8 @@ class Pipeline:
 
         Loops still run to the buffers' extents, about which the simplifier can prove more.
         """
-        operations = {**dims.OPERATIONS, "min": hl.min, "max": hl.max}
         for label, formula in symbolic(self.job.problem).formulas.items():
-            expected = dims.evaluate(formula, lambda atom: self.sizes[atom.text], operations)
+            expected = dims.evaluate(formula, lambda atom: self.sizes[atom.text], OPERATIONS)
             owner.add_requirement(self.sizes[label] == expected, label, "must be", expected)
 
     def module(self, name: str) -> hl.Module:
@@ -52,6 +52,10 @@ class Pipeline:
 
 def define(job: Job) -> Pipeline:
     """Return the job's pipeline, not yet scheduled."""
+    if isinstance(job, FusedJob):
+        from hlprims.generators import fusion  # which defines each layer with `connect`
+
+        return fusion.define(job)
     parameters = list(map(storage.parameter, job.inputs))
     funcs = list(map(storage.output, job.problem.outputs))
     buffers = parameters + [func.output_buffer() for func in funcs]

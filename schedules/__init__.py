@@ -20,6 +20,7 @@ from hlprims.schedules.conv.winograd import PolyphaseSchedule, WinogradSchedule
 from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.elementwise.knobs import ElementwiseSchedule
+from hlprims.schedules.fusion.knobs import FusionSchedule
 from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
 from hlprims.schedules.pool.direct import DirectPoolSchedule
@@ -43,6 +44,7 @@ __all__ = [
     "DirectPoolSchedule",
     "DotSchedule",
     "ElementwiseSchedule",
+    "FusionSchedule",
     "GemmSchedule",
     "NormSchedule",
     "PlanarSchedule",

@@ -39,6 +39,8 @@ class Knobs(ABC):
     """What `algorithm=` calls it."""
     is_general: ClassVar[bool] = True
     """Whether it is good for every problem that it supports. If not, `is_preferred` says when."""
+    reads_bands: ClassVar[bool] = True
+    """Whether Halide can tell from the algorithm which rows a band of the result reads."""
 
     def __post_init__(self) -> None:
         for knob in fields(self):
@@ -82,6 +84,10 @@ class Knobs(ABC):
     def estimate(self, problem: Any, target: Target) -> float | None:
         """Return a call's time in the unit of `cost`, if there is a model. The tuner goes by it."""
         return None
+
+    def band_unit(self, problem: Any) -> int:
+        """Return the rows that are best computed together, or 0 if the nest needs them all."""
+        return 1
 
     def packings(self, problem: Any, target: Target) -> Packings:
         """Return the kernels that prepare some of the inputs. A constant is prepared only once."""

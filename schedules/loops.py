@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -19,6 +20,8 @@ SHIFT = hl.TailStrategy.ShiftInwards
 Loop: TypeAlias = hl.Var | hl.RVar
 
 task = hl.Var("task")
+is_nested = ContextVar("is_nested", default=False)
+"""Whether the nest lies within a task of another layer's, and so runs on one thread."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,10 @@ def split_band(func: hl.Func, loop: hl.Var, size: int, extent: int | None) -> li
 def parallelize(func: hl.Func | hl.Stage, inner: Sequence[Loop], outer: Sequence[hl.Var]) -> None:
     """Nest the loops, innermost first, and make the outer ones one parallel loop named `task`."""
     func.reorder(*inner, *outer)
+    if is_nested.get():
+        # Halide overestimates what a fused loop reads, if its extents vary from band to band.
+        func.rename(outer[0], task)
+        return
 
     def fuse(inside: hl.Var, outside: hl.Var) -> hl.Var:
         func.fuse(inside, outside, inside)

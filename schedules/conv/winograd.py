@@ -71,6 +71,7 @@ class WinogradSchedule(Knobs):
 
     algorithm: ClassVar[str] = "winograd"
     is_general: ClassVar[bool] = False
+    reads_bands: ClassVar[bool] = False
 
     height: int
     width: int
@@ -203,6 +204,9 @@ class WinogradSchedule(Knobs):
             raise ValueError("images must be 1 where the height is a run-time value")
         if self.images > 1 and self.rows * self.height < problem.forward.window[1].out:
             raise ValueError("a band of several images must have all the rows of each")
+
+    def band_unit(self, problem: DataPass) -> int:
+        return self.height
 
     def estimate(self, problem: DataPass, target: Target) -> float:
         return self.time(problem.forward, target)

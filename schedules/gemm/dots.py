@@ -46,6 +46,9 @@ class DotSchedule(Knobs):
         # A tile would need the long side transposed, and only a few rows would share that cost.
         return short.size <= min(problem.k // 8, 2 * lanes) or short.size == 1
 
+    def band_unit(self, problem: Gemm) -> int:
+        return 0
+
     def check(self, problem: Gemm, target: Target) -> None:
         Tile(self.long, self.short, pack_of(problem, target)).check(target, "lines", "dot products")
         check_at_most("tiles", self.tiles, MAX_BLOCK)

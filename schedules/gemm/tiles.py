@@ -200,6 +200,9 @@ class GemmSchedule(Knobs):
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         check_at_most("panels_k", self.panels_k, MAX_PANELS_K)
 
+    def band_unit(self, problem: Gemm) -> int:
+        return 0 if self.copy_a or self.panels_k > 1 else self.rows
+
     def estimate(self, problem: Gemm, target: Target) -> float:
         steps = math.prod(problem.y.shape[:-2]) * ceil_div(problem.k, pack_of(problem, target))
         return steps * self._step_time(problem, target, *(side.size for side in sides_of(problem)))

@@ -66,6 +66,9 @@ class ReductionSchedule(Knobs):
         span = max(target.l1_bytes // 2 // (terms * results), 1)
         return cls(vectors, results, span, by_passes=held > 4 * room, store_terms=held <= 4 * room)
 
+    def band_unit(self, problem: Strided) -> int:
+        return 0 if self.by_passes else 1
+
     def check(self, problem: Strided, target: Target) -> None:
         check_at_most("vectors", self.vectors, 8)
         check_at_most("results x span", self.results * self.span, 1 << 24)

@@ -11,6 +11,7 @@ from hlprims.schedules.targets import Target
 @dataclass(frozen=True)
 class ResizeSchedule(Knobs):
     algorithm: ClassVar[str] = "resize"
+    reads_bands: ClassVar[bool] = False
     definition = deferred("resize.nest:DEFINITION")
 
     vectors: int

@@ -11,6 +11,7 @@ from hlprims.ops.attention.functions import attention
 from hlprims.ops.conv.functions import conv, conv_transpose
 from hlprims.ops.conv.gradients import conv_backward_data, conv_backward_weights
 from hlprims.ops.elementwise.functions import elementwise
+from hlprims.ops.fusion.functions import fuse
 from hlprims.ops.gemm.functions import blocked_gemm, from_blocks, gemm, to_blocks
 from hlprims.ops.norm.functions import group_norm, layer_norm
 from hlprims.ops.pool.functions import avg_pool, avg_pool_backward, max_pool, max_pool_backward
@@ -58,6 +59,7 @@ __all__ = [
     "conv_transpose",
     "elementwise",
     "from_blocks",
+    "fuse",
     "gemm",
     "get_num_threads",
     "group_norm",

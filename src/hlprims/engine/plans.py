@@ -170,7 +170,8 @@ class Plan:
         job = self._job.packings[tensor.name]
         (packed,) = job.problem.outputs
         result = memory.allocator(packed)()
-        program = binding.program_of(job, {"": self._kernels[tensor.name]}, [tensor], [packed], {})
+        given = replace(tensor, name=job.inputs[0].name)
+        program = binding.program_of(job, {"": self._kernels[tensor.name]}, [given], [packed], {})
         _must_run(binding.linked(program)[0], memory.conformed(array, tensor), result)
         return result
 

@@ -145,6 +145,8 @@ class DataPass(ConvGeometry):
     bias_dtype: str = field(default="float32", kw_only=True)
     quantization: Quantization | None = field(default=None, kw_only=True)
     """That of the weights. If they have one, the input is quantised too."""
+    keeps_rows: bool = field(default=False, kw_only=True)
+    """Whether even a pointwise layer sees its image as rows."""
 
     output_axis: ClassVar[int]
     """The axis of the weights that counts the result's channels."""
@@ -226,7 +228,20 @@ class DataPass(ConvGeometry):
         post = posts.resized(self.post, {**sizes, **windows.out_sizes(window)})
         return replace(self, window=window, batch=sizes.get("mb", self.batch), post=post)
 
+    @property
+    def row_axis(self) -> int:
+        return -2
+
+    @property
+    def row_halo(self) -> int:
+        return self.forward.window[-2].halo
+
+    def with_rows(self) -> Self:
+        return replace(self, keeps_rows=True)
+
     def _is_flat(self) -> bool:
+        if self.keeps_rows:
+            return False
         # An operand that varies along one axis only needs the image to keep its shape.
         (result,), rank = self.outputs, 2 + len(self.window)
         axes = [

@@ -176,6 +176,10 @@ class Gemm(Problem):
         size = tensor.shape[tensor.labels.index(label)]
         return next((n for n in TYPICAL_SIZES if n >= size), TYPICAL_SIZES[-1])
 
+    @property
+    def row_axis(self) -> int | None:
+        return -2 if dense_axis(self.a) == dense_axis(self.y) == -1 else None
+
     def canonical(self) -> Self:
         problem = self._folded() if self._folds() else self
         a, b, rank = problem.a, problem.b, len(problem.y.shape)

@@ -109,6 +109,14 @@ class Pool(Problem):
         steps_over = axis.dilation > (axis.size if self.static else 1)
         return max(axis.before, axis.after) >= axis.extent or steps_over
 
+    @property
+    def row_axis(self) -> int | None:
+        return None if self.backward else -2
+
+    @property
+    def row_halo(self) -> int:
+        return self.window[-2].halo
+
     def canonical(self) -> Self:
         """Global pooling sees each image as one row. Its taps keep their numbers."""
         window = self.window

@@ -60,6 +60,19 @@ class Problem(ABC):
         return ()
 
     @property
+    def row_axis(self) -> int | None:
+        """An axis of the result and of the first input, in canonical form, such as -2.
+
+        A band of the result along it reads only a band of the input, so fusion may cut it there.
+        """
+        return None
+
+    @property
+    def row_halo(self) -> int:
+        """How many rows of the first input such a band shares with the next, or is offset by."""
+        return 0
+
+    @property
     def has_long_sums(self) -> bool:
         """Whether a result may have so many terms that one float32 accumulator loses digits."""
         return self._sums_are_long() if self.long_sums is None else self.long_sums
@@ -110,6 +123,10 @@ class Problem(ABC):
 
     def with_dynamic_sizes(self) -> Self:
         """Return the problem with its image sizes left to run time, like its batch."""
+        return self
+
+    def with_rows(self) -> Self:
+        """Return the problem with its rows kept apart in canonical form, for fusion to cut."""
         return self
 
     def _typical(self, label: str) -> int:

@@ -126,6 +126,10 @@ class Resize(Problem):
         least = math.ceil(1 / dict(zip(self.x.labels[2:], self.scales, strict=False)).get(label, 1))
         return 1 if label == "mb" else max(TYPICAL_OUTPUTS // 2, least)
 
+    @property
+    def row_axis(self) -> int:
+        return -2
+
     def canonical(self) -> Self:
         scales = (1.0,) * (5 - len(self.x.shape)) * bool(self.scales) + self.scales
         x, y = activations.lifted(self.x), activations.lifted(self.y)

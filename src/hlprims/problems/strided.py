@@ -31,6 +31,8 @@ class Strided(Problem):
     """Those that are reduced."""
     post: scalar.Expression = ()
     is_canonical: bool = field(default=False, kw_only=True)
+    rows: int | None = field(default=None, kw_only=True)
+    """An axis that is merged with no other, and then neither is the batch."""
 
     reduces: ClassVar[bool] = True
 
@@ -106,6 +108,16 @@ class Strided(Problem):
             return 1 if axis == 0 and len(self.lead.shape) > 2 else TYPICAL_SIZE
         return next((n for n in TYPICAL_TERMS if n >= self.lead.shape[axis]), TYPICAL_TERMS[-1])
 
+    @property
+    def row_axis(self) -> int | None:
+        axis = self.rows or 0
+        return axis if axis not in self.axes and self.x.shape == self.y.shape else None
+
+    def with_rows(self) -> Self:
+        axis = len(self.lead.shape) - 2
+        has_rows = axis > 1 and axis not in self.axes and self.lead.shape[axis] > 1
+        return replace(self, rows=axis) if has_rows else self
+
     def canonical(self) -> Self:
         if self.is_canonical:
             return self
@@ -115,6 +127,7 @@ class Strided(Problem):
         dynamic = [f"axis{i}" for i, run in enumerate(runs) if any(map(self._is_dynamic, run))]
         dynamic += (label for label in self.dynamic if label.endswith("_mb"))
         changes = {"axes": axes, "dynamic": tuple(dynamic), "is_canonical": True}
+        changes["rows"] = self.rows and runs.index([self.rows])
         return self._mapped(lambda tensor: self._joined(tensor, runs), **changes)
 
     @property
@@ -154,6 +167,8 @@ class Strided(Problem):
         order = [a for a in lead.order if lead.shape[a] != 1 or self._is_dynamic(a) or a in apart]
         if any(label.endswith("_mb") for label in self.dynamic):
             apart = apart | {0}
+        if self.rows:
+            apart = apart | {0, self.rows}
 
         def joins(tensor: Tensor, outer: int, inner: int) -> bool:
             places = self._places(tensor)

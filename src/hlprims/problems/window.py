@@ -56,6 +56,11 @@ class Axis:
         return self.before + self.after - self.extent + self.stride + overhang
 
     @property
+    def halo(self) -> int:
+        """The elements that a window shares with the next, or the padding that offsets them all."""
+        return max(self.extent - self.stride, self.before, 0)
+
+    @property
     def padded(self) -> bool:
         """Whether any tap reads padding."""
         return self.before > 0 or self.reach(self.out) > self.size
