@@ -1,5 +1,7 @@
 """The gradients of depthwise convolution for its weights and its bias.
 
+    dw[kx, ky, kz, c] += source[ox * stride + kx - pad, ..., c, n] * dy[ox, oy, oz, c, n]
+
 The bias is the weight of one more tap, which reads 1 everywhere. So one pass over `dy` gives both.
 """
 
@@ -14,20 +16,7 @@ from hlprims.algorithms.forms.chunks import CHUNK, Chunked, Total
 from hlprims.problems.conv import ConvBackwardWeights
 
 
-@dataclass(frozen=True)
-class DepthwiseWeightsStages(Stages):
-    source: hl.Func
-    """`x`, indexed `[x, y, z, c, n]` by the output channel that reads it."""
-    dy: hl.Func
-    """The output gradient, indexed alike."""
-    accumulator: hl.Func
-    """One chunk's part, indexed `[c, kx, ky, kz, *CHUNK]`. The bias's tap follows the first row."""
-    pixels: hl.RDom
-    """The chunk's pixels: x, y, z and image."""
-    total: Total
-
-
-def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> DepthwiseWeightsStages:
+def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> "DepthwiseWeightsStages":
     """For each tap, sum the element under it times the output's gradient."""
     source, dy, accumulator, dw, db = hl.funcs("source dy accumulator dw db")
     window, chunks, bias_tap = inputs.window, inputs.chunks, conv.window[-1].kernel
@@ -49,3 +38,16 @@ def depthwise(conv: ConvBackwardWeights, inputs: Chunked) -> DepthwiseWeightsSta
     dw[kx, ky, kz, i, c] = dtypes.rounded(total.merged[c, kx, ky, kz], conv.dtype)
     db[c] = dtypes.rounded(total.merged[c, bias_tap, 0, 0], conv.dtype)
     return DepthwiseWeightsStages((dw, db), source, dy, accumulator, pixels, total)
+
+
+@dataclass(frozen=True)
+class DepthwiseWeightsStages(Stages):
+    source: hl.Func
+    """`x`, indexed `[x, y, z, c, n]` by the output channel that reads it."""
+    dy: hl.Func
+    """The output gradient, indexed alike."""
+    accumulator: hl.Func
+    """One chunk's part, indexed `[c, kx, ky, kz, *CHUNK]`. The bias's tap follows the first row."""
+    pixels: hl.RDom
+    """The chunk's pixels: x, y, z and image."""
+    total: Total

@@ -11,13 +11,7 @@ from hlprims.algorithms.forms.strided import axes_of, element
 from hlprims.problems.elementwise import Elementwise
 
 
-@dataclass(frozen=True)
-class ElementwiseStages(Stages):
-    sources: Mapping[str, hl.Func]
-    """The inputs by name, for a schedule that transposes some."""
-
-
-def elementwise(problem: Elementwise, inputs: Inputs) -> ElementwiseStages:
+def elementwise(problem: Elementwise, inputs: Inputs) -> "ElementwiseStages":
     here = axes_of(problem)
     if problem.is_copy:
         value = inputs["x"][*inputs.broadcast(problem.x, here)]
@@ -25,3 +19,9 @@ def elementwise(problem: Elementwise, inputs: Inputs) -> ElementwiseStages:
         x = element(problem.x, problem, inputs)
         value = scalar.apply(problem.post, x, here, inputs, problem.y, is_strict=True)
     return ElementwiseStages((func("result", here, value),), inputs.views)
+
+
+@dataclass(frozen=True)
+class ElementwiseStages(Stages):
+    sources: Mapping[str, hl.Func]
+    """The inputs by name, for a schedule that transposes some."""

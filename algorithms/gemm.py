@@ -1,4 +1,8 @@
-"""The matrix product, for plain and blocked storage alike."""
+"""The matrix product, for plain and blocked storage alike.
+
+sums[j, i] += a[k, i] * b[j, k]
+result[j, i] = post_ops(alpha * sums[j, i] + beta * c[j, i])
+"""
 
 from dataclasses import dataclass, field
 
@@ -14,24 +18,7 @@ i, j = hl.vars("i j")
 """A row of the result, and a column."""
 
 
-@dataclass(frozen=True)
-class GemmStages(Stages):
-    panels: dict[str, hl.Func]
-    """The panels of "a" and of "b", for a schedule that packs them."""
-    sums: hl.Func
-    """Indexed `[j, i, *batch]`."""
-    terms: hl.RDom
-    """The place within a pack, and the step along K."""
-    batch: tuple[hl.Var, ...]
-    sizes: dict[str, Size]
-    """By the names of the coordinates, and "step"."""
-    offsets: hl.Func | None = None
-    """The sum of each column of `b`, if a zero point stays in `a`. Indexed `[j, *batch]`."""
-    words: dict[str, hl.Func] = field(default_factory=dict)
-    """The panels with each pack as one number."""
-
-
-def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
+def gemm(problem: Gemm, inputs: Paneled) -> "GemmStages":
     sums, result = hl.funcs("sums result")
     batch, pack = batch_axes(problem), inputs.factors.pack
     here, steps = (j, i, *batch), inputs.steps
@@ -53,3 +40,20 @@ def gemm(problem: Gemm, inputs: Paneled) -> GemmStages:
     panels = {"a": inputs.a.func, "b": inputs.b.func}
     words = {"a": inputs.a.words, "b": inputs.b.words}
     return GemmStages((result,), panels, sums, k, batch, sizes | {"step": steps}, offsets, words)
+
+
+@dataclass(frozen=True)
+class GemmStages(Stages):
+    panels: dict[str, hl.Func]
+    """The panels of "a" and of "b", for a schedule that packs them."""
+    sums: hl.Func
+    """Indexed `[j, i, *batch]`."""
+    terms: hl.RDom
+    """The place within a pack, and the step along K."""
+    batch: tuple[hl.Var, ...]
+    sizes: dict[str, Size]
+    """By the names of the coordinates, and "step"."""
+    offsets: hl.Func | None = None
+    """The sum of each column of `b`, if a zero point stays in `a`. Indexed `[j, *batch]`."""
+    words: dict[str, hl.Func] = field(default_factory=dict)
+    """The panels with each pack as one number."""

@@ -1,5 +1,7 @@
 """Layer norm, RMS norm and group norm.
 
+    result = (x - mean(x)) / sqrt(mean((x - mean(x))^2) + eps) * weight + bias
+
 The variance comes from a second pass over the centred values, so a mean far from 0 cannot cancel
 it. The mean is summed from the first element, so equal values give exactly that.
 """

@@ -8,13 +8,7 @@ from hlprims.algorithms.base import Inputs, Stages, x
 from hlprims.problems.peak import Peak
 
 
-@dataclass(frozen=True)
-class PeakStages(Stages):
-    chain: hl.Func
-    steps: hl.RDom
-
-
-def peak(problem: Peak, inputs: Inputs) -> PeakStages:
+def peak(problem: Peak, inputs: Inputs) -> "PeakStages":
     chain, result = hl.funcs("chain result")
     steps, start = hl.RDom([(0, problem.steps)], "step"), inputs["x"]
     chain[x] = start[x]
@@ -22,3 +16,9 @@ def peak(problem: Peak, inputs: Inputs) -> PeakStages:
     chain[x] = chain[x] * start[hl.min(steps.x, 0)] + start[1]
     result[x] = chain[x]
     return PeakStages((result,), chain, steps)
+
+
+@dataclass(frozen=True)
+class PeakStages(Stages):
+    chain: hl.Func
+    steps: hl.RDom

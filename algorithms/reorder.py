@@ -9,13 +9,7 @@ from hlprims.algorithms.forms import dtypes
 from hlprims.problems.reorder import Copy
 
 
-@dataclass(frozen=True)
-class CopyStages(Stages):
-    totals: hl.Func | None = None
-    """Indexed by all the axes but the one that is added up."""
-
-
-def copy(problem: Copy, inputs: Inputs) -> CopyStages:
+def copy(problem: Copy, inputs: Inputs) -> "CopyStages":
     axes = tuple(hl.Var(f"axis{i}") for i in range(len(problem.source.shape)))
     source, (result,) = inputs[problem.source.name], problem.outputs
     if problem.totals is None:
@@ -32,3 +26,9 @@ def copy(problem: Copy, inputs: Inputs) -> CopyStages:
     weight = hl.select(along < count, source[*before, hl.min(along, count - 1), *after], 0)
     value = hl.select(along < result.shape[problem.totals] - 4, hl.likely(weight), byte)
     return CopyStages((func("result", axes, value),), totals)
+
+
+@dataclass(frozen=True)
+class CopyStages(Stages):
+    totals: hl.Func | None = None
+    """Indexed by all the axes but the one that is added up."""

@@ -1,4 +1,7 @@
-"""Resampling. Each output has a position on each axis of the input, which a table holds."""
+"""Resampling. Each output has a position on each axis of the input, which a table holds.
+
+result[x] = source[low[x]] + (source[high[x]] - source[low[x]]) * fraction[x]   along each axis
+"""
 
 from dataclasses import dataclass
 
@@ -12,14 +15,7 @@ HERE = (x, y, z, c, n)
 p = hl.Var("p")
 
 
-@dataclass(frozen=True)
-class ResizeStages(Stages):
-    tables: list[hl.Func]
-    rows: hl.Func | None = None
-    """The input after interpolating along z and y: the output's rows, with its own columns."""
-
-
-def resize(problem: Resize, inputs: Inputs) -> ResizeStages:
+def resize(problem: Resize, inputs: Inputs) -> "ResizeStages":
     sizes = [inputs.extent(problem.x, axis) for axis in (4, 3, 2)]
     positions = [_position(problem, inputs, axis) for axis in (4, 3, 2)]
     tables: list[hl.Func] = []
@@ -61,6 +57,13 @@ def resize(problem: Resize, inputs: Inputs) -> ResizeStages:
         steps = func("steps", HERE, value - hl.f32(zero))
         value = dtypes.quantized(steps[HERE], hl.f32(1), zero, problem.y.dtype)
     return ResizeStages((func("result", HERE, dtypes.stored(value, problem.y)),), tables, rows)
+
+
+@dataclass(frozen=True)
+class ResizeStages(Stages):
+    tables: list[hl.Func]
+    rows: hl.Func | None = None
+    """The input after interpolating along z and y: the output's rows, with its own columns."""
 
 
 _ROUNDINGS = {

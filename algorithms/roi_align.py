@@ -1,4 +1,7 @@
-"""RoIAlign: each bin is the mean of a grid of bilinear samples, as in torchvision."""
+"""RoIAlign: each bin is the mean of a grid of bilinear samples, as in torchvision.
+
+total[x, y, c, n] += bilinear(source, first + sample * step) / samples
+"""
 
 from typing import NamedTuple
 
@@ -6,21 +9,12 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, domain, func, n, sum_of, x, y
 from hlprims.algorithms.forms import dtypes
-from hlprims.algorithms.roi import HERE, Boxes, RoiStages, Side, box, p
+from hlprims.algorithms.forms.boxes import HERE, Boxes, Side, box, p
+from hlprims.algorithms.roi import RoiStages
 from hlprims.problems.roi import RoiAlign
 
 FEW_SAMPLES = 256
 """The most in a bin that float32 adds up. It may have one for each element of the image."""
-
-
-class Grid(NamedTuple):
-    """A bin's samples along one axis, without most of those that lie far outside the image."""
-
-    first: hl.Expr
-    step: hl.Expr
-    count: hl.Expr
-    share: hl.Expr
-    """One over all of them."""
 
 
 def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
@@ -38,7 +32,7 @@ def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
         columns = _neighbours(across, sample.x, boxes.across, sample)
         rows = _neighbours(down, sample.y, boxes.down, sample)
         return sample, sum_of(
-            dtypes.widened(inputs["x"][column, row, c, boxes.image(n)], roi.dtype) * (left * upper)
+            boxes.source(column, row) * (left * upper)
             for row, upper in rows
             for column, left in columns
         )
@@ -55,7 +49,17 @@ def roi_align(roi: RoiAlign, inputs: Inputs) -> RoiStages:
         once.where(is_large)
         total[HERE] += hl.f32(large[x + once.x, y, c, n])
     result = func("result", HERE, dtypes.rounded(total[HERE], roi.dtype))
-    return RoiStages((result,), (boxes.count, boxes.images, *tables), total, sample)
+    return RoiStages((result,), (*boxes.tables, *tables), total, sample)
+
+
+class Grid(NamedTuple):
+    """A bin's samples along one axis, without most of those that lie far outside the image."""
+
+    first: hl.Expr
+    step: hl.Expr
+    count: hl.Expr
+    share: hl.Expr
+    """One over all of them."""
 
 
 def _most(roi: RoiAlign, side: Side) -> hl.Expr:

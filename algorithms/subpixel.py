@@ -1,5 +1,7 @@
 """The pass to the data as a sub-pixel convolution, for a large stride and few channels.
 
+    dx[x * stride + phase, ..., c, n] += weights[phase, oc, tap, ..., c] * dy[x + tap, ..., oc, n]
+
 All the elements within one stride of a row lie under the same few windows. So they are like the
 output channels of an unstrided convolution, whose weights are every stride-th tap.
 """
@@ -22,36 +24,7 @@ from hlprims.problems.types import FACTORS
 o, tap, ky, kz = hl.vars("o tap ky kz")
 
 
-@dataclass(frozen=True)
-class SubpixelStages(DirectStages):
-    weights: hl.Func
-    """Indexed `[phase, o, tap, ky, kz, c, g]`, and 0 where a window does not hold the phase."""
-
-
-@dataclass(frozen=True)
-class ByWindow(Windowed):
-    row: ReversedByPeriod
-    others: tuple[ReversedByWindow, ...]
-
-
-def by_window(inputs: Inputs, problem: ConvBackwardData, zeros: str) -> ByWindow:
-    across, *rest = slides((*problem.window[:-1], problem.widest_row), inputs)
-    row = ReversedByPeriod(
-        across.axis, across.out, across.size, across.before, True, windows=problem.row_windows
-    )
-    others = tuple(ReversedByWindow(s.axis, s.out, s.size, s.before, padded=True) for s in rest)
-    skips = "".join(name for name in "yz" if name not in zeros)
-    window = Window((row, *others), zeros, skips, inputs.origin)
-    return ByWindow(
-        **vars(dtypes.as_factors(inputs, problem, FACTORS["float32"])),
-        window=window,
-        batch=inputs.size("mb", problem.batch),
-        row=row,
-        others=others,
-    )
-
-
-def subpixel(problem: ConvBackwardData, inputs: ByWindow) -> SubpixelStages:
+def subpixel(problem: ConvBackwardData, inputs: "ByWindow") -> "SubpixelStages":
     source, weights, accumulator, sums, result = hl.funcs("source weights accumulator sums result")
     window, row, (down, deep), here = (
         inputs.window,
@@ -85,3 +58,32 @@ def subpixel(problem: ConvBackwardData, inputs: ByWindow) -> SubpixelStages:
     total = interleaved(sums, row.axis.stride, *in_group(problem.forward), n)
     result[x, y, z, c, n] = finished(problem, total, inputs)
     return SubpixelStages((result,), source, accumulator, sums, taps, weights)
+
+
+@dataclass(frozen=True)
+class SubpixelStages(DirectStages):
+    weights: hl.Func
+    """Indexed `[phase, o, tap, ky, kz, c, g]`, and 0 where a window does not hold the phase."""
+
+
+@dataclass(frozen=True)
+class ByWindow(Windowed):
+    row: ReversedByPeriod
+    others: tuple[ReversedByWindow, ...]
+
+
+def by_window(inputs: Inputs, problem: ConvBackwardData, zeros: str) -> ByWindow:
+    across, *rest = slides((*problem.window[:-1], problem.widest_row), inputs)
+    row = ReversedByPeriod(
+        across.axis, across.out, across.size, across.before, True, windows=problem.row_windows
+    )
+    others = tuple(ReversedByWindow(s.axis, s.out, s.size, s.before, padded=True) for s in rest)
+    skips = "".join(name for name in "yz" if name not in zeros)
+    window = Window((row, *others), zeros, skips, inputs.origin)
+    return ByWindow(
+        **vars(dtypes.as_factors(inputs, problem, FACTORS["float32"])),
+        window=window,
+        batch=inputs.size("mb", problem.batch),
+        row=row,
+        others=others,
+    )

@@ -1,5 +1,7 @@
 """Winograd convolution, in all three passes.
 
+    tile = A^T (sum over the input channels of (G filter G^T) * (B^T patch B)) A
+
 A patch of the input and a filter are each transformed, multiplied point by point, summed over the
 channels and transformed back into a tile of the output. The gradient for the weights is the same
 three-way product, with the tile given and the filter sought.
@@ -38,46 +40,7 @@ from hlprims.problems.tensor import round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, taps
 
 
-@dataclass(frozen=True)
-class WinogradStages(Stages):
-    patch: Transform
-    """Indexed `[c, a, b, t, strip]`, as are the next two."""
-    accumulator: hl.Func
-    """The sum over one `block` of input channels, which is its last index."""
-    product: hl.Func
-    tile: Transform
-    """Indexed `[c, a, b, x, y]`, by tile."""
-    sums: hl.Func
-    """The tiles side by side, indexed `[x, y, z, c, n]`."""
-    channels: hl.RDom
-    blocks: hl.RDom
-    columns: Size
-    """The tiles across a strip."""
-    source: hl.Func
-    """The padded input, indexed `[c, x, y]`, for a schedule that copies it."""
-    weights: hl.ImageParam
-    filter: Transform | None
-    """Indexed `[c, a, b, input channel]`, if the weights are transformed on the way."""
-    fallback: Fallback | None = field(default=None, kw_only=True)
-
-
-@dataclass(frozen=True)
-class WinogradWeightsStages(WeightsStages):
-    """`kx` and `ky` count points until the last step, and pixels are tiles."""
-
-    patch: Transform
-    tile: Transform
-    filter: Transform
-
-
-@dataclass(frozen=True)
-class FilterStages(Stages):
-    filter: Transform
-    taps: hl.Func
-    """The weights of each phase, indexed `[o, a, b, i]`."""
-
-
-def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
+def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
     """The forward pass, or that to the data."""
     accumulator, product, sums, result = hl.funcs("accumulator product sums result")
     along, (width, height), point = inputs.matrices, inputs.tile, (c, a, b, t, strip)
@@ -131,7 +94,7 @@ def winograd(problem: DataPass, inputs: Tiled) -> WinogradStages:
     )
 
 
-def filters(problem: FilterTransform, inputs: Inputs) -> FilterStages:
+def filters(problem: FilterTransform, inputs: Inputs) -> "FilterStages":
     axes, result = problem.axes[::-1], hl.Func("result")
     (width, height), given = (axis.kernel for axis in axes), inputs["w"]
     dtype = problem.outputs[0].dtype
@@ -151,7 +114,7 @@ def filters(problem: FilterTransform, inputs: Inputs) -> FilterStages:
     return FilterStages((result,), evaluated, by_tap)
 
 
-def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsStages:
+def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> "WinogradWeightsStages":
     accumulator, dw = hl.funcs("accumulator dw")
     along, (width, height), axes = inputs.matrices, inputs.tile, (i, o, kx, ky, kz, g)
 
@@ -177,6 +140,45 @@ def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> WinogradWeightsS
     return WinogradWeightsStages(
         (dw, db), patch.whole, dy.whole, accumulator, tiles, total, bias, patch, dy, back
     )
+
+
+@dataclass(frozen=True)
+class WinogradStages(Stages):
+    patch: Transform
+    """Indexed `[c, a, b, t, strip]`, as are the next two."""
+    accumulator: hl.Func
+    """The sum over one `block` of input channels, which is its last index."""
+    product: hl.Func
+    tile: Transform
+    """Indexed `[c, a, b, x, y]`, by tile."""
+    sums: hl.Func
+    """The tiles side by side, indexed `[x, y, z, c, n]`."""
+    channels: hl.RDom
+    blocks: hl.RDom
+    columns: Size
+    """The tiles across a strip."""
+    source: hl.Func
+    """The padded input, indexed `[c, x, y]`, for a schedule that copies it."""
+    weights: hl.ImageParam
+    filter: Transform | None
+    """Indexed `[c, a, b, input channel]`, if the weights are transformed on the way."""
+    fallback: Fallback | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class WinogradWeightsStages(WeightsStages):
+    """`kx` and `ky` count points until the last step, and pixels are tiles."""
+
+    patch: Transform
+    tile: Transform
+    filter: Transform
+
+
+@dataclass(frozen=True)
+class FilterStages(Stages):
+    filter: Transform
+    taps: hl.Func
+    """The weights of each phase, indexed `[o, a, b, i]`."""
 
 
 def _skip_missing_taps(blocks: hl.RDom, channels: int, inputs: Tiled) -> None:

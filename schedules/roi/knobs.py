@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hlprims.problems.roi import RoiPool
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, ceil_div, round_up
 from hlprims.schedules.knobs import (
+    LINE,
     Knobs,
     Packings,
     check_at_most,
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     from hlprims.schedules.definition import AnyDefinition
 
 MAX_VECTORS = 16
+"""OpenVINO's largest tile has 15, and a maximum with its index then fills 32 registers."""
 MAX_PASSES = 4
+"""The vectors of SSE4.1 in a block of 16 channels."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class RoiSchedule(Knobs):
     def definition(cls, problem: Any) -> "AnyDefinition":
         from hlprims.schedules.roi import nest
 
-        return nest.BACKWARD if problem.backward else nest.FORWARD
+        return (nest.BACKWARD if problem.backward else nest.FORWARD)[problem.method]
 
     def check(self, problem: RoiPool, target: Target) -> None:
         channels = self.channels(problem, target)
@@ -79,10 +82,11 @@ class RoiSchedule(Knobs):
         unit = CHANNEL_BLOCKS.get(problem.layout, lanes)
         if problem.backward:
             # A task takes a cache line of channels, the fewest that it need share with no other.
-            return cls(16 // lanes)
+            return cls(LINE // lanes)
         units = ceil_div(problem.channels, unit)
         most = target.roi.vectors // len(problem.outputs) * lanes // unit
         count = largest_divisor(units, most)
+        # Whole tiles need no copy of the input, which is worth a tile of half the size.
         count = count if 2 * count >= most else even_part(units, most)
         # The result is far larger than the input, so it is the result that is written in order.
         span = ceil_div(units, count) if problem.layout == "channels_last" else 1

@@ -2,8 +2,9 @@
 
 import halide as hl
 
+from hlprims.algorithms import roi as formulas
 from hlprims.algorithms.base import c, n, x, y
-from hlprims.algorithms.roi import RoiStages, roi_pool, roi_pool_backward
+from hlprims.algorithms.roi import RoiStages
 from hlprims.algorithms.roi_align import roi_align
 from hlprims.problems.roi import RoiPool
 from hlprims.schedules import loops
@@ -83,6 +84,12 @@ def backward(
         bins.reorder_storage(c, x, y).reorder(c, x, y).vectorize(c, lanes, GUARD)
 
 
-FORWARD = Definition(roi_pool, forward)
+FORWARD = {
+    "max": Definition(formulas.maximum, forward),
+    "bilinear": Definition(formulas.bilinear, forward),
+}
+BACKWARD = {
+    "max": Definition(formulas.maximum_backward, backward),
+    "bilinear": Definition(formulas.bilinear_backward, backward),
+}
 ALIGN = Definition(roi_align, forward)
-BACKWARD = Definition(roi_pool_backward, backward)

@@ -11,8 +11,9 @@ import math
 
 import halide as hl
 
-from hlprims.algorithms.attention import AttentionStages, Blocked, attention, d, i, j
+from hlprims.algorithms.attention import AttentionStages, attention
 from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.forms.key_blocks import Blocked, d, i, j
 from hlprims.problems.attention import Attention
 from hlprims.problems.tensor import round_up
 from hlprims.schedules import loops

@@ -14,8 +14,9 @@ Each lane is a query, so the softmax needs no step across lanes.
 
 import halide as hl
 
-from hlprims.algorithms.attention import AttentionStages, Blocked, attention, d, i, j
+from hlprims.algorithms.attention import AttentionStages, attention
 from hlprims.algorithms.base import Inputs
+from hlprims.algorithms.forms.key_blocks import Blocked, d, i, j
 from hlprims.problems.attention import Attention
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.attention.tiles import AttentionSchedule
