@@ -23,7 +23,7 @@ i, o, kx, ky, kz = hl.vars("i o kx ky kz")
 BIAS_PIXELS = 256
 """So many pixels lose nothing that matters in a float32 sum. Such sums are added in float64."""
 BIAS_SPLITS = (4, 4, 1, 4)
-"""Along x, y, z and n. Any two of these axes give 16 tasks, as the rules aim for."""
+"""Along x, y, z and n. Two axes that are split give the 16 tasks that the rules aim for."""
 
 
 def direct(conv: ConvBackwardWeights, inputs: Chunked) -> "WeightsStages":

@@ -24,9 +24,15 @@ TASK_ELEMENTS = 8192
 SHORT_AXIS = 4
 """An axis of up to so many elements is unrolled, and vectors lie along the next."""
 CACHE_LINE = 64
-LINE = CACHE_LINE // 4
+FLOAT_BYTES = 4
+LINE = CACHE_LINE // FLOAT_BYTES
 """float32 numbers in a cache line."""
 MAX_UNROLL = 16
+"""Longer code takes longer to compile, and saves next to none of a loop's overhead."""
+MAX_STREAM_VECTORS = 8
+"""Vectors side by side in a kernel that streams: two operations a cycle, of four cycles each."""
+MAX_ELEMENTS = 1 << 24
+"""In a task. Products of such a knob with a few vectors then stay within 32 bits."""
 
 Packings: TypeAlias = "dict[str, tuple[Problem, Knobs]]"
 

@@ -6,9 +6,12 @@ from typing import ClassVar, Self
 
 from hlprims.problems.attention import FEW_QUERIES, Attention
 from hlprims.problems.tensor import ceil_div
-from hlprims.schedules.attention.tiles import MAX_BLOCK
+from hlprims.schedules.attention.tiles import MAX_BLOCK, USUAL_BLOCK
 from hlprims.schedules.knobs import Knobs, check_at_most, check_registers, deferred, largest_divisor
 from hlprims.schedules.targets import Target
+
+OPERANDS = 2
+"""The registers for the two factors of a product."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class AttentionRowSchedule(Knobs):
     """Those whose dot products run together."""
     vectors: int
     """Vectors of the output that are summed in registers."""
-    block: int = 256
+    block: int = USUAL_BLOCK
     """Keys between two steps of the running softmax. It is rounded up to whole vectors of tiles."""
 
     @classmethod
@@ -36,7 +39,6 @@ class AttentionRowSchedule(Knobs):
         return cls(most, largest_divisor(vectors, most))
 
     def check(self, problem: Attention, target: Target) -> None:
-        check_registers(
-            f"{max(self.keys, self.vectors)} sums", max(self.keys, self.vectors) + 2, target
-        )
+        sums = max(self.keys, self.vectors)
+        check_registers(f"{sums} sums", sums + OPERANDS, target)
         check_at_most("block", self.block, MAX_BLOCK)

@@ -10,7 +10,9 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.schedules.conv import depthwise, depthwise_planar
 from hlprims.schedules.conv.depthwise import MAX_UNROLLED_KERNEL, ChannelTile, is_compact
 from hlprims.schedules.conv.depthwise_planar import row_lanes
+from hlprims.schedules.conv.weights import ENOUGH_TASKS
 from hlprims.schedules.knobs import (
+    FLOAT_BYTES,
     LINE,
     TASKS,
     Knobs,
@@ -23,8 +25,22 @@ from hlprims.schedules.knobs import (
 from hlprims.schedules.targets import Target
 
 MAX_PIXELS = 15
+"""The most that oneDNN's kernel unrolls."""
 MAX_COLUMNS = 1024
+"""The pixels in a chunk, which is one float32 sum."""
+PART_COLUMNS = MAX_COLUMNS // 4
+"""A longer row is cut into such parts, which leave a chunk room for a few rows."""
 MAX_SPLITS = 64
+"""Each split holds a copy of the weights."""
+WIDE_TAPS = 8
+"""The columns in a tile of a kernel that is too wide to unroll: enough to hide an FMA's latency."""
+RUN = 16 * LINE
+"""The channels in a kilobyte. Such a run is long enough to be prefetched, and pixels that lie a
+multiple of it apart share a few sets of L1."""
+ALIASED_VECTORS = 4
+"""The most vectors in a tile of such pixels: a whole cache line, even on SSE4.1."""
+MASK_REGISTERS = 2
+"""For a row's last vector: its mask, and a masked operand."""
 OPERANDS = 4
 """The registers for the gradients and the elements of two pixels."""
 
@@ -77,13 +93,13 @@ class TapTiles(Knobs):
         """Return the rows and columns of a tile that leaves room for its operands and the bias."""
         _, height, width = windows.kernel_shape(conv.window)
         if width > MAX_UNROLLED_KERNEL:
-            return 1, 8
+            return 1, WIDE_TAPS
         return largest_divisor(height, (registers - OPERANDS - 1) // width), width
 
     def _with_splits(self, conv: ConvBackwardWeights, spans: int) -> Self:
         """Split the sum over pixels only as far as the channels make too few tasks."""
         _, height, row = conv.window
-        wanted = ceil_div(TASKS // 2, spans)
+        wanted = ceil_div(ENOUGH_TASKS, spans)
         chunks = (
             ceil_div(row.out, self.columns) if height.out == 1 else ceil_div(height.out, self.rows)
         )
@@ -122,16 +138,17 @@ class DepthwiseWeightsSchedule(TapTiles):
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         tile = cls(*cls._fitting(problem, target.registers), pixels=1)
         row = problem.window[-1]
-        if problem.layout == "channels_last" and problem.out_channels % (16 * LINE) == 0:
-            # Pixels this far apart share a few sets of L1, where the rows of a window cannot stay.
-            # So take one row at a time, and more of each pixel.
+        if problem.layout == "channels_last" and problem.out_channels % RUN == 0:
+            # The rows of a window cannot stay in L1, so take one at a time, and more of each pixel.
             tile = replace(tile, tap_rows=1)
             fitting = (target.registers - OPERANDS) // tile.sums(problem)
-            tile = replace(tile, vectors=largest_divisor(4, fitting))
-        # Each pixel holds a gradient and an element. The first iteration must cover the padding.
+            tile = replace(tile, vectors=largest_divisor(ALIASED_VECTORS, fitting))
         spare = depthwise.usable_registers(problem, target) - tile.sums(problem) * tile.vectors - 1
         limit = target.depthwise.gradient_pixels
-        most = min(max(spare // (2 + tile.vectors // 4), ceil_div(row.before, row.stride)), limit)
+        # Each pixel holds a gradient and an element, and in the widest tile one value more.
+        fitting = spare // (2 + (tile.vectors == ALIASED_VECTORS))
+        # The first iteration must cover the padding.
+        most = min(max(fitting, ceil_div(row.before, row.stride)), limit)
         pixels = row.out if row.out <= limit else even_part(row.out, most)
         return replace(tile, pixels=pixels)._with_tasks(problem, target)
 
@@ -150,13 +167,13 @@ class DepthwiseWeightsSchedule(TapTiles):
         gathers = conv.layout == "plain" or conv.group_outputs > 1
         unrolled = self.tap_columns >= row.kernel
         copy = (gathers or (row.padded and not unrolled)) and is_compact(conv.window)
-        columns = row.out if row.out <= MAX_COLUMNS else round_up(MAX_COLUMNS // 4, self.pixels)
+        columns = row.out if row.out <= MAX_COLUMNS else round_up(PART_COLUMNS, self.pixels)
 
         # A task takes whole blocks or, channels-last, runs that are long enough to be prefetched.
-        run = 16 * LINE if conv.layout == "channels_last" else CHANNEL_BLOCKS.get(conv.layout, 1)
+        run = RUN if conv.layout == "channels_last" else CHANNEL_BLOCKS.get(conv.layout, 1)
         span = largest_divisor(tile.count, min(run, tile.stored) // tile.channels)
         # Every tile of taps, and of channels in a run, finds the chunk still in the cache.
-        row_bytes = 4 * span * tile.channels * columns * (1 + row.stride * height.stride)
+        row_bytes = FLOAT_BYTES * span * tile.channels * columns * (1 + row.stride * height.stride)
         # A chunk is one float32 sum, so it is no longer than the longest row.
         rows = min(target.l2_bytes // 2 // row_bytes, MAX_COLUMNS // columns)
         rows = even_part(height.out, rows)
@@ -202,12 +219,13 @@ class DepthwisePlanarWeightsSchedule(TapTiles):
         tile = cls(*cls._fitting(problem, target.registers), 1, lanes=row_lanes(problem, target))
         columns = round_up(even_part(row.out, MAX_COLUMNS), tile.lanes)
         # The copies of a span's chunks lie in half of L1, unless one window is more than that.
-        room = target.l1_bytes // 2 // 4
+        room = target.l1_bytes // 2 // FLOAT_BYTES
         pitch = (row.reach(columns) + tile.lanes) * height.stride * depth.extent + columns
         rows = even_part(height.out, max(room // pitch, height.extent))
+        # Beside the sums there is a gradient and an element.
         spare = depthwise.usable_registers(problem, target) - tile.sums(problem) - 2
-        is_masked = replace(tile, columns=columns).overhangs(problem)
-        pixels = largest_divisor(rows, min(spare - 2 * is_masked, target.depthwise.gradient_pixels))
+        spare -= MASK_REGISTERS * replace(tile, columns=columns).overhangs(problem)
+        pixels = largest_divisor(rows, min(spare, target.depthwise.gradient_pixels))
         span = even_part(problem.out_channels, room // (pitch * rows))
         tile = replace(tile, pixels=pixels, rows=rows, columns=columns, span=span)
         return tile._with_splits(problem, ceil_div(problem.out_channels, span))

@@ -9,20 +9,39 @@ from hlprims.problems.conv import ConvBackwardWeights
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.window import Axis
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.knobs import TASKS, Knobs, check_at_most, deferred, even_part
+from hlprims.schedules.knobs import FLOAT_BYTES, TASKS, Knobs, check_at_most, deferred, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 MAX_SPLITS = 256
+"""Each split holds a copy of the weights."""
 MAX_CHUNK = 1 << 16
+"""The pixels in a chunk, which is one float32 sum."""
 MAX_COPY = 1 << 24
 """The numbers in a chunk's copy of the input."""
 CHUNK_PIXELS = 224
 """Enough steps to hide the adding of a tile to the running sums, and few enough that the cache
 lines that they broadcast from stay in L1."""
 REUSE = 64
-"""The multiply-adds per number that hide its fetch from beyond L2. A copy, which runs beside
-nothing, needs four times as many to be hidden."""
+"""The multiply-adds per number that hide its fetch from beyond L2."""
+COPY_REUSE = 4 * REUSE
+"""Likewise for its copy, which runs beside no arithmetic."""
+REUSING_TAPS = 8
+"""The most taps that count as uses of a number, so that a large kernel's spans stay long."""
+SHORTEST_HALVED = 1.5
+"""A span is halved only if it is this many times what its reuse needs, to keep 3/4 of that."""
+REPAYING_VECTORS = 32
+"""The vectors of products per number that repay a copy which only avoids aliasing."""
+ALIASING_BROADCASTS = 1024
+"""With so many channels, neighbouring pixels lie a page apart, and all in one set of L1."""
+FEW_INPUTS = 8
+"""Fewer input channels than this leave a tile too few broadcasts to hide an FMA's latency."""
+SCATTERED_STORES = 1.2
+"""The cost of a tile whose vectors are of output channels, and are stored a number at a time."""
+ENOUGH_TASKS = TASKS // 2
+"""A further task here costs reuse, or a copy of the weights, so the rules aim for fewer."""
+SOURCE_WIDTH = 3
+"""The kernel's width for which a target gives oneDNN's step of input channels."""
 SPLIT_PIXELS = 512
 """The pixels that repay a split's clearing, storing and merging of its copy of the weights."""
 
@@ -96,8 +115,7 @@ class WeightTiles(Knobs):
     def pixel_cost(self, conv: ConvBackwardWeights, target: Target) -> float:
         """Estimate the time for one pixel and tap."""
         tiles = map(ceil_div, (conv.group_inputs, conv.group_outputs), self.tile(target))
-        # Vectors of output channels are stored a number at a time.
-        scatter = 1.2 if self.direction < 0 else 1
+        scatter = SCATTERED_STORES if self.direction < 0 else 1
         step = cost.step(self.register_tile(conv), target, target.l2_fetch)
         return step * math.prod(tiles) * scatter
 
@@ -109,7 +127,7 @@ class WeightTiles(Knobs):
     def with_splits(self, conv: ConvBackwardWeights, height: int, width: int, pixels: int) -> Self:
         """Where channels make too few tasks, split the sum, with at least `pixels` in a split."""
         tasks = self.tasks(conv)
-        wanted = ceil_div(TASKS // 2, tasks) if tasks < TASKS // 4 else 1
+        wanted = ceil_div(ENOUGH_TASKS, tasks) if tasks < ENOUGH_TASKS // 2 else 1
         chunks = (
             ceil_div(height, self.rows) if height > self.rows else ceil_div(width, self.columns)
         )
@@ -166,7 +184,7 @@ class ConvWeightsSchedule(WeightTiles):
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         tiles = cls.fitting(target)
         tiles += [replace(tile, swap=True) for tile in tiles]
-        if (few := problem.group_inputs) < 8:
+        if (few := problem.group_inputs) < FEW_INPUTS:
             # With so few input channels, the other broadcasts are neighbouring taps.
             tiles += [
                 replace(tile, channels=channels, taps=tile.channels // channels)
@@ -182,7 +200,7 @@ class ConvWeightsSchedule(WeightTiles):
     @classmethod
     def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         """One vector of output channels, by the kernel's width, by a step of input channels."""
-        sums, width = 3 * target.conv_weights.source_inputs, problem.window[-1].kernel
+        sums, width = SOURCE_WIDTH * target.conv_weights.source_inputs, problem.window[-1].kernel
         whole_rows = width <= sums
         step = 1 << (sums // (width if whole_rows else 1)).bit_length() - 1
         step = min(step, target.source_block, problem.group_inputs)
@@ -203,10 +221,11 @@ class ConvWeightsSchedule(WeightTiles):
         wide, narrow = counts[:: self.direction]
         # Pixels that lie kilobytes apart fall on few of a cache's sets. Then a copy pays, if each
         # number in it is used often enough.
-        apart, often = target.conv_weights.aliasing_channels, 32 * target.lanes
+        apart, often = target.conv_weights.aliasing_channels, REPAYING_VECTORS * target.lanes
         aliased = wide * conv.window[-1].stride >= apart and narrow * taps >= often
         copy_wide = aliased or wide % target.lanes > 0 or conv.layout != "channels_last"
-        copy_narrow = conv.layout in CHANNEL_BLOCKS or (narrow >= 1024 and wide * taps >= often)
+        aliased = narrow >= ALIASING_BROADCASTS and wide * taps >= often
+        copy_narrow = aliased or conv.layout in CHANNEL_BLOCKS
         copies = (copy_wide, copy_narrow)[:: self.direction]
         copies = (True, conv.layout != "plain" and copy_narrow) if self.along_taps else copies
         knobs = replace(
@@ -214,16 +233,18 @@ class ConvWeightsSchedule(WeightTiles):
         )
 
         # Each side's numbers are used once for each tap and channel of the other side.
-        least = [ceil_div(REUSE * (4 if copy else 1), min(taps, 8)) for copy in copies[::-1]]
+        uses = (COPY_REUSE if copy else REUSE for copy in copies[::-1])
+        least = [ceil_div(count, min(taps, REUSING_TAPS)) for count in uses]
         steps = list(self.tile(target)) if self.along_taps else self.steps(target)
         spans = list(map(round_up, counts, steps))
         # A batch comes from memory, so it is better split than read by several tasks.
         lots = ceil_div(conv.batch, self.images)
         while True:
             knobs = replace(knobs, inputs=spans[0], outputs=spans[1])
-            large = 4 * taps * math.prod(map(min, spans, counts)) > target.l2_bytes // 2
+            large = FLOAT_BYTES * taps * math.prod(map(min, spans, counts)) > target.l2_bytes // 2
             # Output channels are halved first, which keeps the rows of dw long.
-            sides = [s for s in (1, 0) if spans[s] >= 2 * steps[s] and spans[s] > 1.5 * least[s]]
-            if not sides or not (large or knobs.tasks(conv) * lots < TASKS // 2):
+            sides = [s for s in (1, 0) if spans[s] >= 2 * steps[s]]
+            sides = [s for s in sides if spans[s] > SHORTEST_HALVED * least[s]]
+            if not sides or not (large or knobs.tasks(conv) * lots < ENOUGH_TASKS):
                 return knobs
             spans[sides[0]] = round_up(spans[sides[0]] // 2, steps[sides[0]])

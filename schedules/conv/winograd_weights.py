@@ -30,6 +30,13 @@ SPAN = 128
 """The channels that use each transformed number enough to repay its transform."""
 MARGIN = 1.15
 """How far ahead the model must put Winograd, to be sure that it is not behind."""
+CHUNK_TILES = 64
+"""The steps that hide the adding of a register tile to the running sums. A chunk's transformed
+patches and gradients must stay in L2, so it is shorter than the direct gradient's."""
+FEWEST_TASKS = 4
+"""With fewer, spans are halved, though each number is then transformed more often."""
+GATHER = 1.5
+"""The time for each lane of plain data, which is gathered a number at a time."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ class WinogradWeightsSchedule(WeightTiles):
         )
         knobs = min(sized, key=lambda knobs: knobs.time(problem, target))
         grid = knobs.grid(problem)
-        knobs = knobs.with_chunks(*grid, BAND_TILES + 8)
+        knobs = knobs.with_chunks(*grid, CHUNK_TILES)
         # Every task transforms its own patches and tiles, so its spans are long and about equal.
         counts = (problem.in_channels, problem.out_channels)
         for span in (SPAN, SPAN // 2):
@@ -85,15 +92,14 @@ class WinogradWeightsSchedule(WeightTiles):
             )
             knobs = replace(knobs, inputs=inputs, outputs=outputs)
             knobs = knobs.with_splits(problem, *grid, pixels=BAND_TILES)
-            if knobs.tasks(problem) * knobs.shares * knobs.lots >= 4:
+            if knobs.tasks(problem) * knobs.shares * knobs.lots >= FEWEST_TASKS:
                 break
         return knobs
 
     def time(self, conv: ConvBackwardWeights, target: Target) -> float:
         tiles = conv.batch * math.prod(grid_of(self.height, self.width, conv))
         spans = (min(count, SPAN) for count in (conv.in_channels, conv.out_channels))
-        # Plain data is gathered a number at a time.
-        transform = TRANSFORM + 1.5 * target.lanes * (conv.layout == "plain")
+        transform = TRANSFORM + GATHER * target.lanes * (conv.layout == "plain")
         transforms = sum(transform / span for span in spans)
         # Each point's sums are also cleared, added to and transformed back.
         steps = tiles * (cost.best(target) + transforms) + 2 * TRANSFORM

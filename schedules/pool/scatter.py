@@ -15,6 +15,12 @@ SCATTER = 7
 """The time to add one gradient where its index says, in the unit of `cost`."""
 VISIT = 3
 """The time in which a gather compares and adds one vector."""
+CLEAR = 1
+"""The time in which a scatter clears and stores one element."""
+PLAIN_CHANNELS = 4
+"""Neighbours often share their maximum. So many channels, interleaved, hide the wait for a sum."""
+MAX_CHANNELS = 64
+"""A task's channels are unrolled."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +41,12 @@ class ScatterSchedule(Knobs):
         lanes = min(target.lanes, problem.channels)
         gather = VISIT * math.prod(map(problem.visits, problem.window)) / lanes
         # Along a row of plain data a gather needs so many shuffles that it never wins.
-        return problem.layout == "plain" or SCATTER * outputs / inputs + 1 < gather
+        return problem.layout == "plain" or SCATTER * outputs / inputs + CLEAR < gather
 
     def check(self, problem: Pool, target: Target) -> None:
-        check_at_most("channels", self.channels, 64)
+        check_at_most("channels", self.channels, MAX_CHANNELS)
 
     @classmethod
     def default(cls, problem: Pool, target: Target) -> Self:
-        # Neighbours often share their maximum, so channels take turns to hide the wait for a sum.
-        usual = 4 if problem.layout == "plain" else LINE
+        usual = PLAIN_CHANNELS if problem.layout == "plain" else LINE
         return cls(CHANNEL_BLOCKS.get(problem.layout, min(usual, problem.channels)))

@@ -7,19 +7,49 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from hlprims.problems.pool import MaxPool, MaxPoolBackward, Pool
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.window import Axis
-from hlprims.schedules.knobs import TASKS, Knobs, check_at_most, even_part, largest_divisor
+from hlprims.schedules.knobs import (
+    FLOAT_BYTES,
+    TASKS,
+    Knobs,
+    check_at_most,
+    even_part,
+    largest_divisor,
+)
 from hlprims.schedules.targets import Target
 
 if TYPE_CHECKING:
     from hlprims.schedules.definition import AnyDefinition
 
 MAX_TILE = 32
+"""The vectors in a tile. No target has more registers."""
 MAX_GROUP = 8
+"""A group of so many taps is already one independent chain for each cycle of two adders."""
+USUAL_GROUP = 4
+"""The taps that hide a loop's overhead, or a long sum's conversion to float64."""
 LONGEST_FORMULA = 5
 """The most taps along an axis that the rule writes out in full."""
 MAX_RING = 64
+"""The rows or planes in a ring. More would leave each too short a part of the cache."""
 MAX_READS = 1024
 """The limit on the taps that are written out for one tile, which bounds the time to compile."""
+USUAL_READS = MAX_READS // 4
+"""The rule stays well below that limit, so that a default compiles in a second or two."""
+UNROLLED_ROWS = 4
+"""With more rows, the tap numbers that a maximum's gradient compares with do not fit registers."""
+REPAYING_USES = 3
+"""Keeping a row costs a store and a load, so it pays from its third use."""
+STRIDED_TILE = 2
+"""Through a stride, memory is the limit. Two vectors in a tile are enough to keep it busy."""
+SHARING_PIXELS = 3
+"""A narrower tile shares too few columns to be worth dividing the row evenly."""
+RING_COLUMNS = 4
+"""The fewest tiles along a ring's row, whose ends are loaded by its neighbours too."""
+TASK_COLUMNS = 8
+"""The fewest tiles along a row in a task, so that prefetching still works."""
+RINGS_DOWN = 4
+"""A task starts its ring with rows that its neighbour reduces too, so it takes so many ringfuls."""
+RINGS_DEEP = 2
+"""Likewise for planes, of which there are fewer to share out."""
 RUN_BYTES = 256
 """The least of each channels-last pixel that a task takes, so that prefetching still works."""
 TASK_VECTORS = 1024
@@ -54,7 +84,9 @@ class PoolSchedule(Knobs):
 
     def lanes(self, pool: Pool, target: Target) -> int:
         is_narrow = isinstance(pool, MaxPool) and pool.by_rank
-        lanes = target.lanes * (4 // pool.inputs[0].numpy_dtype.itemsize if is_narrow else 1)
+        lanes = target.lanes * (
+            FLOAT_BYTES // pool.inputs[0].numpy_dtype.itemsize if is_narrow else 1
+        )
         if self.along_rows:
             return lanes
         return min(lanes, CHANNEL_BLOCKS.get(pool.layout, pool.channels))
@@ -76,12 +108,10 @@ class PoolSchedule(Knobs):
         return ceil_div(self._tiles(pool, target), self.span)
 
     def unrolls_rows(self, pool: Pool) -> bool:
-        """Whether the gather of a maximum's gradient is written out down the window too.
-
-        With more rows, the tap numbers that it compares with no longer fit in registers.
-        """
+        """Whether the gather of a maximum's gradient is written out down the window too."""
         planes, rows, _ = map(pool.visits, pool.window)
-        return isinstance(pool, MaxPoolBackward) and rows <= self.group and planes * rows <= 4
+        fits = rows <= self.group and planes * rows <= UNROLLED_ROWS
+        return isinstance(pool, MaxPoolBackward) and fits
 
     @classmethod
     def definition(cls, problem: Any) -> "AnyDefinition":
@@ -107,22 +137,23 @@ class PoolSchedule(Knobs):
         # Backward, the windows that hold an element repeat with the stride. A tile that starts
         # in step with the stride knows them when it is compiled.
         period = row.stride if problem.backward and row.stride <= min(width, MAX_GROUP) else 1
-        # Keeping a row costs a store and a load, so it pays from its third use.
-        rings = any(ring_size(problem, a) and a.kernel > 2 * a.stride for a in problem.window[:2])
+        ringed = (axis for axis in problem.window[:2] if ring_size(problem, axis))
+        rings = any(ceil_div(axis.kernel, axis.stride) >= REPAYING_USES for axis in ringed)
         looped = max(visits) > LONGEST_FORMULA
-        tile = cls(period, group=4 if looped else max(visits), rings=rings)
+        tile = cls(period, group=USUAL_GROUP if looped else max(visits), rings=rings)
 
         wide = replace(tile, along_rows=True)
         if problem.layout == "plain" and width >= period * wide.lanes(problem, target):
             tile = wide
         elif problem.layout == "channels_last" and row.stride > 1 and not rings:
             # Memory is the limit, so go through it in the order in which it lies.
-            vectors = largest_divisor(tile._across(problem, target), 2 // period)
+            vectors = largest_divisor(tile._across(problem, target), STRIDED_TILE // period)
             tile = replace(tile, vectors=vectors)
         else:
             # Neighbouring windows overlap, so a tile along the row loads each column once.
             most = target.pool.pixels
-            pixels = next((p for p in range(most, 2, -1) if width % p == 0), most - 1)
+            even = (p for p in range(SHARING_PIXELS, most + 1) if width % p == 0)
+            pixels = max(even, default=most - 1)
             tile = replace(tile, pixels=min(round_up(pixels, period), width))
         if looped and not tile.along_rows:
             # A loop over taps needs independent chains: from channels, or else within a group.
@@ -132,12 +163,12 @@ class PoolSchedule(Knobs):
             # A maximum needs a group of two, since one comparison looks for NaN in two values.
             group = max(chains // vectors, 2 if isinstance(problem, MaxPool) else 1)
             # A long sum is converted to float64 once for each group.
-            group = max(group, 4) if problem.has_long_sums else group
+            group = max(group, USUAL_GROUP) if problem.has_long_sums else group
             tile = replace(tile, vectors=vectors, group=min(group, MAX_GROUP))
         if tile.along_rows and row.dilation > 1 and "iw" in problem.dynamic:
             # Each tap is then a gather with clamps of its own, which takes long to compile.
             tile = replace(tile, group=1)
-        while tile._reads(problem) > MAX_READS // 4 and tile.group > 1:
+        while tile._reads(problem) > USUAL_READS and tile.group > 1:
             tile = replace(tile, group=tile.group - 1)
         return tile._with_tasks(problem, target)
 
@@ -160,24 +191,25 @@ class PoolSchedule(Knobs):
         (columns, height, depth), tiles = self.box(pool, target), self._tiles(pool, target)
         lanes, interleaved = self.lanes(pool, target), pool.layout == "channels_last"
         deep, down = (ring_size(pool, axis) * self.rings for axis in pool.window[:2])
-        tile_bytes = 4 * self.pixels * self.vectors * lanes
+        tile_bytes = FLOAT_BYTES * self.pixels * self.vectors * lanes
         span, rows = tiles if interleaved else 1, height
         if self.rings:
             span = even_part(tiles, RUN_BYTES * self.pixels // tile_bytes) if interleaved else 1
             tile_bytes *= span * len(pool.outputs)
-            columns = even_part(columns, max(target.l1_bytes // (tile_bytes * max(down, 1)), 4))
+            fitting = target.l1_bytes // (tile_bytes * max(down, 1))
+            columns = even_part(columns, max(fitting, RING_COLUMNS))
             if deep:
                 fitting = target.l2_bytes // 2 // (tile_bytes * columns * deep)
-                rows = even_part(height, max(fitting, 4 * down))
+                rows = even_part(height, max(fitting, RINGS_DOWN * down))
         elif pool.backward and pool.window[1].kernel > pool.window[1].stride:
             # The next row reads the same gradients, so writing this one must not evict them.
-            columns = even_part(columns, max(target.l1_bytes // 2 // (tile_bytes * span), 8))
+            fitting = target.l1_bytes // 2 // (tile_bytes * span)
+            columns = even_part(columns, max(fitting, TASK_COLUMNS))
         task = replace(self, span=span, columns=columns, rows=rows, planes=depth)
 
-        # A task that fills a ring starts with rows that its neighbour reduces too.
-        cuts = {"planes": 2 * deep, "rows": 4 * down, "columns": 8}
+        cuts = {"planes": RINGS_DEEP * deep, "rows": RINGS_DOWN * down, "columns": TASK_COLUMNS}
         if interleaved:
-            cuts["span"] = ceil_div(RUN_BYTES, 4 * self.vectors * lanes)
+            cuts["span"] = ceil_div(RUN_BYTES, FLOAT_BYTES * self.vectors * lanes)
         else:
             task, cuts = replace(task, span=tiles), {"span": 1} | cuts
         moved = sum(math.prod(t.shape[1:]) for t in pool.inputs + pool.outputs) // lanes

@@ -6,13 +6,32 @@ from typing import ClassVar, Self
 
 from hlprims.problems.strided import Strided
 from hlprims.problems.tensor import ceil_div
-from hlprims.schedules.knobs import Knobs, check_at_most, deferred, vector_axis
+from hlprims.schedules.knobs import (
+    FLOAT_BYTES,
+    MAX_ELEMENTS,
+    MAX_STREAM_VECTORS,
+    Knobs,
+    check_at_most,
+    deferred,
+    vector_axis,
+)
 from hlprims.schedules.targets import Target
 
 MAX_STEPS = 32
 """So many terms add up in float32 to within 1e-6, whatever they are."""
 RUN = 256
 """The numbers in a row that the prefetcher needs, before the next row starts."""
+WHOLE_ROW = 8 * RUN
+"""Up to this length, the running results of a whole row take at most a quarter of L1."""
+MAX_RUNS = 4
+"""In a part of a longer row. More would gain the prefetcher nothing, and leave fewer tasks."""
+VECTOR_STEPS = 8
+"""The terms that repay a further vector of running results, which must be merged at the end."""
+ROWS_SHARE = 8
+"""Rows that go through the passes together fill this part of L1. The next then come from memory
+while the arithmetic of these is still running."""
+RUNS_SHARE = 4
+"""Runs that go through the passes together fill this part of L2, beside their terms and results."""
 
 
 @dataclass(frozen=True)
@@ -53,25 +72,22 @@ class ReductionSchedule(Knobs):
     @classmethod
     def default(cls, problem: Strided, target: Target) -> Self:
         x, axis = problem.x, vector_axis(problem.x, problem.dynamic)
-        terms, room = math.prod(x.shape[a] for a in problem.axes), target.l2_bytes // 4 // 4
+        terms, in_l2 = math.prod(x.shape[a] for a in problem.axes), target.l2_bytes // FLOAT_BYTES
         if axis in problem.axes:
-            # Each row then comes from memory while the arithmetic of the last is still running.
-            results = max(target.l1_bytes // 8 // 4 // terms, 1)
-        elif x.shape[axis] <= 8 * RUN and x.label(axis) not in problem.dynamic:
+            results = max(target.l1_bytes // FLOAT_BYTES // ROWS_SHARE // terms, 1)
+        elif x.shape[axis] <= WHOLE_ROW and x.label(axis) not in problem.dynamic:
             results = x.shape[axis]  # With whole rows, memory is read from end to end.
         else:
-            results = min(max(room // terms // RUN, 1), 4) * RUN
-        held = terms * (1 if axis in problem.axes else results)
-        vectors = min(target.streams.sums, ceil_div(x.shape[axis], 8 * target.lanes))
-        span = max(target.l1_bytes // 2 // (terms * results), 1)
-        return cls(vectors, results, span, by_passes=held > 4 * room, store_terms=held <= 4 * room)
-
-    def band_unit(self, problem: Strided) -> int:
-        return 0 if self.by_passes else 1
+            results = min(max(in_l2 // RUNS_SHARE // terms // RUN, 1), MAX_RUNS) * RUN
+        fits = terms * (1 if axis in problem.axes else results) <= in_l2
+        vectors = min(target.streams.sums, ceil_div(x.shape[axis], VECTOR_STEPS * target.lanes))
+        # A task reads twice as many bytes as L1 holds, which repays handing it out.
+        span = max(2 * target.l1_bytes // FLOAT_BYTES // (terms * results), 1)
+        return cls(vectors, results, span, by_passes=not fits, store_terms=fits)
 
     def check(self, problem: Strided, target: Target) -> None:
-        check_at_most("vectors", self.vectors, 8)
-        check_at_most("results x span", self.results * self.span, 1 << 24)
+        check_at_most("vectors", self.vectors, MAX_STREAM_VECTORS)
+        check_at_most("results x span", self.results * self.span, MAX_ELEMENTS)
 
 
 @dataclass(frozen=True)

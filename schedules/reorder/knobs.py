@@ -8,6 +8,13 @@ from hlprims.problems.tensor import Layout, Tensor
 from hlprims.schedules.knobs import CACHE_LINE, Knobs, check_at_most, deferred
 from hlprims.schedules.targets import Target
 
+MAP_LINES = 16
+"""The cache lines for which a feature map is followed: enough for the prefetcher to start."""
+WEIGHT_LINES = 2
+"""Likewise for weights, whose rows are short and lie near each other."""
+MAX_RUN = 1 << 16
+"""Its elements then stay far within 32 bits."""
+
 
 @dataclass(frozen=True)
 class CopySchedule(Knobs):
@@ -19,8 +26,7 @@ class CopySchedule(Knobs):
 
     @classmethod
     def default(cls, problem: Copy, target: Target) -> Self:
-        # A map is followed far enough for the prefetcher. Weights have short rows, and are near.
-        lines = 16 if isinstance(problem.layout, str) else 2
+        lines = MAP_LINES if isinstance(problem.layout, str) else WEIGHT_LINES
         return cls(run=lines * CACHE_LINE // problem.source.numpy_dtype.itemsize)
 
     @classmethod
@@ -28,7 +34,7 @@ class CopySchedule(Knobs):
         return cls.default(problem, target)
 
     def check(self, problem: Copy, target: Target) -> None:
-        check_at_most("run", self.run, 1 << 16)
+        check_at_most("run", self.run, MAX_RUN)
 
 
 def packing(

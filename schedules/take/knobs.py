@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from hlprims.problems.take import Take
-from hlprims.schedules.knobs import TASK_ELEMENTS, Knobs, check_at_most, deferred
+from hlprims.schedules.knobs import (
+    MAX_ELEMENTS,
+    TASK_ELEMENTS,
+    Knobs,
+    check_at_most,
+    deferred,
+)
 from hlprims.schedules.targets import Target
 
 
@@ -21,4 +27,4 @@ class TakeSchedule(Knobs):
         return cls()
 
     def check(self, problem: Take, target: Target) -> None:
-        check_at_most("elements", self.elements, 1 << 24)
+        check_at_most("elements", self.elements, MAX_ELEMENTS)
