@@ -16,6 +16,9 @@ GUARD = hl.TailStrategy.GuardWithIf
 """The tail for an output. Shifting inwards would write twice, which is wrong in place."""
 ROUND_UP = hl.TailStrategy.RoundUp
 SHIFT = hl.TailStrategy.ShiftInwards
+FILL = hl.TailStrategy.PredicateLoads
+"""The tail that stores a whole vector of scratch. LLVM drops the mask of a load from the stack, so
+a guarded reader would compute on lanes that were never written."""
 
 Loop: TypeAlias = hl.Var | hl.RVar
 
@@ -90,6 +93,17 @@ def parallelize(func: hl.Func | hl.Stage, inner: Sequence[Loop], outer: Sequence
 def unroll(stage: hl.Func | hl.Stage, *loops: Loop) -> None:
     for loop in loops:
         stage.unroll(loop)
+
+
+def whole_tiles(func: hl.Func, *sides: tuple[hl.Var, int]) -> hl.Func:
+    """Have what `func` reads computed for whole tiles of these sizes, and its own start too.
+
+    Where a last tile overhangs, Halide allocates what it reads but does not fill it. That memory
+    may hold denormals, on which Intel's multiplications take a hundred times as long.
+    """
+    for axis, size in sides:
+        func.align_extent(axis, size)
+    return func
 
 
 def separate_ends(stage: hl.Func | hl.Stage, loop: Loop, extent: int | None) -> None:

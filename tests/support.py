@@ -14,11 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import hlprims as hp
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators import assembly, pipeline
 from hlprims.measure.trial import Trial
-from hlprims.runtime import cpu
+from hlprims.runtime import _native, cpu
+from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.targets import TARGETS
 
 X86 = ("sse41", "avx2", "avx512")
@@ -57,11 +59,18 @@ def job_of(name, text, isa=BEST, schedule=None, algorithm="auto", dynamic=False,
 
 
 @functools.cache
-def bf16_emulator():
+def c_library(name):
+    """Load a file of `c/`, which may call the runtime."""
+    runtime = Path(_native.__file__)
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).parent / "c/emulate_bf16.c", f"{folder}/emulator.so"
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True)
+        source, library = Path(__file__).parent / f"c/{name}.c", f"{folder}/{name}.so"
+        flags = ["-O2", "-shared", "-fPIC", f"-I{runtime.parent / 'c'}"]
+        subprocess.run(["cc", *flags, source, runtime, "-o", library, "-lm"], check=True)
         return ctypes.CDLL(library)
+
+
+def bf16_emulator():
+    return c_library("emulate_bf16")
 
 
 def runnable(job):
@@ -82,8 +91,31 @@ def trial_of(name, text, isa=BEST, **options):
 
 
 def check(name, text, isa=BEST, **options):
-    """Run on NaN-filled outputs and compare with the reference: exactly, wherever sums are."""
-    return trial_of(name, text, isa, **options).check()
+    """Run on NaN-filled outputs and compare with the reference: exactly, wherever sums are.
+
+    Knobs that a test chooses seldom divide the sizes, so their last tiles meet dirty scratch too.
+    """
+    trial = trial_of(name, text, isa, **options)
+    is_chosen = isinstance(options.get("schedule"), Knobs)
+    return check_on_dirty_scratch(trial) if is_chosen else trial.check()
+
+
+def check_on_dirty_scratch(trial):
+    """No lane may compute on memory that was never written, where a denormal would stall it.
+
+    The CPU's sticky flags tell if one did, so all runs on this thread. Each pattern is the same
+    kind of number as a float32 and as two bfloat16.
+    """
+    call, alarms = ctypes.CFUNCTYPE(None)(trial.run), {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(hp.set_num_threads, hp.get_num_threads())
+        hp.set_num_threads(1)
+        error = trial.check()  # This leaves the blocks that the kernel will take.
+        for name, pattern in {"zeros": 0, "denormals": 0x00010001, "NaN": 0x7F817F81}.items():
+            trial.poison()
+            alarms[name] = c_library("dirty_scratch").alarms_of(call, pattern)
+    assert alarms == dict.fromkeys(alarms, alarms["zeros"])
+    return error
 
 
 def inner_loops(name, text, isa, **options):

@@ -22,7 +22,7 @@ from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_ELEMENTS, vector_axis
-from hlprims.schedules.loops import GUARD, SHIFT, Output
+from hlprims.schedules.loops import FILL, GUARD, SHIFT, Output
 from hlprims.schedules.reduction.knobs import MAX_STEPS, ReductionSchedule
 from hlprims.schedules.streams import LONG, Loop, Loops
 from hlprims.schedules.targets import Target
@@ -62,8 +62,11 @@ def nest(
         func.compute_at(level)
         if across and "group" not in func.name():
             _across(func, across, lanes)
+        elif not across and written in kept and func.has_update_definition():
+            # The totals are found one by one, but are read as vectors.
+            func.vectorize(hl.Var(f"axis{written}"), target.lanes, FILL).update().unscheduled()
     if stages.terms and knobs.store_terms and not knobs.by_passes:
-        tail = GUARD if problem.x.label(dense) in problem.dynamic or across else SHIFT
+        tail = FILL if problem.x.label(dense) in problem.dynamic or across else SHIFT
         along = hl.Var(f"axis{dense}")
         _first(stages.terms.compute_at(level), along).vectorize(along, lanes, tail)
 
@@ -128,7 +131,7 @@ def _parts(reduction: Reduction, level: hl.LoopLevel, across: hl.Var | None, lan
 
 def _across(func: hl.Func, axis: hl.Var, lanes: int) -> None:
     """Add whole rows to a row in L1, so that memory is read in its own order."""
-    _first(func, axis).vectorize(axis, lanes, GUARD)
+    _first(func, axis).vectorize(axis, lanes, FILL)
     if func.has_update_definition():
         # A few rows at a time save most of the loads and stores of the sums.
         (first, *others), few, each = func.rvars(), hl.RVar("few"), hl.Var("each")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from fences import CANARY, fenced_pages
 from random_problems import draw
+from support import check_on_dirty_scratch
 
 import hlprims as hp
 from hlprims.engine import arrays, memory
@@ -86,6 +87,7 @@ def test_right_in_bounds_and_the_same_on_any_threads(name, seed, threads):
     print(job, recipe.problem.dynamic, job.knobs, job.origin)
     trial, outputs = Trial(recipe, job), recipe.problem.outputs
 
+    check_on_dirty_scratch(trial)
     assert len({bits_on(trial, count) for count in (1, 3)}) == 1
     threads(1)
     for gap, at_end in [(0, False), (0, True), (1 + seed % 15, True)]:

@@ -63,6 +63,8 @@ def nest(
         )
 
     state = stages.state.compute_at(out, task)
+    loops.whole_tiles(state, (i, knobs.vectors * lanes), (d, knobs.values))
+    loops.whole_tiles(stages.scores, (j, knobs.keys))
     if state.has_update_definition():
         tiled(state.vectorize(i, lanes, ROUND_UP).update(), d, knobs.values)
         state.update().reorder(lane, vector, line, tile, i_tile, *state.rvars())
@@ -89,8 +91,7 @@ def _transposed(
     source: hl.Func, along: hl.Var, knobs: AttentionSchedule, target: Target
 ) -> hl.Func:
     copy, side = source.in_(), loops.square_side(target)
-    # Lanes left unwritten may hold denormals, on which Intel's FMAs take a hundred times as long.
-    copy.align_extent(i, knobs.vectors * target.lanes)
+    loops.whole_tiles(copy, (i, knobs.vectors * target.lanes))
     copy.split(i, i, lane, side, ROUND_UP).split(along, along, line, side, GUARD).reorder(
         lane, line, along, i
     )

@@ -84,6 +84,8 @@ def _accumulate(
     for stage in (accumulator, update):
         stage.split(c, vector, lane, tile.lanes)
     tail = ROUND_UP if "ow" in problem.dynamic else GUARD
+    if tail == ROUND_UP:
+        loops.whole_tiles(accumulator, (x, knobs.pixels))
     for stage in (sums, accumulator, update):
         stage.split(x, x, pixel, knobs.pixels, tail).never_partition_all()
         loops.unroll(stage.vectorize(lane), vector, phase, pixel)

@@ -56,7 +56,8 @@ def nest(
     loops.parallelize(func, [lane, vector, row, x_tile, y_tile, c], [*bands, *spans, n])
     loops.separate_ends(func, x_tile, None if x_bands else across)
 
-    accumulator = stages.accumulator
+    tile = (x, knobs.lanes * knobs.vectors), (y, knobs.rows)
+    accumulator = loops.whole_tiles(stages.accumulator, *tile)
     for stored in (stages.sums, accumulator):
         stored.compute_at(func, x_tile).bound(phase, 0, problem.phases)
         stored.bound_extent(x, knobs.lanes * knobs.vectors).bound_extent(y, knobs.rows)

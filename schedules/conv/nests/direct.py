@@ -38,7 +38,8 @@ def read(inputs: Inputs, knobs: ConvSchedule, problem: DataPass, target: Target)
     zeros, factors = "" if knobs.skip_columns else "x", microkernel.factors_of(problem, target)
     if _transposes(knobs, problem.forward):
         return windowed(inputs, problem, "x", "" if zeros else "x", "x", factors)
-    return windowed(inputs, problem, zeros, "", "x" if "ow" in problem.dynamic else "", factors)
+    overhangs = "ow" in problem.dynamic or _copies_whole_tiles(knobs, problem, target)
+    return windowed(inputs, problem, zeros, "", "x" * overhangs, factors)
 
 
 def nest(
@@ -53,7 +54,7 @@ def nest(
     tiles = loops.static_extent(out.tensor, 4, conv.dynamic, knobs.pixels * problem.phases)
     out.func.never_partition_all()
 
-    if knobs.stores_tiles(conv, target) and is_light(problem.post) and problem.phases == 1:
+    if not _is_buffered(knobs, problem, target):
         channels, c_tile = loops.tile_channels(out, step, knobs.lanes(target))
         out.func.split(x, x_tile, pixel, knobs.pixels, GUARD)
         x_bands = loops.split_band(out.func, x_tile, knobs.columns, tiles)
@@ -71,6 +72,8 @@ def nest(
         host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
         if knobs.skip_columns or problem.phases <= MAX_UNROLLED_PHASES:
             host.unroll(phase)
+        if x_bands and _copies_whole_tiles(knobs, problem, target):
+            loops.whole_tiles(host, (x, knobs.pixels))
 
     height = loops.static_extent(out.tensor, 3, conv.dynamic)
     bands = [*x_bands, *loops.split_band(out.func, y, knobs.rows, height), z, n]
@@ -85,6 +88,7 @@ def nest(
     if knobs.copy_input:
         _copy_input(stages.source, knobs, conv, factors, target).compute_at(out.func, loops.task)
     if stages.offsets:
+        loops.whole_tiles(stages.offsets, (c, knobs.channels(target)))
         stages.offsets.compute_root().reorder_storage(c, phase, x, y, z, g)
         for stage in (stages.offsets, stages.offsets.update()):
             stage.reorder(c, x).vectorize(c, target.lanes, GUARD)
@@ -147,6 +151,16 @@ def store_from_buffer(
     lanes = math.gcd(conv.group_outputs if conv.groups > 1 else step, target.lanes)
     channels, c_tile = loops.tile_channels(out, step, lanes)
     return [*channels, x, y], c_tile
+
+
+def _is_buffered(knobs: ConvSchedule, problem: DataPass, target: Target) -> bool:
+    is_plain = is_light(problem.post) and problem.phases == 1
+    return not (is_plain and knobs.stores_tiles(problem.forward, target))
+
+
+def _copies_whole_tiles(knobs: ConvSchedule, problem: DataPass, target: Target) -> bool:
+    """Whether a band that is narrower than a tile needs a copy that runs past the row's end."""
+    return knobs.copy_input and not knobs.skip_columns and _is_buffered(knobs, problem, target)
 
 
 def _transposes(knobs: ConvSchedule, conv: Conv) -> bool:

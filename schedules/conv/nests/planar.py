@@ -53,6 +53,7 @@ def nest(
     loops.parallelize(func, inner, [*bands, *long, *spans, n])
     func.vectorize(lane)
     level = hl.LoopLevel(func, x_tile)
+    loops.whole_tiles(stages.accumulator, (x, knobs.vectors * target.lanes))
     if problem.phases == 1 and is_light(problem.post):
         loops.unroll(func, vector, channel)
     else:

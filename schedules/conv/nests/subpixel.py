@@ -62,6 +62,7 @@ def nest(
 
     along, other = (y, x) if goes_down(problem) else (x, y)
     sums = stages.sums.compute_at(func, c).reorder_storage(phase, x, y).bound(phase, 0, stored)
+    loops.whole_tiles(sums, (along, knobs.pixels))
     sums.split(phase, phase_tile, vector, width).split(vector, vector, lane, target.lanes)
     sums.split(along, along, pixel, knobs.pixels, ROUND_UP).never_partition_all()
     sums.reorder(lane, vector, pixel, along, other, phase_tile)

@@ -92,7 +92,8 @@ def accumulate(
     wide, narrow = _sides(knobs)
     other = i if wide is kx else kx
     running, chunks = stages.total.running, axes_of(stages.total.chunks)
-    running.reorder_storage(wide, narrow).reorder(wide, narrow)
+    tile = (wide, knobs.vectors * target.lanes), (narrow, knobs.channels), (other, taps)
+    loops.whole_tiles(running, *tile).reorder_storage(wide, narrow).reorder(wide, narrow)
     running.vectorize(wide, target.lanes, ROUND_UP)
     update = running.update().split(wide, wide_tile, vector, knobs.vectors * target.lanes, ROUND_UP)
     update.split(narrow, narrow_tile, channel, knobs.channels, ROUND_UP)

@@ -178,6 +178,7 @@ def _multiply(
     """At each point, a matrix product of the band's patches with the weights."""
     product, c_run = stages.product.compute_at(out, c_tile), hl.Var("c_run")
     product.align_storage(c, _odd_lines(knobs.channels(target)))
+    loops.whole_tiles(product, (c, knobs.channels(target)), (t, knobs.tiles))
     last, blocks = product, []
     if by_phase(conv).in_channels > knobs.depth:
         product.vectorize(c, target.lanes, ROUND_UP)
