@@ -13,10 +13,13 @@ def main() -> int:
     words = sys.argv[1:]
     flags = {flag: value for flag, value in itertools.pairwise(words) if flag.startswith("-")}
     pairs = (word.split("=", 1) for word in words if "=" in word and word not in flags.values())
-    ours = {k: v for k, v in pairs if not re.fullmatch(r"target|stage|autoscheduler.*", k)}
+    given = dict(pairs)
+    ours = {k: v for k, v in given.items() if not re.fullmatch(r"target|stage|autoscheduler.*", k)}
     try:
-        if "-g" in flags:
-            standard.described(flags["-g"], ours)  # Halide would bury a mistake in a traceback
+        # Halide would bury a mistake in a traceback.
+        for name in given.get("target", "host").split(",") if "-g" in flags else ():
+            target = standard.nearest_target(hl.Target(name))
+            standard.described(flags["-g"], ours, target).job(target=target)
         hl.main()
     except (hl.HalideError, RuntimeError, TypeError, ValueError) as error:
         print("hlprims:", str(error).strip(), file=sys.stderr)

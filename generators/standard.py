@@ -32,10 +32,13 @@ class _Generator:
 
     def configure(self: Any) -> None:
         keys = [*COMMON_OPTIONS, *self.primitive.options]
-        recipe = described(self.primitive.name, {key: getattr(self, key) for key in keys})
+        target = nearest_target(self.target())
+        recipe = described(self.primitive.name, {key: getattr(self, key) for key in keys}, target)
+        if recipe.schedule and self.using_autoscheduler():
+            raise ValueError("give a schedule or an autoscheduler, and not both")
         stage = self.stage or "whole"
         constants = self.primitive.weights if stage != "whole" else ()
-        job = recipe.job(constants, _nearest_target(self.target()))
+        job = recipe.job(constants, target)
         packable = [name for name in job.packings if name in self.primitive.weights]
         one_of("stage", stage, ["whole", "packed", *(f"pack_{name}" for name in packable)])
         self.example = job = job.packings.get(stage.removeprefix("pack_"), job)
@@ -77,11 +80,14 @@ class _Generator:
             pipeline.schedule(part)
 
 
-def described(name: str, parameters: Mapping[str, str]) -> Recipe:
+def described(name: str, parameters: Mapping[str, str], target: Target) -> Recipe:
     """Read a generator's parameters, of which an empty one has its default."""
     options = {**COMMON_OPTIONS, **PRIMITIVES[one_of("the generator", name, PRIMITIVES)].options}
     given = {one_of(f"a parameter of {name}", k, options): v for k, v in parameters.items() if v}
-    return Recipe.described(name, {key: _value(key, given[key], options[key]) for key in given})
+    values = {key: _value(key, given[key], options[key]) for key in given}
+    if (recipe := Recipe.described(name, values, target)).pitches:
+        raise ValueError("a generator's buffers are dense, so its problem cannot have pitches")
+    return recipe
 
 
 def _region(tensor: Tensor) -> list[tuple[int, int]]:
@@ -104,7 +110,7 @@ def _store_whole(func: hl.Func, tensor: Tensor, sizes: Mapping[str, hl.Expr]) ->
         func.bound(var, 0, digit.size or ceil_div(size, digit.step))
 
 
-def _nearest_target(given: hl.Target) -> Target:
+def nearest_target(given: hl.Target) -> Target:
     """Return the target whose schedules suit Halide's, which is the one that is compiled for."""
     features = set(str(given).split("-"))
     if any(re.match("avx512_(?!knl)|avx10", feature) for feature in features):

@@ -33,12 +33,29 @@ def test_the_command_line_schedules_for_the_target(tmp_path):
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("layot=plain", "did you mean 'layout'"), ("bias=maybe", "bias must be one of 'true'")],
+    [
+        ("layot=plain", "did you mean 'layout'"),
+        ("bias=maybe", "bias must be one of 'true'"),
+        ("schedule=pixel=2", "did you mean 'pixels'"),
+    ],
 )
 def test_a_wrong_parameter_is_one_line(tmp_path, word, message):
     command = [*GENERATE, *CONV, "-o", tmp_path, "target=host", word]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_function_from_a_file_gets_its_knobs(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import halide as hl\nimport hlprims as hp\n"
+        "def f(stages, out, knobs):\n"
+        "    out.func.split(out.func.args()[0], hl.Var('mine'), hl.Var('rest'), knobs.pixels, "
+        "hl.TailStrategy.GuardWithIf).parallel(hl.Var('mine'))\n"
+        "schedule = hp.schedules.CustomSchedule(f, hp.schedules.ConvSchedule(3, 1))"
+    )
+    schedule = f"schedule={tmp_path}/mine.py:schedule"
+    run(*GENERATE, *CONV, "-o", tmp_path, "-e", "stmt", "target=host-no_runtime", schedule)
+    assert "mine" in (tmp_path / "conv.stmt").read_text()
 
 
 def test_add_halide_library(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -94,6 +95,9 @@ def _kernel(name: str, plan: Plan, targets: Sequence[str]) -> Kernel:
     def is_own(target: Target) -> bool:
         return target.serving(recipe.problem).name == plan._job.target.name
 
+    if elsewhere != recipe and not any(is_own(TARGETS[target]) for target in targets):
+        own = plan._job.target.name
+        warnings.warn(f"the knobs of {name!r} are for {own}, which is not built", stacklevel=4)
     jobs = {
         target.name: (recipe if is_own(target) else elsewhere).job(constants, target)
         for target in map(TARGETS.__getitem__, targets)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hlprims.bundles import regions
+from hlprims.bundles.spec import own_target
 from hlprims.engine.program import Block, Call, Program, every_step, operands_of
 from hlprims.graph.ir import UnsupportedError
 from hlprims.graph.planner import Planner, Shape
@@ -57,6 +58,10 @@ class Coverage:
             point = regions.outside(self._regions, self._box)
         if not self.programs[targets[0]]:
             raise self._errors[0]
+        layers = [
+            call.label for each in self.programs[own_target(targets)] for call in each.calls()
+        ]
+        planner.schedules.check(layers)
 
     def _plan(self, point: Mapping[str, int]) -> None:
         planner, sizes = self._planner, (point[f"axis{axis.first}"] for axis in self.axes)
@@ -66,7 +71,8 @@ class Coverage:
         sketch, is_first = None, not any(self.programs.values())
         try:
             sketch = planner.sketch(shapes, point)
-            made = [planner.program(sketch, TARGETS[t], has_room=True) for t in self.programs]
+            own = TARGETS[own_target([*self.programs])]
+            made = [planner.program(sketch, TARGETS[t], True, own) for t in self.programs]
         except UnsupportedError:
             raise
         except ValueError as error:

@@ -4,12 +4,12 @@ import contextlib
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from hlprims.engine import records
+from hlprims.engine import records, schedule_text
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
@@ -107,6 +107,12 @@ def targets_from(given: Any) -> tuple[str, ...]:
     return tuple(isa for isa in cpu.ISAS if isa in named)
 
 
+def own_target(targets: Sequence[str]) -> str:
+    """Return the one that knobs are for: the best that this CPU runs, or else the best."""
+    features = {*cpu.ISAS[cpu.choose_isa(None)]}
+    return ([target for target in targets if features >= {*cpu.ISAS[target]}] or targets)[-1]
+
+
 @contextlib.contextmanager
 def blaming(place: str) -> Iterator[None]:
     try:
@@ -124,7 +130,7 @@ def read(path: Path) -> Spec:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the {MAX_FILE_BYTES >> 20} MiB limit")
         try:
-            return _from_table(tomllib.loads(data.decode("utf-8-sig")))
+            return _from_table(tomllib.loads(data.decode("utf-8-sig")), path.parent)
         except UnicodeDecodeError:
             raise ValueError("TOML must be saved as UTF-8") from None
         except RecursionError:
@@ -138,7 +144,7 @@ class _File:
     kernel: tuple[dict[str, Any], ...] = ()
 
 
-def _from_table(table: Mapping[str, Any]) -> Spec:
+def _from_table(table: Mapping[str, Any], folder: Path) -> Spec:
     for key in table:
         one_of("a key at the top", key, _File.__annotations__)
     file = records.checked(table, _File)
@@ -151,17 +157,42 @@ def _from_table(table: Mapping[str, Any]) -> Spec:
     kernels = []
     for number, entry in enumerate(file.kernel, 1):
         with blaming(f"kernel {entry.get('name', number)!r}"):
-            kernels.append(_kernel(dict(entry), targets))
+            kernels.append(_kernel(dict(entry), targets, folder))
     return Spec(file.name, targets, tuple(kernels)).without_repeats()
 
 
-def _kernel(entry: dict[str, Any], targets: tuple[str, ...]) -> Kernel:
+def _kernel(entry: dict[str, Any], targets: tuple[str, ...], folder: Path) -> Kernel:
     for key in ("name", "op"):
         if key not in entry:
             near = [k for k in entry if difflib.get_close_matches(k.lower(), [key], cutoff=0.7)]
             hint = f"; did you mean {key!r} for {near[0]!r}?" if near else ""
             raise ValueError(f"{key} is missing{hint}")
     name = identifier("name", entry.pop("name"))
-    recipe = Recipe.described(entry.pop("op"), entry)
-    weights = PRIMITIVES[recipe.primitive].weights
-    return Kernel(name, recipe, weights, {t: recipe.job(weights, TARGETS[t]) for t in targets})
+    op, written = entry.pop("op"), entry.pop("schedule", "default")
+    recipe = Recipe.described(op, entry, TARGETS[own_target(targets)])
+    if recipe.pitches:
+        raise ValueError("a bundle's arrays are dense, so its problem cannot have pitches")
+    weights, jobs = PRIMITIVES[op].weights, {}
+    for target, wanted in _schedules(written, recipe, targets, folder).items():
+        with blaming(f"its schedule on {target}") if wanted else contextlib.nullcontext():
+            scheduled = recipe.with_schedule(wanted, weights, TARGETS[target])
+            jobs[target] = scheduled.job(weights, TARGETS[target])
+    # Targets that run the same code share one kernel.
+    first = {job.target.name: job for job in reversed(jobs.values())}
+    return Kernel(name, recipe, weights, {t: first[job.target.name] for t, job in jobs.items()})
+
+
+def _schedules(
+    written: Any, recipe: Recipe, targets: Sequence[str], folder: Path
+) -> dict[str, schedule_text.Wanted]:
+    """Return a kernel's schedule for each target, from one for all or from a table by target."""
+    served = {target: TARGETS[target].serving(recipe.problem).name for target in targets}
+    if isinstance(written, dict) and not written.keys().isdisjoint(cpu.ISAS):
+        given = {
+            served[one_of("a schedule's target", target, targets)]: schedule_text.read(each, folder)
+            for target, each in written.items()
+        }
+        return {target: given.get(served[target]) for target in targets}
+    wanted, own = schedule_text.read(written, folder) or recipe.schedule, own_target(targets)
+    others = schedule_text.elsewhere(wanted)
+    return {target: wanted if served[target] == served[own] else others for target in targets}

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from hlprims.engine import problem_text
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems.notation import VERBOSE
 
 MAX_BYTES = 16 << 20
@@ -57,7 +59,10 @@ class Reader:
             if VERBOSE.search(line.partition("#")[0]):
                 yield from [Line(place, line)] * self._ran_in(line)
                 continue
-            for word in _WORD.findall(line.rstrip().removesuffix("\\")):
+            words = _WORD.findall(line.rstrip().removesuffix("\\"))
+            for word in (
+                words if is_log else problem_text.grouped(PRIMITIVES[self.primitive], words)
+            ):
                 if word.startswith("--batch="):
                     included = path.parent / word.removeprefix("--batch=")
                     yield from self._included(included, place, (*within, path.resolve()))

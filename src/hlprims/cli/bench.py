@@ -34,6 +34,7 @@ def _add_flags(command: argparse.ArgumentParser, primitive: Primitive) -> None:
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> None:
+    models.add_schedules(command)
     add = command.add_argument
     add("--seconds", type=float, default=1, help="per contender (default: 1)")
     add("--layers", action="store_true", help="also time each layer")

@@ -29,6 +29,10 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = spec.read(arguments.spec)
     count = f"{len(bundle.kernels)} kernel{'s' * (len(bundle.kernels) > 1)}"
     write(building.of_kernels(bundle), arguments.output, count)
+    for kernel in bundle.kernels:
+        given = [target for target, job in kernel.jobs.items() if job.origin == "given"]
+        if 0 < len(given) < len(kernel.jobs):
+            print(f"{kernel.name} has its schedule on {', '.join(given)}, and elsewhere the rule's")
     return 0
 
 

@@ -2,10 +2,13 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from hlprims.engine import schedule_text
 from hlprims.graph.model import Model
 from hlprims.graph.named import Named, with_shapes, with_shared_sizes
+from hlprims.graph.scheduling import Schedules
 from hlprims.graph.simplify import DTYPES
 from hlprims.runtime.threads import set_num_threads
 
@@ -28,6 +31,16 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add("--algorithm", choices=["auto", "direct", "winograd"], default="auto")
 
 
+def add_schedules(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--schedule",
+        action="append",
+        default=[],
+        metavar="LAYER=SCHEDULE",
+        help=f"a schedule is {schedule_text.FORMS}; source alone is for all layers",
+    )
+
+
 def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
     """Return the model, with a number or a range for each size."""
     try:
@@ -37,6 +50,7 @@ def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
     if getattr(arguments, "threads", None) is not None:
         set_num_threads(arguments.threads)
     given = dict(map(_shape, arguments.shape))
+    schedules = _schedules(getattr(arguments, "schedule", ()))
     source = OnnxSource(arguments.file)
     inputs = with_shared_sizes(source.inputs, with_shapes(source.inputs, given))
     if free := [i for i in inputs if not (i.is_bounded() if takes_ranges else i.is_fixed())]:
@@ -45,7 +59,23 @@ def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
             f"some sizes are free; give {what} for each N in: {' '.join(map(_flag, free))}"
         )
     shapes = {each.name: each.shape for each in inputs}
-    return Model(source, shapes, arguments.dtype, arguments.algorithm, is_eager=False)
+    return Model(
+        source, shapes, arguments.dtype, arguments.algorithm, is_eager=False, schedules=schedules
+    )
+
+
+def _schedules(texts: Sequence[str]) -> Schedules:
+    forms = f"source|default|{schedule_text.KNOBS}|{schedule_text.FILE_AND_NAME}"
+    named = {}
+    for text in (text for text in texts if text != "source"):
+        if not (found := re.fullmatch(f"(.+?)=({forms})", text)):
+            raise ValueError(
+                f"--schedule takes source, or LAYER= and then {schedule_text.FORMS}, not {text!r}"
+            )
+        if found[1] in named:
+            raise ValueError(f"--schedule names the layer {found[1]!r} twice")
+        named[found[1]] = found[2]
+    return Schedules(named, "source" in texts)
 
 
 def _flag(free: Named) -> str:

@@ -3,14 +3,14 @@
 import argparse
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hlprims.cli import batch_files, examples, models
 from hlprims.cli.display import complain
-from hlprims.engine import kernels
+from hlprims.engine import kernels, problem_text, schedule_text
 from hlprims.engine.progress import progress
-from hlprims.engine.recipe import Recipe
+from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES, Primitive
 from hlprims.measure.trial import job_for
 from hlprims.problems.checks import whole
@@ -42,7 +42,12 @@ def add_primitives(
         command = commands.add_parser(primitive.name)
         command.epilog = examples.epilog(command.prog, examples.problem_of(primitive))
         add = command.add_argument
-        add("problems", nargs="*", metavar="PROBLEM", help="in benchdnn's notation")
+        add(
+            "problems",
+            nargs="*",
+            metavar="PROBLEM",
+            help="in benchdnn's notation, or as in a report",
+        )
         add(
             "--batch",
             action="append",
@@ -68,7 +73,7 @@ def add_primitives(
             type=str.lower,
             help="default: the best that this CPU has",
         )
-        add("--schedule", choices=["default", "source"], default="default")
+        add("--schedule", default="default", help=schedule_text.FORMS)
         add("--threads", type=int, help="default: one for each usable core")
         more(command, primitive)
 
@@ -86,17 +91,18 @@ def read_cases(arguments: argparse.Namespace) -> list[Case]:
     for path in (path for path in arguments.batch if str(path).isdecimal() and not path.exists()):
         raise ValueError(f"--batch takes a file of problems; for a batch size, use --mb {path}")
     reader = batch_files.Reader(arguments.primitive)
-    lines = [batch_files.Line("", text) for text in arguments.problems]
+    texts = problem_text.grouped(PRIMITIVES[arguments.primitive], arguments.problems)
+    lines = [batch_files.Line("", text) for text in texts]
     lines += [line for path in arguments.batch for line in reader.read(path)]
     if not lines:
         raise ValueError("there are no problems; give some, or a file of them with --batch")
     if reader.ignored:
         complain(f"the command's own flags stand in for the file's {', '.join(reader.ignored)}")
 
-    cases, errors = [], []
+    cases, errors, schedule = [], [], schedule_text.read(arguments.schedule)
     for line in lines:
         try:
-            cases.append(_case(line, arguments))
+            cases.append(_case(line, arguments, schedule))
         except ValueError as error:
             errors.append(f"{line.place}: {error}" if line.place else str(error))
     for message in errors if cases else errors[:-1]:
@@ -113,16 +119,20 @@ def compile_cases(cases: list[Case]) -> None:
         pass
 
 
-def _case(line: batch_files.Line, arguments: argparse.Namespace) -> Case:
+def _case(
+    line: batch_files.Line, arguments: argparse.Namespace, schedule: schedule_text.Wanted
+) -> Case:
     if line.error:
         raise ValueError(line.error)
-    primitive, layer = PRIMITIVES[arguments.primitive], Layer.parse(line.text)
-    options = {name: getattr(arguments, name) for name in primitive.options}
-    problem = primitive.problem(layer.text, **options)
+    primitive, layer = PRIMITIVES[arguments.primitive], problem_text.layer_of(line.text)
+    options = {name: getattr(arguments, name) for name in (*primitive.options, "algorithm")}
+    options |= {"problem": line.text, "schedule": schedule}
+    recipe = Recipe.described(primitive.name, options, host_target(cpu.choose_isa(arguments.isa)))
+    problem = recipe.problem
     if batch := arguments.mb or line.batch:
-        labels = [label for label in problem.dynamic if re.fullmatch(r"(\w+_)?mb", label)]
-        problem = problem.resized(dict.fromkeys(labels, batch))
-    schedule = None if arguments.schedule == "default" else arguments.schedule
-    recipe = Recipe(primitive.name, problem, arguments.algorithm, arguments.isa, schedule)
+        # A model's product has its rows compiled in, and they are its batch all the same.
+        labels = (k for tensor in problem.inputs + problem.outputs for k in tensor.labels)
+        problem = problem.resized({k: batch for k in labels if re.fullmatch(r"(\w+_)?mb", k)})
+    recipe = replace(recipe, problem=problem, isa=arguments.isa)
     job_for(recipe)  # The algorithm that was asked for may be unable to do this problem.
     return Case(layer, recipe)

@@ -1,7 +1,7 @@
 """Hands a program to the C runtime, with its kernels and constants."""
 
 from array import array as pack
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,18 +36,20 @@ def program_of(
     outputs: Sequence[Tensor],
     constants: Mapping[str, Block],
     batches: Mapping[str, int] = {},
+    stored: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> Program:
     """Return a program that takes `inputs` and then `outputs`, as the user's arrays hold them.
 
     `loaded` holds the job's own kernel under "", and those of its packings by name. `constants` are
     already packed; any other input that needs it is packed into the arena at each call. `batches`
-    are those of a `Symbolic` problem.
+    are those of a `Symbolic` problem, and `stored` is that of a job with pitches.
     """
 
     def operand(block: Block, tensor: Tensor) -> Operand:
-        return Operand(block, 0, tensor.resized(batches) if batches else tensor)
+        return Operand(block, 0, stored(tensor.resized(batches) if batches else tensor))
 
-    inputs = [tensor.resized(batches) for tensor in inputs] if batches else inputs
+    inputs = [stored(tensor.resized(batches) if batches else tensor) for tensor in inputs]
+    outputs = list(map(stored, outputs))
     results = [Operand(Block(t.span, slot), 0, t) for slot, t in enumerate(outputs, len(inputs))]
     blocks = {tensor.name: Block(tensor.span, slot) for slot, tensor in enumerate(inputs)}
     blocks |= {PREVIOUS_OUT: results[0].block, **constants}
@@ -58,7 +60,7 @@ def program_of(
             ends = map(operand, (source, blocks[name]), packing.inputs + packing.outputs)
             steps.append(Call(loaded[name], list(ends)))
     operands = [operand(blocks[tensor.name], tensor) for tensor in job.inputs]
-    operands += (result._replace(tensor=t) for result, t in zip(results, job.outputs, strict=True))
+    operands += (operand(result.block, t) for result, t in zip(results, job.outputs, strict=True))
     return Program(inputs, results, [*steps, Call(loaded[""], operands)])
 
 

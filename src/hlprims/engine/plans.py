@@ -179,7 +179,8 @@ class Plan:
         if problem.empty:
             return Program([], [], [], [-1])
         ends = self._passed(problem), problem.outputs, self._blocks()
-        return binding.program_of(self._job.resized(problem), self._kernels, *ends, batches)
+        job = self._job.resized(problem)
+        return binding.program_of(job, self._kernels, *ends, batches, job.stored)
 
     def _blocks(self) -> dict[str, Block]:
         arrays = {name: np_arrays.storage_of(array) for name, array in self._packed.items()}

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
-from hlprims.engine import records, tuning_log
+from hlprims.engine import problem_text, records, schedule_text, tuning_log
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
 from hlprims.problems.checks import one_of
-from hlprims.problems.notation import Layer
 from hlprims.problems.problem import Problem
 from hlprims.runtime import cpu
 from hlprims.schedules.custom import Schedule
@@ -19,7 +19,7 @@ from hlprims.schedules.targets import TARGETS, Target
 COMMON_OPTIONS = {
     "problem": Option("", "the problem, as text"),
     "algorithm": Option("auto", "one of the primitive's algorithms"),
-    "schedule": Option("default", '"source" for the blocking of the source kernel'),
+    "schedule": Option("default", schedule_text.FORMS),
     "dynamic": Option((), 'sizes to leave to run time, such as "ih" and "iw", or true for all'),
 }
 """What a written description of any primitive may say, beside the primitive's own options."""
@@ -34,6 +34,10 @@ class Recipe:
     algorithm: str = "auto"
     isa: str | None = None
     schedule: Schedule = None
+    pitches: tuple[tuple[str, int], ...] = ()
+    """Those of the job, for a model's layer that reads or writes part of a concatenation."""
+    planned_at: tuple[tuple[str, int], ...] = ()
+    """Run-time sizes for which the kernel is chosen, where they are not the problem's own."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process knows only the primitives that come with hlprims.
@@ -41,28 +45,56 @@ class Recipe:
         return _restored, (None if primitive.is_built_in else primitive, vars(self))
 
     @classmethod
-    def described(cls, name: str, options: Mapping[str, Any]) -> Self:
-        """Read a written description, whose keys are the common options and the primitive's."""
+    def described(
+        cls,
+        name: str,
+        options: Mapping[str, Any],
+        target: Target | None = None,
+        folder: Path = Path(),
+    ) -> Self:
+        """Read a written description, whose keys are the common options and the primitive's.
+
+        Any knobs are for `target`, or for this CPU, and any file lies in `folder`.
+        """
         primitive = PRIMITIVES[one_of("op", name, PRIMITIVES)]
         known = {**COMMON_OPTIONS, **primitive.options}
         for key, value in options.items():
             default = known[one_of(f"a key of {name}", key, known)].default
             kind: Any = type(default) if isinstance(default, bool | str) else list[str]
-            records.checked(value, kind | bool if key == "dynamic" else kind, key)
+            if key != "schedule":
+                records.checked(value, kind | bool if key == "dynamic" else kind, key)
         given: dict[str, Any] = {key: options.get(key, known[key].default) for key in known}
         text, algorithm, schedule, dynamic = map(given.pop, COMMON_OPTIONS)
         if not text:
             raise ValueError("problem is missing")
-        problem = primitive.problem(Layer.parse(text).text, **given)
-        source = one_of("schedule", schedule, ("default", "source")) == "source"
-        problem = sizes.with_dynamic(problem, dynamic)
-        return cls(name, problem, algorithm, schedule="source" if source else None)
+        problem, said = problem_text.read(primitive, text, given)
+        said |= {"algorithm": algorithm} if algorithm != "auto" else {}
+        own = said.pop("schedule", None)
+        wanted = schedule_text.read(schedule, folder) or own
+        recipe = cls(name, sizes.with_dynamic(problem, dynamic), **said)
+        return recipe.with_schedule(wanted, primitive.weights, target)
 
-    def job(self, constants: Sequence[str] = (), target: Target | None = None) -> Job:
+    def with_schedule(
+        self, wanted: schedule_text.Wanted, constants: Sequence[str], target: Target | None = None
+    ) -> Self:
+        """Where only some knobs are given, the others are the rule's."""
+        if isinstance(wanted, Mapping):
+            knobs = replace(self, schedule=None).job(constants, target, reads_log=False).knobs
+            for name in wanted:
+                one_of(f"a knob of {type(knobs).__name__}", name, asdict(knobs))
+            wanted = replace(knobs, **wanted)
+        return replace(self, schedule=wanted)
+
+    def job(
+        self, constants: Sequence[str] = (), target: Target | None = None, reads_log: bool = True
+    ) -> Job:
         """Settle the algorithm and the knobs: for this CPU, unless a target is given."""
         target = target or host_target(cpu.choose_isa(self.isa))
         primitive = PRIMITIVES[self.primitive]
-        return primitive.job(self.problem, target, self.algorithm, self.schedule, constants)
+        problem = self.problem.resized(dict(self.planned_at)) if self.planned_at else self.problem
+        settle = primitive.job if reads_log else primitive.untuned
+        job = settle(problem, target, self.algorithm, self.schedule, constants)
+        return replace(job, pitches=self.pitches) if self.pitches else job
 
     def is_tuned(self) -> bool:
         """Whether the tuning log may have a say, which is quicker to tell than what it says."""

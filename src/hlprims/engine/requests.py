@@ -7,6 +7,7 @@ and `plan` takes it instead.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec
 
@@ -25,6 +26,8 @@ from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.custom import Schedule as Schedule
 
 Arguments = ParamSpec("Arguments")
+TRACER: ContextVar[Callable[..., Any] | None] = ContextVar("tracer", default=None)
+"""While a model translates a user's operator, this takes each call, or declines it with None."""
 
 
 class Precompiled(ABC):
@@ -53,6 +56,8 @@ def primitive(gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
 
     @functools.wraps(gather)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        if (tracer := TRACER.get()) and (results := tracer(gather, args, kwargs)) is not None:
+            return results
         request = gather(*args, **kwargs)
         arrays = [as_array(name, value) for name, value in request.arrays.items()]
         if not (known := _plan_of(outline(request, arrays))):

@@ -1,4 +1,4 @@
-"""What is explored: a problem given as text, or that of a plan."""
+"""What is explored: a problem given as text, or that of a plan or of a model's layer."""
 
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -28,7 +28,8 @@ def recipe_of(subject: Subject, schedule: Schedule = None, isa: str | None = Non
     recipe = getattr(subject, "_recipe", subject)
     if not isinstance(recipe, Recipe):
         raise TypeError(
-            f"expected what explore.problem or hp.plan made of a primitive, not {subject!r}"
+            "expected what explore.problem or hp.plan made of a primitive, or one of a model's "
+            f"layers, not {subject!r}"
         )
     if recipe.problem.empty:
         raise ValueError(f"{recipe.problem} has nothing to compute")
@@ -42,8 +43,7 @@ def settled(recipe: Recipe, may_spill: bool = False) -> Job:
     """Return the job, with weights as constants. The schedule "default" ignores the tuning log."""
     primitive, target = PRIMITIVES[recipe.primitive], host_target(cpu.choose_isa(recipe.isa))
     usual = recipe.schedule == "default"
-    settle = primitive.untuned if usual else primitive.job
-    schedule = None if usual else recipe.schedule
+    recipe = replace(recipe, schedule=None) if usual else recipe
     roomy = replace(target, registers=2 * target.registers) if may_spill else target
-    job = settle(recipe.problem, roomy, recipe.algorithm, schedule, primitive.weights)
+    job = recipe.job(primitive.weights, roomy, reads_log=not usual)
     return replace(job, target=target.serving(recipe.problem))

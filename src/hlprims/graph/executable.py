@@ -18,7 +18,7 @@ from hlprims.engine.program import Block, Program
 from hlprims.engine.progress import progress
 from hlprims.generators.job import Job
 from hlprims.graph.lowering.jobs import at_sizes
-from hlprims.graph.lowering.steps import Layer
+from hlprims.graph.scheduling import Layer
 from hlprims.problems import dims
 from hlprims.runtime import _native
 

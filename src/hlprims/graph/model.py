@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.engine.recipe import Recipe
 from hlprims.graph import algorithms, report
 from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import UnsupportedError
-from hlprims.graph.lowering.steps import Layer
 from hlprims.graph.named import checked_inputs, describe, with_shapes, with_shared_sizes
 from hlprims.graph.planner import Planner, Shape, Sketch, Source
+from hlprims.graph.scheduling import Layer, Schedules
 from hlprims.graph.simplify import DTYPES
 from hlprims.problems.checks import one_of
 from hlprims.runtime import locks
@@ -59,13 +60,15 @@ class Model(Buildable):
         dtype: str,
         algorithm: str,
         is_eager: bool = True,
+        schedules: Any = None,
     ):
         if dtype in ("int8", "uint8"):
             raise ValueError(f"dtype cannot be {dtype!r}: give a file that has been quantised")
         self.inputs, self.outputs = with_shapes(source.inputs, shapes or {}), tuple(source.outputs)
         self._options = one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm)
         self._source, self._shapes, self._resources = source, shapes, Resources()
-        self._planner = Planner(source, self.inputs, *self._options, {})
+        self._schedules, self._is_checked = Schedules.of(schedules), False
+        self._planner = Planner(source, self.inputs, *self._options, {}, self._schedules)
         self._plans: list[_Plan] = []
         self._lock = locks.new()
         self._names = dict.fromkeys(each.name for each in self.inputs).keys()
@@ -84,17 +87,26 @@ class Model(Buildable):
                 return found[1]
         return self._run(*self._call(inputs))[1]
 
+    @property
+    def layers(self) -> Mapping[str, Recipe]:
+        """The problem of each kernel by its name in the report, for `hlprims.explore`.
+
+        Free sizes are those of the latest call, or before any the ones that were planned for.
+        """
+        if self._latest is None and self._plans:
+            return report.Layers(self._plans[0].ready.layers_with({}).values())
+        ready, given = self._latest_plan()
+        return report.Layers(ready.layers_at(given).values())
+
     def report(self, inputs: Mapping[str, Any] | None = None) -> str:
         """Return a table of the layers. Given inputs, time each within a run on those."""
         if inputs is None:
-            key, shapes = self._latest_call()
-            given = [np.empty(s, each.dtype) for s, each in zip(shapes, self.inputs, strict=True)]
-            ready = self._planned(key, given)
+            ready, given = self._latest_plan()
         else:
             key, given = self._call(inputs)
             ready = self._run(key, given)[0]
         layers = ready.layers_at(given)
-        rows = list(map(report.row_of, layers.values()))
+        rows = report.rows_of(layers.values())
         seconds = [] if inputs is None else ready.time(given)[list(layers)].tolist()
         return (
             f"{report.table(rows, seconds)}\n"
@@ -106,7 +118,7 @@ class Model(Buildable):
         return describe(self.inputs, self.outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._source, self._shapes, *self._options)
+        return Model, (self._source, self._shapes, *self._options, True, self._schedules)
 
     def _profile(self, inputs: Mapping[str, Any]) -> list[tuple[Layer, float]]:
         key, given = self._call(inputs)
@@ -169,14 +181,24 @@ class Model(Buildable):
         settings = {
             name: np.ndarray(shape, dtypes[name], data) for name, shape, data in key.settings
         }
-        return Planner(source, inputs, *self._options, settings)
+        return Planner(source, inputs, *self._options, settings, self._schedules)
 
     def _add(self, key: _Key, planner: Planner, sketches: Iterable[Sketch]) -> None:
         programs = list(map(planner.program, sketches))
+        if programs and not self._is_checked:
+            layers = [call.label for program in programs for call in program.calls()]
+            planned = {origin.layer for layer in layers for origin in layer.origins}
+            self._schedules.check(layers, {*self._source.branched} - planned)
+            self._is_checked = True
         compile_kernels(programs)
         for program in programs:
             plan = _Plan(key, Executable(program, self._resources))
             self._plans = [plan, *self._plans][:MAX_EXECUTABLES]
+
+    def _latest_plan(self) -> tuple[Executable, list[Array]]:
+        key, shapes = self._latest_call()
+        given = [np.empty(s, each.dtype) for s, each in zip(shapes, self.inputs, strict=True)]
+        return self._planned(key, given), given
 
     def _latest_call(self) -> tuple[_Key, Sequence[Shape]]:
         if all(each.is_fixed() for each in self.inputs) and not self._source.settings:
@@ -201,7 +223,7 @@ class Model(Buildable):
                 inputs[i] = each._replace(
                     shape=tuple(a if isinstance(a, range) else b for a, b in pairs)
                 )
-        return Planner(self._source, inputs, *self._options, {})
+        return Planner(self._source, inputs, *self._options, {}, self._schedules)
 
 
 def _tried(

@@ -13,6 +13,7 @@ from hlprims.engine.program import Program
 from hlprims.graph.ir import Graph, UnsupportedError
 from hlprims.graph.lowering import Jobs, lower
 from hlprims.graph.named import Named
+from hlprims.graph.scheduling import Schedules
 from hlprims.graph.simplify import simplify
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
@@ -34,6 +35,8 @@ class Source(ABC):
     """The inputs whose values the plan depends on, such as a shape to reshape to."""
     defaults: Collection[str] = ()
     """Further inputs, which are constants in a call that does not give them."""
+    branched: Collection[str] = ()
+    """The names of the nodes within branches, which only some plans may have."""
 
     def taking(self, names: Collection[str]) -> "Source":
         """Return the model in which these of the `defaults` follow the other inputs."""
@@ -70,7 +73,9 @@ class Planner:
         dtype: str,
         algorithm: str,
         settings: Settings,
+        schedules: Schedules | None = None,
     ) -> None:
+        self.schedules = schedules or Schedules()
         self.source, self.inputs, self.settings = source, inputs, settings
         self._options = dtype, algorithm
         self._jobs: dict[tuple[bool, Target | None], Jobs] = {}
@@ -121,13 +126,21 @@ class Planner:
         return [[_guess(each, *which) for each in self.inputs] for which in is_single]
 
     def program(
-        self, sketch: Sketch, target: Target | None = None, has_room: bool = False
+        self,
+        sketch: Sketch,
+        target: Target | None = None,
+        has_room: bool = False,
+        own: Target | None = None,
     ) -> Program:
-        """With `has_room` the caller gives all outputs, even those whose sizes depend on data."""
+        """With `has_room` the caller gives all outputs, even those whose sizes depend on data.
+
+        Of a bundle's targets, `own` is the one that given knobs are for.
+        """
         asked = sketch.guards
 
         def lowered() -> Program:
-            jobs = self._jobs.setdefault((asked.has_pins, target), Jobs(asked.has_pins, target))
+            new = Jobs(asked.has_pins, target, self.schedules, own)
+            jobs = self._jobs.setdefault((asked.has_pins, target), new)
             return lower(sketch.graph, jobs, has_room=has_room)
 
         with asked.recording():

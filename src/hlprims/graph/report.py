@@ -1,9 +1,19 @@
 """A model's layers as a table: what each computes, how, and for how long."""
 
-from collections.abc import Sequence
+import functools
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from hlprims.graph.lowering.steps import Layer
+from hlprims.engine import problem_text
+from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
+from hlprims.graph.scheduling import Layer, unknown
+from hlprims.schedules.custom import CustomSchedule
+
+_PLAIN = r"[\w ,.:=+-]*"
 
 
 class Row(NamedTuple):
@@ -13,25 +23,64 @@ class Row(NamedTuple):
     place: str
     """"hlprims", or the framework that runs it and why."""
     algorithm: str = ""
+    schedule: str = ""
     problem: str = ""
-    """With its layouts and types."""
+    """As the command line takes it."""
 
 
-def row_of(layer: Layer) -> Row:
-    name = next((origin.layer for origin in layer.origins if origin.layer), "")
-    if not layer.recipe:
-        work = layer.origins[0].operation if layer.origins and not layer.algorithm else "pack"
-        return Row(name, work, "", "hlprims", layer.algorithm)
-    problem, operations = layer.recipe.problem, " + ".join(o.operation for o in layer.origins)
-    shape = "x".join(map(str, problem.outputs[0].shape))
-    return Row(
-        name,
-        operations or "copy",
-        shape,
-        "hlprims",
-        layer.algorithm,
-        f"{layer.recipe.primitive} {problem}",
-    )
+class Layers(Mapping[str, Recipe]):
+    """A model's kernels by their names in its report, each a problem for `hlprims.explore`."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._layers = {layer.name: layer for layer in layers if layer.recipe}
+
+    def __getitem__(self, name: str) -> Recipe:
+        if name not in self._layers:
+            raise KeyError(unknown(name, self._layers))
+        recipe = self._layers[name].recipe
+        assert recipe
+        return recipe
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __repr__(self) -> str:
+        pairs = zip(self, rows_of(self._layers.values()), strict=True)
+        return "\n".join(f"{name}: {row.problem}" for name, row in pairs)
+
+
+def rows_of(layers: Iterable[Layer]) -> list[Row]:
+    text_of = functools.cache(_text_of)  # A model repeats its layers.
+
+    def row(layer: Layer) -> Row:
+        if not (recipe := layer.recipe):
+            work = layer.origins[0].operation if layer.origins and not layer.algorithm else "pack"
+            return Row(layer.name, work, "", "hlprims", layer.algorithm)
+        operations = " + ".join(origin.operation for origin in layer.origins) or "copy"
+        shapes = ",".join("x".join(map(str, tensor.shape)) for tensor in recipe.problem.outputs)
+        text = text_of(recipe, layer.algorithm, layer.schedule == "tuning log")
+        return Row(layer.name, operations, shapes, "hlprims", layer.algorithm, layer.schedule, text)
+
+    return list(map(row, layers))
+
+
+def _text_of(recipe: Recipe, algorithm: str, is_tuned: bool) -> str:
+    """Leave out the settings that change nothing, and add quotes if a shell needs them."""
+    primitive, problem = PRIMITIVES[recipe.primitive], recipe.problem
+    if isinstance(recipe.schedule, CustomSchedule):  # A function has no text.
+        recipe = replace(recipe, schedule=None, algorithm=algorithm)
+    if not is_tuned and problem.resized(dict(recipe.planned_at)).planned() == problem.planned():
+        recipe = replace(recipe, planned_at=())
+    if recipe.algorithm != "auto":
+        usual = replace(recipe, algorithm="auto")
+        is_alike = usual.job(primitive.weights) == recipe.job(primitive.weights)
+        recipe = usual if is_alike else recipe
+    said = {key: getattr(recipe, key) for key in problem_text.SETTINGS}
+    text = problem_text.written(primitive, problem, said)
+    return f"{primitive.name} {text if re.fullmatch(_PLAIN, text) else shlex.quote(text)}"
 
 
 def table(rows: Sequence[Row], seconds: Sequence[float] = ()) -> str:
@@ -44,12 +93,13 @@ def table(rows: Sequence[Row], seconds: Sequence[float] = ()) -> str:
             "runs on",
             "ms" * bool(len(seconds)),
             "algorithm",
+            "schedule",
             "problem",
         ]
     ]
     lines += [[*row[:4], time, *row[4:]] for row, time in zip(rows, times, strict=True)]
     if len(seconds):
-        lines.append(["", "total", "", "", f"{sum(seconds) * 1e3:.3f}", "", ""])
+        lines.append(["", "total", "", "", f"{sum(seconds) * 1e3:.3f}", "", "", ""])
     # A model's names are text, whatever they hold.
     lines = [
         ["".join(c if c.isprintable() else "?" for c in cell) for cell in line] for line in lines

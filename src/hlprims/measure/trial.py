@@ -36,8 +36,11 @@ class Trial:
         self.primitive, self.problem = PRIMITIVES[recipe.primitive], recipe.problem
         self.job = job or job_for(recipe)
         self._recipe = recipe
-        self.outputs = [memory.allocator(tensor)() for tensor in self.problem.outputs]
+        self._allocate()
         self.take(self.primitive.sample(self.problem, np.random.default_rng(seed)))
+
+    def _allocate(self) -> None:
+        self.outputs = [memory.allocator(self.job.stored(t))() for t in self.problem.outputs]
 
     def take(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Run on these inputs from now on."""
@@ -52,7 +55,7 @@ class Trial:
         fixed = [tensor for tensor in self.problem.inputs if tensor.name in self._weights]
         known = {*self._weights, *(part.name for t in fixed for part in t.parameters), PREVIOUS_OUT}
         self.inputs = [
-            memory.copied(self.arrays[tensor.name], tensor)
+            memory.copied(self.arrays[tensor.name], self.job.stored(tensor))
             for tensor in self.problem.inputs
             if tensor.name not in known
         ]
@@ -67,7 +70,11 @@ class Trial:
     def with_job(self, job: Job) -> Self:
         """Return a trial of another kernel on the same memory, so that neither is better placed."""
         other = copy.copy(self)
-        other.job, other.expected = job, self.expected
+        other.job = job
+        if job.pitches != self.job.pitches:
+            other._allocate()
+            other.take(self.arrays)
+        other.expected = self.expected
         for stale in ("plan", "run"):
             vars(other).pop(stale, None)
         return other

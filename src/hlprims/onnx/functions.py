@@ -10,13 +10,15 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from hlprims.onnx import files
+from hlprims.onnx.registered import REGISTERED, qualified
 
 MAX_DEPTH = 64
 
 
 class Inliner:
     def __init__(self, model: onnx.ModelProto, max_nodes: int) -> None:
-        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        own = (f for f in model.functions if qualified(f.name, f.domain) not in REGISTERED)
+        self.functions = {(f.domain, f.name, f.overload): f for f in own}
         self.opset, self.max_nodes = files.opset_of(model), max_nodes
         self.opsets = dict.fromkeys(files.DOMAINS, self.opset)
         """By domain. The nodes of a function with another opset get a domain of their own."""

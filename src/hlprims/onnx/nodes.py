@@ -12,9 +12,11 @@ import onnx
 from onnx import AttributeProto, checker
 
 from hlprims.graph.ir import UnsupportedError
+from hlprims.graph.tracing import UserOperator
 from hlprims.onnx import files
 from hlprims.onnx.functions import Inliner
 from hlprims.onnx.operators import OPERATORS, operator_of
+from hlprims.onnx.registered import REGISTERED, qualified
 
 MAX_NODES = 100_000
 MAX_NAMED = 5
@@ -41,6 +43,8 @@ class Node:
     opset: int
     is_half: bool = False
     """Whether the file has its result in float16."""
+    registered: UserOperator | None = None
+    """As it was when the model was read."""
 
     @property
     def branches(self) -> list["Body"]:
@@ -88,7 +92,8 @@ class Reader:
         """Check all the nodes before reading any weights, so that a refusal is quick."""
         _refuse_unknown(_every_node(self.nodes), self.opsets)
         for node in _every_node(self.nodes):
-            _check(node, self.opsets[node.domain])
+            if node.domain in self.opsets:
+                _check(node, self.opsets[node.domain])
         return self._body(self.graph, self.nodes)
 
     def _body(self, graph: onnx.GraphProto, given: Iterable[onnx.NodeProto]) -> Body:
@@ -104,8 +109,9 @@ class Reader:
         outputs = list(node.output)
         while outputs and not outputs[-1] and node.op_type not in ("Split", "Loop"):
             outputs.pop()
-        opset = self.opsets[node.domain]
-        return Node(_name(node), node.op_type, list(node.input), outputs, attributes, opset)
+        operator, opset = qualified(node.op_type, node.domain), self.opsets.get(node.domain, 0)
+        ends, own = (list(node.input), outputs), REGISTERED.get(operator)
+        return Node(_name(node), operator, *ends, attributes, opset, registered=own)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
@@ -155,8 +161,9 @@ def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
     lacking = defaultdict[str, list[str]](list)
     for node in nodes:
-        operator = f"{node.domain}." * (node.domain not in opsets) + str(node.op_type)
-        if operator in OPERATORS:
+        if (operator := qualified(node.op_type, node.domain)) in REGISTERED:
+            continue
+        if operator in OPERATORS and node.domain in opsets:
             taken = {*operator_of(operator, opsets[node.domain]).parameters, *HINTS}
             for name in {a.name for a in node.attribute} - taken:
                 lacking[f"{operator} with {name}"].append(_name(node))
@@ -170,6 +177,7 @@ def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
     if any("QLinear" in operator or "Integer" in operator for operator in lacking):
         lines.append("\nFor int8, use quantize_static with its default format, QuantFormat.QDQ")
     if lines:
+        lines.append("\nhlprims.onnx.register makes a primitive of your own stand for an operator")
         raise UnsupportedError(f"hlprims lacks these operators, at these nodes:{''.join(lines)}")
 
 

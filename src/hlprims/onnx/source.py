@@ -15,7 +15,7 @@ from hlprims.graph.ops.control import collecting_effects
 from hlprims.graph.planner import Source
 from hlprims.onnx import files, halves
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
-from hlprims.onnx.operators import operator_of
+from hlprims.onnx.operators import OPERATORS, operator_of
 from hlprims.onnx.operators.control import Subgraph
 from hlprims.problems import guards
 from hlprims.problems.scalar import DTYPES
@@ -29,14 +29,17 @@ def compile(
     shapes: Mapping[str, Sequence[int | range | None]] | None = None,
     dtype: str = "float32",
     algorithm: str = "auto",
+    *,
+    schedules: Mapping[str, Any] | str | None = None,
 ) -> Model:
     """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
 
     `shapes` gives sizes that the file leaves free, by the input's name: each an int, a `range`,
     or None for any. With `dtype="bfloat16"` the products are in that type, and
-    inputs and outputs stay float32. `algorithm` is that of the convolutions.
+    inputs and outputs stay float32. `algorithm` is that of the convolutions. `schedules` has
+    what `schedule=` takes, by the names of layers in the report, or is "source" for all layers.
     """
-    return Model(OnnxSource(source), shapes, dtype, algorithm)
+    return Model(OnnxSource(source), shapes, dtype, algorithm, schedules=schedules)
 
 
 class OnnxSource(Source):
@@ -54,6 +57,8 @@ class OnnxSource(Source):
             raise ValueError(f"nothing in the model computes {min(missing, key=str)!r}")
         # A part of the ModelProto would keep all of it in memory, and a copy does not.
         self.defaults = {each.name: copy.deepcopy(each) for each in listed if each.name in weights}
+        cases = (body for node in self.body.every_node() for body in node.branches)
+        self.branched = {node.name for body in cases for node in body.nodes}
         self._needed = _settings(self.body, {each.name: each.dtype for each in self.inputs})
         self.settings = [each.name for each in self.inputs if each.name in self._needed]
 
@@ -106,11 +111,16 @@ class _Translation:
             name: self._subgraph(each, outer) if isinstance(each, Body) else self._attribute(each)
             for name, each in node.attributes.items()
         }
-        context = {"opset": node.opset, "outputs": node.outputs, "is_half": node.is_half}
-        around = [values[name] for name in outer]
-        results = operator_of(node.operator, node.opset)(
-            inputs, attributes, around=around, **context
-        )
+        results: Sequence[Value] | None
+        results = node.registered(inputs, _decoded(attributes)) if node.registered else None
+        if results is None:
+            if node.operator not in OPERATORS:
+                raise UnsupportedError("its registered function declines this form")
+            context = {"opset": node.opset, "outputs": node.outputs, "is_half": node.is_half}
+            around = [values[name] for name in outer]
+            results = operator_of(node.operator, node.opset)(
+                inputs, attributes, around=around, **context
+            )
         if any(node.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         self.spare_bytes -= sum(
@@ -131,6 +141,13 @@ class _Translation:
 
     def _attribute(self, value: Any) -> Any:
         return constant(self.weights[value.place]) if isinstance(value, Stored) else value
+
+
+def _decoded(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    def text(item: Any) -> Any:
+        return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+    return {k: list(map(text, v)) if isinstance(v, list) else v for k, v in attributes.items()}
 
 
 def _named(info: onnx.ValueInfoProto) -> Named:
@@ -162,7 +179,8 @@ def _settings(body: Body, inputs: Mapping[str, str]) -> set[str]:
         for found in (needed, conditions):
             if node.operator not in ("Shape", "Size") and found.intersection(node.outputs):
                 found.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
-        needed.update(operator_of(node.operator, node.opset).settings(node.inputs))
+        if node.operator in OPERATORS:
+            needed.update(operator_of(node.operator, node.opset).settings(node.inputs))
         conditions.update(node.inputs * (node.operator == "If"))
     flags = conditions & inputs.keys()
     return (needed | (flags if all(inputs[name] == "bool" for name in flags) else set())) - {""}

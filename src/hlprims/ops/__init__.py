@@ -3,6 +3,8 @@
 import importlib
 import pkgutil
 
+from hlprims.ops import phrases as phrases
+
 # Importing an entry registers it. Some have no public function, and serve only models.
 for _found in pkgutil.iter_modules(__path__):
     if _found.ispkg:

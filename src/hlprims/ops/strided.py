@@ -13,7 +13,15 @@ from hlprims.ops.arguments import data_type
 from hlprims.problems import activations, notation
 from hlprims.problems.checks import one_of
 from hlprims.problems.scalar import Expression
-from hlprims.problems.tensor import CHANNEL_BLOCKS, LAYOUTS, Layout, Tensor, ordered
+from hlprims.problems.tensor import (
+    CHANNEL_BLOCKS,
+    LAYOUTS,
+    ORDER,
+    Layout,
+    Tensor,
+    ordered,
+    parse_order,
+)
 from hlprims.problems.types import FLOATS
 
 LAYOUT = Option("plain", f'{", ".join(LAYOUTS)}, or the axes in the order of memory, such as "acb"')
@@ -21,10 +29,8 @@ TO = Option("", "the result's layout, if it is not the input's")
 
 
 def parse_layout(text: str, shape: tuple[int, ...]) -> Layout:
-    if re.fullmatch("[a-h]+", text):
-        if sorted(axes := [ord(letter) - ord("a") for letter in text]) != list(range(len(shape))):
-            raise ValueError(f"the layout {text!r} must name each of the {len(shape)} axes once")
-        return ordered(axes)
+    if re.fullmatch(ORDER, text):
+        return parse_order(text, len(shape))
     if one_of("layout", text, LAYOUTS) != "plain":
         activations.check_rank("x", shape)
     return text

@@ -8,8 +8,16 @@ from dataclasses import replace
 import numpy as np
 
 from hlprims.problems import types
-from hlprims.problems.checks import one_of, real
-from hlprims.problems.scalar import BINARY, COMPARISONS, FUNCTIONS, Expression, Op, computed_type
+from hlprims.problems.checks import one_of, real, whole
+from hlprims.problems.scalar import (
+    BINARY,
+    COMPARISONS,
+    FUNCTIONS,
+    INNER_DTYPES,
+    Expression,
+    Op,
+    computed_type,
+)
 from hlprims.problems.tensor import Tensor, ordered
 
 MAX_POST_OPS = 32
@@ -53,10 +61,10 @@ def with_operand(op: Op, position: int, like: Tensor, result: Tensor) -> Op:
     if op.name == "prelu" and shape not in ((), (1,), result.shape[1:2]):
         raise ValueError(f"prelu takes one slope or {result.shape[1]}, not shape {shape}")
     first = _first_axis(op.name, shape, rank)
-    whole = len(shape) == rank
-    alike = whole and shape[1:] == result.shape[1:]
+    is_whole = len(shape) == rank
+    alike = is_whole and shape[1:] == result.shape[1:]
     labels = [result.label(axis) if n != 1 or alike else "" for axis, n in enumerate(shape, first)]
-    if whole:
+    if is_whole:
         # Its batch has a label of its own, since at each call it may be 1 or the result's.
         labels[0] = f"{name}_mb"
     # It takes the result's gaps only if it has them already, as when it is `out` itself.
@@ -84,34 +92,79 @@ def _first_axis(name: str, shape: tuple[int, ...], rank: int) -> int:
 
 
 def parse(texts: Sequence[str], result: Tensor, data: Tensor) -> Expression:
-    """Read entries such as "relu" and "clip(0, 6)".
+    """Read entries such as "relu" and "clip(0, 6)", or any that `written` gives.
 
     A bare "add" takes an array with the result's shape and the type of the layer's `data`.
     """
-    chain = []
+    chain, dtypes = list[Op](), [computed_type(result.dtype)]
     for position, text in enumerate(texts):
         call = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text.lower())
         name = _ALIASES.get(call[1], call[1]) if call else text
-        one_of("a post-op", name, [*NAMES, "quantize"])
+        if name not in FUNCTIONS or name == "custom":
+            one_of("a post-op", name, [*NAMES, "quantize"])
         words = call[2].split(",") if call and call[2] and call[2].strip() else []
+        words = [word.strip() for word in words]
+        reads = [int(word[1:] or -1) for word in words if re.fullmatch("v[0-9]{0,9}", word)]
+        words, reads = words[len(reads) :], reads or [-1] * (name != "load")
+        if max(reads, default=0) > position:
+            raise ValueError(f"{text!r} reads a value that comes after it")
         if name == "quantize":
-            chain.append(_parse_quantize(text, [word.strip() for word in words]))
-            continue
-        arity, _, parameters = FUNCTIONS[name]
-        if arity == 2 and not words:
+            op, like = _parse_quantize(text, words), None
+        else:
             slopes = Tensor("slopes", result.shape[1:2])
-            like = slopes if name == "prelu" else replace(data, shape=result.shape)
-            chain.append(with_operand(Op(name), position, like, result))
-            continue
+            usual = slopes if name == "prelu" else replace(data, shape=result.shape)
+            op, like = _parse_arguments(name, text, words, [dtypes[i] for i in reads], usual)
+        op = replace(op, reads=tuple(reads))
+        chain.append(with_operand(op, position, like, result) if like else op)
+        dtypes.append(computed_type(op.result_type))
+    return tuple(chain)
+
+
+def written(op: Op) -> str:
+    """Return its text, with all digits of its numbers, and [] around a shape like a number."""
+    name, _, rest = str(op).partition("(")
+    words, first = rest[:-1].split(", "), len(op.reads) * (op.reads != (-1,))
+    if op.operand and len(op.operand.shape) < 2:
+        words[first] = f"[{words[first]}]"
+    for place, number in enumerate(op.numbers, first):
+        if words[place : place + 1] == [f"{number:g}"] and np.float32(words[place]) != number:
+            words[place] = str(np.float32(number))
+    return f"{name}({', '.join(words)})" if rest else name
+
+
+def _parse_arguments(
+    name: str, text: str, words: list[str], reads: list[str], usual: Tensor
+) -> tuple[Op, Tensor | None]:
+    """Return an operation that reads values of these types, and what its operand is like."""
+    (arity, dtypes, parameters), like = FUNCTIONS[name], None
+    if name == "cast" and len(words) == len(reads) == 1:
+        return Op(name, dtype=one_of("cast's type", words[0], INNER_DTYPES)), None
+    is_shape = bool(words and re.fullmatch(r"[0-9]+(x[0-9]+)+|\[[0-9]*\]", words[0]))
+    if len(reads) == arity - 1 and len(words) <= 2 * is_shape:
+        op, like = Op(name), _parse_operand(*words) if words else usual
+    elif len(reads) == arity > 1 and not words:
+        op = Op(name)
+    else:
         values = [*words, *list(parameters.values())[len(words) :]]
         try:
             numbers = [float(value) for value in values if value is not None]
         except ValueError:
             numbers = []
-        if len(numbers) != len(parameters) or len(numbers) != len(values):
+        is_whole = len(reads) == 1 and name != "cast" and (arity == 1 or numbers)
+        if not (is_whole and len(numbers) == len(parameters) == len(values)):
             raise ValueError(f"expected {name}({', '.join(parameters)}), not {text!r}")
-        chain.append(with_numbers(name, *numbers))
-    return tuple(chain)
+        op = with_numbers(name, *numbers)
+    loaded = "float32" if not like or like.quantization else computed_type(like.dtype)
+    dtype = [*reads, loaded][name == "where"]
+    return replace(op, dtype=dtype if dtype in dtypes else dtypes[0]), like
+
+
+def _parse_operand(shape: str, type_name: str = "float32") -> Tensor:
+    sizes = tuple(whole("a size", int(size), 1) for size in re.findall("[0-9]+", shape))
+    dtype = type_name.removeprefix("quantized ")
+    allowed = INNER_DTYPES if dtype == type_name else types.BYTES
+    like = Tensor("operand", sizes, dtype=one_of("an operand's type", dtype, allowed))
+    return like if dtype == type_name else types.quantized(like)
 
 
 def _parse_quantize(text: str, words: list[str]) -> Op:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -15,6 +16,8 @@ from hlprims.problems.checks import MAX_EXTENT
 
 LAYOUTS = ("plain", "channels_last", "blocked8", "blocked16")
 CHANNEL_BLOCKS = {"blocked8": 8, "blocked16": 16}
+ORDER = "[a-h][a-h0-9]*"
+"""The text of a layout that has no name."""
 
 
 class TooLargeError(ValueError):
@@ -223,6 +226,16 @@ def layout_words(tensor: Tensor) -> str:
         return tensor.layout
     pairs = zip(tensor.digits, tensor.strides, strict=True)
     return "".join(chr(ord("a") + d.axis) + str(d.pitch or n) * d.has_gap for d, n in pairs)
+
+
+def parse_order(text: str, rank: int) -> Layout:
+    """Read what `layout_words` writes for a layout that has no name."""
+    found = re.findall("([a-h])([0-9]{0,9})", text)
+    digits = tuple(Digit(ord(axis) - ord("a"), pitch=int(pitch or 0)) for axis, pitch in found)
+    axes = [digit.axis for digit in digits]
+    if sorted(axes) != list(range(rank)) or "".join(map("".join, found)) != text:
+        raise ValueError(f"the layout {text!r} must name each of the {rank} axes once")
+    return digits if any(digit.pitch for digit in digits) else ordered(axes)
 
 
 @functools.cache

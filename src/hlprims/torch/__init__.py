@@ -8,5 +8,6 @@ if importlib.util.find_spec("torch") is None:
 from hlprims.torch import functional
 from hlprims.torch.inference import Optimized, optimize
 from hlprims.torch.modules import convert
+from hlprims.torch.registered import register
 
-__all__ = ["Optimized", "convert", "functional", "optimize"]
+__all__ = ["Optimized", "convert", "functional", "optimize", "register"]

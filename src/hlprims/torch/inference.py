@@ -1,6 +1,5 @@
 """`optimize`, and the module that it returns."""
 
-import contextlib
 import copy
 import functools
 import warnings
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from hlprims.engine.recipe import Recipe
 from hlprims.graph import algorithms, report
 from hlprims.graph.executable import Resources
 from hlprims.graph.ir import Graph
@@ -19,6 +19,7 @@ from hlprims.graph.lowering import Jobs
 from hlprims.graph.model import MAX_EXECUTABLES, Buildable
 from hlprims.graph.named import Named
 from hlprims.graph.planner import Planner, Source
+from hlprims.graph.scheduling import ScheduleError, Schedules
 from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
 from hlprims.problems.checks import one_of
@@ -45,6 +46,7 @@ def optimize(
     algorithm: str = "auto",
     dtype: torch.dtype | str | None = None,
     dynamic: bool = False,
+    schedules: Mapping[str, Any] | str | None = None,
 ) -> "Optimized":
     """Return a module that computes what `model` does, for inference, on hlprims' kernels.
 
@@ -53,7 +55,8 @@ def optimize(
     as a global, is followed. Other batch sizes use the same kernels, and with `dynamic=True` so do
     other sizes of any kind. `algorithm` is that of the convolutions. With `dtype=torch.bfloat16` a
     float32 model's products are in that type, and its results stay float32. If this is called under
-    autocast, the module follows autocast.
+    autocast, the module follows autocast. `schedules` has what `schedule=` takes, by the names of
+    layers in the report, or is "source" for all layers.
     """
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple such as (example,), not {type(args).__name__}")
@@ -77,14 +80,26 @@ def optimize(
     with torch.inference_mode(False), serial_after_fork():
         own = state.copied(model).requires_grad_(False)
         optimized = Optimized(
-            own, algorithm, True, narrow, flag("dynamic", dynamic), bool(tensors.autocast_type())
+            own,
+            algorithm,
+            True,
+            narrow,
+            flag("dynamic", dynamic),
+            bool(tensors.autocast_type()),
+            schedules=schedules,
         )
     leaves, structure, objects = _flattened(args, dict(kwargs or {}))
     optimized._prepare(leaves, structure, objects)
     if dynamic:
-        with contextlib.suppress(Exception):  # The model may take only one batch size.
+        try:
             optimized._prepare(_at_the_other_batch(leaves), structure, objects)
+        except ScheduleError:
+            raise
+        except Exception:  # The model may take only one batch size.
+            pass
         optimized._prepare(leaves, structure, objects)
+    programs = (program for variant in optimized._variants for program in variant.programs)
+    optimized._schedules.check(k for program in programs for k in program.layers(at_any_size=True))
     return optimized
 
 
@@ -152,6 +167,7 @@ class Optimized(nn.Module, Buildable):
         dynamic: bool = False,
         follows_autocast: bool = False,
         is_guarded: bool = False,
+        schedules: Any = None,
     ) -> None:
         super().__init__()
         self.training = False
@@ -159,7 +175,8 @@ class Optimized(nn.Module, Buildable):
         self._settings, self._frozen = Settings(dtype, algorithms.checked(algorithm)), frozen
         self._dynamic, self._follows_autocast = dynamic, follows_autocast
         self._is_guarded = is_guarded
-        self._resources, self._jobs = Resources(), (Jobs(), Jobs(any_size=True))
+        self._resources, self._schedules = Resources(), Schedules.of(schedules)
+        self._jobs = [Jobs(any_size, None, self._schedules) for any_size in (False, True)]
         self._variants: list[_Variant] = []
         self._latest: Program | None = None
 
@@ -173,6 +190,13 @@ class Optimized(nn.Module, Buildable):
         model = copy.copy(self._models[0])
         model.forward = functools.wraps(model.forward)(lambda *a, **k: self(*a, **k))
         return model.generate(*args, **kwargs)
+
+    @property
+    def layers(self) -> Mapping[str, Recipe]:
+        """The problem of each kernel by its name in the report, at the latest call's sizes."""
+        if not self._latest:
+            raise ValueError("call the model first, so that its shapes are known")
+        return report.Layers(self._latest.layers())
 
     def report(self, *args: Any, **kwargs: Any) -> str:
         """Return a table of what is mapped and what is not. Given a call's arguments, time it."""
@@ -195,7 +219,7 @@ class Optimized(nn.Module, Buildable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         (dtype, algorithm), modes = self._settings, (self._dynamic, self._follows_autocast)
-        return Optimized, (*self._models, algorithm, True, dtype, *modes)
+        return Optimized, (*self._models, algorithm, True, dtype, *modes, False, self._schedules)
 
     def _bundle_planner(self) -> Planner:
         if not (self._latest and self._latest.capture.outside.is_current()):
@@ -203,7 +227,7 @@ class Optimized(nn.Module, Buildable):
         sizes = self._latest.latest.sizes
         with _capturing, planning():
             source = _Whole(whole_graph(sizes.at(sizes.free)), sizes.capture.names)
-        return Planner(source, source.inputs, *self._settings, {})
+        return Planner(source, source.inputs, *self._settings, {}, self._schedules)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure, objects = _flattened(args, kwargs)

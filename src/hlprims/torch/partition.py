@@ -15,6 +15,7 @@ from hlprims.problems import dims, guards
 from hlprims.torch import aliases
 from hlprims.torch.aten import LAYERS
 from hlprims.torch.nodes import arguments, name_of
+from hlprims.torch.registered import REGISTERED
 from hlprims.torch.translation import Sizes, Translation
 
 
@@ -40,9 +41,7 @@ class Partition:
             self.parts: list[Any] = list(self._parts())
             """Segments and nodes, in the order in which they run."""
             segments = [part for part in self.parts if isinstance(part, Segment)]
-            light = [
-                n for s in segments if LAYERS.isdisjoint(map(name_of, s.nodes)) for n in s.nodes
-            ]
+            light = [n for s in segments if not any(map(_is_layer, s.nodes)) for n in s.nodes]
             if not light:
                 break
             self.mapped.difference_update(light)
@@ -53,6 +52,8 @@ class Partition:
         if node.target is operator.getitem:
             for kind in (self.views, self.mapped):
                 kind.update([node] * (node.args[0] in kind and bool(node.users)))
+            if node.args[0] in self.reasons:  # A report has rows only for tensors.
+                self.reasons[node] = self.reasons[node.args[0]]
         elif has_effects(node) or (is_view and node in self._sizes.capture.volatile):
             self.reasons[node] = "it is random, or its memory is overwritten"
         else:
@@ -100,6 +101,10 @@ class Partition:
 
         for segment in segments:
             segment.results = [node for node in segment.nodes if is_read_outside(node, segment)]
+
+
+def _is_layer(node: Node) -> bool:
+    return name_of(node) in LAYERS or node.target in REGISTERED
 
 
 def _refusal(sizes: Sizes, node: Node) -> str:

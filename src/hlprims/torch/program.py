@@ -21,8 +21,8 @@ from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import Graph, UnsupportedError, Value
 from hlprims.graph.layouts import Order, plain
 from hlprims.graph.lowering import Jobs, lower
-from hlprims.graph.lowering.steps import Layer
 from hlprims.graph.report import Row
+from hlprims.graph.scheduling import Layer
 from hlprims.graph.simplify import simplify
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
@@ -186,21 +186,24 @@ class Program:
             row
             for step in self.steps
             for row in (
-                step.rows
-                if isinstance(step, _Operation)
-                else map(report.row_of, self._layers(step))
+                step.rows if isinstance(step, _Operation) else report.rows_of(self._layers(step))
             )
         ]
 
+    def layers(self, at_any_size: bool = False) -> list[Layer]:
+        """Return those that run at the latest sizes, or all."""
+        parts = [step for step in self.steps if isinstance(step, _Kernels)]
+        return [k for s in parts for k in (s.ready.layers if at_any_size else self._layers(s))]
+
     def summary(self) -> str:
-        layers = [each for s in self.steps if isinstance(s, _Kernels) for each in self._layers(s)]
+        layers = self.layers()
         mapped = sum(
             origin.operation not in ("copy", "cast")
             for layer in layers
             if layer.recipe
             for origin in layer.origins
         )
-        left = len(self.rows()) - len(layers)
+        left = sum(len(step.rows) for step in self.steps if isinstance(step, _Operation))
         return f"{mapped} operations in {len(layers)} kernels, {left} left to PyTorch"
 
     def _layers(self, step: _Kernels) -> Iterable[Layer]:
@@ -221,7 +224,7 @@ def _planned(
     partition = Partition(sizes)
     boundary = Boundary(sizes.capture, partition.mapped, partition.parts)
     orders: dict[Node, Order] = {}
-    lowered = {}
+    lowered, names = {}, set[str]()
     for part in partition.parts:
         if isinstance(part, Node):
             orders |= boundary.likely_order(part, orders)
@@ -236,7 +239,8 @@ def _planned(
             for n, value in reads.items()
         ]
         wanted = list(map(boundary.order, part.results))
-        made = lower(graph, jobs(guards.current().has_pins), given, wanted)
+        made = lower(graph, jobs(guards.current().has_pins), given, wanted, names=names)
+        names.update(call.label.name for call in made.calls())
         pairs = zip(part.results, made.outputs, strict=True)
         orders |= {node: tuple(port.tensor.order) for node, port in pairs}
         lowered[part] = made, list(reads)

@@ -16,7 +16,7 @@ from hlprims.graph.ir import Origin, UnsupportedError, Value, constant, name_nod
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT, MAX_RANK
 from hlprims.problems.scalar import DTYPES
-from hlprims.torch import tensors
+from hlprims.torch import registered, tensors
 from hlprims.torch.aten import LAYERS, OPERATORS, Call
 from hlprims.torch.capture import Capture
 from hlprims.torch.nodes import arguments, module_of, name_of
@@ -140,8 +140,24 @@ class Translation:
             self._values[node] = self.read(node.args[0])[node.args[1]]
             return
         traced, name = node.meta.get("val"), name_of(node)
+        if node.target in registered.REGISTERED and (
+            results := registered.translated(node, map_arg(arguments(node), self.read))
+        ):
+            wanted = list(
+                map(self.sizes.like, traced if isinstance(traced, list | tuple) else [traced])
+            )
+            if not _are_alike(results, wanted):
+                found, due = ([(v.shape, v.dtype) for v in each] for each in (results, wanted))
+                raise UnsupportedError(f"its registered function gives {found}, and not {due}")
+        else:
+            results = self._built_in(node, name)
+        name_nodes(results, Origin(module_of(node), name or node.target._opname))
+        self._values[node] = results if isinstance(traced, list | tuple) else results[0]
+
+    def _built_in(self, node: Node, name: str) -> list[Value]:
         if name not in OPERATORS:
             raise UnsupportedError("there is no kernel for it")
+        traced = node.meta.get("val")
         is_list = isinstance(traced, list | tuple)
         wanted = list(
             map(
@@ -153,12 +169,17 @@ class Translation:
             raise UnsupportedError(f"it has more than {MAX_EXTENT} elements")
         given = map_arg(arguments(node), self.read)
         made = OPERATORS[name](Call(name, given, [each.shape for each in wanted], wanted[0].dtype))
-        results = [made] if isinstance(made, Value) else made
-        pairs = zip(results, wanted, strict=True)
-        if not all(a.dtype == b.dtype and guards.agree(a.shape, b.shape) for a, b in pairs):
+        results = [made] if isinstance(made, Value) else list(made)
+        if not _are_alike(results, wanted):
             raise UnsupportedError("this form of it has no kernel")
-        name_nodes(results, Origin(module_of(node), name))
-        self._values[node] = results if is_list else results[0]
+        return results
+
+
+def _are_alike(results: Sequence[Value], wanted: Sequence[Value]) -> bool:
+    return len(results) == len(wanted) and all(
+        a.dtype == b.dtype and guards.agree(a.shape, b.shape)
+        for a, b in zip(results, wanted, strict=True)
+    )
 
 
 def _gives_statistics(node: Node) -> bool:

@@ -4,7 +4,7 @@ Each value gets a place: a view of a block. A primitive is asked about those vie
 cannot take as it lies is copied.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hlprims.engine.program import Operand, Program
 from hlprims.engine.views import View
@@ -27,11 +27,15 @@ def lower(
     inputs: Sequence[Order] | None = None,
     outputs: Sequence[Order | None] | None = None,
     has_room: bool = False,
+    names: Collection[str] = (),
 ) -> Program:
-    """Inputs and outputs are in C order, or in those given. One with None may lie as it comes."""
+    """Inputs and outputs are in C order, or in those given. One with None may lie as it comes.
+
+    `names` are those of the layers in earlier parts of the model.
+    """
     orders = [layouts.plain(v.ndim) for v in graph.inputs] if inputs is None else inputs
     wanted = [layouts.plain(v.ndim) for v in graph.outputs] if outputs is None else outputs
-    return guards.settled(lambda: _lowered(graph, Steps(jobs), orders, wanted, has_room))
+    return guards.settled(lambda: _lowered(graph, Steps(jobs, names), orders, wanted, has_room))
 
 
 def _lowered(

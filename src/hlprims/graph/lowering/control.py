@@ -11,9 +11,11 @@ from hlprims.graph.ir import Alias, Graph, Node, Sizes, Value
 from hlprims.graph.kinds.control import Bind, Branch, Builtin, Loop, Result, State, with_sizes
 from hlprims.graph.kinds.kernels import Kernel
 from hlprims.graph.kinds.memory import Concat
+from hlprims.graph.kinds.traced import Traced
 from hlprims.graph.lowering import kernels
 from hlprims.graph.lowering.places import Places
 from hlprims.graph.lowering.steps import Place, Steps
+from hlprims.graph.scheduling import ScheduleError
 from hlprims.problems import dims, guards
 
 
@@ -42,10 +44,14 @@ def lower_nodes(places: Places) -> None:
                     results[value] = _branch(places, node, op)
                 case Loop():
                     results[value] = _loop(places, node, op)
+                case Traced():
+                    results[value] = kernels.call_traced(places, node, op)
                 case Result(index):
                     places.settle(value, results[node.inputs[0]][index])
                 case _:
                     raise AssertionError(f"a pass should have replaced {op}")
+        except ScheduleError:
+            raise
         except (TypeError, ValueError) as error:
             layer = "".join(f"{name} {operation}: " for name, operation in node.origins[:1])
             raise ValueError(f"{layer}{error}") from error

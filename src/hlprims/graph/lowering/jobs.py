@@ -2,32 +2,64 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
-from hlprims.problems import dims
+from hlprims.graph.scheduling import Layer, ScheduleError, Schedules
+from hlprims.problems import dims, guards
 from hlprims.problems.attention import FEW_QUERIES, Attention
 from hlprims.problems.conv import DataPass
 from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
-from hlprims.problems.sizes import standardized
+from hlprims.problems.sizes import examples, standardized
 from hlprims.problems.tensor import Digit, Tensor
 from hlprims.schedules.targets import Target
 
 Record = TypeVar("Record")
 
 
+class Choice(NamedTuple):
+    job: Job
+    """At the layer's sizes."""
+    compiled: Job
+    layer: Layer
+
+
 class Jobs:
     """Kernels leave to run time the sizes that are expressions.
 
     If a model is planned again at each size they take `any_size`, so that it compiles nothing then.
+    Of a bundle's targets, `own` is the one that given knobs are for.
     """
 
-    def __init__(self, any_size: bool = False, target: Target | None = None) -> None:
-        self.any_size, self.target = any_size, target
-        self._known: dict[Hashable, tuple[Job, Job]] = {}
+    def __init__(
+        self,
+        any_size: bool = False,
+        target: Target | None = None,
+        schedules: Schedules | None = None,
+        own: Target | None = None,
+    ) -> None:
+        self.any_size, self.target, self._own = any_size, target, own
+        self.schedules = schedules or Schedules()
+        self._known: dict[Hashable, tuple[Recipe, Job, Job]] = {}
+
+    def choices(self, recipe: Recipe, name: str | None, constants: Sequence[str]) -> list[Choice]:
+        """Return a layer's kernel, or two that share its sizes. `name` is that of its schedule."""
+        free = self.with_run_time_sizes(recipe)
+        condition, cases = self._cases(free.problem)
+        found, refusals = [], 0
+        for example, holds in zip(cases, (condition, 1 - condition), strict=False):
+            try:
+                found.append(self._choice(free, example, name, constants, holds))
+            except ScheduleError:
+                # Knobs may suit only one of the two.
+                if (refusals := refusals + 1) == len(cases):
+                    raise
+                found.append(self._choice(free, example, None, constants, holds))
+        return found
 
     def with_run_time_sizes(self, recipe: Recipe) -> Recipe:
         problem, full = recipe.problem, recipe.problem.with_dynamic_sizes()
@@ -44,9 +76,15 @@ class Jobs:
         for label, size in axes:
             if label not in dynamic:
                 int(size)  # It is compiled in, so the plan holds only at its typical value.
+        if not PRIMITIVES[recipe.primitive].is_built_in:
+            # So is a size that has reached the problem in some other way than as such an axis.
+            left = at_sizes(problem, lambda size: guards.simplified((size,))[0])
+            sizes = {label: size for label, size in examples(left).items() if label in dynamic}
+            if at_sizes(left, dims.generic).resized(sizes) != left:
+                at_sizes(left, int)
         return replace(recipe, problem=replace(problem, dynamic=dynamic))
 
-    def cases(self, problem: Problem) -> tuple[int, list[Problem]]:
+    def _cases(self, problem: Problem) -> tuple[int, list[Problem]]:
         """Return examples to plan for. Of two, the first serves where the size is above 0."""
         example = at_sizes(problem, dims.generic)
         if isinstance(problem, Attention) and isinstance(problem.queries, Dim):
@@ -57,24 +95,42 @@ class Jobs:
             example = replace(example, is_usual_size=not self.any_size)
         return 1, [example]
 
-    def job(
+    def _choice(
         self,
         recipe: Recipe,
         example: Problem,
+        name: str | None,
         constants: Sequence[str],
-        pitches: tuple[tuple[str, int], ...],
-    ) -> tuple[Job, Job]:
-        """Return the job at the recipe's sizes, and the one that is compiled."""
-        problem = example.canonical()
+        condition: int,
+    ) -> Choice:
+        problem, target, own = example.canonical(), self.target, self._own
         outline = _outline(standardized(problem), problem.dynamic)
         is_few = isinstance(problem, Attention) and problem.queries <= FEW_QUERIES
-        key = (recipe.algorithm, outline, problem.has_long_sums, is_few, tuple(constants), pitches)
+        asked = recipe.primitive, recipe.algorithm, recipe.schedule, recipe.pitches, name
+        key = (*asked, outline, problem.has_long_sums, is_few, tuple(constants))
         if key not in self._known:
-            job = replace(recipe, problem=example).job(constants, self.target)
-            job = replace(job, pitches=pitches)
-            self._known[key] = job, job.nominal()
-        job, compiled = self._known[key]
-        return job.resized(recipe.problem), compiled
+            is_own = (
+                not (target and own) or len({t.serving(example).name for t in (target, own)}) == 1
+            )
+            posed = replace(recipe, problem=example)
+            first, job = self.schedules.settled(name, posed, constants, target, is_own)
+            self._known[key] = first, job, job.nominal()
+        first, job, compiled = self._known[key]
+
+        # Layers that differ only in their run-time sizes share the kernel of the first.
+        planned = examples(first.problem if first.problem.dynamic == example.dynamic else example)
+        sizes, problem = examples(recipe.problem), recipe.problem
+        if isinstance(problem, DataPass) and isinstance(example, DataPass):
+            problem = replace(problem, is_usual_size=example.is_usual_size)
+            # Outside a model weights count as constants, for which the rule may choose otherwise.
+            first = first if "w" in constants else replace(first, algorithm=job.algorithm)
+        others = ((k, planned[k]) for k in example.dynamic if planned.get(k) != sizes.get(k))
+        whole = replace(first, problem=problem, planned_at=tuple(others))
+        origin = "tuning log" if job.tuned else "rule"
+        if first.schedule:
+            origin = "source" if first.schedule == "source" else "given"
+        layer = Layer((), whole, job.algorithm, condition, schedule=origin)
+        return Choice(job.resized(recipe.problem), compiled, layer)
 
 
 def at_sizes(record: Record, value_of: Callable[[int], int]) -> Record:

@@ -9,6 +9,7 @@ from hlprims.engine.views import View
 from hlprims.graph import layouts
 from hlprims.graph.ir import Node, Value
 from hlprims.graph.kinds.kernels import Convolution, Gemm, Kernel, argument
+from hlprims.graph.kinds.traced import Traced
 from hlprims.graph.lowering.places import Places
 from hlprims.graph.lowering.steps import Place, Steps, recipe_for
 from hlprims.problems import dims, guards
@@ -60,6 +61,23 @@ def call(places: Places, value: Value, node: Node, op: Kernel) -> None:
         recipe, operands, node.origins, constants, tuple((n, p) for n, p in pitches.items() if p)
     )
     places.settle(value, out, is_own)
+
+
+def call_traced(places: Places, node: Node, op: Traced) -> list[Place]:
+    """The primitive sees its inputs as they lie, and gets a copy of any that it wants otherwise."""
+    request, recipe = op.posed([places.of(value).view for value in node.inputs])
+    problem, sources = recipe.problem, dict(zip(op.names, node.inputs, strict=True))
+    operands = _constants(places.steps, request, problem, op.names)
+    constants = [name for name in request.arrays if name in operands]
+    for tensor in (tensor for tensor in problem.inputs if tensor.name in sources):
+        place = places.of(source := sources[tensor.name])
+        is_usable = place.view.lies_like(View.of(tensor))
+        operands[tensor.name] = (
+            place if is_usable else places.copied(source, Place.of(tensor), node)
+        )
+    results = {tensor.name: Place.of(tensor) for tensor in problem.outputs}
+    places.steps.call(recipe, operands | results, node.origins, constants)
+    return list(results.values())
 
 
 def _activations(places: Places, node: Node) -> dict[Value, Place]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -17,21 +17,12 @@ from hlprims.engine.views import View
 from hlprims.generators.job import Job
 from hlprims.graph.ir import Node, Origin
 from hlprims.graph.lowering.jobs import Jobs
+from hlprims.graph.scheduling import Layer, name_for
 from hlprims.ops.reorder.functions import copy
 from hlprims.problems import guards
 from hlprims.problems.attention import Attention
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import _native
-
-
-class Layer(NamedTuple):
-    """What a report says of a call."""
-
-    origins: Sequence[Origin]
-    recipe: Recipe | None = None
-    algorithm: str = ""
-    condition: int = 1
-    """It runs at the sizes where this is above 0."""
 
 
 class Place(NamedTuple):
@@ -57,8 +48,9 @@ class Place(NamedTuple):
 
 
 class Steps:
-    def __init__(self, jobs: Jobs) -> None:
-        self.jobs, self.made = jobs, list[Step]()
+    def __init__(self, jobs: Jobs, names: Iterable[str] = ()) -> None:
+        """`names` are those that layers of the model have already."""
+        self.jobs, self.made, self._names = jobs, list[Step](), set(names)
         self._constants: dict[Any, Place] = {}
 
     @contextlib.contextmanager
@@ -77,7 +69,8 @@ class Steps:
         return self._constants[key]
 
     def builtin(self, function: str, places: Sequence[Place], origins: Sequence[Origin]) -> None:
-        self.made.append(Call(function, [place.flat for place in places], Layer(origins)))
+        layer = Layer(origins, name=self._named(origins))
+        self.made.append(Call(function, [place.flat for place in places], layer))
 
     def copy(self, source: Place, target: Place, reader: Node | None) -> None:
         if 0 not in target.view.shape:
@@ -100,18 +93,21 @@ class Steps:
         constants: Sequence[str] = (),
         pitches: tuple[tuple[str, int], ...] = (),
     ) -> None:
-        def cases() -> list[tuple[Job, Job, Layer]]:
-            free = self.jobs.with_run_time_sizes(recipe)
-            condition, examples = self.jobs.cases(free.problem)
-            jobs = (self.jobs.job(free, example, constants, pitches) for example in examples)
-            pairs = zip(jobs, (condition, 1 - condition), strict=False)
-            return [(*both, Layer((), free, both[0].algorithm, holds)) for both, holds in pairs]
-
-        if 0 in recipe.problem.outputs[0].shape:
+        name, jobs = self._named(origins), self.jobs
+        if all(0 in tensor.shape for tensor in recipe.problem.outputs):
             return
-        found = guards.once((self.jobs, recipe, tuple(constants), pitches), cases)
-        calls = [_calls(a, b, places, layer._replace(origins=origins)) for a, b, layer in found]
-        self.made += [Branch(found[0][2].condition, *calls)] if calls[1:] else calls[0]
+        given = name if name in jobs.schedules.named else None
+        asked = replace(recipe, pitches=pitches), given, tuple(constants)
+        found = guards.once((jobs, *asked), lambda: jobs.choices(*asked))
+        calls = [
+            _calls(job, compiled, places, layer._replace(origins=origins, name=name))
+            for job, compiled, layer in found
+        ]
+        self.made += [Branch(found[0].layer.condition, *calls)] if calls[1:] else calls[0]
+
+    def _named(self, origins: Sequence[Origin]) -> str:
+        self._names.add(name := name_for(origins, self._names))
+        return name
 
 
 def recipe_for(request: Request) -> Recipe:
@@ -129,7 +125,7 @@ def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -
             (source,), (packed,) = packing.inputs, packing.outputs
             block, label = (
                 Block(packed.nbytes),
-                layer._replace(recipe=None, algorithm=packing.algorithm),
+                layer._replace(recipe=None, algorithm=packing.algorithm, schedule=""),
             )
             kernel = compiled.packings[tensor.name].nominal()
             ends = [place.operand(source), Operand(block, 0, packed)]

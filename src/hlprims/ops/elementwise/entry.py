@@ -8,19 +8,25 @@ from hlprims.generators.job import Job
 from hlprims.ops import strided
 from hlprims.ops.elementwise.reference import elementwise
 from hlprims.ops.options import POST, with_last_place
-from hlprims.problems import notation, scalar, types
+from hlprims.problems import guards, notation, scalar, types
 from hlprims.problems import post as posts
 from hlprims.problems.elementwise import Elementwise
+from hlprims.problems.tensor import Tensor
 from hlprims.schedules.elementwise.knobs import ElementwiseSchedule
 
 
-def _parse(text: str, layout: str, to: str, dtype: str, post: Sequence[str]) -> Elementwise:
+def _parse(
+    text: str, layout: str, to: str, dtype: str, raw: bool, post: Sequence[str]
+) -> Elementwise:
     """Any further shapes, as in 8x64x7x7:8x64x1x1, are those of the operands in turn."""
     first, *others = text.split(":")
-    x = strided.parse_input(first, layout, dtype, (*types.FLOATS, *types.BYTES))
-    x = types.quantized(x) if dtype in types.BYTES else x
-    y = strided.result_like(x, to and strided.parse_layout(to, x.shape))
-    y = replace(y, dtype=types.result_type(x), quantization=None)
+    x = strided.parse_input(first, layout, dtype, scalar.INNER_DTYPES)
+    x = types.quantized(x) if dtype in types.BYTES and not raw else x
+    y = replace(strided.result_like(x), dtype="float32" if x.quantization else dtype)
+    operands = (op.operand for op in posts.parse(post, y, x) if op.name != "prelu")
+    shape = guards.broadcast(x.shape, *(each.shape for each in operands if each))
+    usual = y.layout if len(shape) == len(x.shape) else "plain"
+    y = Tensor("y", shape, strided.parse_layout(to, shape) if to else usual, y.dtype)
     chain = list(posts.parse(post, y, x))
     places = [place for place, op in enumerate(chain) if op.operand]
     if len(others) > len(places):
@@ -45,7 +51,8 @@ ELEMENTWISE = register(
         {
             "layout": strided.LAYOUT,
             "to": strided.TO,
-            "dtype": Option("float32", "float32 or bfloat16, or uint8 or int8 that are quantised"),
+            "dtype": Option("float32", "that of x; uint8 and int8 are quantised"),
+            "raw": Option(False, "uint8 and int8 are plain integers"),
             "post": POST,
         },
         tolerance=_tolerance,
