@@ -1,9 +1,9 @@
 # Every target sets up what it needs, in .venv and .peers.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := .ci algorithms benchmarks examples generators notebooks schedules src tests setup.py
+SOURCE := .ci algorithms benchmarks docs/generate.py examples generators notebooks schedules src tests setup.py
 
-.PHONY: demo test test-slow test-torch test-outside soak api lint wheel installs notebooks check-notebooks classify bench clean
+.PHONY: demo test test-slow test-torch test-outside soak api pages lint wheel installs notebooks check-notebooks classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,10 @@ soak: .venv/with-dev
 # Pins whatever has become public. It refuses if anything has gone.
 api: .venv/with-test-torch
 	$(BIN)/python tests/test_api.py
+
+# The pages of the manual that are read off the code.
+pages: .venv/with-dev
+	$(BIN)/python docs/generate.py
 
 lint: .venv/with-dev
 	$(BIN)/ruff check $(SOURCE)

@@ -103,18 +103,24 @@ def schedule(pipeline: Pipeline) -> Pipeline:
     job = pipeline.job
     outputs = pipeline.outputs
     if job.custom:
-        given = {
-            "outputs": outputs,
-            "knobs": job.knobs,
-            "problem": job.problem,
-            "target": job.target,
-        }
-        inputs = list(zip(job.inputs, pipeline.parameters, strict=True))
-        job.custom(pipeline.stages, out=outputs[0], inputs=inputs, **given)
+        job.custom(pipeline.stages, **offered(pipeline))
     else:
         nest = job.knobs.definition(job.problem).nest
         nest(pipeline.stages, outputs, job.knobs, job.problem, job.target)
     return pipeline
+
+
+def offered(pipeline: Pipeline) -> dict[str, object]:
+    """Return what a schedule's function may ask for by name, beside the stages."""
+    job = pipeline.job
+    return {
+        "out": pipeline.outputs[0],
+        "outputs": pipeline.outputs,
+        "inputs": list(zip(job.inputs, pipeline.parameters, strict=True)),
+        "knobs": job.knobs,
+        "problem": job.problem,
+        "target": job.target,
+    }
 
 
 def scheduled(job: Job) -> Pipeline:

@@ -28,14 +28,17 @@ from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
 from hlprims.schedules.quantize.knobs import QuantizeSchedule
 from hlprims.schedules.reduction.knobs import NormSchedule, ReduceSchedule, SoftmaxSchedule
+from hlprims.schedules.reorder.knobs import CopySchedule
 from hlprims.schedules.resize.knobs import ResizeSchedule
 from hlprims.schedules.roi.knobs import RoiAlignSchedule, RoiSchedule
+from hlprims.schedules.take.knobs import TakeSchedule
 
 __all__ = [
     "AttentionRowSchedule",
     "AttentionSchedule",
     "ConvSchedule",
     "ConvWeightsSchedule",
+    "CopySchedule",
     "CustomSchedule",
     "DepthwisePlanarSchedule",
     "DepthwisePlanarWeightsSchedule",
@@ -58,6 +61,7 @@ __all__ = [
     "ScatterSchedule",
     "SoftmaxSchedule",
     "SubpixelSchedule",
+    "TakeSchedule",
     "WinogradSchedule",
     "WinogradWeightsSchedule",
 ]

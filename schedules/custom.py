@@ -21,7 +21,8 @@ class CustomSchedule:
     """A function that schedules an algorithm's stages, and the knobs that go with it.
 
     The knobs choose the algorithm and the layout of its packed weights, and the function may read
-    them. A class of knobs stands for its default rule.
+    them. A class of knobs stands for its default rule. If none are given, they are the function's
+    attribute `knobs`, where it has one.
     """
 
     function: Callable[..., object]
@@ -30,6 +31,8 @@ class CustomSchedule:
     def __post_init__(self) -> None:
         if isinstance(self.function, type) or not callable(self.function):
             raise TypeError(f"a schedule's function must be a function, not {self.function!r}")
+        if self.knobs is None:
+            object.__setattr__(self, "knobs", getattr(self.function, "knobs", None))
         kind = self.knobs if isinstance(self.knobs, type) else type(self.knobs)
         if self.knobs is not None and not issubclass(kind, Knobs):
             raise TypeError(f"knobs must be such as a ConvSchedule, not {self.knobs!r}")
@@ -70,6 +73,8 @@ class CustomNest:
 
 def for_any_target(schedule: Schedule) -> Schedule:
     """Leave out the knobs, which count one target's registers and lanes."""
+    if isinstance(getattr(getattr(schedule, "function", schedule), "knobs", None), Knobs):
+        return None  # A function that carries its knobs has their numbers in its directives.
     if isinstance(schedule, CustomSchedule) and isinstance(schedule.knobs, Knobs):
         return CustomSchedule(schedule.function, type(schedule.knobs))
     return None if isinstance(schedule, Knobs) else schedule

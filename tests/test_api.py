@@ -85,7 +85,8 @@ def surface(of_torch):
 
 def shown(found):
     """Keep, of a class's members, those that the manual names as code."""
-    text = "".join(path.read_text() for pattern in MANUAL for path in ROOT.glob(pattern))
+    pages = (path.read_text() for pattern in MANUAL for path in ROOT.glob(pattern))
+    text = "".join(page for page in pages if not page.startswith("<!-- `make pages`"))
     named = set(re.findall(r"(?:\.|`|def )(\w+)", text))
     return {k: [i for i in items if i[0] != "." or i[1:] in named] for k, items in found.items()}
 

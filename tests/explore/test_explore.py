@@ -59,7 +59,7 @@ def test_an_attempt_tells_what_the_knobs_became():
     assert f"{row['kernel_spills']} in the kernel, 0 of them in" in result.report()
     assert "16 FMAs" in result.report() and "vfmadd" in result.report()
     page = result._repr_html_()
-    assert page.count("<details>") == 3 and "&lt;" in page
+    assert page.count("<details>") == 4 and "&lt;" in page
 
 
 def test_the_counts_of_an_inner_loop():

@@ -7,8 +7,10 @@ from typing import Any
 
 from hlprims import explore
 from hlprims.cli import problems
+from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import Primitive
 from hlprims.explore.results import PARTS
+from hlprims.explore.subjects import recipe_of, settled
 from hlprims.explore.trying import with_knobs
 from hlprims.problems.checks import one_of
 from hlprims.schedules.custom import CustomSchedule
@@ -24,7 +26,8 @@ def _add_flags(command: argparse.ArgumentParser, _: Primitive) -> None:
     add("--knob", action="append", default=[], metavar="NAME=VALUE", help="change a knob")
     add("--may-spill", action="store_true", help="let the knobs go past the register budget")
     add("--function", metavar="FILE:NAME", help="run a Python file, and schedule by its function")
-    add("--show", action="append", choices=PARTS, help="default: loop_nest and inner_loop")
+    shown = "default: loop_nest and inner_loop; directives alone are a file for --function"
+    add("--show", action="append", choices=PARTS, help=shown)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,16 +40,30 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
+    isa, is_file = arguments.isa, arguments.show == ["directives"]
+    if is_file:
+        arguments.isa = None  # Nothing is run, so the target need not be one that this CPU has.
     cases = problems.read_cases(arguments)
     custom = _function(arguments.function) if arguments.function else None
     for i, case in enumerate(cases):
-        schedule: Knobs | CustomSchedule | None = custom
+        recipe = dataclasses.replace(recipe_of(case.recipe, custom), isa=isa)
         if arguments.knob:
-            knobs = explore.knobs_of(case.recipe, custom)
-            schedule = with_knobs(custom, _changed(knobs, arguments.knob))
-        result = explore.attempt(case.recipe, schedule, may_spill=arguments.may_spill)
-        print("\n" * bool(i) + result.report(arguments.show or ("loop_nest", "inner_loop")))
+            knobs = _changed(settled(recipe).knobs, arguments.knob)
+            recipe = dataclasses.replace(recipe, schedule=with_knobs(recipe.schedule, knobs))
+        if is_file:
+            text = _directives(recipe, arguments.may_spill and bool(custom or arguments.knob))
+        else:
+            result = explore.attempt(recipe, may_spill=arguments.may_spill)
+            text = result.report(arguments.show or ("loop_nest", "inner_loop"))
+        print("\n" * bool(i) + text)
     return 0
+
+
+def _directives(recipe: Recipe, may_spill: bool) -> str:
+    from hlprims.generators import directives  # This imports Halide.
+
+    job = settled(recipe, may_spill)
+    return directives.written(job, directives.recorded(job)[1]).rstrip()
 
 
 def _function(text: str) -> CustomSchedule:

@@ -12,6 +12,7 @@ from hlprims.measure import peak
 from hlprims.schedules.knobs import Knobs
 
 PARTS = {
+    "directives": "Directives",
     "loop_nest": "Loop nest",
     "inner_loop": "Inner loop",
     "statement": "Lowered statement",
@@ -25,6 +26,8 @@ MAX_SHOWN = 30_000
 class Code:
     """What the compiler made of a schedule."""
 
+    directives: str
+    """The source of a function `schedule` that makes the same loops, and carries the knobs."""
     loop_nest: str
     statement: str
     assembly: str
@@ -107,7 +110,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         shown = _html_table([], [[name, value] for name, value in self._facts().items()])
-        for part in list(PARTS)[:3]:
+        for part in list(PARTS)[:-1]:
             text = str(getattr(self.code, part))
             if len(text) > MAX_SHOWN:
                 text = f"{text[:MAX_SHOWN]}\n... the rest is in .code.{part}"

@@ -41,7 +41,10 @@ def recipe_of(subject: Subject, schedule: Schedule = None, isa: str | None = Non
 
 def settled(recipe: Recipe, may_spill: bool = False) -> Job:
     """Return the job, with weights as constants. The schedule "default" ignores the tuning log."""
-    primitive, target = PRIMITIVES[recipe.primitive], host_target(cpu.choose_isa(recipe.isa))
+    primitive, target = (
+        PRIMITIVES[recipe.primitive],
+        host_target(recipe.isa or cpu.choose_isa(None)),
+    )
     usual = recipe.schedule == "default"
     recipe = replace(recipe, schedule=None) if usual else recipe
     roomy = replace(target, registers=2 * target.registers) if may_spill else target

@@ -1,10 +1,9 @@
 """The work that is done in other processes: compiling, checking and timing."""
 
 import functools
-import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,19 +39,25 @@ def build(job: Job) -> None:
 def inspect(job: Job) -> Code:
     import halide as hl
 
-    from hlprims.generators import pipeline
+    from hlprims.generators import directives, loop_names
 
     build(job)
     start = time.perf_counter()
-    scheduled = pipeline.scheduled(job.nominal())
+    scheduled, recording = directives.recorded(job)
     with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
         code, statement = Path(folder, "kernel.s"), Path(folder, "kernel.stmt")
         kinds = hl.OutputFileType
         scheduled.module("kernel").compile({kinds.assembly: str(code), kinds.stmt: str(statement)})
         seconds = time.perf_counter() - start
         text, lowered = code.read_text(), statement.read_text()
-    nest = _printed(hl.Pipeline([output.func for output in scheduled.outputs]).print_loop_nest)
-    return Code(nest, lowered, text, assembly.hottest(text), seconds)
+    nest = loop_names.loop_nest([output.func for output in scheduled.outputs])
+    try:
+        source = directives.written(job, recording)
+    except ValueError as error:
+        source = f"# No directives: {error}.\n"
+    return Code(
+        source, nest, loop_names.in_statement(lowered), text, assembly.hottest(text), seconds
+    )
 
 
 def race(recipe: Recipe, jobs: Sequence[Job], threads: int, seconds: float) -> list[Timed]:
@@ -77,17 +82,3 @@ def _trial(recipe: Recipe, target: Target) -> Trial:
         trial.run()
         trial.expected = tuple(np.array(output) for output in trial.outputs)
     return trial
-
-
-def _printed(function: Callable[[], object]) -> str:
-    """Return what Halide writes straight to standard error."""
-    with tempfile.TemporaryFile("w+") as file:
-        saved = os.dup(2)
-        os.dup2(file.fileno(), 2)
-        try:
-            function()
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-        file.seek(0)
-        return file.read()
