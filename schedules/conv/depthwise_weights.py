@@ -156,11 +156,13 @@ class DepthwiseWeightsSchedule(TapTiles):
     def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         _, columns = cls._fitting(problem, target.registers)
         tile = cls(1, columns, even_part(problem.window[-1].out, MAX_PIXELS))
-        tile = tile._with_tasks(problem, target)
+        # SSE4.1 holds both halves of a block, if their sums fit.
+        halves, room = target.source_block // target.lanes, target.registers - OPERANDS
+        tile = replace(tile, vectors=largest_divisor(halves, room // tile.sums(problem)))
+        tile, span = tile._with_tasks(problem, target), halves // tile.vectors
         # Threads go to the blocks of channels first, and then to the batch.
-        halves = target.source_block // target.lanes
-        blocks = ceil_div(tile.tile(problem, target).count, halves)
-        return replace(tile, span=halves, shares=1, lots=ceil_div(TASKS, blocks))
+        blocks = ceil_div(tile.tile(problem, target).count, span)
+        return replace(tile, span=span, shares=1, lots=ceil_div(TASKS, blocks))
 
     def _with_tasks(self, conv: ConvBackwardWeights, target: Target) -> Self:
         tile, (_, height, row) = self.tile(conv, target), conv.window

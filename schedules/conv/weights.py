@@ -199,12 +199,17 @@ class ConvWeightsSchedule(WeightTiles):
 
     @classmethod
     def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
-        """One vector of output channels, by the kernel's width, by a step of input channels."""
+        """One vector of output channels, by the kernel's width, by a step of input channels.
+
+        A task is one block of input channels by one of output channels, over all the pixels.
+        """
         sums, width = SOURCE_WIDTH * target.conv_weights.source_inputs, problem.window[-1].kernel
         whole_rows = width <= sums
         step = 1 << (sums // (width if whole_rows else 1)).bit_length() - 1
         step = min(step, target.source_block, problem.group_inputs)
-        return cls(1, step, swap=True, whole_rows=whole_rows)._with_tasks(problem, target)
+        knobs = cls(1, step, swap=True, whole_rows=whole_rows)._with_tasks(problem, target)
+        block = target.source_block
+        return replace(knobs, inputs=block, outputs=block, shares=1, lots=1)
 
     def _with_tasks(self, conv: ConvBackwardWeights, target: Target) -> Self:
         _, height, width = windows.out_shape(conv.window)

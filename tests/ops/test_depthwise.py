@@ -93,6 +93,8 @@ def test_source_schedules_keep_the_source_kernels_blocking():
     weights = job_of(WEIGHTS, text, "avx512", "source", layout="blocked16")[1].knobs
     assert (weights.tap_rows, weights.tap_columns, weights.pixels) == (1, 3, 14)
     assert (weights.span, weights.shares, weights.lots) == (1, 1, 4)
+    halves = job_of(WEIGHTS, text, "sse41", "source", layout="blocked8")[1].knobs
+    assert (halves.vectors, halves.span, halves.lots) == (2, 1, 2)
 
 
 def test_a_case_by_hand():
