@@ -75,6 +75,7 @@ STAGES_INTRODUCTION = """\
 lists them for one problem. Other problems may have more axes, longer lists, or `None` for a stage
 that they do not need. Direct convolution's `results`, `accumulator` and `taps` stay between
 releases. If another is renamed, the changelog says so.
+[Fused layers](fusion.md#placing-the-layers-yourself) each have the stages of their own algorithm.
 
 - **A Func** has a loop for each of its variables, listed innermost first. A variable is nothing but
   its name, so `hl.Var("c")` is the loop `c`. Printed loop nests call the Func by its field's name,
@@ -112,16 +113,15 @@ def stages() -> Iterator[str]:
     yield STAGES_INTRODUCTION
     tables: dict[object, str] = {}
     users: dict[str, list[tuple[str, Job, str]]] = {}
-    for primitive in PRIMITIVES.values():
+    primitives = [primitive for primitive in PRIMITIVES.values() if primitive.is_built_in]
+    for primitive in primitives:
         for kind in primitive.schedules:
             for job, example in itertools.islice(_examples(primitive, kind), 1):
                 algorithm = kind.definition(job.problem).algorithm
                 table = tables.setdefault(algorithm, "\n".join(_rows(job)))
                 users.setdefault(table, []).append((primitive.name, job, example))
     listed = {type(job.knobs) for used in users.values() for _, job, _ in used}
-    for kind in {
-        kind for primitive in PRIMITIVES.values() for kind in primitive.schedules
-    } - listed:
+    for kind in {kind for primitive in primitives for kind in primitive.schedules} - listed:
         raise ValueError(f"add a problem for {kind.__name__} to OTHER_PROBLEMS")
     for table, used in users.items():
         ops = ", ".join(dict.fromkeys(op for op, _, _ in used))

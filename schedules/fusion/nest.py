@@ -35,9 +35,9 @@ class LayerStages:
     func: hl.Func
     """Its result, which has a loop for each digit of its layout."""
     knobs: Knobs
-    _out: Output
+    out: Output
     _problem: Problem
-    _extents: Sequence[Size]
+    extents: Sequence[Size]
     """Of each digit, unless a buffer has them."""
     _nest: Callable[[], object]
 
@@ -47,7 +47,7 @@ class LayerStages:
         It then computes whole rows: any of them on one thread, or all of them in `parallel`.
         """
         free = () if parallel else (*self._rows, *self._images)
-        for digit, extent in enumerate(self._extents):
+        for digit, extent in enumerate(self.extents):
             if digit not in free:
                 self.func.bound(self.func.args()[digit], 0, extent)
         token = loops.is_nested.set(not parallel)
@@ -60,11 +60,11 @@ class LayerStages:
     @property
     def _rows(self) -> list[int]:
         axis = self._problem.row_axis
-        return digits_of(self._out.tensor, -2 if axis is None else axis)
+        return digits_of(self.out.tensor, -2 if axis is None else axis)
 
     @property
     def _images(self) -> list[int]:
-        return [digit for digit in digits_of(self._out.tensor, 0) if digit not in self._rows]
+        return [digit for digit in digits_of(self.out.tensor, 0) if digit not in self._rows]
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,21 @@
 
 import dataclasses
 import re
+from functools import partial
 
 import halide as hl
+import numpy as np
 import pytest
 import random_problems
 from support import every_primitive, job_of
 
+import hlprims as hp
 from hlprims.algorithms.base import c, n, x, y
 from hlprims.cli import main
+from hlprims.engine import requests
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators import directives, loop_names, pipeline
-from hlprims.schedules import ConvSchedule, CustomSchedule
+from hlprims.schedules import ConvSchedule, CustomSchedule, FusionSchedule
 from hlprims.schedules.custom import CustomNest, for_any_target
 
 LAYERS = [
@@ -71,6 +75,18 @@ def test_every_nest_makes_the_same_loops_again(name):
 def test_real_layers_lower_to_the_same_statement(name, text, isa, options):
     text, first, again = round_trip(job_of(name, text, isa, **options)[1])
     assert lowered(first) == lowered(again), text
+
+
+def test_fused_layers_are_written_whole():
+    image = np.ones((2, 19, 6, 8), np.float32).transpose(0, 3, 1, 2)
+    conv = partial(hp.conv, w=hp.constant(np.ones((8, 8, 1, 1), np.float32)))
+    layers, knobs = (conv, partial(hp.max_pool, kernel=2)), FusionSchedule(rows=3, bands=2)
+    recipe, constants = requests._ingredients(hp.fuse, (image, *layers), {"schedule": knobs}, True)
+    try:
+        text, first, again = round_trip(recipe.job(tuple(constants)))
+    finally:
+        del PRIMITIVES[recipe.primitive]
+    assert nest_of(first) == nest_of(again) and "stages.layers[0].stages.accumulator" in text
 
 
 def unusual(stages, out, inputs):
