@@ -1,10 +1,12 @@
 """A primitive from outside the package stands for an operator."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import onnx.parser
 import pytest
+from onnx_models import parsed
 from own_primitive import ENTRY, expected, integers, mix
 
 import hlprims as hp
@@ -23,8 +25,11 @@ W = integers(4, 3)
 @pytest.fixture(autouse=True)
 def nothing_stays_registered(monkeypatch):
     monkeypatch.setitem(PRIMITIVES, "mix", ENTRY)
+    known = dict(PRIMITIVES)
     yield
     REGISTERED.clear()
+    for name in PRIMITIVES.keys() - known.keys():
+        del PRIMITIVES[name]
 
 
 def model_of(body, outputs="float[N, 3, L] y", functions=""):
@@ -67,6 +72,26 @@ def test_at_free_sizes_pickled_explored_and_in_a_bundle(tmp_path):
     assert Trial(layer).check() == 0 and operations(layer) == 2 * 3 * 4 * 3 * 37
     text = model.report().splitlines()[1].partition(" mix ")[2]
     assert explore.problem("mix", text).problem == layer.problem
+
+
+def test_fused_layers_take_the_models_layout_at_any_size():
+    @hlprims.onnx.register("Conv")
+    def _(x, w, strides=None):
+        if not strides:
+            return NotImplemented
+        return hp.fuse(x, partial(hp.conv, w=w), partial(hp.max_pool, kernel=1, stride=strides))
+
+    w, v = integers(8, 3, 1, 1), integers(8, 8, 1, 1)
+    signature = "(float[N, 3, H, W] x) => (float[N, 8, P, Q] y)"
+    source = parsed(signature, "c = Conv(x, w)  y = Conv<strides = [2, 2]>(c, v)", w=w, v=v)
+    model = hlprims.onnx.compile(source, {"x": (2, 3, range(4, 40), range(4, 40))})
+    for shape in [(2, 3, 4, 5), (2, 3, 33, 8)]:
+        x = integers(*shape)
+        wanted = np.einsum("po,oi,nihw->nphw", v[..., 0, 0], w[..., 0, 0], x)[..., ::2, ::2]
+        assert np.array_equal(model.run({"x": x})[0], wanted)
+    assert len(model._plans) == 1 and list(model.layers) == ["c", "y", "y:copy"]
+    assert model.layers["y"].problem.inputs[0].layout == "channels_last"
+    assert "conv_then_max_pool" in model.report()
 
 
 def test_a_size_that_reaches_an_option_is_compiled_in():

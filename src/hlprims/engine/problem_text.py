@@ -103,7 +103,7 @@ def written(primitive: Primitive, problem: Problem, settings: Mapping[str, Any])
                 found = _differences(near, problem, "")
                 words = words + [k for k in found if _is_last(k.partition("=")[0]) == is_last]
             return words if read(primitive, " ".join(words + chain), {})[0] == problem else None
-        except ValueError:
+        except (LookupError, TypeError, ValueError):  # A user's `parse` may not take its own text.
             return None
 
     best = completed(usual) or completed(usual[:1])

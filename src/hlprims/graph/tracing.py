@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hlprims.engine.arrays import Constant, as_array
 from hlprims.engine.registry import PRIMITIVES, register
 from hlprims.engine.requests import TRACER, Request
 from hlprims.engine.views import View
@@ -107,25 +106,15 @@ def _result(made: Any) -> Value:
 
 def _record(gather: Callable[..., Request], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return a call's results as values of the graph, or None if it reads only constants."""
-    arrays = gather(*args, **kwargs).arrays.values()
-    if not any(isinstance(array, Activation) for array in arrays):
+    request = gather(*args, **kwargs)
+    inputs = {k: a.value for k, a in request.arrays.items() if isinstance(a, Activation)}
+    if not inputs:
         return None
-
-    def marked(name: str, array: Any) -> Any:
-        is_plain = any(array is a for a in arrays) and not isinstance(array, Activation | Constant)
-        return Constant(as_array(name, array)) if is_plain else array
-
-    # A primitive may pose another problem for a constant, as GEMM does.
-    request = gather(
-        *(marked("an array", a) for a in args), **{k: marked(k, v) for k, v in kwargs.items()}
-    )
     if request.out is not None:
         raise UnsupportedError("a model places each result itself, so leave out out=")
     if request.primitive.name not in PRIMITIVES:  # It has come with a pickled model.
         register(request.primitive)
-    inputs = {k: a.value for k, a in request.arrays.items() if isinstance(a, Activation)}
-    fixed = {k: a if k in inputs else Constant(as_array(k, a)) for k, a in request.arrays.items()}
-    op = Traced(request._replace(arrays=fixed), [*inputs])
+    op = Traced(gather, args, kwargs, request.arrays)
 
     def posed() -> Problem:
         recipe = op.posed([View.dense(value.shape, value.dtype) for value in inputs.values()])[1]

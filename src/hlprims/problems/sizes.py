@@ -40,8 +40,9 @@ class Symbolic:
     def __init__(self, example: "Problem", fixed: Collection[str] = ()) -> None:
         self.example, self.guards, known = example, Guards(), examples(example)
         self._leaders = {k: k.rpartition("_")[2] for k in example.dynamic if k.endswith("_mb")}
+        typical = {label: max(dims.generic(size), 1) for label, size in known.items()}
         sizes = {
-            label: known[label] if label in fixed else dims.symbol(label, max(known[label], 1))
+            label: known[label] if label in fixed else dims.symbol(label, typical[label])
             for label in example.dynamic
             if label in known
         }

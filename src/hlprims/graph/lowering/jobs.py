@@ -1,5 +1,6 @@
 """The job for each layer of a model: one kernel, for all the sizes that the layer may have."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -62,10 +63,10 @@ class Jobs:
         return found
 
     def with_run_time_sizes(self, recipe: Recipe) -> Recipe:
+        if not PRIMITIVES[recipe.primitive].is_built_in:
+            return replace(recipe, problem=_with_run_time_sizes(recipe.problem))
         problem, full = recipe.problem, recipe.problem.with_dynamic_sizes()
-        axes = [
-            (t.label(a), n) for t in problem.inputs + problem.outputs for a, n in enumerate(t.shape)
-        ]
+        axes = _axes(problem)
         free = {label for label, size in axes if isinstance(size, Dim)}
         if self.any_size:
             dynamic = full.dynamic
@@ -76,12 +77,6 @@ class Jobs:
         for label, size in axes:
             if label not in dynamic:
                 int(size)  # It is compiled in, so the plan holds only at its typical value.
-        if not PRIMITIVES[recipe.primitive].is_built_in:
-            # So is a size that has reached the problem in some other way than as such an axis.
-            left = at_sizes(problem, lambda size: guards.simplified((size,))[0])
-            sizes = {label: size for label, size in examples(left).items() if label in dynamic}
-            if at_sizes(left, dims.generic).resized(sizes) != left:
-                at_sizes(left, int)
         return replace(recipe, problem=replace(problem, dynamic=dynamic))
 
     def _cases(self, problem: Problem) -> tuple[int, list[Problem]]:
@@ -103,7 +98,9 @@ class Jobs:
         constants: Sequence[str],
         condition: int,
     ) -> Choice:
-        problem, target, own = example.canonical(), self.target, self._own
+        # We know what the canonical form leaves out only for our own primitives.
+        problem = example.canonical() if PRIMITIVES[recipe.primitive].is_built_in else example
+        target, own = self.target, self._own
         outline = _outline(standardized(problem), problem.dynamic)
         is_few = isinstance(problem, Attention) and problem.queries <= FEW_QUERIES
         asked = recipe.primitive, recipe.algorithm, recipe.schedule, recipe.pitches, name
@@ -133,6 +130,26 @@ class Jobs:
         return Choice(job.resized(recipe.problem), compiled, layer)
 
 
+def _axes(problem: Problem) -> list[tuple[str, int]]:
+    tensors = problem.inputs + problem.outputs
+    return [(tensor.label(a), n) for tensor in tensors for a, n in enumerate(tensor.shape)]
+
+
+def _with_run_time_sizes(problem: Problem) -> Problem:
+    """For a primitive from outside, leave just the batch to run time, or else all that can be."""
+    if any(isinstance(size, Dim) and k not in problem.dynamic for k, size in _axes(problem)):
+        with contextlib.suppress(ValueError):  # It may need fixed sizes.
+            problem = problem.with_dynamic_sizes()
+    for _, size in (axis for axis in _axes(problem) if axis[0] not in problem.dynamic):
+        int(size)  # It is compiled in, so the plan holds only at its typical value.
+    # So is a size that has reached the problem in some other way than as such an axis.
+    left = at_sizes(problem, lambda size: guards.simplified((size,))[0])
+    sizes = {label: size for label, size in _axes(left) if label in left.dynamic}
+    if at_sizes(left, dims.generic).resized(sizes) != left:
+        at_sizes(left, int)
+    return problem
+
+
 def at_sizes(record: Record, value_of: Callable[[int], int]) -> Record:
     """Return a problem with a number for each expression. A kernel reads a free gap itself."""
     part: Any = record
@@ -153,6 +170,6 @@ def _outline(part: Any, dynamic: tuple[str, ...]) -> Any:
     """Return all of a problem but the strides that its kernel learns when it runs."""
     if isinstance(part, Tensor):
         return part.without_free_pitches(dynamic)
-    if is_dataclass(part):
+    if is_dataclass(part) and not isinstance(part, type):
         return type(part), *(_outline(getattr(part, each.name), dynamic) for each in fields(part))
     return tuple(_outline(item, dynamic) for item in part) if isinstance(part, tuple) else part

@@ -10,10 +10,13 @@ import numpy as np
 from hlprims.engine import memory
 from hlprims.engine.arrays import Array, Quantized
 from hlprims.engine.requests import Request, Schedule, primitive, recipe_of
+from hlprims.engine.views import View
 from hlprims.ops.fusion.entry import chain
+from hlprims.problems import dims
 from hlprims.problems.fusion import Fusion, Layer, prefixed
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.tensor import Tensor, layout_words
+from hlprims.problems.types import checked_parameters
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 
@@ -42,7 +45,7 @@ def fuse(
         wanted = posed[-1].problem.inputs[0]
         if number > 1 and not _fits(given, wanted):
             # Some layers can write another layout than they read.
-            request = requests[-2]._replace(out=memory.allocator(wanted)())
+            request = requests[-2]._replace(out=_memory(wanted))
             posed[-2] = _posed(number - 1, request, False)
             if not _fits(_stand_in(written := posed[-2].problem.outputs[0]), wanted):
                 raise ValueError(
@@ -102,13 +105,18 @@ def _posed(number: int, request: Request, is_last: bool) -> Layer:
     return Layer(recipe.primitive, problem.with_rows(), recipe.algorithm, recipe.schedule)
 
 
+def _memory(tensor: Tensor) -> Any:
+    """Return an array like the tensor's, which is never touched. A model's sizes may be symbols."""
+    return memory.allocator(tensor)() if dims.are_fixed(tensor.shape) else View.of(tensor)
+
+
 def _stand_in(tensor: Tensor) -> Array:
-    """Return an array like the tensor's. Its memory is never touched, and so costs nothing."""
-    data = memory.allocator(tensor)()
+    data: Array = _memory(tensor)
     if not (given := tensor.quantization):
         return data
     assert not isinstance(data, Quantized)
-    return Quantized(data, *(given.fixed or (1, np.int8(given.has_zero_point))))
+    scale, zero_point = given.fixed or (1, np.int8(given.has_zero_point))
+    return Quantized._unchecked(data, *checked_parameters(scale, zero_point, tensor.dtype), None)
 
 
 def _fits(array: Array, tensor: Tensor) -> bool:
