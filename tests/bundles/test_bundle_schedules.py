@@ -21,6 +21,8 @@ import hlprims as hp
 def general(stages, knobs): pass
 tile = hp.schedules.ConvSchedule(2, 1)
 pinned = hp.schedules.CustomSchedule(general, tile)
+def printed(stages): pass
+printed.knobs = tile
 """
 TILE = hp.schedules.ConvSchedule(2, 1)
 
@@ -57,6 +59,9 @@ def test_a_function_serves_all_targets_and_its_knobs_one(jobs):
     found = jobs('schedule = "mine.py:pinned"')
     assert all(job.custom for job in found.values())
     assert [target for target, job in found.items() if job.knobs == TILE] == ["avx2"]
+    # Printed directives have the numbers of their knobs in them.
+    found = jobs('schedule = "mine.py:printed"')
+    assert [(target, job.knobs) for target, job in found.items() if job.custom] == [("avx2", TILE)]
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,17 @@
 
 import argparse
 import dataclasses
-import runpy
 from typing import Any
 
 from hlprims import explore
 from hlprims.cli import problems
+from hlprims.engine import schedule_text
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import Primitive
 from hlprims.explore.results import PARTS
 from hlprims.explore.subjects import recipe_of, settled
 from hlprims.explore.trying import with_knobs
 from hlprims.problems.checks import one_of
-from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.knobs import Knobs
 
 
@@ -31,20 +30,13 @@ def _add_flags(command: argparse.ArgumentParser, _: Primitive) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        return _explain(arguments)
-    except (ArithmeticError, AttributeError, ImportError, LookupError, NameError, SyntaxError) as e:
-        if not arguments.function:
-            raise
-        raise ValueError(f"{arguments.function} raised {type(e).__name__}: {e}") from None
-
-
-def _explain(arguments: argparse.Namespace) -> int:
+    if arguments.function and arguments.schedule != "default":
+        raise ValueError("give --function or --schedule, and not both")
     isa, is_file = arguments.isa, arguments.show == ["directives"]
     if is_file:
         arguments.isa = None  # Nothing is run, so the target need not be one that this CPU has.
-    cases = problems.read_cases(arguments)
-    custom = _function(arguments.function) if arguments.function else None
+    cases = problems.read_cases(arguments, isa)
+    custom = schedule_text.from_file(arguments.function) if arguments.function else None
     for i, case in enumerate(cases):
         recipe = dataclasses.replace(recipe_of(case.recipe, custom), isa=isa)
         if arguments.knob:
@@ -64,15 +56,6 @@ def _directives(recipe: Recipe, may_spill: bool) -> str:
 
     job = settled(recipe, may_spill)
     return directives.written(job, directives.recorded(job)[1]).rstrip()
-
-
-def _function(text: str) -> CustomSchedule:
-    path, _, name = text.rpartition(":")
-    if not path:
-        raise ValueError(f"--function must be such as mine.py:schedule, not {text!r}")
-    defined = {key: value for key, value in runpy.run_path(path).items() if key[:2] != "__"}
-    found = defined[one_of(f"a name in {path}", name, defined)]
-    return found if isinstance(found, CustomSchedule) else CustomSchedule(found)
 
 
 def _changed(knobs: Knobs, settings: list[str]) -> Knobs:

@@ -17,6 +17,7 @@ from hlprims.problems.checks import whole
 from hlprims.problems.notation import Layer
 from hlprims.runtime import cpu
 from hlprims.runtime.threads import set_num_threads
+from hlprims.schedules.targets import Target
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,17 @@ def add_primitives(
         more(command, primitive)
 
 
-def read_cases(arguments: argparse.Namespace) -> list[Case]:
+def read_cases(arguments: argparse.Namespace, isa: str | None = None) -> list[Case]:
     """Check every problem before any runs. A bad one is reported, and the others go on without it.
 
-    `arguments.skipped` then counts the bad ones, for the command's exit status.
+    `arguments.skipped` then counts the bad ones, for the command's exit status. Schedules are for
+    `isa`, which need not run here, or else for that of the arguments.
     """
     if arguments.threads is not None:
         set_num_threads(arguments.threads)
     if arguments.mb is not None:
         whole("--mb", arguments.mb, 1)
-    cpu.choose_isa(arguments.isa)
+    target = host_target(isa or cpu.choose_isa(arguments.isa))
     for path in (path for path in arguments.batch if str(path).isdecimal() and not path.exists()):
         raise ValueError(f"--batch takes a file of problems; for a batch size, use --mb {path}")
     reader = batch_files.Reader(arguments.primitive)
@@ -102,7 +104,7 @@ def read_cases(arguments: argparse.Namespace) -> list[Case]:
     cases, errors, schedule = [], [], schedule_text.read(arguments.schedule)
     for line in lines:
         try:
-            cases.append(_case(line, arguments, schedule))
+            cases.append(_case(line, arguments, schedule, target))
         except ValueError as error:
             errors.append(f"{line.place}: {error}" if line.place else str(error))
     for message in errors if cases else errors[:-1]:
@@ -120,19 +122,22 @@ def compile_cases(cases: list[Case]) -> None:
 
 
 def _case(
-    line: batch_files.Line, arguments: argparse.Namespace, schedule: schedule_text.Wanted
+    line: batch_files.Line,
+    arguments: argparse.Namespace,
+    schedule: schedule_text.Wanted,
+    target: Target,
 ) -> Case:
     if line.error:
         raise ValueError(line.error)
     primitive, layer = PRIMITIVES[arguments.primitive], problem_text.layer_of(line.text)
     options = {name: getattr(arguments, name) for name in (*primitive.options, "algorithm")}
     options |= {"problem": line.text, "schedule": schedule}
-    recipe = Recipe.described(primitive.name, options, host_target(cpu.choose_isa(arguments.isa)))
+    recipe = Recipe.described(primitive.name, options, target)
     problem = recipe.problem
     if batch := arguments.mb or line.batch:
         # A model's product has its rows compiled in, and they are its batch all the same.
         labels = (k for tensor in problem.inputs + problem.outputs for k in tensor.labels)
         problem = problem.resized({k: batch for k in labels if re.fullmatch(r"(\w+_)?mb", k)})
     recipe = replace(recipe, problem=problem, isa=arguments.isa)
-    job_for(recipe)  # The algorithm that was asked for may be unable to do this problem.
+    recipe.job(primitive.weights, target)  # The algorithm or the knobs may not suit this problem.
     return Case(layer, recipe)
