@@ -35,6 +35,8 @@ class Inputs:
     """Zero, which Halide learns only after it has worked out what each stage reads."""
     factors: Factors = field(default=FACTORS["float32"], kw_only=True)
     """How the views of a product's data and weights hold their numbers."""
+    threads: Size = field(default=1, kw_only=True)
+    """For the loop nest, which finds it on its output. No algorithm may read it."""
 
     def __getitem__(self, name: str) -> hl.Func:
         return self.views[name]

@@ -14,7 +14,8 @@ def main() -> int:
     flags = {flag: value for flag, value in itertools.pairwise(words) if flag.startswith("-")}
     pairs = (word.split("=", 1) for word in words if "=" in word and word not in flags.values())
     given = dict(pairs)
-    ours = {k: v for k, v in given.items() if not re.fullmatch(r"target|stage|autoscheduler.*", k)}
+    others = r"target|stage|threads|autoscheduler.*"
+    ours = {k: v for k, v in given.items() if not re.fullmatch(others, k)}
     try:
         # Halide would bury a mistake in a traceback.
         for name in given.get("target", "host").split(",") if "-g" in flags else ():

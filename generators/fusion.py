@@ -56,11 +56,14 @@ def define(job: FusedJob) -> pipeline.Pipeline:
                 sources.append(_handed_on(funcs[index - 1], tensor, problem, index - 1, value))
             else:
                 sources.append(_constant(tensor, name))
-        part = pipeline.connect(layer, sources, [funcs[index]], Inputs({}, known, {}, origin))
+        sized = Inputs({}, known, {}, origin, threads=pipeline.THREADS)
+        part = pipeline.connect(layer, sources, [funcs[index]], sized)
         extents = list(map(value, posed.outputs[0].extents[::-1])) * (index < last)
         nest = functools.partial(pipeline.schedule, part)
         (out,) = part.outputs
-        layers.append(LayerStages(part.stages, out.func, layer.knobs, out, posed, extents, nest))
+        layers.append(
+            LayerStages(part.stages, out.func, layer.knobs, known, out, posed, extents, nest)
+        )
     stages = job.knobs.definition(problem).algorithm(problem, layers)
     return _Pipeline(job, list(parameters.values()), stages, part.outputs, {})
 

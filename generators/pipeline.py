@@ -19,11 +19,14 @@ from hlprims.problems.sizes import symbolic
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import linker
 from hlprims.runtime.files import in_memory
-from hlprims.schedules.loops import Output
+from hlprims.schedules.loops import Output, is_nested
 
 # The runtime is ours, errors go to the caller's record, and a batch may pass 2^31 elements.
 FEATURES = "no_runtime-no_bounds_query-user_context-large_buffers"
 OPERATIONS = {**dims.OPERATIONS, "min": hl.min, "max": hl.max}
+_THREADS = hl.Param(hl.Int(32), "threads")
+THREADS = hl.Expr(_THREADS)
+"""Every kernel's first argument."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Pipeline:
         pipeline = hl.Pipeline([output.func for output in self.outputs])
         self.require_formulas(pipeline)
         target = hl.Target(f"{self.job.target.features}-{FEATURES}")
-        return pipeline.compile_to_module(self.parameters, name, target)
+        return pipeline.compile_to_module([_THREADS, *self.parameters], name, target)
 
 
 def define(job: Job) -> Pipeline:
@@ -77,7 +80,7 @@ def constrain(
     for tensor, buffer in zip(tensors, buffers, strict=True):
         storage.constrain(buffer, tensor, sizes)
     last = next(buffer for buffer in reversed(buffers) if buffer.dimensions())
-    return Inputs({}, sizes, {}, origin=last.dim(0).min())
+    return Inputs({}, sizes, {}, origin=last.dim(0).min(), threads=THREADS)
 
 
 def connect(
@@ -95,11 +98,14 @@ def connect(
         inputs = definition.read(inputs, job.knobs, job.problem, job.target)
     stages = definition.algorithm(job.problem, inputs)
     _check_results(stages, job.problem)
-    outputs = list(map(storage.store, job.problem.outputs, stages.results, funcs))
+    stored = map(storage.store, job.problem.outputs, stages.results, funcs)
+    outputs = [replace(out, sizes=sizes, threads=sized.threads) for out in stored]
     return Pipeline(job, sources, stages, outputs, sizes)
 
 
 def schedule(pipeline: Pipeline) -> Pipeline:
+    if is_nested.get():
+        pipeline = replace(pipeline, outputs=[replace(out, threads=1) for out in pipeline.outputs])
     job = pipeline.job
     outputs = pipeline.outputs
     if job.custom:

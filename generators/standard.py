@@ -2,6 +2,7 @@
 
 A generator is the pipeline that a plan would compile, with the packing of weights as its first
 stage. `stage=pack_w` and `stage=packed` give the two apart, so that weights are packed once.
+`threads` gives the count to cut the work for, or is `input` to make that the first argument.
 """
 
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 import halide as hl
 
-from hlprims.algorithms.base import ceil_div
+from hlprims.algorithms.base import Size, ceil_div
 from hlprims.algorithms.forms.dtypes import halide_type
 from hlprims.engine.recipe import COMMON_OPTIONS, Recipe
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive
@@ -19,9 +20,12 @@ from hlprims.generators import pipeline
 from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
 from hlprims.problems.tensor import Tensor
+from hlprims.runtime._native import MAX_THREADS
 from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.targets import TARGETS, Target
 
+USUAL_THREADS = 4
+"""Tasks that are cut for so many cost one thread little, and keep several times as many busy."""
 _FLAGS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -44,6 +48,8 @@ class _Generator:
         self.example = job = job.packings.get(stage.removeprefix("pack_"), job)
         self.packs = [name for name in job.packings if stage == "whole" or name not in packable]
 
+        if self.threads == "input":
+            self.add_input("thread_count", hl.InputScalar(hl.Int(32)))
         for tensor in _given(job, self.packs):
             kind = halide_type(tensor), len(tensor.digits)
             self.add_input(f"{tensor.name}_buffer", hl.InputBuffer(*kind))
@@ -58,6 +64,7 @@ class _Generator:
         funcs = [getattr(self, f"{tensor.name}_buffer") for tensor in outputs]
         buffers = [*sources.values(), *(func.output_buffer() for func in funcs)]
         sized = pipeline.constrain([*given, *outputs], buffers, job.problem)
+        sized = replace(sized, threads=_threads(self))
         for tensor in _given(self.example, self.packs):
             sources[tensor.name].set_estimates(_region(tensor))
             if tensor.packed:
@@ -88,6 +95,16 @@ def described(name: str, parameters: Mapping[str, str], target: Target) -> Recip
     if (recipe := Recipe.described(name, values, target)).pitches:
         raise ValueError("a generator's buffers are dense, so its problem cannot have pitches")
     return recipe
+
+
+def _threads(generator: Any) -> Size:
+    """Halide's runtime does not tell a pipeline how many threads it has, so the caller does."""
+    if (text := generator.threads or str(USUAL_THREADS)) == "input":
+        generator.thread_count.set_estimate(USUAL_THREADS)
+        return hl.clamp(generator.thread_count, 1, MAX_THREADS)
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise ValueError(f"threads must be 'input' or from 1 to {MAX_THREADS}, not {text!r}")
+    return int(text)
 
 
 def _region(tensor: Tensor) -> list[tuple[int, int]]:
@@ -137,7 +154,7 @@ def _value(key: str, text: str, option: Option) -> Any:
 
 
 def _register(primitive: Primitive) -> Any:
-    keys = [*COMMON_OPTIONS, *primitive.options, "stage"]
+    keys = [*COMMON_OPTIONS, *primitive.options, "stage", "threads"]
     members = {key: hl.GeneratorParam("") for key in keys} | {"primitive": primitive}
     return hl.generator(name=primitive.name)(type(primitive.name, (_Generator,), members))
 

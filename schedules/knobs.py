@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from hlprims.schedules.definition import AnyDefinition
 
 TASKS = 16
-"""How many tasks an image is cut into, where it has the work for them. A rule never asks how many
-threads there are, so that one kernel, with one result, serves them all."""
+"""How many tasks a rule aims at, where their bounds are fixed or set the order of a sum. It never
+asks how many threads there are. The loop nests do, at run time, and cut those tasks further."""
 TASK_STEPS = 4096
 """The vector multiply-adds that make a task worth handing out: about a microsecond."""
 TASK_ELEMENTS = 8192

@@ -1,15 +1,17 @@
 """Small steps that the loop nests are made of."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import halide as hl
 
-from hlprims.algorithms.base import c
-from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor, ceil_div
+from hlprims.algorithms.base import Size, c, ceil_div
+from hlprims.problems.tensor import CHANNEL_BLOCKS, Tensor
 from hlprims.schedules.targets import Target
 
 GUARD = hl.TailStrategy.GuardWithIf
@@ -26,6 +28,11 @@ task = hl.Var("task")
 is_nested = ContextVar("is_nested", default=False)
 """Whether the nest lies within a task of another layer's, and so runs on one thread."""
 
+TASKS_PER_THREAD = 8
+"""With so many, the threads that finish first wait for little."""
+ENOUGH_TASKS = 256
+"""Loops that are not needed for so many tasks keep their constant bounds."""
+
 
 @dataclass(frozen=True)
 class Output:
@@ -36,6 +43,20 @@ class Output:
     digits: Mapping[str, list[hl.Var]]
     """The loops that make up each of the result's coordinates, innermost first. The first has the
     coordinate's own name."""
+    sizes: Mapping[str, hl.Expr] = field(default_factory=dict)
+    """Those that are known only at run time, by label."""
+    threads: Size = 1
+    """How many will run the nest, which as a rule is known only then. The size of a task may follow
+    it, but never the order of a sum."""
+
+    def count(self, *axes: int) -> Size:
+        """Return how many places some axes of the tensor have together."""
+        return _product(map(self.extent, axes))
+
+    def extent(self, axis: int, tile: int = 1) -> Size:
+        """Return how many tiles lie along an axis of the tensor."""
+        size = self.sizes.get(self.tensor.label(axis), self.tensor.shape[axis])
+        return ceil_div(size, tile) if tile > 1 else size
 
     @property
     def channel_block(self) -> int | None:
@@ -63,31 +84,96 @@ def tile_channels(out: Output, channels: int, lanes: int) -> tuple[list[hl.Var],
     return [lane, vector, block], tile
 
 
-def split_band(func: hl.Func, loop: hl.Var, size: int, extent: int | None) -> list[hl.Var]:
-    """Leave at most `size` iterations in `loop`, and return the new loop around it, if any.
+@dataclass(frozen=True)
+class Cut:
+    """A loop of which each task takes a part. The numbers count `unit`s of its iterations."""
 
-    A loop that is left whole keeps its constant bounds. `extent` is None if it is not known yet.
+    loop: hl.Var
+    extent: Size
+    most: int
+    """The part that suits the caches, and which one thread takes."""
+    least: int = 1
+    """The smallest part that is worth what each task does again, such as a copy."""
+    unit: int = 1
+
+
+def split_tasks(
+    func: hl.Func,
+    cuts: Sequence[Cut],
+    threads: Size,
+    others: Size = 1,
+    grain: int = 1,
+    each: int = TASKS_PER_THREAD,
+) -> list[list[hl.Var]]:
+    """Leave a part in each loop, so that there are about `each` tasks for each of the threads.
+
+    The first loop is cut as far as it goes before the next is. `others` counts the iterations of
+    the parallel loop's other axes, and `grain` the units that make a task worth handing out.
+    Return the new loop around each, if any. One that is left whole keeps its constant bounds.
     """
-    if extent is not None and size >= extent:
-        return []
-    band = hl.Var(f"{loop.name()}_band")
-    func.split(loop, band, loop, size, GUARD)
-    return [band]
+    tops = [smaller(cut.most, cut.extent) for cut in cuts]
+    mosts = [top if isinstance(top, int) else cut.most for cut, top in zip(cuts, tops, strict=True)]
+    floors, count = list[int](), ENOUGH_TASKS if isinstance(threads, int) and threads == 1 else 1
+    for i, (cut, most) in enumerate(zip(cuts, mosts, strict=True)):
+        least = max(cut.least, grain // math.prod([*floors, *mosts[i + 1 :]]), 1)
+        floors.append(most if count >= ENOUGH_TASKS else min(least, most))
+        count *= -(-cut.extent // floors[-1]) if isinstance(cut.extent, int) else 1
+
+    wanted = choose(threads > 1, each * threads, 1)
+    extents = (larger(cut.extent, least) for cut, least in zip(cuts, floors, strict=True))
+    units = _product(extents) // ceil_div(wanted, others)
+    bands: list[list[hl.Var]] = []
+    for i, (cut, least, most) in enumerate(zip(cuts, floors, mosts, strict=True)):
+        size: Size = most
+        if least < most:
+            even = units // _product([*floors[:i], *tops[i + 1 :]])
+            size = larger(smaller(even, size), least)
+        is_whole = isinstance(size, int) and isinstance(cut.extent, int) and size >= cut.extent
+        bands.append([] if is_whole else [hl.Var(f"{cut.loop.name()}_band")])
+        for band in bands[-1]:
+            func.split(cut.loop, band, cut.loop, size * cut.unit, GUARD)
+    return bands
+
+
+def choose(condition: bool | hl.Expr, then: Size, otherwise: Size) -> Size:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return hl.select(condition, then, otherwise)
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else hl.min(a, b)
+
+
+def larger(a: Size, b: Size) -> Size:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else hl.max(a, b)
+
+
+def _product(sizes: Iterable[Size]) -> Size:
+    """Multiply the numbers first, so that Halide gets a short expression."""
+    return functools.reduce(
+        operator.mul, sorted(sizes, key=lambda size: not isinstance(size, int)), 1
+    )
 
 
 def parallelize(func: hl.Func | hl.Stage, inner: Sequence[Loop], outer: Sequence[hl.Var]) -> None:
     """Nest the loops, innermost first, and make the outer ones one parallel loop named `task`."""
     func.reorder(*inner, *outer)
-    if is_nested.get():
+    if is_nested.get() and outer:
         # Halide overestimates what a fused loop reads, if its extents vary from band to band.
         func.rename(outer[0], task)
         return
+    side_by_side(func, outer, task)
 
-    def fuse(inside: hl.Var, outside: hl.Var) -> hl.Var:
-        func.fuse(inside, outside, inside)
-        return inside
 
-    func.rename(functools.reduce(fuse, outer), task).parallel(task)
+def side_by_side(func: hl.Func | hl.Stage, loops: Sequence[hl.Var], name: hl.Var) -> None:
+    """Make neighbouring loops, innermost first, one parallel loop."""
+    # Fused from the outside in, within a loop of length 1, each index is a remainder. Halide can
+    # bound those whatever the other lengths are, and sees that another loop of length 1 stays at 0.
+    func.split(hl.Var.outermost(), hl.Var.outermost(), name, 1)
+    for loop in reversed(loops):
+        func.fuse(loop, name, name)
+    func.parallel(name)
 
 
 def unroll(stage: hl.Func | hl.Stage, *loops: Loop) -> None:

@@ -1,16 +1,17 @@
 """Loops over an array of any rank, for kernels that use each number only once or twice."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import halide as hl
 
+from hlprims.algorithms.base import Size, ceil_div
 from hlprims.problems import post
 from hlprims.problems.problem import Problem
 from hlprims.problems.strided import Strided
-from hlprims.problems.tensor import ceil_div
 from hlprims.schedules.knobs import SHORT_AXIS
-from hlprims.schedules.loops import GUARD, SHIFT, Output, parallelize
+from hlprims.schedules.loops import GUARD, SHIFT, Cut, Output, parallelize, split_tasks
 
 LONG = 1 << 30
 """Stands for an extent that is known only at run time."""
@@ -21,13 +22,19 @@ class Loop:
     var: hl.Var
     axis: int
     extent: int
+    size: Size = 1
+    """The iterations that it began with, of which each that is left stands for `taken`."""
+    taken: int = 1
 
 
 class Loops:
     """A Func's loops, which move from the outside in, innermost first."""
 
-    def __init__(self, func: hl.Func, loops: list[Loop], may_repeat: bool = True) -> None:
+    def __init__(
+        self, func: hl.Func, loops: list[Loop], may_repeat: bool = True, threads: Size = 1
+    ) -> None:
         self.func, self.outer, self._may_repeat = func, loops, may_repeat
+        self._threads = threads
         self.inner: list[hl.Var] = []
 
     @classmethod
@@ -38,8 +45,15 @@ class Loops:
             out.func.args(), tensor.digits[::-1], tensor.extents[::-1], strict=True
         ):
             is_dynamic = not digit.size and tensor.label(digit.axis) in problem.dynamic
-            loops.append(Loop(var, digit.axis, LONG if is_dynamic else extent))
-        return cls(out.func, loops, may_repeat=not _may_run_in_place(problem))
+            loops.append(
+                Loop(
+                    var,
+                    digit.axis,
+                    LONG if is_dynamic else extent,
+                    out.extent(digit.axis, digit.step),
+                )
+            )
+        return cls(out.func, loops, not _may_run_in_place(problem), out.threads)
 
     def along(self, axis: int) -> Loop:
         return next(loop for loop in self.outer if loop.axis == axis)
@@ -49,8 +63,22 @@ class Loops:
         part, count = hl.Var(f"part{len(self.inner)}"), min(most, loop.extent)
         self.func.split(loop.var, loop.var, part, count, tail)
         loop.extent = LONG if loop.extent == LONG else ceil_div(loop.extent, count)
+        loop.taken *= count
         self.inner.append(part)
         return part
+
+    def share(self, loop: Loop, most: int, least: int) -> hl.Var:
+        """Move a task's part of a loop inside, which is smaller the more threads there are."""
+        others = math.prod(self._count(each) for each in self.outer if each is not loop)
+        cut = Cut(loop.var, self._count(loop), most, least)
+        (bands,) = split_tasks(self.func, [cut], self._threads, others)
+        place = self.outer.index(loop)
+        self.outer[place : place + 1] = [Loop(band, loop.axis, LONG) for band in bands]
+        self.inner.append(loop.var)
+        return loop.var
+
+    def _count(self, loop: Loop) -> Size:
+        return ceil_div(loop.size, loop.taken) if loop.extent == LONG else loop.extent
 
     def tail(self, loop: Loop) -> hl.TailStrategy:
         """A store under a mask is slow, so a last vector overlaps the one before it if it may."""

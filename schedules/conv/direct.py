@@ -12,7 +12,6 @@ from hlprims.problems.types import Factors
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
     MAX_UNROLL,
-    TASK_STEPS,
     TASKS,
     Knobs,
     Packings,
@@ -31,6 +30,8 @@ MAX_SKIPPING_TILES = 80
 """It also takes whole rows, which a task must be able to hold."""
 MAX_PACKED_SUMS = 15
 """The horizontal add that ends a pack can name only 16 registers, so LLVM spills any more."""
+COPY_USES = 128
+"""The multiply-adds for each number of a copy that make it a small part of a task."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ConvSchedule(Knobs):
     unroll: int = 2
     """Input channels per iteration of the inner loop."""
     rows: int = 1
-    """Rows of output in a task."""
+    """Rows of output in a task. With more threads it has fewer, as it has of the next two."""
     columns: int = 64
     """Tiles along a row in a task."""
     span: int = 1
@@ -90,6 +91,12 @@ class ConvSchedule(Knobs):
         """The output channels that are finished together: whole blocks, and whole groups."""
         unit = conv.group_outputs if conv.groups > 1 else self.channels(target)
         return math.lcm(unit, _out_block(conv))
+
+    def least_span(self, conv: Conv, target: Target) -> int:
+        """The tiles of channels that make up for a task's own copy of its input."""
+        if not self.copy_input or conv.groups > 1:
+            return 1
+        return ceil_div(COPY_USES, self.channel_step(conv, target) * windows.taps(conv.window))
 
     def weight_layout(self, problem: DataPass, target: Target) -> tuple[Digit, ...]:
         """Lay (G, O, I, kd, kh, kw) out in the order in which the loops read it."""
@@ -246,20 +253,17 @@ class ConvSchedule(Knobs):
         tiles = max(pixels // self.pixels, 1)
         columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
         rows = even_part(tile_rows, tiles // columns)
-
-        # Cut further for the threads: the channels first, unless each part would copy the input.
-        bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)
-        work = rows * columns * self.pixels * ceil_div(step, target.lanes) * filter_bytes // 4
-        parts = ceil_div(TASKS, bands)
-        if self.copy_input and conv.groups == 1:
-            parts = min(parts, max(conv.out_channels * windows.taps(conv.window) // 512, 1))
-        span = even_part(steps, max(steps // parts, TASK_STEPS // work))
-        cuts = min(ceil_div(TASKS // 4, bands * ceil_div(steps, span)), work * span // TASK_STEPS)
-        if cuts > 1 and rows > 1:
-            rows = even_part(tile_rows, ceil_div(rows, cuts))
-        elif cuts > 1 and not self.skip_columns:
-            columns = even_part(tile_columns, ceil_div(columns, cuts))
-        return replace(self, rows=rows, columns=columns, span=span)
+        if conv.groups > 1:
+            # Groups share no input, so a task gains nothing by taking many.
+            bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)
+            span = even_part(steps, steps // ceil_div(TASKS, bands))
+            return replace(self, rows=rows, columns=columns, span=span)
+        # The threads divide the larger of the weights and the input, and each reads the other.
+        is_small = (
+            conv.out_channels * windows.taps(conv.window)
+            > math.prod(axis.size for axis in conv.window) * conv.batch
+        )
+        return replace(self, rows=rows, columns=columns, span=steps, channels_outer=is_small)
 
 
 def packed_filters(

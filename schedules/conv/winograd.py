@@ -89,7 +89,7 @@ class WinogradSchedule(Knobs):
     rows: int = 4
     images: int = 1
     shared: bool = False
-    """Whether all threads work on one band at a time, and so divide the weights between them."""
+    """Whether threads that outnumber the bands work on one at a time, and divide the weights."""
     copy_input: bool = False
     """Whether a band's input is first copied, padded and with channels innermost."""
     transform_weights: bool = False
@@ -98,6 +98,10 @@ class WinogradSchedule(Knobs):
     """Whether transformed weights are fetched two blocks of `depth` ahead."""
     fallback: bool = False
     """Whether the tiles that mix unlike magnitudes are computed directly. "auto" turns it on."""
+
+    def band(self) -> int:
+        """The most tiles in a band."""
+        return self.columns * self.rows * self.images
 
     def channels(self, target: Target) -> int:
         return self.vectors * target.lanes
@@ -199,7 +203,7 @@ class WinogradSchedule(Knobs):
         if problem.forward.in_channels % _pack(problem) and not self.copy_input:
             raise ValueError("8-bit data with an odd number of channels needs copy_input")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
-        check_at_most("columns x rows x images", self.columns * self.rows * self.images, MAX_BAND)
+        check_at_most("columns x rows x images", self.band(), MAX_BAND)
         if self.images > 1 and "ih" in problem.dynamic:
             raise ValueError("images must be 1 where the height is a run-time value")
         if self.images > 1 and self.rows * self.height < problem.forward.window[1].out:
@@ -253,7 +257,9 @@ class WinogradSchedule(Knobs):
                 rows = size // columns
             images = max(size // (down * across), 1) if "ih" not in conv.dynamic else 1
             bands = ceil_div(down, rows) * ceil_div(across, columns) * ceil_div(conv.batch, images)
-            shared = bands < 8 and conv.out_channels >= 128
+            # Otherwise the threads get bands, down to one row of tiles, and each reads all weights.
+            finest = down * ceil_div(across, columns) * conv.batch
+            shared = finest < 12 or (bands < 8 and conv.out_channels >= 128)
             band = replace(
                 self, columns=columns, rows=rows, images=images, shared=shared, copy_input=copy
             )

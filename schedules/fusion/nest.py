@@ -8,7 +8,7 @@
 A layer that cannot work in bands is computed whole beforehand, as are those before it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import halide as hl
@@ -35,6 +35,8 @@ class LayerStages:
     func: hl.Func
     """Its result, which has a loop for each digit of its layout."""
     knobs: Knobs
+    sizes: Mapping[str, hl.Expr]
+    """Those that are known only at run time, by label."""
     out: Output
     _problem: Problem
     extents: Sequence[Size]

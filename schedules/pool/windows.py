@@ -101,8 +101,10 @@ class PoolSchedule(Knobs):
     def box(self, pool: Pool, target: Target) -> tuple[int, int, int]:
         """Return the tiles along a row of the result, its rows and its planes."""
         depth, height, width = pool.outputs[0].shape[2:]
-        tile = self.pixels * (self.lanes(pool, target) if self.along_rows else 1)
-        return ceil_div(width, tile), height, depth
+        return ceil_div(width, self.tile_width(pool, target)), height, depth
+
+    def tile_width(self, pool: Pool, target: Target) -> int:
+        return self.pixels * (self.lanes(pool, target) if self.along_rows else 1)
 
     def spans(self, pool: Pool, target: Target) -> int:
         return ceil_div(self._tiles(pool, target), self.span)

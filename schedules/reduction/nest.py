@@ -91,7 +91,10 @@ def _by_results(
             results //= extent
     out.outer = [loop for loop in out.outer if loop.extent]
     first = next((loop for loop in out.outer if loop.extent > 1), out.outer[0])
-    return hl.LoopLevel(out.func, out.take(first, knobs.span))
+    # A small array is cut finer for many threads, down to a task that is still worth handing out.
+    terms = math.prod(problem.x.shape[axis] for axis in problem.axes)
+    least = max(TASK_ELEMENTS // 4 // (terms * knobs.results), 1)
+    return hl.LoopLevel(out.func, out.share(first, knobs.span, least))
 
 
 def _in_tasks(

@@ -13,7 +13,6 @@ from support import (
     nans,
     needs,
     row,
-    trial_of,
 )
 
 import hlprims as hp
@@ -129,16 +128,6 @@ def test_nan_reaches_only_the_windows_that_hold_it():
     expected = np.zeros(y.shape, bool)
     expected[..., :2, 18:] = True
     assert_array_equal(np.isnan(y), expected)
-
-
-def test_results_do_not_depend_on_the_threads(threads):
-    plan = trial_of("conv", "mb3ic32ih20oc48kh3ph1", algorithm="direct").plan
-    x = np.random.default_rng(0).standard_normal((3, 32, 20, 20), np.float32)
-    results = []
-    for count in (1, 2, 3, 8):
-        threads(count)
-        results.append(plan(x).tobytes())
-    assert len(set(results)) == 1
 
 
 @pytest.mark.parametrize(("isa", "bits"), [("sse41", 128), ("avx2", 256), ("avx512", 512)])

@@ -79,7 +79,7 @@ def test_ours_inside_a_primitive_of_ones_own_is_checked_and_bundled(tmp_path):
     plan = hp.plan(hp.fuse, x, first, shuffle, schedule=schedule)
     result = explore.attempt(plan, seconds=0.001)
     assert result.error == 0
-    assert re.search(r"fused_band.*\n(.*\n)?\s*produce layer1", result.code.loop_nest)
+    assert re.search(r"fused_task.*\n(.*\n)?\s*produce layer1", result.code.loop_nest)
 
     w = first.keywords["w"].array
     squares = np.einsum("nchw,oc->nohw", x, w[..., 0, 0]).reshape(2, 2, 2, 2, 19, 6)

@@ -88,7 +88,7 @@ def test_right_in_bounds_and_the_same_on_any_threads(name, seed, threads):
     trial, outputs = Trial(recipe, job), recipe.problem.outputs
 
     check_on_dirty_scratch(trial)
-    assert len({bits_on(trial, count) for count in (1, 3)}) == 1
+    assert len({bits_on(trial, count) for count in (1, 3, 64)}) == 1
     threads(1)
     for gap, at_end in [(0, False), (0, True), (1 + seed % 15, True)]:
         fenced = [[Fenced(t, gap, at_end) for t in side] for side in (passed(trial), outputs)]

@@ -21,11 +21,11 @@ from hlprims.problems.attention import Attention
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.attention.tiles import AttentionSchedule
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output, task
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output, task
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
-lane, vector, line, i_tile, tile, band = hl.vars("lane vector line i_tile tile band")
+lane, vector, line, i_tile, tile = hl.vars("lane vector line i_tile tile")
 
 
 def read(inputs: Inputs, knobs: AttentionSchedule, problem: Attention, target: Target) -> Blocked:
@@ -41,11 +41,14 @@ def nest(
 ) -> None:
     out, lanes, queries = outputs[0].func, target.lanes, knobs.queries(target)
     side = loops.square_side(target)
-    out.split(i, band, i, queries, GUARD).split(i, i, line, side, GUARD)
+    rank, across = len(problem.outputs[0].shape), knobs.vectors * lanes
+    cut = Cut(i, outputs[0].extent(rank - 2, across), knobs.tiles, unit=across)
+    (bands,) = loops.split_tasks(out, [cut], outputs[0].threads, outputs[0].count(*range(rank - 2)))
+    out.split(i, i, line, side, GUARD)
     out.split(d, d, lane, side, GUARD).vectorize(lane).unroll(line)
-    loops.parallelize(out, [lane, line, d, i], [band, *stages.stack])
+    loops.parallelize(out, [lane, line, d, i], [*bands, *stages.stack])
     loops.by_squares(stages.output, out, d, d, i, target)
-    _transposed(stages.query, d, knobs, target).compute_at(out, task)
+    _transposed(stages.query, d, knobs, target).compute_at(out, task).bound_storage(i, queries)
 
     def tiled(stage: hl.Func | hl.Stage, axis: hl.Var, count: int) -> None:
         stage.split(i, i_tile, vector, knobs.vectors * lanes, ROUND_UP).split(
@@ -62,7 +65,7 @@ def nest(
             sums, shape, lanes, vectors=i, broadcasts=[axis], steps=sums.rvars(), unroll=unroll
         )
 
-    state = stages.state.compute_at(out, task)
+    state = stages.state.compute_at(out, task).bound_storage(i, queries)
     loops.whole_tiles(state, (i, knobs.vectors * lanes), (d, knobs.values))
     loops.whole_tiles(stages.scores, (j, knobs.keys))
     if state.has_update_definition():

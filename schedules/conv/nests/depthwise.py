@@ -16,13 +16,15 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
 from hlprims.algorithms.forms.window import Windowed, windowed
+from hlprims.problems import window as windows
 from hlprims.problems.conv import DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
 from hlprims.schedules.conv.depthwise import ChannelTile, DepthwiseSchedule, factors_of, operands
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output
+from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Cut, Output
 from hlprims.schedules.targets import Target
 
 x_tile, pixel, lane, vector, each_pass = hl.vars("x_tile pixel lane vector pass")
@@ -51,10 +53,17 @@ def nest(
         loops.unroll(func, *channels[1:], pixel)
 
     tiles = loops.static_extent(out.tensor, 4, problem.dynamic, width)
-    height = loops.static_extent(out.tensor, 3, problem.dynamic)
-    x_bands = loops.split_band(func, x_tile, knobs.columns, tiles)
-    bands = [*x_bands, *loops.split_band(func, y, knobs.rows, height), z]
-    spans = loops.split_band(func, c_tile, knobs.span, ceil_div(tile.count, passes))
+    # A task's copy holds rows that its neighbour's does too.
+    least = problem.forward.window[1].extent if knobs.copy_input else 1
+    cuts = [
+        Cut(y, out.extent(3), knobs.rows, least),
+        Cut(c_tile, ceil_div(tile.count, passes), knobs.span),
+        Cut(x_tile, out.extent(4, width), knobs.columns, knobs.columns),
+    ]
+    # An element's load and store count as two more taps.
+    grain = TASK_STEPS // (width * tile.vectors * passes * (windows.taps(problem.window) + 2))
+    y_bands, spans, x_bands = loops.split_tasks(func, cuts, out.threads, out.count(0, 2), grain)
+    bands = [*x_bands, *y_bands, z]
     walk = [y, x_tile] if knobs.walk_down else [x_tile, y]
     tasks = spans + bands if problem.layout == "channels_last" else bands + spans
     loops.parallelize(func, [*channels, pixel, each_pass, *walk, c_tile], [*tasks, n])

@@ -15,13 +15,15 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
 from hlprims.algorithms.forms.window import Windowed, windowed
+from hlprims.problems import window as windows
 from hlprims.problems.conv import DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.schedules import loops
 from hlprims.schedules.conv.depthwise import factors_of, operands
 from hlprims.schedules.conv.depthwise_planar import MAX_UNROLLED_COPY, DepthwisePlanarSchedule
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, Output
+from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.loops import GUARD, Cut, Output
 from hlprims.schedules.targets import Target
 
 x_tile, y_tile, row, lane, vector = hl.vars("x_tile y_tile row lane vector")
@@ -49,10 +51,14 @@ def nest(
         loops.unroll(func, vector, row)
 
     across = loops.static_extent(out.tensor, 4, problem.dynamic, lanes * knobs.vectors)
-    down = loops.static_extent(out.tensor, 3, problem.dynamic, knobs.rows)
-    x_bands = loops.split_band(func, x_tile, knobs.columns, across)
-    bands = [*x_bands, *loops.split_band(func, y_tile, knobs.band, down), z]
-    spans = loops.split_band(func, c, knobs.span, out.tensor.shape[1])
+    cuts = [
+        Cut(c, out.extent(1), knobs.span),
+        Cut(y_tile, out.extent(3, knobs.rows), knobs.band),
+        Cut(x_tile, out.extent(4, lanes * knobs.vectors), knobs.columns, knobs.columns),
+    ]
+    grain = TASK_STEPS // (knobs.vectors * knobs.rows * (windows.taps(problem.window) + 2))
+    spans, y_bands, x_bands = loops.split_tasks(func, cuts, out.threads, out.count(0, 2), grain)
+    bands = [*x_bands, *y_bands, z]
     loops.parallelize(func, [lane, vector, row, x_tile, y_tile, c], [*bands, *spans, n])
     loops.separate_ends(func, x_tile, None if x_bands else across)
 

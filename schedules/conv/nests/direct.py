@@ -25,7 +25,8 @@ from hlprims.problems.types import Factors
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.direct import ConvSchedule
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 x_tile, pixel = hl.vars("x_tile pixel")
@@ -51,22 +52,20 @@ def nest(
 ) -> None:
     (out,), conv = outputs, problem.forward
     step = knobs.channel_step(conv, target)
-    tiles = loops.static_extent(out.tensor, 4, conv.dynamic, knobs.pixels * problem.phases)
+    width = knobs.pixels * problem.phases
     out.func.never_partition_all()
 
     if not _is_buffered(knobs, problem, target):
         channels, c_tile = loops.tile_channels(out, step, knobs.lanes(target))
         out.func.split(x, x_tile, pixel, knobs.pixels, GUARD)
-        x_bands = loops.split_band(out.func, x_tile, knobs.columns, tiles)
+        x_bands, tasks = _split_tasks(out, x_tile, 1, c_tile, knobs, problem, target)
         inner = [*channels, pixel, x_tile, y]
         loops.unroll(out.func, *channels[1:], pixel)
         host = out.func
     else:
-        width = loops.static_extent(out.tensor, 4, conv.dynamic)
-        x_bands = loops.split_band(
-            out.func, x, knobs.columns * knobs.pixels * problem.phases, width
-        )
-        inner, c_tile = store_from_buffer(out, step, conv, target)
+        channels, c_tile = channels_from_buffer(out, step, conv, target)
+        x_bands, tasks = _split_tasks(out, x, width, c_tile, knobs, problem, target)
+        inner = pixels_from_buffer(out, channels, conv, target)
         # Only a whole row ends at a known place. A part of one computes a few pixels twice.
         tail = loops.SHIFT if x_bands else GUARD
         host = _buffer_sums(stages.sums.compute_at(out.func, c_tile), tail, knobs, target)
@@ -74,14 +73,10 @@ def nest(
             host.unroll(phase)
         if x_bands and _copies_whole_tiles(knobs, problem, target):
             loops.whole_tiles(host, (x, knobs.pixels))
-
-    height = loops.static_extent(out.tensor, 3, conv.dynamic)
-    bands = [*x_bands, *loops.split_band(out.func, y, knobs.rows, height), z, n]
-    spans = loops.split_band(out.func, c_tile, knobs.span, ceil_div(conv.out_channels, step))
-    order = bands + spans if knobs.channels_outer else spans + bands
-    loops.parallelize(out.func, [*inner, c_tile], order)
+    loops.parallelize(out.func, [*inner, c_tile], tasks)
 
     # Give the ends of a row their own code: a smaller tile, and no taps on padding.
+    tiles = loops.static_extent(out.tensor, 4, conv.dynamic, width)
     loops.separate_ends(host, x_tile, None if x_bands else tiles)
     factors = microkernel.factors_of(problem, target)
     _accumulate(stages, host, knobs, conv, factors, target)
@@ -92,6 +87,39 @@ def nest(
         stages.offsets.compute_root().reorder_storage(c, phase, x, y, z, g)
         for stage in (stages.offsets, stages.offsets.update()):
             stage.reorder(c, x).vectorize(c, target.lanes, GUARD)
+
+
+def _split_tasks(
+    out: Output,
+    along: hl.Var,
+    unit: int,
+    c_tile: hl.Var,
+    knobs: ConvSchedule,
+    problem: DataPass,
+    target: Target,
+) -> tuple[list[hl.Var], list[hl.Var]]:
+    """Return the loop over the bands of a row, if any, and all the loops over tasks.
+
+    A tile is `unit` iterations `along` the row.
+    """
+    conv = problem.forward
+    step, factors = knobs.channel_step(conv, target), microkernel.factors_of(problem, target)
+    tiles, height = out.extent(4, knobs.pixels * problem.phases), out.extent(3)
+    rows = Cut(y, height, knobs.rows)
+    # A row that stays whole has ends that are known, so it is cut only where it is all there is.
+    is_alone = isinstance(height, int) and height == 1 and not knobs.skip_columns
+    columns = Cut(along, tiles, knobs.columns, 1 if is_alone else knobs.columns, unit)
+    span = Cut(
+        c_tile, ceil_div(conv.out_channels, step), knobs.span, knobs.least_span(conv, target)
+    )
+    work = knobs.pixels * ceil_div(step, target.lanes) * ceil_div(conv.terms, factors.pack)
+    cuts = [span, rows, columns] if knobs.channels_outer else [rows, columns, span]
+    found = loops.split_tasks(out.func, cuts, out.threads, out.count(0, 2), TASK_STEPS // work)
+    if knobs.channels_outer:
+        spans, y_bands, x_bands = found
+        return x_bands, [*x_bands, *y_bands, z, n, *spans]
+    y_bands, x_bands, spans = found
+    return x_bands, [*spans, *x_bands, *y_bands, z, n]
 
 
 def _accumulate(
@@ -137,20 +165,28 @@ def _buffer_sums(
     return sums.vectorize(lane).unroll(vector).unroll(pixel)
 
 
-def store_from_buffer(
+def channels_from_buffer(
     out: Output, step: int, conv: Conv, target: Target
 ) -> tuple[list[hl.Var], hl.Var]:
-    """Return the loops that store `step` channels of a band, and the loop over such steps."""
+    """Return the loops that store `step` channels of a pixel, and the loop over such steps."""
     if out.tensor.layout == "plain":
-        c_tile, lane = hl.vars("c_tile lane")
-        width = loops.static_extent(out.tensor, 4, conv.dynamic) or target.lanes
+        c_tile = hl.Var("c_tile")
         out.func.split(c, c_tile, c, step, GUARD)
-        out.func.split(x, x, lane, min(width, target.lanes), GUARD).vectorize(lane)
-        return [lane, x, y, c], c_tile
+        return [c], c_tile
     # A vector must not straddle two groups, or it would have to be gathered.
     lanes = math.gcd(conv.group_outputs if conv.groups > 1 else step, target.lanes)
-    channels, c_tile = loops.tile_channels(out, step, lanes)
-    return [*channels, x, y], c_tile
+    return loops.tile_channels(out, step, lanes)
+
+
+def pixels_from_buffer(
+    out: Output, channels: list[hl.Var], conv: Conv, target: Target
+) -> list[hl.Var]:
+    """Return the loops that store those channels of a band, in the order of the memory."""
+    if out.tensor.layout != "plain":
+        return [*channels, x, y]
+    width, lane = loops.static_extent(out.tensor, 4, conv.dynamic) or target.lanes, hl.Var("lane")
+    out.func.split(x, x, lane, min(width, target.lanes), GUARD).vectorize(lane)
+    return [lane, x, y, *channels]
 
 
 def _is_buffered(knobs: ConvSchedule, problem: DataPass, target: Target) -> bool:

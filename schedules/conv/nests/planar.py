@@ -17,9 +17,11 @@ from hlprims.problems.conv import DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops, microkernel
+from hlprims.schedules.conv.direct import COPY_USES
 from hlprims.schedules.conv.planar import PlanarSchedule
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 
@@ -34,19 +36,23 @@ def nest(
     problem: DataPass,
     target: Target,
 ) -> None:
-    conv = problem.forward
+    (out,), conv = outputs, problem.forward
     lane, vector, x_tile, channel, c_tile = hl.vars("lane vector x_tile channel c_tile")
     lanes = target.lanes * problem.phases
     width = knobs.vectors * lanes
 
-    func = outputs[0].func.never_partition_all()
+    func = out.func.never_partition_all()
     func.split(x, x_tile, vector, width, GUARD).split(vector, vector, lane, lanes)
     func.split(c, c_tile, channel, knobs.channels, GUARD)
-    tiles = loops.static_extent(outputs[0].tensor, 4, conv.dynamic, width)
-    bands = loops.split_band(func, x_tile, knobs.columns, tiles)
-    spans = loops.split_band(func, c_tile, knobs.span, ceil_div(conv.out_channels, knobs.channels))
+    least = 1 if conv.groups > 1 else ceil_div(COPY_USES // 4, knobs.channels)
+    cuts = [
+        Cut(x_tile, out.extent(4, width), knobs.columns),
+        Cut(c_tile, ceil_div(conv.out_channels, knobs.channels), knobs.span, least),
+    ]
+    grain = TASK_STEPS // (knobs.vectors * knobs.channels * conv.terms)
+    bands, spans = loops.split_tasks(func, cuts, out.threads, out.count(0, 2, 3), grain)
     # A loop of length 1 stays out of the fused one, where Halide would think that it varies.
-    lengths = {axis: loops.static_extent(outputs[0].tensor, axis, conv.dynamic) for axis in (3, 2)}
+    lengths = {axis: loops.static_extent(out.tensor, axis, conv.dynamic) for axis in (3, 2)}
     single = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] == 1]
     long = [loop for loop, axis in ((y, 3), (z, 2)) if lengths[axis] != 1]
     inner = [lane, vector, channel, x_tile, c_tile, *single]

@@ -28,7 +28,7 @@ from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.subpixel import MAX_UNROLLED_TAPS, SubpixelSchedule, goes_down, phases
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 lane, vector, pixel, phase_tile = hl.vars("lane vector pixel phase_tile")
@@ -52,12 +52,15 @@ def nest(
     func.split(x, x, phase, row.stride, GUARD)
     func.split(phase, phase, lane, min(target.lanes, phases(problem)), GUARD).vectorize(lane)
     func.partition(phase, hl.Partition.Auto).partition(x, hl.Partition.Auto)
-    across = loops.static_extent(out.tensor, 4, problem.dynamic, row.stride)
-    bands = loops.split_band(func, x, knobs.columns, across)
-    bands += loops.split_band(
-        func, y, knobs.rows, loops.static_extent(out.tensor, 3, problem.dynamic)
-    )
-    spans = loops.split_band(func, c, knobs.span, problem.in_channels)
+    # A tile of sums is computed whole, along whichever axis it runs.
+    tall, wide = (knobs.pixels, knobs.columns) if goes_down(problem) else (1, knobs.pixels)
+    cuts = [
+        Cut(y, out.extent(3), knobs.rows, 4 * tall),
+        Cut(c, problem.in_channels, knobs.span),
+        Cut(x, out.extent(4, row.stride), knobs.columns, 8 * wide),
+    ]
+    y_bands, spans, x_bands = loops.split_tasks(func, cuts, out.threads, out.count(0, 2), each=4)
+    bands = [*x_bands, *y_bands]
     loops.parallelize(func, [lane, phase, x, y, c], [*bands, z, *spans, n])
 
     along, other = (y, x) if goes_down(problem) else (x, y)

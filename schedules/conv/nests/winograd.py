@@ -10,14 +10,17 @@
 Weights that stay small in memory are transformed into L1: for each block of input channels, a row
 of points at a time.
 
-Where bands are too few for the threads, the two inner steps are the parallel ones.
+Where bands may be too few to go round, the threads can share one. They divide its patches, and
+then its tiles of channels. If those do not go round either, they divide the products of all the
+channels by their points, and then the tiles that are transformed back. The count of threads
+chooses among the three at run time, by the lengths of nested parallel loops.
 """
 
 import math
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, n, x, y, z
+from hlprims.algorithms.base import Inputs, Size, c, ceil_div, n, x, y, z
 from hlprims.algorithms.conv_weights import i, kx, ky, kz, o
 from hlprims.algorithms.forms.chunks import chunked
 from hlprims.algorithms.forms.tiling import ChunkedTiles, Tiled, Transform, a, b, t
@@ -32,23 +35,32 @@ from hlprims.algorithms.winograd import (
 )
 from hlprims.problems.conv import Conv, ConvBackwardWeights, DataPass
 from hlprims.problems.scalar import is_light
-from hlprims.problems.tensor import ceil_div, round_up
+from hlprims.problems.tensor import round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, factors_for
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.nests import weights as conv_weights
 from hlprims.schedules.conv.nests import winograd_fallback
-from hlprims.schedules.conv.nests.direct import store_from_buffer
+from hlprims.schedules.conv.nests.direct import channels_from_buffer, pixels_from_buffer
 from hlprims.schedules.conv.winograd import (
+    MAX_BAND,
     FilterSchedule,
     WinogradSchedule,
 )
 from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import largest_divisor
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_in")
+c_span, turns, finish, part, share = hl.vars("c_span turns finish part share")
+
+FEW_TASKS = 32
+"""Fewer than so many do not go round many threads."""
+PATCH_VECTORS = 8
+"""The vectors of a patch whose transform is worth handing out."""
+FALLBACK_PAIRS = 128 * 128
+"""The pairs of channels from which the threads divide the unsafe tiles of a shared band."""
 
 
 def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass, target: Target) -> Tiled:
@@ -86,42 +98,73 @@ def nest(
 ) -> None:
     (out,), conv = outputs, problem.forward
     func, step = out.func.never_partition_all(), knobs.channel_step(conv, target)
-    x_band, y_band, n_band = hl.vars("x_band y_band n_band")
-    func.split(x, x_band, x, stages.columns * knobs.width, GUARD)
-    func.split(y, y_band, y, knobs.rows * knobs.height, GUARD)
-    func.split(n, n_band, n, knobs.images, GUARD)
-
-    if knobs.stores_tiles(conv, target) and is_light(problem.post):
+    is_direct = knobs.stores_tiles(conv, target) and is_light(problem.post)
+    if is_direct:
         channels, c_tile = loops.tile_channels(out, step, target.lanes)
-        inner = _tile_by_tile(func, stages.tile, channels, GUARD, target)
     else:
-        inner, c_tile = store_from_buffer(out, step, conv, target)
-        sums = stages.sums.compute_at(func, n).reorder_storage(c, x, y).never_partition_all()
+        channels, c_tile = channels_from_buffer(out, step, conv, target)
+    bands, in_turn = _split_tasks(out, stages, c_tile, knobs, conv, target)
+
+    # The threads finish a shared band in rows of tiles, or in parts of those if they are few.
+    parts = ceil_div(FEW_TASKS, knobs.rows * ceil_div(conv.out_channels, step)) * knobs.shared
+    tiles = max(ceil_div(knobs.columns, max(parts, 1)), PATCH_VECTORS // knobs.vectors)
+    x_parts = [part] if tiles < knobs.columns else []
+    for each in x_parts:
+        func.split(x, each, x, tiles * knobs.width, GUARD)
+    if is_direct:
+        *inner, y_tile = _tile_by_tile(func, stages.tile, channels, GUARD, target)
+    else:
+        inner, y_tile = pixels_from_buffer(out, channels, conv, target), hl.Var("y_tile")
+        func.split(y, y_tile, y, knobs.height, GUARD)
+        sums = stages.sums.compute_at(func, finish if knobs.shared else y_tile)
+        sums.reorder_storage(c, x, y).bound_storage(c, step).bound_storage(y, knobs.height)
+        sums.never_partition_all()
         sums.align_bounds(x, knobs.width).align_bounds(y, knobs.height)
         sums.split(c, vector, lane, target.lanes, ROUND_UP).vectorize(lane)
         sums.reorder(*_tile_by_tile(sums, stages.tile, [lane, vector], ROUND_UP, target))
-    loops.parallelize(func, [*inner, z, n, c_tile], [x_band, y_band, n_band])
-    func.parallel(c_tile)
     if knobs.shared:
-        func.serial(loops.task)
+        loops.parallelize(func, [*inner, *x_parts, y_tile, c_tile, z, n, c_span], bands)
+        func.serial(loops.task).split(loops.task, turns, loops.task, in_turn, GUARD).parallel(turns)
+        loops.side_by_side(func.parallel(c_span), [*x_parts, y_tile, c_tile], finish)
+    else:
+        loops.parallelize(func, [*inner, y_tile, z, n, c_tile], [c_span, *bands])
 
     pack = factors_for(conv.dtype).pack
-    _multiply(stages, func, c_tile, knobs, conv, target)
-    patch = stages.patch.whole.compute_at(func, loops.task).parallel(t, 2, GUARD)
+    _multiply(
+        stages,
+        hl.LoopLevel(func, c_span if knobs.shared else c_tile),
+        out.threads,
+        knobs,
+        conv,
+        target,
+    )
+    patch = stages.patch.whole.compute_at(func, loops.task)
     patch.align_storage(c, pack * _odd_lines(ceil_div(by_phase(conv).in_channels, pack)))
     band, lanes = hl.LoopLevel(func, loops.task), target.lanes
     if knobs.copy_input:
         _in_registers(stages.patch, c, lanes, ROUND_UP)
-        _copy_input(stages.source, band, conv, target)
+        copy = _copy_input(stages.source, band, conv, target)
+        if knobs.shared:
+            copy.parallel(y)
     else:
         lanes = conv_weights.copy_lanes(conv.in_channels, conv, target)
         is_long = conv.layout == "channels_last" and conv.in_channels % (lanes * pack) == 0
         _in_registers(stages.patch, c, lanes * pack if is_long else lanes, GUARD)
+    if knobs.shared:
+        # A task is a few tiles of few channels, or some of the channels where the tiles are few.
+        count = ceil_div(by_phase(conv).in_channels, target.lanes * pack)
+        if knobs.columns * knobs.rows < FEW_TASKS and count >= 2 * PATCH_VECTORS:
+            patch.split(vector, part, vector, PATCH_VECTORS, GUARD)
+            loops.side_by_side(patch, [part, t], share)
+        else:
+            patch.parallel(t, ceil_div(PATCH_VECTORS, count), GUARD)
     if stages.fallback:
         count = by_phase(conv).in_channels
         lanes = lanes if count >= lanes else math.gcd(count, lanes)
         winograd_fallback.screen(stages.fallback.screen, band, lanes, knobs.shared)
-        winograd_fallback.direct(stages.fallback, stages.product, lanes, knobs, target)
+        # Waiting for all the threads costs a small layer more than its rare unsafe tiles do.
+        is_long_run = knobs.shared and count * conv.out_channels >= FALLBACK_PAIRS
+        winograd_fallback.direct(stages.fallback, stages.product, lanes, is_long_run, knobs, target)
 
 
 def filters_nest(
@@ -167,20 +210,72 @@ def weights_nest(
     conv_weights.bias_gradient(stages.bias, db, conv, target)
 
 
+def _split_tasks(
+    out: Output,
+    stages: WinogradStages,
+    c_tile: hl.Var,
+    knobs: WinogradSchedule,
+    conv: Conv,
+    target: Target,
+) -> tuple[list[hl.Var], Size]:
+    """Cut the channels into `c_span`s, and the pixels into bands.
+
+    Return the loops over the bands, and how many of them take their turns within one task.
+    """
+    func, threads, x_band = out.func, out.threads, hl.Var("x_band")
+    tiles = ceil_div(conv.out_channels, knobs.channel_step(conv, target))
+    func.split(x, x_band, x, stages.columns * knobs.width, GUARD)
+    strips, rows = out.extent(4, knobs.columns * knobs.width), out.extent(3, knobs.height)
+    if not knobs.shared:
+        # Each band reads all the weights, and fills up its last register tile, so bands stay few.
+        cuts = [Cut(n, out.extent(0), knobs.images), Cut(y, rows, knobs.rows, unit=knobs.height)]
+        images, bands = loops.split_tasks(func, cuts, threads, strips, each=3)
+        # Each span transforms the patches again, which is worth it only to threads that would idle.
+        parts = loops.larger(threads // (strips * rows * out.extent(0)), 1)
+        func.split(c_tile, c_span, c_tile, ceil_div(tiles, parts) if tiles > 1 else 1, GUARD)
+        return [x_band, *bands, *images], 1
+
+    # A parallel loop of one task leaves the threads to the loops inside it.
+    bands_down = ceil_div(rows, knobs.rows)
+    count = strips * bands_down * out.extent(0, knobs.images)
+    by_bands = _go_round(count, threads)
+    by_spans = by_bands | _go_round(tiles, threads)
+    func.split(c_tile, c_span, c_tile, loops.choose(by_spans, 1, tiles) if tiles > 1 else 1, GUARD)
+    # Each step of a shared band ends with a wait for all the threads, so small bands become one.
+    held = 4 * math.prod(stages.patch.size) * (by_phase(conv).in_channels + conv.out_channels)
+    merged = loops.smaller(bands_down, max(target.l2_bytes // (held * knobs.band()), 1))
+    if not isinstance(merged, int) or merged > 1:
+        merged = loops.choose(by_spans, 1, merged)
+    y_band, n_band = hl.vars("y_band n_band")
+    func.split(y, y_band, y, knobs.rows * knobs.height * merged, GUARD)
+    func.split(n, n_band, n, knobs.images, GUARD)
+    return [x_band, y_band, n_band], loops.choose(by_bands, 1, count)
+
+
+def _go_round(tasks: Size, threads: Size) -> bool | hl.Expr:
+    """Whether so many equal tasks leave the threads idle for under a fifth of the time."""
+    return 4 * ceil_div(tasks, threads) * threads < 5 * tasks
+
+
 def _multiply(
     stages: WinogradStages,
-    out: hl.Func,
-    c_tile: hl.Var,
+    level: hl.LoopLevel,
+    threads: Size,
     knobs: WinogradSchedule,
     conv: Conv,
     target: Target,
 ) -> None:
     """At each point, a matrix product of the band's patches with the weights."""
-    product, c_run = stages.product.compute_at(out, c_tile), hl.Var("c_run")
+    product, c_run = stages.product.compute_at(level), hl.Var("c_run")
     product.align_storage(c, _odd_lines(knobs.channels(target)))
     loops.whole_tiles(product, (c, knobs.channels(target)), (t, knobs.tiles))
+    product.bound(a, 0, stages.patch.size[0]).bound(b, 0, stages.patch.size[1])
     last, blocks = product, []
     if by_phase(conv).in_channels > knobs.depth:
+        if knobs.shared:
+            # The thread that clears a point is as a rule the one that adds to it.
+            product.split(c, c_run, c, knobs.channels(target), ROUND_UP).reorder(c, t, a, b, c_run)
+            loops.side_by_side(product, [a, b, c_run], share)
         product.vectorize(c, target.lanes, ROUND_UP)
         last, blocks = product.update(), [stages.blocks.x]
     last.split(c, c_run, vector, knobs.channels(target), ROUND_UP).never_partition_all()
@@ -196,6 +291,14 @@ def _multiply(
         half = stages.filter.half.compute_at(row, vector).bound_extent(o, target.lanes)
         half.vectorize(o).unroll(a)
     loops.unroll(last.vectorize(lane), vector, t_in)
+    if knobs.shared:
+        if stages.filter:
+            # Points share the transform of their weights, so tiles are divided, and repeat it.
+            runs = ceil_div(knobs.columns * knobs.rows, knobs.tiles)
+            parts = loops.larger(threads // ceil_div(conv.out_channels, knobs.channels(target)), 1)
+            size = loops.choose(parts > 1, ceil_div(runs, parts), MAX_BAND)
+            last.split(t_run, part, t_run, size, GUARD).reorder(t_run, a, b, *blocks, part, c_run)
+        loops.side_by_side(last, [*([part] if stages.filter else [a, b]), c_run], share)
 
     tile, pack = knobs.tile(conv), hl.RVar("pack")
     stages.accumulator.update().split(stages.channels.x, stages.channels.x, pack, tile.pack)
@@ -214,7 +317,7 @@ def _multiply(
     )
 
 
-def _copy_input(source: hl.Func, level: hl.LoopLevel, conv: Conv, target: Target) -> None:
+def _copy_input(source: hl.Func, level: hl.LoopLevel, conv: Conv, target: Target) -> hl.Func:
     channels = round_up(by_phase(conv).in_channels, target.lanes)
     if conv.layout == "plain" and conv.in_channels >= target.lanes:
         copy = loops.transposed(source, c, x, target)
@@ -223,7 +326,7 @@ def _copy_input(source: hl.Func, level: hl.LoopLevel, conv: Conv, target: Target
         lanes = math.gcd(conv.in_channels, target.lanes)
         copy = source.split(c, c, lane, lanes).vectorize(lane)
         copy.unroll(c, largest_divisor(channels // lanes, 64), ROUND_UP)
-    copy.compute_at(level).bound(c, 0, channels)
+    return copy.compute_at(level).bound(c, 0, channels)
 
 
 def _tile_by_tile(

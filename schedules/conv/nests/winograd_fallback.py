@@ -43,16 +43,23 @@ def screen(stages: Screen, band: hl.LoopLevel, lanes: int, is_shared: bool) -> N
 
 
 def direct(
-    stages: Fallback, product: hl.Func, lanes: int, knobs: WinogradSchedule, target: Target
+    stages: Fallback,
+    product: hl.Func,
+    lanes: int,
+    is_parallel: bool,
+    knobs: WinogradSchedule,
+    target: Target,
 ) -> None:
     """This is seldom run, so little of it is unrolled."""
     outputs, terms = stages.outputs, stages.terms
     store = product.update(product.num_update_definitions() - 1).never_partition_all()
     store.split(c, vector, lane, target.lanes, ROUND_UP).vectorize(lane)
-    store.reorder(lane, outputs.x, outputs.y, vector, t)
+    store.reorder(lane, outputs.x, outputs.y, t, vector)
+    if is_parallel:
+        store.parallel(vector)
 
     # Halide skips a stage whose only reader is under a condition that is known by then.
-    sums, accumulator = stages.sums.compute_at(product, vector), stages.accumulator
+    sums, accumulator = stages.sums.compute_at(product, t), stages.accumulator
     sums.update().reorder(c, a, b, stages.blocks.x).never_partition_all()
     block = hl.LoopLevel(sums, stages.blocks.x)
     for stage in (sums, sums.update(), accumulator, accumulator.update()):

@@ -15,12 +15,14 @@ from hlprims.algorithms.forms.panels import Paneled, half, line, micropanel, pan
 from hlprims.algorithms.gemm import GemmStages, gemm
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import MAX_RUN
+from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.dots import DotSchedule, long_and_short
 from hlprims.schedules.gemm.nests.tiles import sum_columns
 from hlprims.schedules.gemm.tiles import MAX_DEPTH, full_lanes, pack_of, sides_of
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output
+from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
@@ -40,15 +42,19 @@ def nest(
     stages: GemmStages, outputs: list[Output], knobs: DotSchedule, problem: Gemm, target: Target
 ) -> None:
     (out,) = outputs
-    block, long_tile, short_tile = hl.vars("block long_tile short_tile")
+    long_tile, short_tile = hl.vars("long_tile short_tile")
     k, lanes = stages.terms, full_lanes(problem, target)
     long_side, short_side = long_and_short(problem)
     long, short = hl.Var(long_side.coordinate), hl.Var(short_side.coordinate)
     down, across = (hl.Var(side.coordinate) for side in sides_of(problem))
 
-    out.func.split(long, block, long, knobs.long * knobs.tiles, GUARD)
+    stack = range(len(out.tensor.shape) - 2)
+    tiles = out.extent(len(stack) + "IJ".index(long_side.letter), knobs.long)
+    grain = TASK_STEPS // (knobs.long * short_side.size * ceil_div(problem.k or 1, lanes))
+    cut = Cut(long, tiles, knobs.tiles, unit=knobs.long)
+    (blocks,) = loops.split_tasks(out.func, [cut], out.threads, out.count(*stack), grain)
     out.func.split(across, across, lane, lanes, GUARD).vectorize(lane)
-    loops.parallelize(out.func, [lane, across, down], [block, *stages.batch])
+    loops.parallelize(out.func, [lane, across, down], [*blocks, *stages.batch])
 
     sums = stages.sums.compute_at(out.func, loops.task).reorder_storage(across, down)
     sums.align_bounds(long, knobs.long).align_bounds(short, knobs.short)

@@ -34,7 +34,8 @@ from hlprims.problems.scalar import is_light
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.tiles import GemmSchedule, Side, pack_of, sum_bytes
-from hlprims.schedules.loops import GUARD, ROUND_UP, Loop, Output, task
+from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Loop, Output, task
 from hlprims.schedules.targets import Target
 
 lane, vector, row, item, part, run = hl.vars("lane vector row item part run")
@@ -44,6 +45,8 @@ k_panel, k_run, k_item, k_block = map(hl.RVar, ("k_panel", "k_run", "k_item", "k
 TILE_LOOPS = (lane, vector, row, column_tile, row_tile)
 WORTH_THREADS = 1 << 16
 """The numbers that take longer to add up than threads take to start."""
+COPY_ROWS = 48
+"""The fewest rows for which a thread that would idle may copy the columns again."""
 
 Blocks: TypeAlias = dict[str, list[hl.Var]]
 """The loops over the blocks along "I" and "J", innermost first."""
@@ -106,7 +109,10 @@ def loop_nest(
     one_item = knobs.takes_all_of_k(problem)
     if one_item and not outer:
         outer, inner = inner, ""
-    blocks = _cut(nest, store, GUARD if store is out.func else ROUND_UP, "IJ")
+    # Blocks that are tasks by themselves shrink as the threads grow.
+    is_free = len(outer) == 2 and knobs.panels_m == knobs.panels_n == 1 and not problem.block_k
+    blocks = _cut(nest, store, GUARD if store is out.func else ROUND_UP, "" if is_free else "IJ")
+    blocks = _split_tasks(nest, store, out) if is_free else blocks
     tasks = [*_pick(blocks, outer), *_group(nest, store, blocks), *batch]
     loops.parallelize(store, [*TILE_LOOPS, *_pick(blocks, inner)], tasks)
 
@@ -128,6 +134,8 @@ def loop_nest(
         steps = math.gcd(steps, depth) if isinstance(steps, int) else steps
         tile = sums.update().split(nest.k, k_item, nest.k, depth, GUARD).rfactor(k_item, item)
         blocks = _add_items(nest, sums.compute_at(store, task), inner, bool(outer))
+        if is_free:
+            sums.bound_storage(nest.var(nest.columns), nest.columns.block)
         owner, tiled, item_loop = sums, sums.update(), k_item
 
     # Tiles on the edges get code of their own, so that the others test nothing.
@@ -170,6 +178,22 @@ def _cut(nest: _Nest, stage: hl.Func | hl.Stage, tail: hl.TailStrategy, letters:
         blocks[side.letter] = [block] if stack is None else [block, stack]
     stage.never_partition_all()
     return blocks
+
+
+def _split_tasks(nest: _Nest, store: hl.Func, out: Output) -> Blocks:
+    """Cut first the side whose operand is larger, so that the threads divide that."""
+    problem, rank, cuts = nest.problem, len(out.tensor.shape), {}
+    for side, tiles in ((nest.rows, row_tile), (nest.columns, column_tile)):
+        extent = out.extent(rank - 2 + "IJ".index(side.letter), side.tile)
+        # Each block of rows makes its own copy of the columns.
+        least = ceil_div(COPY_ROWS, side.tile) if nest.columns.copied and side is nest.rows else 1
+        cuts[side] = Cut(tiles, extent, side.block // side.tile, least)
+    sides = sorted(cuts, key=lambda side: -side.size)
+    steps = ceil_div(max(problem.k, 1), nest.pack * nest.knobs.panels_k)
+    grain = TASK_STEPS // (nest.rows.tile * nest.columns.tile // nest.lanes * steps)
+    others = out.count(*range(rank - 2)) * nest.knobs.panels_k
+    found = loops.split_tasks(store, [cuts[side] for side in sides], out.threads, others, grain)
+    return {side.letter: bands for side, bands in zip(sides, found, strict=True)}
 
 
 def _group(nest: _Nest, func: hl.Func, blocks: Blocks) -> list[hl.Var]:
@@ -318,7 +342,7 @@ def _copy_rows(nest: _Nest) -> None:
     if not nest.rows.dense:
         # They already run along K, and need only be widened or made whole packs.
         copy.reorder_storage(half, step, line).split(step, run, step, nest.target.lanes, GUARD)
-        copy.vectorize(step).split(micropanel, band, micropanel, 8, GUARD)
+        copy.vectorize(step).split(micropanel, band, micropanel, 2, GUARD)
         loops.parallelize(copy, [step, half, run, line, micropanel], [band, *nest.stages.batch])
         return
     copy.vectorize(line)

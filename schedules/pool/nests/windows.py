@@ -9,6 +9,7 @@
 Three dimensions add a ring of planes, which are reduced across and down.
 """
 
+import math
 from collections.abc import Sequence
 
 import halide as hl
@@ -27,8 +28,8 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div
 from hlprims.schedules import loops
 from hlprims.schedules.definition import AnyDefinition, Definition
 from hlprims.schedules.knobs import TASKS
-from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output
-from hlprims.schedules.pool.windows import PoolSchedule, ring_size
+from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Cut, Output
+from hlprims.schedules.pool.windows import TASK_VECTORS, PoolSchedule, ring_size
 from hlprims.schedules.targets import Target
 
 lane, vector, pixel, x_tile = hl.vars("lane vector pixel x_tile")
@@ -85,24 +86,28 @@ def _write(out: Output, knobs: PoolSchedule, pool: Pool, target: Target) -> None
     overlaps = knobs.along_rows and not pool.backward and width >= knobs.pixels * lanes
     _split_row(func, knobs, lanes, SHIFT if overlaps else GUARD)
 
-    counts = {c_span.name(): knobs.spans(pool, target)}
-    bands = []
-    for loop, size, extent, label in zip(
-        (x_tile, y, z),
-        (knobs.columns, knobs.rows, knobs.planes),
-        knobs.box(pool, target),
-        out.tensor.labels[::-1],
-        strict=False,
-    ):
-        for band in loops.split_band(func, loop, size, None if label in pool.dynamic else extent):
-            counts[band.name()] = ceil_div(extent, size)
-            bands.append(band)
+    # A task that fills a ring starts with rows that its neighbour reduces too.
+    deep, down = (ring_size(pool, axis) * knobs.rings for axis in pool.window[:2])
+    cuts = [
+        Cut(z, out.extent(2), knobs.planes, deep),
+        Cut(y, out.extent(3), knobs.rows, down),
+        Cut(x_tile, out.extent(4, knobs.tile_width(pool, target)), knobs.columns, knobs.columns),
+    ]
+    spans, threads = knobs.spans(pool, target), out.threads if len(pool.outputs) == 1 else 1
+    reads = knobs.pixels * knobs.vectors * knobs.span * math.prod(map(pool.visits, pool.window))
+    found = loops.split_tasks(func, cuts, threads, out.extent(0) * spans, TASK_VECTORS // reads)
+    bands = [band for each in found[::-1] for band in each]
     inner = [*TILE, c_tile, x_tile, y, z, c_block]
     outer = [c_span, *bands] if pool.layout == "channels_last" else [*bands, c_span]
     if len(pool.outputs) == 1:
         loops.parallelize(func, inner, [*outer, n])
     else:
         # Halide cannot bound what two outputs share under a fused loop, so the longest has to do.
+        counts = {c_span.name(): spans} | {
+            band.name(): ceil_div(extent, cut.most)
+            for each, cut, extent in zip(found, cuts, knobs.box(pool, target)[::-1], strict=True)
+            for band in each
+        }
         *rest, longest = sorted(outer, key=lambda loop: counts[loop.name()])
         both = [n, longest] if counts[longest.name()] >= TASKS // 2 else [longest, n]
         func.reorder(*inner, *rest, *both).parallel(longest).parallel(n)

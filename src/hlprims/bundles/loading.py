@@ -208,7 +208,8 @@ class BundledPlan(Plan):
         arguments, block = _Arguments((first, *problem.inputs), problem.outputs), Block(first.span)
         loaded, held = {"": self._library.entry}, {"request": block, **held}
         program = binding.program_of(arguments, loaded, inputs, problem.outputs, held, batches)
-        return replace(program, steps=[Store(Operand(block, 0, first), request), *program.steps])
+        calls = [replace(call, takes_threads=False) for call in program.calls()]
+        return replace(program, steps=[Store(Operand(block, 0, first), request), *calls])
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,8 @@ def _list_generators() -> None:
     rows = [row("(every one)", key, option) for key, option in COMMON_OPTIONS.items()]
     stage = "whole, or pack_w and then packed; a bundle has all three, and no such key"
     rows.append(["(every one)", "stage", "whole", stage])
+    threads = "the count to cut the work for, or input; a bundle finds it out, and has no such key"
+    rows.append(["(every one)", "threads", "4", threads])
     for primitive in PRIMITIVES.values():
         rows.append([primitive.name, "algorithm", "auto", ", ".join(primitive.algorithms)])
         rows += [row("", key, option) for key, option in primitive.options.items()]

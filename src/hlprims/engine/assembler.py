@@ -10,9 +10,9 @@ the body. A term is twice a number, or one more than twice a place in the table 
     JUMP_UNLESS   term, word
     LOAD          place, bytes, slot, offset
     STORE, STORE32   term, slot, offset
-    CALL          words, timer, kernel, operands, all their axes; for each operand its slot, offset,
-                  type, bits and rank, and each axis's extent and stride, innermost first; and last,
-                  whether denormals count as 0
+    CALL          words, timer, kernel, operands, all their axes, whether it takes the count of
+                  threads; for each operand its slot, offset, type, bits and rank, and each axis's
+                  extent and stride, innermost first; and last, whether denormals count as 0
     FAIL          text
 
 A block whose size a step must tell has a room of its own in the table, which only grows. So no
@@ -238,7 +238,7 @@ class Code:
             tensors += [*self._address(operand), *type_code(tensor.numpy_dtype), len(tensor.digits)]
             tensors += (self.term(size) for axis in axes for size in axis)
         axes_count = sum(len(operand.tensor.digits) for operand in call.operands)
-        head = self._timers, kernel, len(call.operands), axes_count
+        head = self._timers, kernel, len(call.operands), axes_count, int(call.takes_threads)
         words = *head, *tensors, int(call.flushes_denormals)
         self.words += Op.CALL, 1 + len(words), *words
         self._timers += 1

@@ -60,6 +60,8 @@ class Call:
     """What a report says of it."""
     flushes_denormals: bool = False
     """Whether a denormal operand or result counts as 0 while the kernel runs."""
+    takes_threads: bool = True
+    """Whether the count of threads comes before the operands. A bundle's entry finds it itself."""
 
 
 class Store(NamedTuple):

@@ -36,16 +36,18 @@ static int run_kernel(const hlp_program *program, const int64_t *word, const int
                       void *const *memory, hlp_call *call) {
     static const _Alignas(64) char nothing[64]; /* Halide refuses null, even for an empty array. */
     hlp_pipeline pipeline = program->pipelines[word[0]];
-    int count = word[1], is_empty = 0;
+    int count = word[1], first = 1 + word[3], is_empty = 0;
+    int32_t threads = halide_do_par_for(call, NULL, 0, 0, NULL);
     hlp_buffer buffers[count];
     hlp_dimension dimensions[word[2] + 1], *dim = dimensions;
-    void *arguments[count + 1];
+    void *arguments[count + 2];
     arguments[0] = &call;
-    word += 3;
+    arguments[1] = &threads;
+    word += 4;
     for (int i = 0; i < count; i++) {
         buffers[i] = (hlp_buffer){.host = address(word, sizes, memory), .type = {word[2], word[3], 1},
                                   .dimensions = word[4], .dim = dim};
-        arguments[i + 1] = &buffers[i];
+        arguments[first + i] = &buffers[i];
         word += 5;
         for (is_empty = 0; dim < buffers[i].dim + buffers[i].dimensions; dim++) {
             int64_t extent = NEXT, stride = NEXT;
@@ -133,16 +135,37 @@ int hlp_execute(const hlp_program *program, int64_t *sizes, void *const *memory,
     return run(program, program->code[BODY], sizes, memory, call, seconds);
 }
 
-/* What is serial by nature, or too little to be worth a kernel. These are called as kernels are. */
+/* What is serial by nature, or too simple to be worth a kernel. These are called as kernels are. */
 
-#define BUFFER(index) ((const hlp_buffer *)arguments[(index) + 1])
+#define BUFFER(index) ((const hlp_buffer *)arguments[(index) + 2])
+
+enum { MOVE_BYTES = 32 << 10 }; /* in a task */
+
+typedef struct {
+    char *to;
+    const char *from;
+    size_t bytes;
+} move;
+
+static int move_part(void *call, int index, uint8_t *closure) {
+    (void)call;
+    const move *whole = (const move *)closure;
+    size_t start = (size_t)index * MOVE_BYTES, left = whole->bytes - start;
+    memcpy(whole->to + start, whole->from + start, left < MOVE_BYTES ? left : MOVE_BYTES);
+    return 0;
+}
 
 int hlp_move_argv(void **arguments) {
+    hlp_call *call = *(hlp_call **)arguments[0];
     if (BUFFER(0)->dim->extent != BUFFER(1)->dim->extent)
-        return hlp_fail(*(hlp_call **)arguments[0], HLP_ERROR, "a value has changed its size");
-    memmove(BUFFER(1)->host, BUFFER(0)->host,
-            (size_t)BUFFER(1)->dim->extent * (BUFFER(1)->type.bits / 8));
-    return 0;
+        return hlp_fail(call, HLP_ERROR, "a value has changed its size");
+    move whole = {BUFFER(1)->host, BUFFER(0)->host,
+                  (size_t)BUFFER(1)->dim->extent * (BUFFER(1)->type.bits / 8)};
+    int overlaps = whole.to < whole.from + whole.bytes && whole.from < whole.to + whole.bytes;
+    if (overlaps || whole.bytes < 4 * MOVE_BYTES || *(const int32_t *)arguments[1] < 2)
+        return memmove(whole.to, whole.from, whole.bytes), 0;
+    int parts = (whole.bytes + MOVE_BYTES - 1) / MOVE_BYTES;
+    return halide_do_par_for(call, move_part, 0, parts, (uint8_t *)&whole);
 }
 
 int hlp_iota_argv(void **arguments) {

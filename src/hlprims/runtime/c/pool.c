@@ -3,7 +3,11 @@
  * The caller cuts the loop into one share per thread and opens it. Each thread works through its
  * own share, so that a repeated call finds its data in the same core's cache, and then takes from
  * the others. The caller waits only for workers that joined, so one that is asleep costs nothing.
- * A caller that finds the pool busy runs its loop alone.
+ * A caller that finds the pool busy runs its loop alone, and so does a task that has a loop of its
+ * own. A loop of one task leaves the pool free for those.
+ *
+ * With many threads, nothing may be written by all of them. So each has its own counter of tasks
+ * and its own flag to say that it has joined, and those without a share neither wake nor join.
  *
  * A caller that also uses OpenMP can lend its team, which then takes the workers' place. Otherwise
  * the team would spin, for milliseconds after each of its loops, on the cores that they need.
@@ -22,6 +26,10 @@
 
 /* Long enough to span the gap between two layers, and short beside a scheduler's time slice. */
 enum { SPIN_NANOSECONDS = 200000, SPINS_PER_CHECK = 64 };
+/* A futex tells 32 kinds of sleeper apart. The first workers have one each, and the rest the last. */
+enum { BELLS = 32 };
+/* Waking a thread takes microseconds, so the caller wakes a few, and each of those a few more. */
+enum { WAKES = 2 };
 
 #define OWN_LINE _Alignas(64)
 
@@ -32,18 +40,19 @@ static struct {
     pthread_t worker[HLP_MAX_THREADS];
 
     OWN_LINE atomic_uint epoch; /* odd while a loop is open */
-    atomic_int stopping, sleepers;
+    atomic_int shares;          /* 0 between loops */
+    atomic_int stopping;
     hlp_task task;
     void *call;
     uint8_t *closure;
-    int shares;
     unsigned float_mode;
 
-    OWN_LINE atomic_int joined;
-    OWN_LINE atomic_int error;
+    OWN_LINE atomic_int sleepers[BELLS];
+    OWN_LINE atomic_int all_taken, error;
     struct {
         OWN_LINE atomic_long next;
         long end;
+        OWN_LINE atomic_int has_joined;
     } share[HLP_MAX_THREADS];
 } pool;
 
@@ -64,48 +73,61 @@ static long nanoseconds(void) {
 }
 
 static void work(int self) {
-    for (int i = 0; i < pool.shares; i++) {
-        int s = (self + i) % pool.shares;
-        for (long index; !pool.error && (index = pool.share[s].next++) < pool.share[s].end;) {
+    int shares = pool.shares;
+    for (int i = 0, s = self; i < shares && !pool.all_taken; i++, s = s + 1 < shares ? s + 1 : 0) {
+        /* Look before taking, since all the threads can read a share that is empty at once. */
+        long end = pool.share[s].end, index;
+        while (!pool.error && pool.share[s].next < end && (index = pool.share[s].next++) < end) {
             int error = pool.task(pool.call, (int)index, pool.closure);
             if (error) pool.error = error;
         }
     }
+    if (!pool.all_taken) pool.all_taken = 1;
 }
 
-static void await_change(unsigned seen) {
-    long deadline = nanoseconds() + SPIN_NANOSECONDS;
+static int bell_of(int worker) { return worker < BELLS ? worker : BELLS - 1; }
+
+/* Wake a few of the workers that have a share in the open loop. */
+static void wake_some(void) {
+    unsigned bells = 0;
+    for (int bell = bell_of(pool.shares - 1); bell > 0; bell--)
+        if (pool.sleepers[bell]) bells |= 1u << bell;
+    if (bells) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_BITSET_PRIVATE, WAKES, NULL, NULL, bells);
+}
+
+static void await_change(unsigned seen, long *deadline, int bell) {
     for (unsigned spins = 1; pool.epoch == seen; spins++) {
         relax();
-        if (spins % SPINS_PER_CHECK || nanoseconds() < deadline) continue;
-        pool.sleepers++;
-        syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
-        pool.sleepers--;
+        if (spins % SPINS_PER_CHECK || nanoseconds() < *deadline) continue;
+        pool.sleepers[bell]++;
+        long is_late =
+            syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_BITSET_PRIVATE, seen, NULL, NULL, 1u << bell);
+        pool.sleepers[bell]--;
+        if (is_late) continue;
+        *deadline = nanoseconds() + SPIN_NANOSECONDS;
+        if (!pool.all_taken) wake_some();
     }
 }
 
-static void advance_and_wake(unsigned steps) {
-    pool.epoch += steps;
-    if (pool.sleepers)
-        syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, HLP_MAX_THREADS, NULL, NULL, 0);
-}
-
-static void *serve(void *self) {
+static void *serve(void *number) {
+    int self = (int)(intptr_t)number;
     hlp_unbind(0);
-    for (;;) {
+    /* Only a loop in which it has a share keeps a worker awake. */
+    for (long deadline = nanoseconds() + SPIN_NANOSECONDS;;) {
         unsigned seen = pool.epoch;
         if (pool.stopping) return NULL;
-        if (seen % 2) {
-            /* Join first and look again: the caller closes first and then counts who joined. */
-            pool.joined++;
+        if (seen % 2 && self < pool.shares) {
+            /* Join first and look again: the caller closes first and then sees who joined. */
+            pool.share[self].has_joined = 1;
             if (pool.epoch == seen) {
                 /* Flush-to-zero must not depend on which thread ran a task. */
                 set_float_mode(pool.float_mode);
-                work((int)(intptr_t)self);
+                work(self);
             }
-            pool.joined--;
+            pool.share[self].has_joined = 0;
+            deadline = nanoseconds() + SPIN_NANOSECONDS;
         }
-        await_change(seen);
+        await_change(seen, &deadline, bell_of(self));
     }
 }
 
@@ -126,7 +148,8 @@ static void start_workers(int count) {
 
 static void stop_workers(void) {
     pool.stopping = 1;
-    advance_and_wake(2);
+    pool.epoch += 2;
+    syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, HLP_MAX_THREADS, NULL, NULL, 0);
     while (pool.workers) pthread_join(pool.worker[--pool.workers], NULL);
     pool.stopping = 0;
 }
@@ -160,12 +183,14 @@ static void serve_in_team(void *team) {
 }
 
 static void work_with_workers(void) {
-    advance_and_wake(1);
+    pool.epoch++;
+    wake_some();
     work(0);
     pool.epoch++;
     /* Yield now and then, in case the worker that we wait for wants this core. */
-    for (unsigned spins = 1; pool.joined; spins++)
-        spins % (16 * SPINS_PER_CHECK) ? relax() : (void)sched_yield();
+    for (int s = pool.shares - 1; s > 0; s--)
+        for (unsigned spins = 1; pool.share[s].has_joined; spins++)
+            spins % (16 * SPINS_PER_CHECK) ? relax() : (void)sched_yield();
 }
 
 static int run_alone(void *call, hlp_task task, int first, int count, uint8_t *closure) {
@@ -177,7 +202,8 @@ static int run_alone(void *call, hlp_task task, int first, int count, uint8_t *c
 int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure) {
     int threads = hlp_get_threads();
     if (lent.size && lent.size < threads) threads = lent.size;
-    if (count < 2 || threads < 2 || pthread_mutex_trylock(&pool.owner) != 0)
+    if (!task) return threads;
+    if (count < 2 || threads < 2 || pool.shares || pthread_mutex_trylock(&pool.owner) != 0)
         return run_alone(call, task, first, count, closure);
     if (!lent.size) {
         if (pool.workers >= threads) stop_workers();
@@ -189,18 +215,19 @@ int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *
     pool.call = call;
     pool.closure = closure;
     pool.float_mode = get_float_mode();
-    pool.shares = count < threads ? count : threads;
-    pool.error = 0;
-    for (long s = 0; s < pool.shares; s++) {
-        atomic_store_explicit(&pool.share[s].next, first + count * s / pool.shares,
-                              memory_order_relaxed);
-        pool.share[s].end = first + count * (s + 1) / pool.shares;
+    pool.error = pool.all_taken = 0;
+    int shares = count < threads ? count : threads, each = count / shares, longer = count % shares;
+    for (long s = 0, next = first; s < shares; s++) {
+        atomic_store_explicit(&pool.share[s].next, next, memory_order_relaxed);
+        pool.share[s].end = next += each + (s < longer);
     }
+    pool.shares = shares;
 
     /* Always the whole team: asked for fewer, OpenMP would end threads and start them again. */
     lent.size ? lent.start(serve_in_team, &lent, lent.size, 0) : work_with_workers();
 
     int error = pool.error;
+    pool.shares = 0;
     pthread_mutex_unlock(&pool.owner);
     return error;
 }
@@ -208,9 +235,11 @@ int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *
 /* Only the thread that forked lives on in the child, whatever the others were doing. */
 static void forget_workers(void) {
     pthread_mutex_init(&pool.owner, NULL);
+    for (int s = 1; s <= pool.workers; s++) pool.share[s].has_joined = 0;
     pool.workers = lent.size = 0;
     pool.forked = 1;
-    pool.epoch = pool.stopping = pool.sleepers = pool.joined = 0;
+    pool.epoch = pool.stopping = pool.shares = 0;
+    for (int bell = 0; bell < BELLS; bell++) pool.sleepers[bell] = 0;
 }
 
 __attribute__((constructor)) static void start(void) {

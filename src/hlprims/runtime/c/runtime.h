@@ -76,8 +76,11 @@ typedef struct {
 void hlp_lend_team(hlp_team team);
 
 typedef int (*hlp_task)(void *call, int index, uint8_t *closure);
+/* Given no task, it returns how many threads a loop would have. A bundle that borrows a pool holds
+ * only this function of it. */
 int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure);
 
+/* The arguments are the call's record, as a rule the count of threads, and the buffers. */
 typedef int (*hlp_pipeline)(void **arguments);
 
 /* engine/assembler.py describes the code. The first `given` of its table of `sizes` are those of the
