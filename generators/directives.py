@@ -140,6 +140,10 @@ class _Body:
             arguments = [level.func, level.loop]
         elif method == "compute_at" and arguments == [Term("hl.LoopLevel.root()")]:
             method, arguments = "compute_root", []
+        match method, arguments:
+            case "split", [_, _, Loop() as inner, Term(is_expression=True) as factor, *_]:
+                if factor not in self._names:
+                    self._bind(factor, self._inline(factor), f"{self._text(inner)}_extent")
         return f".{method}({', '.join(map(self._text, arguments))})"
 
     def _text(self, value: Value) -> str:
