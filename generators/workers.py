@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -72,6 +72,22 @@ class Workers(ThreadPoolExecutor):
         """Call on all cores, for work that is not timed. An error takes its result's place."""
         futures = [self.submit(self.call, function, item) for item in items]
         return [e if isinstance(e := f.exception(), Exception) else f.result() for f in futures]
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the processes, and any tools that they run, so that something can be timed."""
+
+        def send(number: int) -> None:
+            for process in list(self._processes):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+
+        with self._starting:
+            try:
+                send(signal.SIGSTOP)
+                yield
+            finally:
+                send(signal.SIGCONT)
 
     def emit(self, job: Job, name: str) -> bytes:
         """Return the object code of the job, as the function `name`."""

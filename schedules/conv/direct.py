@@ -137,7 +137,7 @@ class ConvSchedule(Knobs):
         conv, factors = problem.forward, microkernel.factors_of(problem, target)
         rows = conv.batch * conv.groups * problem.phases * conv.window[0].out * _height(conv)
         steps = _steps(conv, factors) * windows.taps(conv.window)
-        return rows * steps * self._cost(conv, factors, target)
+        return rows * steps * self.passes * self._cost(conv, factors, target)
 
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:

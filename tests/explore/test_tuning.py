@@ -1,5 +1,7 @@
 """The search and its log. No test here depends on which candidate was the fastest."""
 
+import contextlib
+import itertools
 import json
 import math
 import os
@@ -7,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import asdict
+from concurrent.futures import Future
+from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,10 +23,11 @@ from hlprims import explore
 from hlprims.bundles import spec
 from hlprims.cli import main
 from hlprims.engine import requests
-from hlprims.explore import tuning
+from hlprims.explore import racing, tasks, tuning
 from hlprims.explore.search import Search
 from hlprims.explore.subjects import recipe_of
-from hlprims.runtime import cpu
+from hlprims.measure import timing
+from hlprims.runtime import _native, cpu
 from hlprims.schedules import ConvSchedule, CustomSchedule
 
 STORED = Path(__file__).parents[1] / "data" / "format1" / "tuning.jsonl"
@@ -187,7 +192,7 @@ def test_ctrl_c_loses_nothing_and_a_second_run_resumes(log):
 def fragile(stages, knobs):
     if knobs.pixels == 4:
         os.kill(os.getpid(), signal.SIGKILL)
-    if knobs.pixels == 1:
+    if knobs.pixels == 3:
         time.sleep(600)
 
 
@@ -215,13 +220,100 @@ def test_a_dask_cluster(log):
 
 def test_noise_cannot_win_a_final():
     lucky_once = [[10, 5, 9.9], [10, 10.1, 9.9], [10, 5, 9.9]]
-    assert tuning.judge(lucky_once) == (0, 1)
-    assert tuning.judge([[10, 9, 8], [20, 18, 16], [10, 9, 9]]) == (2, 1.25)
+    assert racing.judge(lucky_once) == (0, 1)
+    assert racing.judge([[10, 9, 8], [20, 18, 16], [10, 9, 9]]) == (2, 1.25)
 
 
 def search_of(recipe):
     recipe = recipe_of(recipe)
     return Search(tuning._seeds(recipe, ()), recipe.problem, (), recipe.algorithm == "auto")
+
+
+@pytest.mark.parametrize(
+    ("op", "text"),
+    [("conv", "mb1ic64ih28oc64kh3ph1"), ("conv", "mb1ic64ih14oc256kh1"), ("gemm", "96x64:64x192")],
+)
+def test_what_the_model_calls_slow_is_not_tried_first(op, text):
+    recipe = explore.problem(op, text)
+    search = search_of(recipe)
+    (default,) = search.propose(1)
+    search.costs[default] = 1
+    jobs = [default, *search.propose(1000)]
+    times = [job.knobs.estimate(recipe.problem.planned(), job.target) or math.inf for job in jobs]
+    assert max(times[:8]) < 1.15 * times[0] and max(set(times) - {math.inf}) > 1.5 * times[0]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Workers that only move a clock: a compile takes 1.5 s, and a tenth of them for ever."""
+
+    class Pretended(contextlib.AbstractContextManager):
+        now, builds, colds, width = 0.0, itertools.count(1), set(), 2
+        paused = contextlib.nullcontext
+
+        def __init__(self, time_limit=0, most=2):
+            self.time_limit = time_limit
+
+        def __exit__(self, *_):
+            pass
+
+        def submit(self, *_):
+            future, hangs = Future(), next(self.builds) % 10 == 0
+            future.due = self.now + (self.time_limit if hangs else 1.5)
+            future.set_exception(TimeoutError()) if hangs else future.set_result(None)
+            return future
+
+        def call(self, _race, _recipe, jobs, _threads, seconds, cold):
+            Pretended.now += len(jobs) * (seconds + 0.01)
+            self.colds.add(cold)
+            return [tasks.Timed(1 + abs(job.knobs.unroll - 8), 0) for job in jobs]
+
+    def wait(futures, timeout, _):
+        due = max(min(future.due for future in futures), Pretended.now)
+        Pretended.now = due if timeout is None else min(due, Pretended.now + max(timeout, 0))
+        return SimpleNamespace(done=[future for future in futures if future.due <= Pretended.now])
+
+    monkeypatch.setattr(racing, "wait", wait)
+    for module in (racing, tuning):
+        monkeypatch.setattr(module, "Workers", Pretended)
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: Pretended.now))
+    return Pretended
+
+
+@pytest.mark.parametrize(("budget", "stopped_by"), [(8, "budget"), (20, "budget"), (900, "search")])
+def test_a_search_keeps_to_its_budget_and_lists_its_trials(log, clock, budget, stopped_by):
+    layer, bests = replace(LAYER, algorithm="direct"), []
+    only = ["unroll"] if stopped_by == "search" else ["unroll", "rows", "depth"]
+    tuned = explore.tune(layer, budget, only=only, on_best=bests.append)
+    assert clock.now == tuned.elapsed <= budget and f"the {stopped_by} ran out" in str(tuned)
+    assert [asdict(t.knobs) for t in tuned.trials] == [e["knobs"] for e in explore.read_log()[:-1]]
+    # A compile that the budget cut short is no failure, and a later run tries it again.
+    assert bool(tuned.failed) == (stopped_by == "search")
+    speedups = [best.speedup for best in bests]
+    assert speedups == sorted(set(speedups)) and bests[-1].knobs == tuned.schedule
+    assert clock.colds == {False}
+
+
+def test_a_models_layer_is_timed_with_cold_weights(log, clock):
+    onnx = pytest.importorskip("onnx")
+    graph = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        net (float[2, 2] x) => (float[2, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }
+    """)
+    onnx.save(graph, path := log.with_name("net.onnx"))
+    assert main(["tune", str(path), "--budget", "4", "--layers", "1"]) == 0
+    assert clock.colds == {True} and all(entry["cold"] for entry in explore.read_log())
+
+
+def test_each_cold_call_follows_the_eviction_of_its_packed_weights(monkeypatch, threads):
+    threads(1)
+    recipe, evict, sizes = explore.problem("conv", "mb1ic2iw8oc2kw3"), _native.evict, []
+    monkeypatch.setattr(_native, "evict", lambda array: (evict(array), sizes.append(array.nbytes)))
+    job = recipe.job(["w"])
+    tasks.race(recipe, [job], 1, 1e-9)
+    assert not sizes
+    tasks.race(recipe, [job], 1, 1e-9, cold=True)
+    assert sizes == [job.inputs[1].nbytes] * timing.MIN_ROUNDS
 
 
 def test_the_search_finds_the_bottom_of_a_bowl_in_another_algorithm():

@@ -30,6 +30,8 @@ def _add_flags(command: argparse.ArgumentParser, _: Primitive | None = None) -> 
     add("--budget", type=float, default=60, metavar="SECONDS", help="per problem (default: 60)")
     add("--time-limit", type=float, default=20, metavar="SECONDS", help="per candidate (20)")
     add("--only", action="append", default=[], metavar="KNOB", help="change no other knobs")
+    add("--cold", action="store_true", default=None, help="weights from memory, as in a model")
+    add("--trials", action="store_true", help="list every candidate")
     add("--log", type=Path, metavar="FILE", help="default: the one that calls and builds read")
     command.set_defaults(cases=problems.read_cases)
 
@@ -54,11 +56,16 @@ def _slowest_layers(arguments: argparse.Namespace) -> list[problems.Case]:
     ]
 
 
+def _show_best(candidate: explore.Candidate) -> None:
+    print(f"  best so far, {candidate}", file=sys.stderr, flush=True)
+
+
 def run(arguments: argparse.Namespace) -> int:
     budget = duration("--budget", arguments.budget)
     limit = duration("--time-limit", arguments.time_limit)
     log = (arguments.log or tuning_log.location()).expanduser().absolute()
-    settings = {"only": arguments.only, "time_limit": limit, "log": log}
+    settings = {"only": arguments.only, "time_limit": limit, "log": log, "cold": arguments.cold}
+    settings["on_best"] = _show_best
     cases = arguments.cases(arguments)
     tuning_log.check_writable(log)
 
@@ -73,6 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
         for case in cases:
             with bar("Tuning") as progress:
                 tuned = explore.tune(case.recipe, budget, progress=progress, **settings)
+            for candidate in tuned.trials if arguments.trials else ():
+                print(f"  {printable(str(candidate))}")
             print(f"{printable(str(case.layer))}: {tuned}", flush=True)
     except KeyboardInterrupt:
         print(f"hlprims: all trials so far are in {log}; run again to resume", file=sys.stderr)

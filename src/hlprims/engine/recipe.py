@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +31,8 @@ class Recipe:
 
     primitive: str
     problem: Problem
+    is_in_model: bool = field(default=False, kw_only=True, compare=False)
+    """Then its weights come from memory at each call, which the tuner must know."""
     algorithm: str = "auto"
     isa: str | None = None
     schedule: Schedule = None

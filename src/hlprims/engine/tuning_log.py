@@ -62,6 +62,8 @@ class Entry:
     among: str = "auto"
     """The algorithm to which the search was held."""
     error: str = ""
+    cold: bool = False
+    """Whether the weights came from memory at each call."""
 
     def __post_init__(self) -> None:
         one_of("kind", self.kind, ("trial", "best"))
@@ -74,7 +76,7 @@ class Entry:
         return self.default_seconds / self.seconds if self.seconds and self.default_seconds else 0
 
     def table(self) -> dict[str, Any]:
-        own = asdict(self)
+        own = {name: value for name, value in asdict(self).items() if name != "cold" or value}
         return {"kind": self.kind, **own.pop("key"), **own}
 
     def restored(self, kind: type[Knobs], problem: Problem, target: Target) -> Knobs:

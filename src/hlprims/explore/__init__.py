@@ -5,10 +5,12 @@ from hlprims.explore.plots import bars, heatmap, roofline
 from hlprims.explore.results import Code, Result, Results
 from hlprims.explore.subjects import knobs_of, problem
 from hlprims.explore.trying import attempt, compare, sweep
-from hlprims.explore.tuning import Tuned, read_log, tune
+from hlprims.explore.tuned import Candidate, Tuned
+from hlprims.explore.tuning import read_log, tune
 from hlprims.measure.trial import WrongResultError
 
 __all__ = [
+    "Candidate",
     "Code",
     "Result",
     "Results",

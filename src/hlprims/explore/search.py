@@ -1,15 +1,17 @@
-"""Which candidate to time next. It knows knobs only by their fields, and their own checks.
+"""Which candidate to time next. It knows knobs only by their fields, checks and estimates.
 
-The search is best-first. A move changes a knob or two, and is expected to do from any start what it
-has done so far, so that moves which helped are soon combined.
+The search is best-first. A move changes a knob or two. It is expected to do what the cost model
+says, corrected by how that move has differed from the model so far, so that moves which helped are
+soon combined.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ BOREDOM = 1.004
 """What each try counts against its class of knobs, so that a slower start gets its turn."""
 SEEN = 1.03
 """What counts against a move that has been tried, so that noise is not mistaken for a gain."""
+TRUST = 0.25
+"""The power of the model's ratio that counts between two algorithms, whose errors do not cancel."""
 
 _STEPS: dict[str, Callable[[int], int]] = {
     "double": lambda n: 2 * n,
@@ -44,13 +48,27 @@ class Move(NamedTuple):
 
 class Search:
     def __init__(
-        self, seeds: Sequence[Job], problem: Problem, only: Collection[str], is_auto: bool = False
+        self,
+        seeds: Sequence[Job],
+        problem: Problem,
+        only: Collection[str],
+        is_auto: bool = False,
+        given: int = 1,
+        cold: bool = False,
     ) -> None:
+        """The first seeds are `given`, and are tried whatever the model says of them."""
         self.costs: dict[Job, float] = {}
         """Times relative to the first seed's, and infinite for candidates that failed."""
         self._problem, self._only, self._is_auto = problem.planned(), only, is_auto
-        self._seeds = [self._candidate(job, job.knobs) for job in seeds]
+        self._start = seeds[0]
+        self._seeds = [job.knobs.for_auto(self._problem) if is_auto else job.knobs for job in seeds]
+        self._given = self._seeds[:given]
+        # The model takes weights to come from memory, which a layer that runs alone spares them.
+        target = seeds[0].target
+        target = target if cold else replace(target, memory_fetch=target.l2_fetch)
+        self._estimate = functools.cache(lambda knobs: knobs.estimate(self._problem, target))
         self._neighbours = functools.cache(self._find_neighbours)
+        self._settled = functools.cache(self._settle)
 
     def ranked(self) -> list[Job]:
         working = (job for job, cost in self.costs.items() if cost < math.inf)
@@ -58,47 +76,62 @@ class Search:
 
     def propose(self, count: int) -> list[Job]:
         """Return at most so many untried candidates, and none if the neighbourhood is used up."""
-        if seeds := [job for job in dict.fromkeys(self._seeds) if job not in self.costs]:
-            return seeds[:count]
-        tries = Counter(type(job.knobs) for job in self.costs)
-        ranked = self.ranked()
-        parents = [
-            job for k in tries for job in [j for j in ranked if type(j.knobs) is k][:PARENTS]
-        ]
+        costs = {job.knobs: cost for job, cost in self.costs.items()}
+        untried = [knobs for knobs in dict.fromkeys(self._given) if knobs not in costs]
+        if not untried:
+            hopes = self._hopes(costs)
+            untried = sorted(hopes, key=hopes.__getitem__)
+        return [replace(self._start, knobs=knobs) for knobs in untried[:count]]
 
-        effects = defaultdict(list)
-        for parent in parents:
-            for move, child in self._neighbours(parent):
-                if child in self.costs:
-                    ratio = min(self.costs[child] / self.costs[parent], 2)
-                    effects[type(parent.knobs), move.name].append(ratio)
-        hopes: dict[Job, float] = {}
-        for parent in parents:
-            start = self.costs[parent] * BOREDOM ** min(tries[type(parent.knobs)], 1000)
-            for move, child in self._neighbours(parent):
-                if child not in self.costs:
-                    seen = effects.get((type(parent.knobs), move.name))
-                    hope = start * (SEEN * statistics.fmean(seen) if seen else move.prior)
-                    hopes[child] = min(hope, hopes.get(child, math.inf))
-        return sorted(hopes, key=hopes.__getitem__)[:count]
+    def _hopes(self, costs: Mapping[Knobs, float]) -> dict[Knobs, float]:
+        """Return the time that is expected of each untried candidate."""
+        tries = Counter(map(type, costs))
+        ranked = sorted((k for k in costs if costs[k] < math.inf), key=costs.__getitem__)
+        parents = [k for kind in tries for k in [k for k in ranked if type(k) is kind][:PARENTS]]
 
-    def _find_neighbours(self, job: Job) -> list[tuple[Move, Job]]:
+        effects, untried = defaultdict(list), []
+        for parent in parents:
+            cost, kind = costs[parent], type(parent)
+            start = cost * BOREDOM ** min(tries[kind], 1000)
+            for move, child, ratio in self._neighbours(parent):
+                if (found := costs.get(child)) is None:
+                    untried.append((kind, move, child, start * ratio))
+                else:
+                    effects[kind, move.name].append(min(found / cost / ratio, 2))
+        seen = {key: SEEN * statistics.fmean(ratios) for key, ratios in effects.items()}
+        hopes = {knobs: self._hope_of_seed(knobs) for knobs in self._seeds if knobs not in costs}
+        for kind, move, child, modelled in untried:
+            hope = modelled * seen.get((kind, move.name), move.prior)
+            hopes[child] = min(hope, hopes.get(child, math.inf))
+        return hopes
+
+    def _ratio(self, knobs: Knobs, start: Knobs) -> float | None:
+        """Return the model's time for some knobs over that for others, if it has both."""
+        time, before = self._estimate(knobs), self._estimate(start)
+        return time / before if time and before else None
+
+    def _hope_of_seed(self, knobs: Knobs) -> float:
+        """Where there is no model, all that is known is that the rule did not choose it."""
+        ratio, is_alike = self._ratio(knobs, self._seeds[0]), type(knobs) is type(self._seeds[0])
+        return SEEN if ratio is None else ratio if is_alike else math.pow(ratio, TRUST)
+
+    def _find_neighbours(self, knobs: Knobs) -> list[tuple[Move, Knobs, float]]:
         found = []
-        for move in _moves(job.knobs):
+        for move in _moves(knobs):
             if self._only and not move.changes.keys() <= set(self._only):
                 continue
-            try:
-                knobs = replace(job.knobs, **move.changes)
-                knobs.check(self._problem, job.target)
-            except ValueError:
-                continue  # past the register budget, or another limit
-            if (child := self._candidate(job, knobs)) != job:
-                found.append((move, child))
+            with contextlib.suppress(ValueError):  # A knob must be at least 1.
+                if (child := self._settled(replace(knobs, **move.changes))) not in (None, knobs):
+                    found.append((move, child, self._ratio(child, knobs) or 1))
         return found
 
-    def _candidate(self, job: Job, knobs: Knobs) -> Job:
-        """Return the job that a call would run, if these knobs won."""
-        return replace(job, knobs=knobs.for_auto(self._problem) if self._is_auto else knobs)
+    def _settle(self, knobs: Knobs) -> Any:
+        """Return the knobs that a call would run if these won, or None if they break a limit."""
+        try:
+            knobs.check(self._problem, self._start.target)
+        except ValueError:
+            return None
+        return knobs.for_auto(self._problem) if self._is_auto else knobs
 
 
 def _moves(knobs: Any) -> Iterator[Move]:

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +15,15 @@ from hlprims.engine.registry import PRIMITIVES
 from hlprims.explore.results import Code
 from hlprims.generators import assembly
 from hlprims.generators.job import Job
-from hlprims.measure.timing import best_times
+from hlprims.measure.timing import best_times, best_times_after
 from hlprims.measure.trial import Trial
 from hlprims.runtime.threads import set_num_threads
 from hlprims.schedules.targets import Target
 
 MAX_PROCESSES = 8
 """Each holds a compiler, of some 200 MB, beside the arrays of its problem."""
+KEPT_TRIALS = 6
+"""Enough for the tuner's final."""
 
 
 class Timed(NamedTuple):
@@ -60,14 +62,30 @@ def inspect(job: Job) -> Code:
     )
 
 
-def race(recipe: Recipe, jobs: Sequence[Job], threads: int, seconds: float) -> list[Timed]:
+def race(
+    recipe: Recipe, jobs: Sequence[Job], threads: int, seconds: float, cold: bool = False
+) -> list[Timed]:
     """Check each job on outputs full of NaN, and then time them all in alternation."""
     set_num_threads(threads)
-    first = _trial(recipe, jobs[0].target)
-    trials = [first.with_job(job) for job in jobs]
-    errors = [trial.check() for trial in trials]
-    times = best_times([t.run for t in trials], seconds, False) if seconds else [0.0] * len(jobs)
+    trials, errors = zip(*map(_checker(recipe, jobs[0].target, threads), jobs), strict=True)
+    runs, times = [trial.run for trial in trials], [0.0] * len(jobs)
+    if seconds and cold:
+        times = best_times_after([trial.evict_weights for trial in trials], runs, seconds)
+    elif seconds:
+        times = best_times(runs, seconds, False)
     return list(map(Timed, times, errors))
+
+
+@functools.lru_cache(maxsize=1)
+def _checker(recipe: Recipe, target: Target, _threads: int) -> Callable[[Job], tuple[Trial, float]]:
+    """The default meets every candidate, and is packed and checked only once."""
+
+    @functools.lru_cache(maxsize=KEPT_TRIALS)
+    def checked(job: Job) -> tuple[Trial, float]:
+        trial = _trial(recipe, target).with_job(job)
+        return trial, trial.check()
+
+    return checked
 
 
 @functools.lru_cache(maxsize=1)

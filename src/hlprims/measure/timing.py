@@ -37,6 +37,21 @@ def best_times(runs: Sequence[Callable[[], object]], seconds: float, settle: boo
     return best
 
 
+def best_times_after(
+    preparations: Sequence[Callable[[], object]],
+    runs: Sequence[Callable[[], object]],
+    seconds: float,
+) -> list[float]:
+    """Likewise, but each single call follows its preparation, which is not timed."""
+    best, end, rounds = [float("inf")] * len(runs), time.perf_counter() + seconds * len(runs), 0
+    while rounds < MIN_ROUNDS or time.perf_counter() < end:
+        for i, (prepare, run) in enumerate(zip(preparations, runs, strict=True)):
+            prepare()
+            best[i] = min(best[i], _time(run, 1))
+        rounds += 1
+    return best
+
+
 def _time(run: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):

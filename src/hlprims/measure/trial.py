@@ -18,6 +18,7 @@ from hlprims.problems.caching import cached_property
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
+from hlprims.runtime import _native
 
 
 class WrongResultError(Exception):
@@ -96,6 +97,11 @@ class Trial:
         if not isinstance(results, tuple | list) or list(map(np.shape, results)) != shapes:
             raise TypeError(f"the reference must return a tuple of arrays with shapes {shapes}")
         return results
+
+    def evict_weights(self) -> None:
+        """Leave them only in memory, as the other layers of a model do."""
+        for array in self.plan._packed.values():
+            _native.evict(np_arrays.storage_of(array))
 
     def poison(self) -> None:
         for output in self.outputs:

@@ -28,6 +28,9 @@ class Program:
         a float64 for each call. Return None to be measured and run again, with more room."""
 
 def address(array: Any) -> int: ...
+def evict(array: Any) -> None:
+    """Take a dense array out of every cache."""
+
 def cpu_features() -> tuple[int, ...]: ...
 def describe_dlpack(
     capsule: object, /

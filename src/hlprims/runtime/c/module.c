@@ -261,6 +261,22 @@ static PyObject *address(PyObject *Py_UNUSED(module), PyObject *array) {
     return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(start);
 }
 
+static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *array) {
+    enum { LINE = 64 };
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) != 0) return NULL;
+    for (char *at = view.buf; at < (char *)view.buf + view.len; at += LINE) {
+#if defined(__x86_64__)
+        __builtin_ia32_clflush(at);
+#elif defined(__aarch64__)
+        __asm__ volatile("dc civac, %0" : : "r"(at) : "memory");
+#endif
+    }
+    __sync_synchronize();
+    PyBuffer_Release(&view);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *cpu_features(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     hlp_features found = hlp_cpu_features();
     const uint32_t *w = found.word;
@@ -320,6 +336,7 @@ static PyType_Spec program_spec = {"hlprims.runtime._native.Program", sizeof(Pro
 
 static PyMethodDef functions[] = {
     {"address", address, METH_O, NULL},
+    {"evict", evict, METH_O, NULL},
     {"cpu_features", cpu_features, METH_NOARGS, NULL},
     {"describe_dlpack", hlp_describe_dlpack, METH_O, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
