@@ -1,6 +1,7 @@
 """Change a schedule, and see whether it is right, how fast it is and why."""
 
 from hlprims.explore.autoschedulers import autoscheduler
+from hlprims.explore.facts import algorithm_of, machine
 from hlprims.explore.plots import bars, heatmap, roofline
 from hlprims.explore.results import Code, Result, Results
 from hlprims.explore.subjects import knobs_of, problem
@@ -16,12 +17,14 @@ __all__ = [
     "Results",
     "Tuned",
     "WrongResultError",
+    "algorithm_of",
     "attempt",
     "autoscheduler",
     "bars",
     "compare",
     "heatmap",
     "knobs_of",
+    "machine",
     "problem",
     "read_log",
     "roofline",
