@@ -63,6 +63,9 @@ source's layout: `blocked8`, or `blocked16` on AVX-512. Each command prints a wh
 [you can edit and run](exploring.md#any-schedule-as-halide-directives). Its bands and tasks follow
 your CPU's caches, where this page has each target's usual ones.
 
+The block of the output, such as `y_buffer`, fuses the outer loops into one parallel loop, `task`,
+whose parts may follow the thread count. The block of `accumulator` is the tile in registers.
+
 ```python
 import halide as hl
 from hlprims.schedules import *
