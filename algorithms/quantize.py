@@ -7,6 +7,7 @@ import numpy as np
 
 from hlprims.algorithms.base import Inputs, Stages, c, domain, func, n, x
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.quantizing import quantized
 from hlprims.problems.quantize import Quantize
 
 
@@ -22,7 +23,7 @@ def quantize(problem: Quantize, inputs: Inputs) -> QuantizeStages:
     source = func("source", (x, c, n), dtypes.widened(inputs["x"][x, c, n], problem.source.dtype))
 
     def result(scale: hl.Expr, zero: hl.Expr) -> hl.Func:
-        value = dtypes.quantized(source[x, c, n], scale, hl.i32(zero), problem.dtype)
+        value = quantized(source[x, c, n], scale, hl.i32(zero), problem.dtype)
         return func("result", (x, c, n), value)
 
     if not problem.finds_range:
@@ -47,5 +48,5 @@ def _spanning(least: hl.Expr, most: hl.Expr, dtype: str) -> tuple[hl.Expr, hl.Ex
     span = hl.f64(most) - hl.f64(least) if dtype == "uint8" else hl.f64(hl.max(most, -least))
     step = hl.f32(hl.strict_float(span / np.iinfo(dtype).max))
     scale = hl.select(span == 0, 1.0, hl.max(step, hl.f32(float(np.finfo(np.float32).tiny))))
-    zero = dtypes.quantized(-least, scale, hl.i32(0), dtype) if dtype == "uint8" else hl.i8(0)
+    zero = quantized(-least, scale, hl.i32(0), dtype) if dtype == "uint8" else hl.i8(0)
     return scale, zero

@@ -9,6 +9,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, Stages, c, func, n, x, y, z
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.quantizing import quantized
 from hlprims.problems.resize import Resize
 
 HERE = (x, y, z, c, n)
@@ -55,7 +56,7 @@ def resize(problem: Resize, inputs: Inputs) -> "ResizeStages":
     if problem.x.quantization:
         zero = hl.i32(dtypes.parameter(inputs, problem.x, 1))
         steps = func("steps", HERE, value - hl.f32(zero))
-        value = dtypes.quantized(steps[HERE], hl.f32(1), zero, problem.y.dtype)
+        value = quantized(steps[HERE], hl.f32(1), zero, problem.y.dtype)
     return ResizeStages((func("result", HERE, dtypes.stored(value, problem.y)),), tables, rows)
 
 

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable, Sequence
 
 import halide as hl
-import numpy as np
 
 from hlprims.algorithms import arithmetic
 from hlprims.algorithms import elementary as fn
 from hlprims.algorithms.base import Inputs, func
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.quantizing import quantized, rounded_to_step
 from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.scalar import BINARY, Expression, Op
 from hlprims.problems.tensor import Tensor
@@ -49,7 +49,8 @@ def apply(
         elif op.name == "sum":
             arguments.append(dtypes.real(inputs[PREVIOUS_OUT][*where], result, inputs))
         if op.name == "quantize":
-            return _quantized(op, arguments[0], is_rectified)
+            scale, zero = op.numbers
+            return quantized(arguments[0], scale, int(zero), op.dtype, is_rectified)
         value = arithmetic.cast(hl.strict_float(_computed(op, arguments)), op.result_type)
     return dtypes.stored(value, result)
 
@@ -63,13 +64,6 @@ def _computed(op: Op, arguments: list[hl.Expr]) -> hl.Expr:
         return arguments[0] * hl.f32(math.copysign(math.inf, *op.numbers))
     numbers = map(hl.f32, op.numbers) if op.name in BINARY else op.numbers
     return FUNCTIONS[op.name](*arguments, *numbers)
-
-
-def _quantized(op: Op, value: hl.Expr, is_rectified: bool) -> hl.Expr:
-    scale, zero_point = op.numbers
-    # A zero point at the bottom of its type rectifies too, and needs no test for NaN either.
-    is_rectified |= zero_point == np.iinfo(op.dtype).min
-    return dtypes.quantized(value, hl.f32(scale), hl.i32(int(zero_point)), op.dtype, is_rectified)
 
 
 def _scaled(v: hl.Expr, scale: float) -> hl.Expr:
@@ -152,6 +146,7 @@ FUNCTIONS: dict[str, Callable[..., hl.Expr]] = {
     "prelu": lambda v, slope: hl.select(v < 0, _gated(v, slope), v),
     "relu": _relu,
     "round_to_half": arithmetic.rounded_to_half,
+    "round_to_step": rounded_to_step,
     "sigmoid": fn.sigmoid,
     "softplus": lambda v: fn.at_least(v, 0) + fn.log1p(fn.exp(-hl.abs(v))),
     "square": lambda v: v * v,

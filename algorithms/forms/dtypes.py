@@ -13,9 +13,6 @@ from hlprims.problems.types import BYTES, Factors
 
 In = TypeVar("In", bound=Inputs)
 
-_WHOLE = 1.5 * 2**23
-"""Adding it rounds a small float32 to the nearest even integer, and leaves that in the low bits."""
-
 
 def halide_type(tensor: Tensor | str) -> hl.Type:
     """bfloat16 travels as its bits, because Halide's conversion to it loses some NaNs."""
@@ -128,24 +125,6 @@ def added(value: hl.Expr, bias: hl.Expr, problem: Problem) -> hl.Expr:
 def stored(value: hl.Expr, tensor: Tensor) -> hl.Expr:
     """Return a result in its tensor's type. One that is quantised is so already."""
     return rounded(value, "bfloat16") if tensor.dtype == "bfloat16" else value
-
-
-def quantized(
-    value: hl.Expr, scale: hl.Expr, zero: hl.Expr, dtype: str, is_rectified: bool = False
-) -> hl.Expr:
-    """Divide, round half to even, add the zero point and saturate. NaN gives the zero point.
-
-    The clamp also does the work of a ReLU, if the value `is_rectified`.
-    """
-    least, most = (hl.f32(limit - zero) for limit in (np.iinfo(dtype).min, np.iinfo(dtype).max))
-    steps = quotient(value, scale)
-    if is_rectified:
-        steps = hl.select(steps > 0, steps, 0.0)
-    else:
-        steps = hl.select(hl.is_nan(steps), 0.0, steps)
-        steps = hl.select(steps > least, steps, least)
-    nearest = hl.strict_float(hl.select(steps < most, steps, most) + hl.f32(_WHOLE))
-    return hl.cast(halide_type(dtype), bits_of(nearest) + hl.u32(zero))
 
 
 def widened(stored: hl.Expr, dtype: str) -> hl.Expr:

@@ -10,6 +10,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, domain, func, n, sum_of, x, y, z
 from hlprims.algorithms.forms import dtypes, maxima
+from hlprims.algorithms.forms.quantizing import quantized
 from hlprims.algorithms.forms.slide import Slide, slides
 from hlprims.algorithms.forms.window import Window
 from hlprims.problems.pool import AvgPool, MaxPool, Pool
@@ -116,7 +117,7 @@ def mean(pool: AvgPool, inputs: Pooling, total: hl.Expr) -> Results:
     if not given.quantization:
         return rounded(pool, dtypes.quotient(total, count))
     zero = hl.i32(dtypes.parameter(inputs, given, 1))
-    return (func("result", HERE, dtypes.quantized(total, count, zero, pool.dtype)),)
+    return (func("result", HERE, quantized(total, count, zero, pool.dtype)),)
 
 
 def gradient(pool: Pool, scattered: hl.Func) -> Results:

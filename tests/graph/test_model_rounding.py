@@ -72,3 +72,16 @@ def test_a_denormal_counts_as_0_in_a_models_products_and_nowhere_else(count, thr
         compiled.run({"x": x, "i": np.array([8])})
     assert DENORMAL * LARGE == 2.0**-30
     assert (hp.conv(x, w) == 2.0**-28).all()
+
+
+def test_a_gate_and_a_concatenation_round_in_the_layer_before_them():
+    body = pair("x", "v", "s") + "w = DequantizeLinear(bytes, t)  c = Conv(v, w) "
+    body += pair("c", "r", "u") + "g = Sigmoid(r) " + pair("g", "gate", "fine")
+    body += "m = Mul(r, gate) " + pair("m", "p", "s") + "j = Concat<axis = 1>(p, v) "
+    given = {"s": 0.03, "u": 0.047, "fine": 0.0075, "t": 0.11, "zero": np.uint8(120)}
+    given["bytes"] = integers(16, 16, 1, 1).astype(np.int8)
+    signature = "(float[1, 16, 6, 6] x) => (float[1, 32, 6, 6] y)"
+    model = parsed(signature, body + pair("j", "y", "u"), **given)
+    (layer,) = (text for text in kernels(checked(model, 0)) if "sigmoid" in text)
+    assert layer.startswith("conv")
+    assert layer.count("round_to_step") == 3

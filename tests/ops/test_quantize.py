@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
-from support import LAYOUTS, X86, check
+from support import LAYOUTS, X86, check, needs
 
 import hlprims as hp
+from hlprims.algorithms.forms.quantizing import reciprocal
 from hlprims.runtime import cpu
 
 MAKERS = {
@@ -33,6 +34,47 @@ def test_it_divides_and_does_not_multiply_by_a_reciprocal():
     assert_array_equal(
         hp.gemm(one, x[None], post=[hp.post.quantize(scale)]).data[0], np.rint(x / scale)
     )
+
+
+def near_every_tie(scale):
+    """Return the 17 float32 around each tie, where alone a quotient's last bit matters."""
+    ties = (np.arange(-256, 256, dtype=np.float32) + np.float32(0.5)) * np.float32(scale)
+    return (
+        (ties.view(np.int32)[:, None] + np.arange(-8, 9, dtype=np.int32)).view(np.float32).ravel()
+    )
+
+
+@pytest.mark.parametrize(
+    ("isa", "scale", "zero_point", "dtype"),
+    [
+        ("avx2", 0.3, 0, np.uint8),
+        ("avx2", 1.7e-17, 77, np.uint8),
+        ("avx512", 47.0, -3, np.int8),
+        ("avx512", 1 - 2**-24, 255, np.uint8),  # Here a quotient comes too near an edge.
+        ("sse41", 0.3, 5, np.uint8),
+    ],
+)
+def test_a_constant_scale_rounds_as_a_division_does(isa, scale, zero_point, dtype):
+    needs(isa)
+    others = np.float32([np.nan, -np.nan, np.inf, -np.inf, 3e38, -3e38, 0, -0.0, 1e-45, -1e-30])
+    x = np.concatenate([others, near_every_tie(scale), others])
+    with np.errstate(over="ignore"):
+        steps = np.nan_to_num(np.rint(x / np.float32(scale))).astype(float) + zero_point
+    y = hp.elementwise(x, post=[hp.post.quantize(scale, zero_point, dtype)], isa=isa)
+    assert_array_equal(y.data, steps.clip(np.iinfo(dtype).min, np.iinfo(dtype).max))
+
+
+def test_the_reciprocal_is_taken_only_where_it_rounds_alike():
+    rng, refused = np.random.default_rng(0), 0
+    scales = np.float32([*np.exp(rng.uniform(-40, 40, 300)), *(1 - np.arange(1, 9) * 2.0**-24)])
+    for scale in map(float, scales):
+        if not (parts := reciprocal(scale)):
+            refused += 1
+            continue
+        x, (high, low) = near_every_tie(scale), map(np.float32, parts)
+        fused = (x.astype(np.longdouble) * high + x * low).astype(np.float32)
+        assert_array_equal(np.rint(fused), np.rint(x / np.float32(scale)))
+    assert 0 < refused <= 8
 
 
 def test_the_scale_comes_from_the_finite_values():

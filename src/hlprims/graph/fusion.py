@@ -14,7 +14,6 @@ from hlprims.graph.kinds.kernels import Elementwise, Kernel
 from hlprims.problems.scalar import computed_type
 
 MAX_CHAIN = 24
-_SUMS = ("add", "clip", "quantize")
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
@@ -58,14 +57,12 @@ def _fused(source: Value, reader: Node, result: Value) -> Node | None:
         return None
     first, is_typed = node.chain, not all(link.is_post_op for link in node.chain + reader.chain)
     if source.scale:
-        is_sum = result.scale and all(link.name in _SUMS for link in reader.chain)
-        if isinstance(node.op, Elementwise) or not is_sum:
+        if not result.scale:
             return None
-        # The layer rounds and saturates as if it had stored its bytes, but keeps them in registers.
+        # It rounds and saturates as if it had stored its bytes, but keeps them in registers.
         (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
-        limits = (ends.min - zero_point, ends.max - zero_point)
-        rounding = Link("div", (scale,)), Link("round"), Link("clip", limits), Link("mul", (scale,))
-        first = [*first[:-1], *rounding]
+        numbers = scale, ends.min - zero_point, ends.max - zero_point
+        first = [*first[:-1], first[-1]._replace(name="round_to_step", numbers=numbers)]
     elif source.dtype == "bfloat16" and is_typed and [k.name for k in first[-1:]] != ["cast"]:
         first = [*first, Link("cast", dtype="bfloat16")]  # A comparison sees the rounded number.
     chain = _compact([*_absolute(first), *_reading(reader, source, len(first))])

@@ -117,7 +117,7 @@ class Link(NamedTuple):
     @property
     def is_post_op(self) -> bool:
         """Whether it is arithmetic on floats that may as well be done in bfloat16 or on bytes."""
-        return self.dtype == "float32" and (self.name in post.__all__ or self.name == "load")
+        return self.dtype == "float32" and self.name in (*post.__all__, "load", "round_to_step")
 
 
 @dataclass(eq=False)

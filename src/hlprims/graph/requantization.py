@@ -1,8 +1,8 @@
 """Takes the division out of layers that go from bytes to bytes.
 
-It costs more than all the rest of a short layer's post-ops. So the weights' scales, the bias and
-the post-ops are restated in steps of the result, and `quantize` has only to round. Layers that
-differed in nothing but that scale then share a kernel, too.
+Even as a multiplication it is a quarter of a short layer's post-ops. So the weights' scales, the
+bias and the post-ops are restated in steps of the result, and `quantize` has only to round. Layers
+that differed in nothing but that scale then share a kernel, too.
 """
 
 from dataclasses import replace
@@ -13,6 +13,7 @@ from hlprims.engine.arrays import Quantized
 from hlprims.graph.ir import Graph, Link, Node, Retype, constant
 from hlprims.graph.kinds.kernels import Convolution, Gemm
 
+_DIVISIONS = ("div", "round_to_step", "quantize")
 _USUAL = (2.0**-40, 2.0**40)
 """Among scales in this range, no product or quotient of three leaves float32's normal numbers."""
 
@@ -27,7 +28,7 @@ def fold_scales(graph: Graph) -> None:
         chain: list[Link] = []
         for link in node.chain:
             start = max((i + 1 for i, k in enumerate(chain) if not _is_homogeneous(k)), default=0)
-            step = link.numbers[0] if link.name in ("div", "quantize") and link.numbers else 0
+            step = link.numbers[0] if link.name in _DIVISIONS and link.numbers else 0
             factor = chain[start - 1] if start and chain[start - 1].name == "mul" else None
             can_move = factor.numbers if factor else not start
             if can_move and _can_fold(node, chain, step):
@@ -36,10 +37,18 @@ def fold_scales(graph: Graph) -> None:
                     chain[start - 1] = Link("mul", (factor.numbers[0] / step,))
                 else:
                     _divide_weights(node, step)
-                chain += [Link("quantize", (1.0, *link.numbers[1:]))] * (link.name == "quantize")
+                chain += _without_division(link)
             else:
                 chain.append(link)
         node.chain = chain
+
+
+def _without_division(link: Link) -> list[Link]:
+    """Return the rest of a link. A factor at its end can take the next division."""
+    step, *others = link.numbers
+    if link.name == "round_to_step":
+        return [Link("round"), Link("clip", tuple(others)), Link("mul", (step,))]
+    return [Link("quantize", (1.0, *others))] * (link.name == "quantize")
 
 
 def _divide_weights(node: Node, step: float) -> None:

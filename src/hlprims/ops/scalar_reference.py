@@ -53,6 +53,11 @@ def _gelu(v: Array, approximate: float) -> Any:
     return v / 2 * np.vectorize(math.erfc, otypes=[float])(-v / math.sqrt(2))
 
 
+def _rounded_to_step(v: Array, step: float, least: float, most: float) -> Array:
+    steps = np.rint(v.astype(np.float32) / np.float32(step))
+    return np.asarray(np.where(np.isnan(steps), 0, steps).clip(least, most) * np.float32(step))
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sqrt", "square", "exp", "log", "tanh", "sin")},
     **{name: getattr(np, name) for name in ("cos", "floor", "ceil", "clip", "add", "mod", "fmod")},
@@ -73,6 +78,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda v, slope: np.where(v > 0, v, slope * v),
     "round": np.rint,
     "round_to_half": lambda v: v.astype(np.float16).astype(v.dtype),
+    "round_to_step": _rounded_to_step,
     "sigmoid": _sigmoid,
     "softplus": lambda v: np.logaddexp(0, v),
     "sub": np.subtract,

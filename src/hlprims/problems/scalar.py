@@ -40,6 +40,7 @@ FUNCTIONS = {
     "elu": Function(parameters={"alpha": 1}),
     "clip": Function(parameters={"lo": None, "hi": None}),
     "linear": Function(parameters={"scale": None, "shift": None}),
+    "round_to_step": Function(parameters={"step": None, "least": None, "most": None}),
     "swish": Function(parameters={"beta": 1}),
     "gelu": Function(parameters={"approximate": 0}),
     "sum": Function(parameters={"scale": 1}),
@@ -126,7 +127,8 @@ def finished(expression: Expression, result: Tensor) -> Tensor:
 
 def is_light(expression: Expression) -> bool:
     """Whether it is so few instructions that a kernel can repeat it for a whole tile."""
-    light = (*BINARY, "relu", "clip", "linear", "abs", "square", "sum", "prelu", "hardswish")
+    light = {*BINARY, "relu", "clip", "linear", "abs", "square", "sum", "prelu", "hardswish"}
+    light.add("round_to_step")
     ops = [op for op in expression if op.name not in ("quantize", "round", "load", "cast")]
     return len(ops) <= 4 and all(op.name in light and op.dtype == "float32" for op in ops)
 
