@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Stages, c, domain, n, phase, x, y, z
-from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.base import Stages, c, ceil_div, domain, n, phase, x, y, z
+from hlprims.algorithms.forms import dtypes, tap_packs
 from hlprims.algorithms.forms.epilogue import bias, finished
 from hlprims.algorithms.forms.operands import centred
 from hlprims.algorithms.forms.reversed_slide import interleaved
@@ -31,29 +31,42 @@ class DepthwiseStages(Stages):
     """The finished accumulator."""
     taps: hl.RDom
     """kx, ky, kz and `member`."""
+    offsets: hl.Func | None = None
+    """What a zero point that stays in the data adds to the sums of channel `c`."""
 
 
 def depthwise(problem: DataPass, inputs: Windowed) -> DepthwiseStages:
     source, accumulator, sums, result = hl.funcs("source accumulator sums result")
     conv, window, here = problem.forward, inputs.window, (x, phase, y, z, c, n)
     kz, ky, kx = (axis.kernel for axis in problem.window)
-    taps = domain(kx=kx, ky=ky, kz=kz, ic=conv.group_inputs)
+    pack = inputs.factors.pack
+    taps = domain(kx=ceil_div(kx, pack), ky=ky, kz=kz, ic=conv.group_inputs * pack)
     *tap, m = taps.x, taps.y, taps.z, taps.w
 
-    channel = _real_channel(problem) // conv.group_outputs * conv.group_inputs + member
-    source[x, y, z, c, member, n] = window.padded(inputs[problem.inputs[0].name], channel, n)
-    element = window.read(source, taps, tap, c, m, n)
-    weight = centred(inputs["w"][*tap, 0, c * conv.group_inputs + m], problem, inputs, c)
+    channel = _real_channel(problem) // conv.group_outputs * conv.group_inputs
+    ix, iy, iz = window.positions(taps, (x, y, z), tap)
+    if pack == 1:
+        data, offsets = inputs[problem.inputs[0].name], None
+        source[x, y, z, c, member, n] = window.padded(data, channel + member, n)
+        element = source[ix, iy, iz, c, m, n]
+        weight = centred(inputs["w"][*tap, 0, c * conv.group_inputs + m], problem, inputs, c)
+    else:
+        source[x, y, z, c, member, n] = tap_packs.source(problem, inputs, channel)
+        ix = tap_packs.word_under(window.slides[0].axis, pack, taps.x)
+        element = source[ix, iy, iz, c * pack + m, 0, n]
+        weight = inputs["w"][taps.x * pack + m, taps.y, taps.z, 0, c]
+        offsets = tap_packs.offsets(problem, inputs, weight)
 
     # A sum of floats starts from its bias, which saves one addition in ten.
     has_bias, zero = problem.bias and problem.dtype in FLOATS, dtypes.zero(problem, inputs)
-    accumulator[here] = hl.cast(zero.type(), bias(problem, inputs)) if has_bias else zero
+    start = hl.cast(zero.type(), bias(problem, inputs)) if has_bias else zero
+    accumulator[here] = -offsets[c] if offsets else start
     accumulator[here] += dtypes.product(weight, element, inputs, problem.has_long_sums)
     sums[here] = dtypes.total(accumulator[here], inputs)
 
     value = interleaved(sums, problem.phases, c, n)
     result[x, y, z, c, n] = finished(problem, value, inputs, has_bias)
-    return DepthwiseStages((result,), source, accumulator, sums, taps)
+    return DepthwiseStages((result,), source, accumulator, sums, taps, offsets)
 
 
 def _real_channel(problem: DataPass) -> hl.Expr:

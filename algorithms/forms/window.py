@@ -28,16 +28,21 @@ class Window:
     origin: hl.Expr
 
     def padded(
-        self, tensor: hl.Func, channel: hl.Expr, image: hl.Expr, at: Sequence[hl.Expr] = (x, y, z)
+        self,
+        tensor: hl.Func,
+        channel: hl.Expr,
+        image: hl.Expr,
+        at: Sequence[hl.Expr] = (x, y, z),
+        zero: hl.Expr = 0,
     ) -> hl.Expr:
-        """Return an element of a feature map, which is 0 past the ends that have zeros."""
+        """Return an element of a feature map, which is `zero` past the ends that have zeros."""
         axes = list(zip("xyz", self.slides, at, strict=True))
         index = ((s.clamp(p) if name in self.zeros else p) * s.step for name, s, p in axes)
         value = tensor[*index, channel, image]
         for name, slide, position in axes:
             if name in self.zeros and slide.padded:
-                zero = hl.cast(tensor.type(), 0)
-                value = hl.select(slide.inside(position), hl.likely(value), zero)
+                filling = hl.cast(tensor.type(), zero)
+                value = hl.select(slide.inside(position), hl.likely(value), filling)
         return value
 
     def read(

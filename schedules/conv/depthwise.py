@@ -6,11 +6,13 @@ from typing import Self
 
 from hlprims.problems import types
 from hlprims.problems import window as windows
-from hlprims.problems.conv import ConvBackwardData, ConvGeometry, DataPass
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvGeometry, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, round_up
 from hlprims.problems.types import FACTORS, Factors
 from hlprims.problems.window import Window
+from hlprims.schedules import microkernel
 from hlprims.schedules.knobs import (
+    FLOAT_BYTES,
     LINE,
     TASK_STEPS,
     TASKS,
@@ -26,6 +28,23 @@ from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
 
 MAX_UNROLLED_KERNEL = 11
+"""Past so many taps, a row's weights and a few sums no longer fit 16 registers."""
+USUAL_KERNEL = 3
+"""Up to so many taps along an axis, LLVM keeps the weights in registers with none to spare."""
+MAX_COLUMNS = 64
+"""Tiles along a row in a task. A longer row is cut, so that its windows stay in cache."""
+RUN = 4 * LINE
+"""The channels that are read at a pixel before going on: lines enough for the prefetcher."""
+MIN_HALF_VECTOR = 8
+"""Lanes. A half vector that is shorter costs more in instructions than overlapping lanes do."""
+MASK_REGISTERS = 3
+"""What the masks for a row's end take, where its length is known only at run time."""
+WIDENING_REGISTERS = 2
+"""What an element of a narrow type takes on its way to float32."""
+EXACT_SUM = 2**24
+"""float32 holds every whole number up to this."""
+MAX_SPARSENESS = 64
+"""The elements that a padded copy may hold for each that is multiplied."""
 MAX_PHASES = 8
 """Backward, a tile holds a sum for each phase of the stride along w."""
 
@@ -45,7 +64,7 @@ class ChannelTile:
         block = CHANNEL_BLOCKS.get(str(tensor.layout))
         stored = round_up(tensor.shape[1], block or 1)
         lanes = min(target.lanes, block or stored)
-        if stored % lanes == lanes / 2 >= 8:
+        if stored % lanes == lanes / 2 >= MIN_HALF_VECTOR:
             lanes //= 2
         vectors = min(vectors, stored // lanes)
         if block:
@@ -79,7 +98,7 @@ class DepthwiseSchedule(Knobs):
     """Tiles of channels that are computed in turn at one place, such as the halves of a block."""
     rows: int = 8
     """Rows of output in a task."""
-    columns: int = 64
+    columns: int = MAX_COLUMNS
     """Tiles along a row in a task."""
     span: int = 1
     """Groups of `passes` tiles of channels in a task."""
@@ -91,6 +110,14 @@ class DepthwiseSchedule(Knobs):
     """Whether its height is too."""
     copy_input: bool = False
     """Whether a task first copies its input, padded and with the output's channels innermost."""
+    ring: bool = False
+    """Whether, in place of that, it goes down each column and copies a row at a time. With VNNI,
+    the copy sets side by side the bytes under four taps, for one dot product."""
+
+    def factors(self, problem: DataPass, target: Target) -> Factors:
+        """A dot product along a row beats an FMA only if one instruction multiplies four bytes."""
+        dots = microkernel.factors_of(problem, target)
+        return dots if self.ring and dots.dtype == "int8" else factors_of(problem)
 
     def tile(self, problem: DataPass, target: Target) -> ChannelTile:
         return ChannelTile.of(problem.outputs[0], target, self.vectors)
@@ -103,14 +130,16 @@ class DepthwiseSchedule(Knobs):
         """Lay (O, 1, kd, kh, kw) out so that a vector of channels has its taps together."""
         tile, members = self.tile(problem, target), problem.forward.group_inputs
         block = CHANNEL_BLOCKS.get(str(problem.outputs[0].layout), tile.lanes)
-        taps = [Digit(0, size=members)] * (members > 1) + [Digit(axis) for axis in (1, 2, 3, 4)]
+        pack = self.factors(problem, target).pack
+        taps = [*[Digit(0, size=members)] * (members > 1), *map(Digit, (1, 2, 3)), Digit(4, pack)]
+        terms = [Digit(4, size=pack)] * (pack > 1)
         if tile.stored % block:
             # The last tile starts at an odd channel, and must find its weights side by side.
-            return (*taps, Digit(0, step=members, size=tile.stored))
-        return (Digit(0, step=block * members), *taps, Digit(0, step=members, size=block))
+            return (*taps, Digit(0, step=members, size=tile.stored), *terms)
+        return (Digit(0, step=block * members), *taps, Digit(0, step=members, size=block), *terms)
 
     def packings(self, problem: DataPass, target: Target) -> Packings:
-        layout, dtype = self.weight_layout(problem, target), factors_of(problem).dtype
+        layout, dtype = self.weight_layout(problem, target), self.factors(problem, target).dtype
         packed = {"w": packing(problem.filters("w"), layout, target, dtype)}
         # A bias must reach to the end of the last block, to be loaded in whole vectors.
         stored = self.tile(problem, target).stored
@@ -127,14 +156,16 @@ class DepthwiseSchedule(Knobs):
         tile = f"{pixels} pixels by {self.vectors} vectors"
         check_registers(tile, pixels * self.vectors + 1, target)
         check_unrolled(problem, self.unroll_columns, self.unroll_rows)
+        if self.ring and not (isinstance(problem, Conv) and problem.window[-1].kernel > 1):
+            raise ValueError("ring needs a forward convolution with several taps along a row")
 
     @classmethod
     def default(cls, problem: DataPass, target: Target) -> Self:
         one = ChannelTile.of(problem.outputs[0], target)
         _, height, row = problem.window
         unrolls = row.kernel <= MAX_UNROLLED_KERNEL
-        # The vectors that are used at each pixel before going on: a block, or four cache lines.
-        run = max(CHANNEL_BLOCKS.get(problem.layout, 4 * LINE) // one.lanes, 1)
+        # The vectors that are used at each pixel before going on.
+        run = max(CHANNEL_BLOCKS.get(problem.layout, RUN) // one.lanes, 1)
         width, budget = problem.forward.window[-1].out, usable_registers(problem, target)
 
         # Take the most vectors that leave the tile wider than the kernel, so that its windows share
@@ -143,15 +174,16 @@ class DepthwiseSchedule(Knobs):
         is_narrow = problem.dtype != "float32"
         choices = (1,) if "ow" in problem.dynamic or is_narrow else (4, 2, 1)
         # Each tile widens its own overlap with the next, so there half the registers go to pixels.
-        widest = max(target.depthwise.pixels, (target.registers // 2 - 2) * is_narrow)
+        half = target.registers // 2 - WIDENING_REGISTERS
+        widest = max(target.depthwise.pixels, half * is_narrow)
         for vectors in (v for v in choices if v <= run and one.count % v == 0):
             tiles = (
                 cls(pixels, vectors, unroll_columns=unrolls) for pixels in range(widest, 1, -1)
             )
             most = next((tile.pixels for tile in tiles if tile.registers(problem) <= budget), 0)
-            if most * problem.phases > max(row.kernel, 3):
+            if most * problem.phases > max(row.kernel, USUAL_KERNEL):
                 break
-        return cls(
+        tile = cls(
             even_part(width, most),
             vectors,
             passes=largest_divisor(one.count // vectors, run // vectors),
@@ -161,7 +193,8 @@ class DepthwiseSchedule(Knobs):
             unroll_rows=height.kernel * row.kernel <= target.depthwise.unrolled_taps
             and vectors == 1
             and "ow" not in problem.dynamic,
-        )._with_tasks(problem, target)
+        )
+        return tile._with_ring(problem, target)._with_tasks(problem, target)
 
     @classmethod
     def source(cls, problem: DataPass, target: Target) -> Self:
@@ -172,42 +205,62 @@ class DepthwiseSchedule(Knobs):
         passes = target.source_block // target.lanes
         return cls(pixels, blocks, passes, unroll_columns=unrolls)._with_tasks(problem, target)
 
+    def _with_ring(self, problem: DataPass, target: Target) -> Self:
+        """Take a ring for its dot products, if it lies in half of L1.
+
+        Alone it gains nothing: its stores and loads cost what the widenings that it saves do.
+        """
+        depth, height, row = problem.window
+        if not isinstance(problem, Conv) or _gathers(problem) or not self.unroll_columns:
+            return self
+        ringed, tile = replace(self, ring=True), self.tile(problem, target)
+        words = tile.channels * ceil_div(row.reach(self.pixels), row.stride)
+        ring_bytes = FLOAT_BYTES * words * height.extent * depth.extent
+        passes = min(self.passes, target.l1_bytes // 2 // ring_bytes)
+        if row.kernel == 1 or not passes or ringed.factors(problem, target).pack == 1:
+            return self
+        return replace(ringed, passes=largest_divisor(tile.count, passes))
+
     def _with_tasks(self, problem: DataPass, target: Target) -> Self:
         conv, tile = problem.forward, self.tile(problem, target)
         depth, height, row = conv.window
         # A copy pays where vectors would be gathered, or every tap tested against the padding.
-        gathers = conv.layout == "plain" or conv.group_outputs > 1 or conv.group_inputs > 1
-        copy = (gathers or (row.padded and not self.unroll_columns)) and is_compact(conv.window)
+        is_tested = row.padded and not self.unroll_columns
+        copy = (_gathers(conv) or is_tested) and is_compact(conv.window)
 
         across = ceil_div(row.out, self.pixels)
-        columns = even_part(across, 64)
+        columns = even_part(across, MAX_COLUMNS)
         groups = ceil_div(tile.count, self.passes)
         elements = columns * self.pixels * problem.phases * tile.channels * self.passes
         steps = elements * windows.taps(conv.window) // tile.lanes
         parts = ceil_div(TASKS, groups * depth.out * ceil_div(across, columns))
         rows = max(ceil_div(height.out, parts), ceil_div(TASK_STEPS, steps))
-        if copy:
-            fitting = (
-                target.l2_bytes // 2 // (4 * elements * row.stride * height.stride * depth.extent)
-            )
-            rows = min(rows, max(fitting, height.extent))
+        if self.ring:
+            rows = height.out  # Each task fills the ring anew.
+        elif copy:
+            row_bytes = FLOAT_BYTES * elements * row.stride * height.stride * depth.extent
+            rows = min(rows, max(target.l2_bytes // 2 // row_bytes, height.extent))
         rows = even_part(height.out, rows)
         span = even_part(groups, ceil_div(TASK_STEPS, steps * rows))
         return replace(self, rows=rows, columns=columns, span=span, copy_input=copy)
 
 
 def factors_of(problem: DataPass) -> Factors:
-    """Neighbouring channels share no sum, so there is no dot product, and an FMA is the fastest
-    multiplication. It is exact on bytes while their sum fits the 24 bits of float32."""
-    is_long = problem.terms * types.largest_product(problem.factors[1]) > 2**24
+    """Neighbouring channels share no sum, so without a copy there is no dot product, and an FMA is
+    the fastest multiplication. It is exact on bytes while their sum fits the 24 bits of float32."""
+    is_long = problem.terms * types.largest_product(problem.factors[1]) > EXACT_SUM
     return FACTORS["int32" if problem.dtype in types.BYTES and is_long else "float32"]
 
 
+def _gathers(conv: Conv) -> bool:
+    return conv.layout == "plain" or conv.group_outputs > 1 or conv.group_inputs > 1
+
+
 def usable_registers(conv: ConvGeometry, target: Target) -> int:
-    """Return the registers for a tile's sums and operands. Masks for a row's end take three."""
+    """Return the registers for a tile's sums and operands."""
     short, long = target.depthwise.registers
-    is_short = conv.window[-1].kernel <= 3 and not isinstance(conv, ConvBackwardData)
-    return (short if is_short else long) - 3 * ("ow" in conv.dynamic)
+    is_short = conv.window[-1].kernel <= USUAL_KERNEL and not isinstance(conv, ConvBackwardData)
+    return (short if is_short else long) - MASK_REGISTERS * ("ow" in conv.dynamic)
 
 
 def operands(problem: DataPass, axis: int, outputs: int) -> tuple[int, int]:
@@ -223,7 +276,7 @@ def operands(problem: DataPass, axis: int, outputs: int) -> tuple[int, int]:
 def is_compact(window: Window) -> bool:
     """Whether the windows read enough of the padded image for a copy of it to be of use."""
     covered = math.prod(axis.reach(axis.out + 1) for axis in window)
-    return covered <= 64 * windows.taps(window) * math.prod(windows.out_shape(window))
+    return covered <= MAX_SPARSENESS * windows.taps(window) * math.prod(windows.out_shape(window))
 
 
 def check_unrolled(conv: ConvGeometry, columns: bool, rows: bool) -> None:

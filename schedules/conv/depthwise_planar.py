@@ -8,12 +8,27 @@ from hlprims.problems import window as windows
 from hlprims.problems.conv import Conv, ConvGeometry, DataPass
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules.conv import depthwise
-from hlprims.schedules.conv.depthwise import MAX_UNROLLED_KERNEL
-from hlprims.schedules.knobs import Knobs, check_at_most, check_registers, deferred, even_part
+from hlprims.schedules.conv.depthwise import MAX_COLUMNS, MAX_UNROLLED_KERNEL, USUAL_KERNEL
+from hlprims.schedules.knobs import (
+    FLOAT_BYTES,
+    Knobs,
+    check_at_most,
+    check_registers,
+    deferred,
+    even_part,
+)
 from hlprims.schedules.targets import Target
 
 MAX_UNROLLED_COPY = 16
 """Vectors. The copy of a row this short is unrolled, so that its ends need no tests."""
+FEW_TAPS = USUAL_KERNEL**2
+"""So many weights stay in registers, and too few windows share a load to repay a long vector."""
+MAX_INTERLEAVED = 2
+"""Interleaving more phases takes more shuffles than a transpose does."""
+SHORT_VECTORS = 4, 8
+"""The lanes of 128 and 256 bits, which straddle two cache lines less often than longer ones."""
+MAX_SHUFFLED_STRIDE = 4
+"""Past it, LLVM finds no good shuffles to gather a long vector."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +46,7 @@ class DepthwisePlanarSchedule(Knobs):
     """Vectors along a row in a tile."""
     band: int = 4
     """Tiles down a plane in a task."""
-    columns: int = 64
+    columns: int = MAX_COLUMNS
     """Tiles along a row in a task."""
     span: int = 1
     """Channels in a task."""
@@ -46,8 +61,8 @@ class DepthwisePlanarSchedule(Knobs):
 
     @classmethod
     def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
-        # Interleaving more than two phases takes more shuffles than a transpose does.
-        return is_preferred(problem) and (problem.phases <= 2 or problem.in_channels < target.lanes)
+        is_thin = problem.in_channels < target.lanes
+        return is_preferred(problem) and (problem.phases <= MAX_INTERLEAVED or is_thin)
 
     def check(self, problem: DataPass, target: Target) -> None:
         check_at_most("lanes", self.lanes, target.lanes)
@@ -68,9 +83,9 @@ class DepthwisePlanarSchedule(Knobs):
 
         # Unrolling the kernel's width keeps all its weights in registers, and so leaves fewer rows.
         looped, unrolled = target.depthwise.planar_rows
-        pays = wide.stride > 1 or (wide.kernel <= 3 and 2 * unrolled > looped)
-        columns = pays and (windows.taps(conv.window[1:]) <= 9 or 1 < problem.phases <= wide.kernel)
-        columns = columns and wide.kernel <= MAX_UNROLLED_KERNEL
+        pays = wide.stride > 1 or (wide.kernel <= USUAL_KERNEL and 2 * unrolled > looped)
+        is_few = windows.taps(conv.window[1:]) <= FEW_TAPS or 1 < problem.phases <= wide.kernel
+        columns = pays and is_few and wide.kernel <= MAX_UNROLLED_KERNEL
         sums = unrolled if columns else looped
 
         # Backward, a tile of whole strides knows at compile time which taps each row has.
@@ -85,9 +100,9 @@ class DepthwisePlanarSchedule(Knobs):
     def _with_tasks(self, conv: Conv, target: Target) -> Self:
         """Give a task as much as lets its copy lie in half of L1, but no less than one window."""
         depth, height, row = conv.window
-        width, room = self.lanes * self.vectors, target.l1_bytes // 2 // 4
+        width, room = self.lanes * self.vectors, target.l1_bytes // 2 // FLOAT_BYTES
         down = ceil_div(height.out, self.rows)
-        columns = even_part(ceil_div(row.out, width), max(64, row.extent // width))
+        columns = even_part(ceil_div(row.out, width), max(MAX_COLUMNS, row.extent // width))
         pitch = (row.reach(columns * width) + self.lanes) * depth.extent * conv.group_inputs
         rows = max(room // pitch // height.stride, height.extent)
         band = even_part(down, rows // self.rows)
@@ -99,13 +114,13 @@ def row_lanes(conv: ConvGeometry, target: Target) -> int:
     """Return the lanes for a row of the result.
 
     A vector as long as a cache line straddles two at every tap but one. So it pays only where
-    many taps share each load, and it leaves no more lanes idle than a shorter one. Past a
-    stride of 4, LLVM finds no good shuffles to gather it.
+    many taps share each load, and it leaves no more lanes idle than a shorter one.
     """
-    width = conv.window[-1].out
-    short = min(target.lanes, 8 if width > 4 else 4)
-    pays = windows.taps(conv.window) > 9 and round_up(width, target.lanes) == round_up(width, short)
-    return target.lanes if pays and conv.window[-1].stride <= 4 else short
+    row, (shortest, usual) = conv.window[-1], SHORT_VECTORS
+    short = min(target.lanes, usual if row.out > shortest else shortest)
+    is_as_full = round_up(row.out, target.lanes) == round_up(row.out, short)
+    pays = is_as_full and windows.taps(conv.window) > FEW_TAPS
+    return target.lanes if pays and row.stride <= MAX_SHUFFLED_STRIDE else short
 
 
 def unsupported_reason(conv: ConvGeometry) -> str | None:
@@ -116,4 +131,4 @@ def unsupported_reason(conv: ConvGeometry) -> str | None:
 
 def is_preferred(conv: ConvGeometry) -> bool:
     """Whether a row fills half of the shortest vector, and a padded copy is in proportion."""
-    return conv.window[-1].size >= 2 and depthwise.is_compact(conv.window)
+    return 2 * conv.window[-1].size >= SHORT_VECTORS[0] and depthwise.is_compact(conv.window)

@@ -13,6 +13,7 @@ from hlprims.problems.types import FACTORS, FLOATS
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.conv.direct import packed_filters
 from hlprims.schedules.knobs import (
+    FLOAT_BYTES,
     LINE,
     MAX_UNROLL,
     TASKS,
@@ -27,6 +28,22 @@ from hlprims.schedules.targets import Target
 
 MAX_GROUP = 4
 """The outputs of a group that is one tile. Wider groups fill enough lanes across their channels."""
+SHORT_SUM = 64
+"""Terms. A stride costs shuffles at each tap, which only so short a sum's transposes outweigh."""
+MOVE = 3
+"""Transposing a number takes about as long as so many multiply-adds of a whole vector."""
+UNALIGNED = 0.05
+"""The share of the time that loads across two cache lines add, once a row has several taps."""
+SHORT_ROW, SHORT_ROW_LOSS = 3, 0.1
+"""A row of fewer vectors leaves only narrow tiles, which take that share longer."""
+OVERLAPPED_FETCH = 1 / 8
+"""The share of a panel's fetch from L2 that the arithmetic does not hide."""
+MIN_SPAN = 256
+"""The output channels that repay a task's own copy of the input."""
+RUN = 8 * LINE
+"""A shorter run from each of many planes is too little for the prefetcher to follow."""
+FEW_INPUTS = 8
+"""Fewer input channels are unrolled whole, since a loop over them would be mostly overhead."""
 
 
 @dataclass(frozen=True)
@@ -89,18 +106,16 @@ class PlanarSchedule(Knobs):
         conv = problem.forward
         row = conv.window[-1]
         is_thin = 2 * conv.group_outputs <= target.lanes
-        # A stride costs shuffles at each tap, which only a short sum's transposes outweigh.
-        is_short = row.stride == 2 and conv.group_inputs * windows.taps(conv.window) <= 64
+        is_short = row.stride == 2 and conv.group_inputs * windows.taps(conv.window) <= SHORT_SUM
         is_gathered = row.stride > 1 and row.kernel > 1 and not is_short
         if not is_thin and (is_gathered or not is_light(problem.post)):
             return False
         if microkernel.factors_of(problem, target).pack > 1:
             return is_thin  # This nest has no dot products, which would be twice as fast.
         idle = round_up(row.out, cls.default(conv, target).vectors * target.lanes) / row.out - 1
-        # Moving a number takes about as long as three multiply-adds of a whole vector.
-        moves = 3 * target.lanes * (1 / conv.group_inputs + 1 / conv.group_outputs)
-        unaligned = 0.05 * (row.kernel > 1)
-        short = 0.1 * (row.out < 3 * target.lanes)
+        moves = MOVE * target.lanes * (1 / conv.group_inputs + 1 / conv.group_outputs)
+        unaligned = UNALIGNED * (row.kernel > 1)
+        short = SHORT_ROW_LOSS * (row.out < SHORT_ROW * target.lanes)
         theirs = round_up(conv.group_outputs, target.lanes) / conv.group_outputs - 1
         return idle + unaligned + short < theirs + moves / windows.taps(conv.window)
 
@@ -113,7 +128,7 @@ class PlanarSchedule(Knobs):
         def time(knobs: Self) -> float:
             # A panel too large for L1 streams from L2.
             fetch = target.l2_fetch * (knobs._panel_bytes(conv, target) > target.l1_bytes)
-            step = cost.step(knobs.tile, target, fetch) + fetch * knobs.vectors / 8
+            step = cost.step(knobs.tile, target, fetch) + fetch * knobs.vectors * OVERLAPPED_FETCH
             return (
                 step * ceil_div(across, knobs.vectors) * ceil_div(conv.out_channels, knobs.channels)
             )
@@ -125,11 +140,10 @@ class PlanarSchedule(Knobs):
         # Each task packs its own input, so the channels are cut only if pixels make too few tasks.
         columns = ceil_div(across, best.vectors)
         count = depth.out * height.out * columns
-        parts = min(ceil_div(TASKS, count), ceil_div(conv.out_channels, 256))
+        parts = min(ceil_div(TASKS, count), ceil_div(conv.out_channels, MIN_SPAN))
         # Several tiles together write longer runs, if their input stays in L1.
         together = min(target.l1_bytes // 2 // best._panel_bytes(conv, target), count // TASKS)
-        # A short run from each of many planes is too little for the prefetcher to follow.
-        run = ceil_div(8 * LINE, best.vectors * target.lanes)
+        run = ceil_div(RUN, best.vectors * target.lanes)
         room = target.l2_bytes // 2 // best._panel_bytes(conv, target)
         together = max(together, min(run, room, count // TASKS))
         span = ceil_div(ceil_div(conv.out_channels, best.channels), parts)
@@ -140,7 +154,7 @@ class PlanarSchedule(Knobs):
         return replace(
             best,
             unroll=best.tile.unroll(
-                inputs if inputs < 8 else math.gcd(inputs, target.conv.unroll), target
+                inputs if inputs < FEW_INPUTS else math.gcd(inputs, target.conv.unroll), target
             ),
             columns=even_part(columns, together),
             span=span,
@@ -151,4 +165,4 @@ class PlanarSchedule(Knobs):
 
     def _panel_bytes(self, conv: Conv, target: Target) -> int:
         rows = conv.window[0].kernel * conv.window[1].kernel
-        return 4 * conv.group_inputs * rows * self.vectors * target.lanes
+        return FLOAT_BYTES * conv.group_inputs * rows * self.vectors * target.lanes

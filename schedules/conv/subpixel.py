@@ -8,12 +8,25 @@ from hlprims.problems.conv import ConvBackwardData
 from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.problems.types import FLOATS
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, deferred, even_part
+from hlprims.schedules.conv import depthwise
+from hlprims.schedules.knobs import FLOAT_BYTES, TASK_STEPS, TASKS, Knobs, deferred, even_part
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 MAX_UNROLLED_TAPS = 8
+"""Windows over a stride. Past so many, the masks that unrolling saves are a small part."""
 MAX_PHASES = 1 << 14
+"""The sums of one stride then take 64 KiB, and a task holds several strides in L2."""
+FEW_PHASES = 4
+"""Direct convolution unrolls so many, and then interleaves them cheaply."""
+MARGIN = 1.25
+"""How much fuller the vectors must be, to repay laying the weights out at each call."""
+MASK_SPARES = 2
+"""The registers for a masked copy of a broadcast, and the zeros that it is blended with."""
+FEW_TASKS = TASKS // 4
+"""Each task copies its own gradient and reads all the weights, so an image is cut into fewer."""
+ROW_SHARE = 4
+"""A band of several rows takes only this part of the room, since it copies the rows around it."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +72,13 @@ class SubpixelSchedule(Knobs):
         """Whether the phases fill more lanes than the channels would."""
         row, channels = problem.widest_row, problem.group_inputs
         is_interleaved = problem.outputs[0].layout == "channels_last" and problem.in_channels > 1
-        if is_interleaved and problem.groups == problem.in_channels and problem.phases <= 8:
+        is_depthwise = problem.groups == problem.in_channels
+        if is_interleaved and is_depthwise and problem.phases <= depthwise.MAX_PHASES:
             return False  # Depthwise kernels have vectors across the groups.
         used = min(row.kernel, phases(problem) * len(problem.row_windows))
         ours = used / (len(problem.row_windows) * round_up(phases(problem), target.lanes))
-        return phases(problem) > 4 and ours > 1.25 * channels / round_up(channels, target.lanes)
+        theirs = channels / round_up(channels, target.lanes)
+        return phases(problem) > FEW_PHASES and ours > MARGIN * theirs
 
     def check(self, problem: ConvBackwardData, target: Target) -> None:
         self.tile.check(target, "pixels")
@@ -81,7 +96,8 @@ class SubpixelSchedule(Knobs):
                 target.conv.tiles, target, is_long=problem.has_long_sums
             )
             if tile.broadcasts <= length and tile.vectors <= vectors
-            if not is_masked or tile.registers(target) + tile.vectors + 2 <= target.registers
+            if not is_masked
+            or tile.registers(target) + tile.vectors + MASK_SPARES <= target.registers
         ]
 
         def time(tile: Tile) -> float:
@@ -91,15 +107,15 @@ class SubpixelSchedule(Knobs):
         tile = min(tiles, key=time)
         knobs = cls(tile.broadcasts, tile.vectors, columns=across, rows=1)
         # A task's copy of the gradient and its sums share half of L2 with the weights.
-        pixel_bytes = 4 * (problem.group_outputs + vectors * target.lanes)
-        pixels = max(target.l2_bytes // 4 // pixel_bytes, tile.broadcasts)
-        parts = ceil_div(TASKS // 4, problem.in_channels * depth)
+        pixel_bytes = FLOAT_BYTES * (problem.group_outputs + vectors * target.lanes)
+        pixels = max(target.l2_bytes // 2 // 2 // pixel_bytes, tile.broadcasts)
+        parts = ceil_div(FEW_TASKS, problem.in_channels * depth)
         if goes_down(problem):
             rows = even_part(height, min(pixels, ceil_div(height, parts)))
             return replace(knobs, rows=round_up(rows, tile.broadcasts))
         columns = even_part(across, min(pixels, ceil_div(across * height, parts)))
         steps = columns * vectors * problem.group_outputs * len(problem.row_windows)
-        rows = even_part(height, min(pixels // columns // 4, ceil_div(height, parts)))
+        rows = even_part(height, min(pixels // columns // ROW_SHARE, ceil_div(height, parts)))
         span = even_part(problem.in_channels, TASK_STEPS // (steps * rows))
         return replace(knobs, columns=round_up(columns, tile.broadcasts), rows=rows, span=span)
 

@@ -7,6 +7,7 @@ from support import LAYOUTS, X86, check, inner_loops, integers, job_of, nans, ro
 
 import hlprims as hp
 from hlprims.engine.recipe import Recipe
+from hlprims.generators import pipeline
 from hlprims.measure.trial import Trial
 from hlprims.schedules import (
     DepthwisePlanarSchedule,
@@ -54,6 +55,7 @@ def test_one_kernel_serves_every_size(name, layout):
     ("name", "layout", "schedule"),
     [
         (FORWARD, "blocked8", DepthwiseSchedule(2, 3, passes=2, rows=2, columns=2, span=2)),
+        (FORWARD, "channels_last", DepthwiseSchedule(3, 2, passes=2, rows=2, columns=2, ring=True)),
         (DATA, "channels_last", DepthwiseSchedule(2, 2, unroll_columns=False, copy_input=True)),
         (DATA, "plain", DepthwisePlanarSchedule(3, 3, 2, 1, columns=1, span=7, unroll_rows=False)),
         (WEIGHTS, "blocked16", DepthwiseWeightsSchedule(2, 2, 3, 2, 4, 2, 2, 2, vectors=2)),
@@ -84,6 +86,30 @@ def test_a_copy_stays_within_the_channels(text, layout, schedule):
     trial = trial_of(DATA, text, "avx2", layout=layout, schedule=schedule)
     assert trial.job.knobs.copy_input
     assert trial.check() == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("g40mb2ic40ih9iw31oc40kh3sh2ph1", {"scales": "channel", "bias": True}),
+        ("g32ic32ih7iw19oc32kh2kw6sh3sw2dw2ph2pw4", {"dtype": "int8", "layout": "blocked16"}),
+        ("g5ic5id3ih4oc5kd2kh3kw5pd1pw2", {"scales": "tensor", "dynamic": True}),
+    ],
+)
+def test_a_ring_gives_bytes_dot_products(text, options):
+    options = {"dtype": "uint8", "layout": "channels_last"} | options
+    trial = trial_of(FORWARD, text, "avx512_vnni", **options)
+    assert trial.job.knobs.factors(trial.job.problem, trial.job.target).pack == 4
+    assert trial.check() == 0
+
+
+def test_a_row_of_three_taps_is_one_instruction():
+    options = {"dtype": "uint8", "scales": "channel", "post": ["quantize(0.3)"]}
+    _, job = job_of(FORWARD, "g64ic64ih14oc64kh3ph1", "avx512_vnni", **options)
+    code = pipeline.emit(job.nominal(), "kernel", "assembly").decode()
+    # Three more add up each channel's weights, for the zero point.
+    assert 0 <= code.count("vpdpbusd") - 3 * job.knobs.pixels <= 3 * 4
+    assert not {"vdivps", "vpextrb"} & set(code.split())
 
 
 def test_source_schedules_keep_the_source_kernels_blocking():

@@ -4,6 +4,7 @@
         for each group of `passes` tiles of channels
             copy the band's input, if asked
             for each tile of pixels, along the rows or down the columns, and each pass
+                with a ring, copy the rows of input that the tile above did not need
                 for each row of taps that is not on padding
                     kw x pixels x vectors multiply-adds, in registers
                 post-ops and store
@@ -15,13 +16,14 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, n, phase, x, y, z
 from hlprims.algorithms.depthwise import DepthwiseStages, depthwise
+from hlprims.algorithms.forms import tap_packs
 from hlprims.algorithms.forms.window import Windowed, windowed
 from hlprims.problems import window as windows
 from hlprims.problems.conv import DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
-from hlprims.schedules.conv.depthwise import ChannelTile, DepthwiseSchedule, factors_of, operands
+from hlprims.schedules.conv.depthwise import ChannelTile, DepthwiseSchedule, operands
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_STEPS
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Cut, Output
@@ -33,7 +35,8 @@ x_tile, pixel, lane, vector, each_pass = hl.vars("x_tile pixel lane vector pass"
 def read(inputs: Inputs, knobs: DepthwiseSchedule, problem: DataPass, target: Target) -> Windowed:
     # Where a row ends only at run time, a test at each tap would cost more than a zero does.
     zeros = "xy" if knobs.copy_input else "x" if "ow" in problem.dynamic else ""
-    return windowed(inputs, problem, zeros, overhang=zeros, factors=factors_of(problem))
+    zeros, overhang = ("xyz", "x") if knobs.ring else (zeros, zeros)
+    return windowed(inputs, problem, zeros, "", overhang, knobs.factors(problem, target))
 
 
 def nest(
@@ -54,7 +57,7 @@ def nest(
 
     tiles = loops.static_extent(out.tensor, 4, problem.dynamic, width)
     # A task's copy holds rows that its neighbour's does too.
-    least = problem.forward.window[1].extent if knobs.copy_input else 1
+    least = problem.forward.window[1].extent if knobs.copy_input or knobs.ring else 1
     cuts = [
         Cut(y, out.extent(3), knobs.rows, least),
         Cut(c_tile, ceil_div(tile.count, passes), knobs.span),
@@ -64,30 +67,65 @@ def nest(
     grain = TASK_STEPS // (width * tile.vectors * passes * (windows.taps(problem.window) + 2))
     y_bands, spans, x_bands = loops.split_tasks(func, cuts, out.threads, out.count(0, 2), grain)
     bands = [*x_bands, *y_bands, z]
-    walk = [y, x_tile] if knobs.walk_down else [x_tile, y]
+    walk = [y, x_tile] if knobs.walk_down or knobs.ring else [x_tile, y]
     tasks = spans + bands if problem.layout == "channels_last" else bands + spans
     loops.parallelize(func, [*channels, pixel, each_pass, *walk, c_tile], [*tasks, n])
 
     # Give the ends of a row their own code: a smaller tile, and no taps on padding.
     loops.separate_ends(func, x_tile, None if x_bands else tiles)
     stages.sums.compute_at(func, each_pass)
-    _accumulate(stages, tile, knobs, problem)
-    if knobs.copy_input:
+    pack = knobs.factors(problem, target).pack
+    _accumulate(stages, tile, knobs, problem, pack)
+    if knobs.ring:
+        _fill_ring(stages, func, tile, knobs, problem, pack)
+    elif knobs.copy_input:
         tail = SHIFT if tile.ragged else ROUND_UP
         if problem.layout == "plain" and tile.lanes % loops.square_side(target) == 0:
             source = loops.transposed(stages.source, c, x, target, tail)
         else:
-            source = stages.source.split(c, c, lane, tile.lanes, tail)
-            source.reorder(lane, c, x, y, z).vectorize(lane)
+            source = _by_vectors(stages.source, tile).reorder(lane, vector, c, x, y, z)
         source.compute_at(func, c_tile).reorder_storage(c, x, y, z)
 
 
-def _accumulate(
-    stages: DepthwiseStages, tile: ChannelTile, knobs: DepthwiseSchedule, problem: DataPass
+def _by_vectors(func: hl.Func, tile: ChannelTile, pack: int = 1) -> hl.Func:
+    """The last tile of channels may be short. It then starts early, and repeats a few."""
+    func.split(c, c, vector, tile.channels * pack, SHIFT if tile.ragged else ROUND_UP)
+    return func.split(vector, vector, lane, tile.lanes * pack).vectorize(lane)
+
+
+def _fill_ring(
+    stages: DepthwiseStages,
+    out: hl.Func,
+    tile: ChannelTile,
+    knobs: DepthwiseSchedule,
+    problem: DataPass,
+    pack: int,
 ) -> None:
-    # The last tile of channels may be short. Its sums then start early, and repeat a few.
-    sums = stages.sums.split(c, c, vector, tile.channels, SHIFT if tile.ragged else ROUND_UP)
-    sums.split(vector, vector, lane, tile.lanes)
+    _, height, row = problem.window
+    columns = (
+        tap_packs.words_under(row, pack, knobs.pixels) if pack > 1 else row.reach(knobs.pixels)
+    )
+    ring = stages.source.store_at(out, x_tile).compute_at(out, y).never_partition_all()
+    ring.fold_storage(y, height.extent).reorder_storage(c, x, y, z)
+    ring.align_bounds(c, pack).bound_extent(x, columns)
+    _by_vectors(ring, tile, pack).reorder(lane, x, vector, c, y, z)
+    if knobs.unroll_columns:
+        ring.unroll(x)
+    if stages.offsets:
+        offsets, term = stages.offsets.compute_root(), stages.taps.w
+        for stage in (offsets, offsets.update()):
+            stage.split(c, c, lane, tile.lanes, GUARD).vectorize(lane)
+        offsets.update().reorder(term, lane, stages.taps.x).atomic().vectorize(term)
+
+
+def _accumulate(
+    stages: DepthwiseStages,
+    tile: ChannelTile,
+    knobs: DepthwiseSchedule,
+    problem: DataPass,
+    pack: int,
+) -> None:
+    sums = _by_vectors(stages.sums, tile)
     accumulator = stages.accumulator.compute_at(sums, x)
     update = accumulator.update()
     for stage in (accumulator, update):
@@ -102,14 +140,17 @@ def _accumulate(
         func.reorder_storage(c, phase, x, y, z, n).reorder(lane, vector, phase, pixel, x)
         func.bound(phase, 0, problem.phases).bound_storage(x, knobs.pixels)
 
-    kx, ky, kz, member = loops.axes_of(stages.taps)
+    kx, ky, kz, m = loops.axes_of(stages.taps)
     if knobs.unroll_columns:
         by_tap, by_pixel = operands(problem, -1, knobs.pixels)
         row = [phase, pixel, kx, vector] if by_tap < by_pixel else [phase, kx, pixel, vector]
         update.unroll(kx)
     else:
         row = [phase, pixel, vector, kx]
-    update.reorder(lane, *row, ky, kz, member, x)
+    if pack > 1:
+        update.reorder(m, lane, *row, ky, kz, x).atomic().vectorize(m)
+    else:
+        update.reorder(lane, *row, ky, kz, m, x)
     if knobs.unroll_rows:
         update.unroll(ky)
 

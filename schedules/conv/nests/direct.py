@@ -217,7 +217,9 @@ def _copy_input(
     if factors.pack > 1 and conv.in_channels < 8 and conv.groups == 1:
         # A first layer's few channels are spread into packs, for a run of pixels at a time.
         source.reorder_storage(c, x, y, z, n).bound(c, 0, channels).reorder(c, x).unroll(c)
-        return source.split(x, x, lane, target.lanes, GUARD).reorder(lane, c, x).vectorize(lane)
+        return (
+            source.split(x, x, lane, target.lanes, GUARD).reorder(lane, c, x, y, z).vectorize(lane)
+        )
     lanes = min(target.lanes * factors.pack, CHANNEL_BLOCKS.get(conv.layout, channels), channels)
     source.reorder_storage(c, x, y, z, n).split(c, c, lane, lanes, GUARD).vectorize(lane)
     return source.reorder(*((lane, c, x, y) if conv.layout == "channels_last" else (lane, x, y, c)))

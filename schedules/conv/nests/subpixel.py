@@ -28,6 +28,7 @@ from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.subpixel import MAX_UNROLLED_TAPS, SubpixelSchedule, goes_down, phases
 from hlprims.schedules.definition import Definition
+from hlprims.schedules.knobs import LINE
 from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
@@ -86,7 +87,8 @@ def nest(
     level = hl.LoopLevel(func, c if problem.groups > 1 else loops.task)
     stages.source.compute_at(level).vectorize(x, 1 if goes_down(problem) else target.lanes, GUARD)
     weights = stages.weights.compute_root().bound(phase, 0, stored)
-    weights.align_storage(phase, (ceil_div(stored, 16) | 1) * 16).vectorize(phase, target.lanes)
+    # Rows of an odd number of lines fall on all of a cache's sets.
+    weights.align_storage(phase, (ceil_div(stored, LINE) | 1) * LINE).vectorize(phase, target.lanes)
     loops.parallelize(weights, [phase, o], [tap, ky, kz, c, g])
 
 
