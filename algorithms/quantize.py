@@ -1,4 +1,7 @@
-"""From floats to bytes, with a scale that is given or that comes from the range of the data."""
+"""From floats to bytes, with a scale that is given or that comes from the range of the data.
+
+result = saturate(round(source / scale) + zero_point)
+"""
 
 from dataclasses import dataclass
 
@@ -11,15 +14,7 @@ from hlprims.algorithms.forms.quantizing import quantized
 from hlprims.problems.quantize import Quantize
 
 
-@dataclass(frozen=True)
-class QuantizeStages(Stages):
-    ends: hl.Func | None = None
-    """The least and the greatest finite value, with 0 among them. Indexed like the scales."""
-    parameters: hl.Func | None = None
-    """The scale and the zero point that follow from those."""
-
-
-def quantize(problem: Quantize, inputs: Inputs) -> QuantizeStages:
+def quantize(problem: Quantize, inputs: Inputs) -> "QuantizeStages":
     source = func("source", (x, c, n), dtypes.widened(inputs["x"][x, c, n], problem.source.dtype))
 
     def result(scale: hl.Expr, zero: hl.Expr) -> hl.Func:
@@ -41,6 +36,14 @@ def quantize(problem: Quantize, inputs: Inputs) -> QuantizeStages:
     parameters = func("parameters", own, _spanning(ends[own][0], ends[own][1], problem.dtype))
     found = [func(name, own, parameters[own][k]) for k, name in enumerate(("scale", "zero_point"))]
     return QuantizeStages((result(*(f[own] for f in found)), *found), ends, parameters)
+
+
+@dataclass(frozen=True)
+class QuantizeStages(Stages):
+    ends: hl.Func | None = None
+    """The least and the greatest finite value, with 0 among them. Indexed like the scales."""
+    parameters: hl.Func | None = None
+    """The scale and the zero point that follow from those."""
 
 
 def _spanning(least: hl.Expr, most: hl.Expr, dtype: str) -> tuple[hl.Expr, hl.Expr]:
