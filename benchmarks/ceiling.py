@@ -52,18 +52,21 @@ def measure(model: Any, inputs: Mapping[str, Any], clock: Clock) -> dict[str, An
     import numpy as np
 
     import hlprims as hp
-    from hlprims.graph.report import row_of
+    from hlprims.graph.report import rows_of
 
-    key, given = model._call(inputs)
-    ready = model._run(key, given)[0]
-    names = [row.problem or row.operations for row in map(row_of, ready.layers)] + [OUTSIDE]
+    ready = model._run(*model._call(inputs))[0]
+    names = [row.problem or row.operations for row in rows_of(ready.layers)] + [OUTSIDE]
     best = {cores: np.full(len(names), np.inf) for cores in (1, *CORES)}
     for cores in [*best] * RUNS:
         hp.set_num_threads(cores)
-        seconds, start = np.zeros(len(names)), clock()
-        ready(given, seconds=seconds)
+        seconds = np.zeros(len(names))
+        # The user's own call then times its layers, with no further step in Python.
+        type(ready).__call__.__defaults__ = None, seconds, ()
+        start = clock()
+        model.run(inputs)
         seconds[-1] = clock() - start - seconds.sum()
         best[cores] = np.minimum(best[cores], seconds)
+    type(ready).__call__.__defaults__ = None, None, ()
 
     # Layers of one problem count together.
     alone, together = best[1], best[EXPLAINED]

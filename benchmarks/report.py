@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import ceiling
 import matplotlib as mpl
 from matplotlib.figure import Figure
 from suites import COLUMNS, TABLES, Suite
@@ -52,6 +53,11 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
         ["", "Ratio", "Milliseconds", "Error: ours, OpenVINO's"], _files(results)
     )
     parts["serving"] = _table(["", "Ratio", "Milliseconds"], _serving(results))
+    cores = [f"{count} cores" for count in ceiling.CORES]
+    parts["ceiling"] = _table(
+        ["", *cores, f"What holds it down on {ceiling.EXPLAINED}: its gain, and share of the time"],
+        _ceilings(results),
+    )
     errors = results.get("accuracy", {}).items()
     parts["accuracy"] = _table(
         ["Case", "Direct", "Winograd"], ([k, *(f"{e:.1e}" for e in v.values())] for k, v in errors)
@@ -145,6 +151,13 @@ def _serving(results: Results) -> Iterable[list[str]]:
     for record in results.get("serving", []):
         name, colon, work = record["case"].partition(":")
         yield [NETWORKS.get(name, name) + colon + work, *_ratio_and_times(record)]
+
+
+def _ceilings(results: Results) -> Iterable[list[str]]:
+    for record in results.get("ceiling", []):
+        layers = (f"`{k['problem']}`: {k['gain']:.1f}, {k['share']:.0%}" for k in record["layers"])
+        gains = (f"{gain:.1f}" for gain in record["gains"].values())
+        yield [NETWORKS[record["case"]], *gains, "<br>".join(layers)]
 
 
 def _ratio_and_times(record: Results) -> list[str]:

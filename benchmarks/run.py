@@ -25,6 +25,7 @@ SCRIPTS = {
     "bundles": ["overhead", "benchmarks/bundles.py"],
     "files": ["files", "benchmarks/onnx_files.py"],
     "serving": ["serving", "benchmarks/serving.py"],
+    "ceiling": ["ceiling", "benchmarks/ceiling.py"],
     "accuracy": ["accuracy", "benchmarks/accuracy.py", "--json"],
     **{
         f"sizes {op}": [

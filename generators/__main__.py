@@ -18,6 +18,7 @@ def main() -> int:
     ours = {k: v for k, v in given.items() if not re.fullmatch(others, k)}
     try:
         # Halide would bury a mistake in a traceback.
+        standard.thread_count(given.get("threads", ""))
         for name in given.get("target", "host").split(",") if "-g" in flags else ():
             target = standard.nearest_target(hl.Target(name))
             standard.described(flags["-g"], ours, target).job(target=target)

@@ -12,7 +12,7 @@ from typing import Any
 
 import halide as hl
 
-from hlprims.algorithms.base import Size, ceil_div
+from hlprims.algorithms.base import ceil_div
 from hlprims.algorithms.forms.dtypes import halide_type
 from hlprims.engine.recipe import COMMON_OPTIONS, Recipe
 from hlprims.engine.registry import PRIMITIVES, Option, Primitive
@@ -48,8 +48,8 @@ class _Generator:
         self.example = job = job.packings.get(stage.removeprefix("pack_"), job)
         self.packs = [name for name in job.packings if stage == "whole" or name not in packable]
 
-        if self.threads == "input":
-            self.add_input("thread_count", hl.InputScalar(hl.Int(32)))
+        if not thread_count(self.threads):
+            self.add_input("num_threads", hl.InputScalar(hl.Int(32)))
         for tensor in _given(job, self.packs):
             kind = halide_type(tensor), len(tensor.digits)
             self.add_input(f"{tensor.name}_buffer", hl.InputBuffer(*kind))
@@ -64,7 +64,9 @@ class _Generator:
         funcs = [getattr(self, f"{tensor.name}_buffer") for tensor in outputs]
         buffers = [*sources.values(), *(func.output_buffer() for func in funcs)]
         sized = pipeline.constrain([*given, *outputs], buffers, job.problem)
-        sized = replace(sized, threads=_threads(self))
+        if not (threads := thread_count(self.threads)):
+            self.num_threads.set_estimate(USUAL_THREADS)
+        sized = replace(sized, threads=threads or hl.clamp(self.num_threads, 1, MAX_THREADS))
         for tensor in _given(self.example, self.packs):
             sources[tensor.name].set_estimates(_region(tensor))
             if tensor.packed:
@@ -97,14 +99,13 @@ def described(name: str, parameters: Mapping[str, str], target: Target) -> Recip
     return recipe
 
 
-def _threads(generator: Any) -> Size:
-    """Halide's runtime does not tell a pipeline how many threads it has, so the caller does."""
-    if (text := generator.threads or str(USUAL_THREADS)) == "input":
-        generator.thread_count.set_estimate(USUAL_THREADS)
-        return hl.clamp(generator.thread_count, 1, MAX_THREADS)
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+def thread_count(text: str) -> int | None:
+    """Halide's runtime does not tell a pipeline its count. None leaves that to an input."""
+    if text == "input":
+        return None
+    if text and not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
         raise ValueError(f"threads must be 'input' or from 1 to {MAX_THREADS}, not {text!r}")
-    return int(text)
+    return int(text or USUAL_THREADS)
 
 
 def _region(tensor: Tensor) -> list[tuple[int, int]]:

@@ -111,23 +111,24 @@ def split_tasks(
     the parallel loop's other axes, and `grain` the units that make a task worth handing out.
     Return the new loop around each, if any. One that is left whole keeps its constant bounds.
     """
-    tops = [smaller(cut.most, cut.extent) for cut in cuts]
-    mosts = [top if isinstance(top, int) else cut.most for cut, top in zip(cuts, tops, strict=True)]
+    is_known = all(isinstance(cut.extent, int) for cut in cuts)
+    mosts = [min(cut.most, cut.extent) if isinstance(cut.extent, int) else cut.most for cut in cuts]
     floors, count = list[int](), ENOUGH_TASKS if isinstance(threads, int) and threads == 1 else 1
     for i, (cut, most) in enumerate(zip(cuts, mosts, strict=True)):
-        least = max(cut.least, grain // math.prod([*floors, *mosts[i + 1 :]]), 1)
+        least = max(cut.least, is_known * grain // math.prod([*floors, *mosts[i + 1 :]]), 1)
         floors.append(most if count >= ENOUGH_TASKS else min(least, most))
         count *= -(-cut.extent // floors[-1]) if isinstance(cut.extent, int) else 1
 
-    wanted = choose(threads > 1, each * threads, 1)
-    extents = (larger(cut.extent, least) for cut, least in zip(cuts, floors, strict=True))
-    units = _product(extents) // ceil_div(wanted, others)
+    extents = [larger(cut.extent, least) for cut, least in zip(cuts, floors, strict=True)]
+    tops = list(map(smaller, extents, mosts))
+    units = _product(extents) // ceil_div(choose(threads > 1, each * threads, 1), others)
+    units = units if is_known or grain < 2 else larger(units, grain)
     bands: list[list[hl.Var]] = []
     for i, (cut, least, most) in enumerate(zip(cuts, floors, mosts, strict=True)):
         size: Size = most
         if least < most:
-            even = units // _product([*floors[:i], *tops[i + 1 :]])
-            size = larger(smaller(even, size), least)
+            # The loops before it are then at their least, and those after it at their most.
+            size = larger(smaller(units // _product([*floors[:i], *tops[i + 1 :]]), most), least)
         is_whole = isinstance(size, int) and isinstance(cut.extent, int) and size >= cut.extent
         bands.append([] if is_whole else [hl.Var(f"{cut.loop.name()}_band")])
         for band in bands[-1]:

@@ -7,7 +7,8 @@ from hlprims.algorithms.quantize import QuantizeStages, quantize
 from hlprims.problems.quantize import Quantize
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, Output
+from hlprims.schedules.knobs import TASK_ELEMENTS
+from hlprims.schedules.loops import GUARD, Cut, Output
 from hlprims.schedules.quantize.knobs import QuantizeSchedule
 from hlprims.schedules.targets import Target
 
@@ -19,7 +20,7 @@ def nest(
     problem: Quantize,
     target: Target,
 ) -> None:
-    out, (lane, vector) = outputs[0], hl.vars("lane vector")
+    out, lane = outputs[0], hl.Var("lane")
     first, *others = out.func.args()
     # A vector of bytes is filled from four of floats.
     out.func.split(first, first, lane, out.channel_block or 4 * target.lanes, GUARD).vectorize(lane)
@@ -27,8 +28,12 @@ def nest(
         inner, (first, *others) = [lane, first], others
     else:
         inner = [lane]
-    out.func.split(first, first, vector, knobs.run, GUARD)
-    loops.parallelize(out.func, [*inner, vector], [first, *others])
+    axis = out.tensor.digits[-2 if out.channel_block else -1].axis
+    extent = out.extent(axis, 1 if out.channel_block else 4 * target.lanes)
+    cut = Cut(first, extent, knobs.run, TASK_ELEMENTS // (8 * target.lanes))
+    rows = out.count(*(other for other in range(3) if other != axis))
+    (bands,) = loops.split_tasks(out.func, [cut], out.threads, rows)
+    loops.parallelize(out.func, [*inner, first], [*bands, *others])
     if not (stages.ends and stages.parameters):
         return
 
@@ -37,10 +42,15 @@ def nest(
     if problem.source.layout == "channels_last":
         update.reorder(c, along, *rest).vectorize(c, target.lanes, GUARD)
         return
-    within = hl.RVar("within")
+    ends, within, level = stages.ends, hl.RVar("within"), c
+    if problem.axis is None:
+        # Each task finds the ends of a stretch, which are then compared in turn.
+        stretch, level = hl.RVar("stretch"), hl.Var("part")
+        ends = update.split(along, stretch, along, TASK_ELEMENTS, GUARD).rfactor(stretch, level)
+        update = ends.compute_root().update().reorder(along, *rest, level)
     lanes = update.split(along, along, within, 4 * target.lanes, GUARD).rfactor(within, lane)
-    lanes.compute_at(stages.ends, hl.Var.outermost() if problem.axis is None else c)
-    lanes.vectorize(lane).update().vectorize(lane)
+    lanes.compute_at(ends, level).vectorize(lane).update().vectorize(lane)
+    ends.update().parallel(level)
 
 
 DEFINITION = Definition(quantize, nest)

@@ -77,6 +77,9 @@ class ReductionSchedule(Knobs):
             results = max(target.l1_bytes // FLOAT_BYTES // ROWS_SHARE // terms, 1)
         elif x.shape[axis] <= WHOLE_ROW and x.label(axis) not in problem.dynamic:
             results = x.shape[axis]  # With whole rows, memory is read from end to end.
+            # But an image that is one set of rows, as in global pooling, would be one task.
+            if terms * results == math.prod(x.shape[1:]) <= in_l2:
+                results = min(results, RUN)
         else:
             results = min(max(in_l2 // RUNS_SHARE // terms // RUN, 1), MAX_RUNS) * RUN
         fits = terms * (1 if axis in problem.axes else results) <= in_l2

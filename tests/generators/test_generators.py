@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 import halide as hl
+import numpy as np
 import pytest
 from programs import run, tool
+from support import integers, nans
 
 import hlprims
 from hlprims.cli import main
 from hlprims.engine.registry import PRIMITIVES
+from hlprims.generators.standard import GENERATORS
 
 GENERATE = (sys.executable, "-m", "hlprims.generators")
 CONV = ("-g", "conv", "problem=ic8oc16ih6kh3ph1")
@@ -36,6 +39,7 @@ def test_the_command_line_schedules_for_the_target(tmp_path):
     [
         ("layot=plain", "did you mean 'layout'"),
         ("bias=maybe", "bias must be one of 'true'"),
+        ("threads=0", "threads must be 'input' or from 1"),
         ("schedule=pixel=2", "did you mean 'pixels'"),
     ],
 )
@@ -77,3 +81,18 @@ def test_the_list_shows_every_generator_and_parameter(capsys):
     words = capsys.readouterr().out.split()
     for primitive in PRIMITIVES.values():
         assert {primitive.name, "problem", "dynamic", *primitive.options} <= set(words)
+
+
+def test_threads_may_be_an_input_on_halides_own_runtime():
+    """Winograd's shared band has parallel loops within parallel loops."""
+    knobs = "height=2,width=2,tiles=4,vectors=1,columns=4,rows=2,images=1,shared=true"
+    options = {"problem": "ic16ih8oc48kh3ph1", "algorithm": "winograd", "schedule": knobs}
+    with hl.GeneratorContext(hl.get_host_target()):
+        conv = GENERATORS["conv"](options | {"threads": "input"}).compile_to_callable()
+    x, w = integers(1, 16, 8, 8), integers(48, 16, 3, 3, seed=1)
+    primitive = PRIMITIVES["conv"]
+    (expected,) = primitive.reference(primitive.problem(options["problem"]), {"x": x, "w": w})
+    for count in (-1, 1, 2, 3, 16, 64):
+        y = nans(1, 1, 8, 8, 48)
+        conv(count, x.transpose(0, 2, 3, 1)[:, None].copy(), w[:, :, None], y)
+        np.testing.assert_array_equal(y[:, 0].transpose(0, 3, 1, 2), expected)

@@ -20,6 +20,8 @@ CASES = [
     ("conv", "mb1ic40ih49oc64kh3ph1", {"schedule": WinogradSchedule(4, 4, 4, 2, columns=13)}),
     ("conv", "mb1ic288ih23oc288kh3ph1", {"schedule": SHARED, "dynamic": True}),
     ("gemm", "197x200:200x260", {}),
+    ("gemm", "1x512:512x4096", {}),
+    ("quantize", "1x150001", {"find_range": True}),
     ("attention", "1x2x600x16:1x2x40x16", {}),
     ("layer_norm", "1x197x384", {}),
     ("max_pool", "mb1ic64ih112kh3sh2ph1", {}),

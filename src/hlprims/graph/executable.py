@@ -1,10 +1,12 @@
 """A program that is ready to run: its kernels loaded, and its constants packed."""
 
 import contextlib
+import functools
 import math
+import operator
 import weakref
 from array import array
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +28,8 @@ Array = NDArray[Any]
 FEW_KERNELS = 4
 """So many are compiled as they are loaded, sooner than other processes could start."""
 SAMPLED_BYTES = 256
+ALIGNED_BYTES = 64 << 10
+"""A smaller output gains less from starting on a cache line than it costs to put it there."""
 UNBOUND = -(2**63)
 
 
@@ -81,6 +85,7 @@ class Executable:
             if each.block.slot is None
         ]
         self._arenas = resources.arenas
+        self._latest: tuple[array[int] | None, int, list[Callable[[], Array]]] = None, 0, []
 
     def __call__(
         self,
@@ -142,16 +147,23 @@ class Executable:
         outputs: Sequence[Array] | None,
         seconds: Array | None,
     ) -> list[Array] | None:
-        if (nbytes := self._native.measure(sizes, *inputs)) < 0:
-            return None
-        results = [_output(sizes, *each) for each in self._made] if outputs is None else [*outputs]
+        # A model leaves the caches cold, where each step in Python costs microseconds. So all that
+        # follows from the sizes is kept, and a program that has none is measured only once.
+        known, nbytes, makers = self._latest
+        if sizes or known is None:
+            if (nbytes := self._native.measure(sizes, *inputs)) < 0:
+                return None
+            if sizes != known:
+                makers = [_maker(sizes, *each) for each in self._made]
+                self._latest = sizes[:], nbytes, makers
+        results = [*(map(operator.call, makers) if outputs is None else outputs)]
         try:
             arena = self._arenas.pop()
         except IndexError:
             arena = _memory(nbytes)
         try:
             while True:
-                arena = arena if arena.size >= nbytes else _memory(nbytes)
+                arena = arena if len(arena) >= nbytes else _memory(nbytes)
                 if (
                     ran := self._native.run_in(sizes, arena, seconds, *inputs, *results)
                 ) is not None:
@@ -169,9 +181,15 @@ class Executable:
         return results if ran else None
 
 
-def _output(sizes: Sequence[int], dtype: np.dtype[Any], geometry: Sequence[Sequence[int]]) -> Array:
-    shape, strides = ([value_of(term, sizes) for term in terms] for terms in geometry)
-    return np.ndarray(shape, dtype, _memory(math.prod(shape) * dtype.itemsize), 0, strides)
+def _maker(
+    sizes: Sequence[int], dtype: np.dtype[Any], geometry: Sequence[Sequence[int]]
+) -> Callable[[], Array]:
+    """Return a function that allocates an output."""
+    shape, strides = (tuple(value_of(term, sizes) for term in terms) for terms in geometry)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < ALIGNED_BYTES and np.empty(shape, dtype).strides == strides:
+        return functools.partial(np.empty, shape, dtype)
+    return lambda: np.ndarray(shape, dtype, _memory(nbytes), 0, strides)
 
 
 def _memory(nbytes: int) -> Array:

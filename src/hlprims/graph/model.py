@@ -1,5 +1,6 @@
 """A model with named inputs. It is planned once for many sizes, and again only where it must be."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,10 @@ class _Key(NamedTuple):
     settings: tuple[tuple[str, Shape, bytes], ...] = ()
 
 
+_USUAL = _Key()
+_shape_of = operator.attrgetter("shape")
+
+
 class _Plan(NamedTuple):
     key: _Key
     ready: Executable
@@ -74,16 +79,16 @@ class Model(Buildable):
         self._names = dict.fromkeys(each.name for each in self.inputs).keys()
         self._latest: tuple[_Key, Sequence[Shape]] | None = None
         if is_eager and not source.settings:
-            self._add(_Key(), self._planner, self._planner.foreseen())
+            self._add(_USUAL, self._planner, self._planner.foreseen())
             self._plans.reverse()
 
     def run(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Return the outputs in the graph's order, for arrays by the names of the inputs."""
         # The runtime checks the arrays itself. What it declines is checked again, to say why.
         if isinstance(inputs, dict) and inputs.keys() == self._names:
-            given = [inputs[name] for name in self._names]
-            if found := _tried(self._plans, _Key(), given):
-                self._latest = _Key(), [array.shape for array in given]
+            given = [*map(inputs.__getitem__, self._names)]
+            if found := _tried(self._plans, _USUAL, given):
+                self._latest = _USUAL, [*map(_shape_of, given)]
                 return found[1]
         return self._run(*self._call(inputs))[1]
 
@@ -173,7 +178,7 @@ class Model(Buildable):
             return self._plans[0].ready
 
     def _planner_of(self, key: _Key) -> Planner:
-        if key == _Key():
+        if key == _USUAL:
             return self._planner
         source = self._source.taking(key.overridden)
         inputs = [*self.inputs, *source.inputs[len(self.inputs) :]]
@@ -202,7 +207,7 @@ class Model(Buildable):
 
     def _latest_call(self) -> tuple[_Key, Sequence[Shape]]:
         if all(each.is_fixed() for each in self.inputs) and not self._source.settings:
-            return _Key(), self._planner.guess()[0]
+            return _USUAL, self._planner.guess()[0]
         if self._latest is None:
             raise ValueError(
                 f"the model's shapes are not fixed: give shapes, or run it first\n{self}"
