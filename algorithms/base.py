@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -24,6 +24,18 @@ has the same. So a row is indexed by `x` and `phase`, which mean column `x * str
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """The weights that a product fetches for later, as `forms/prefetch.py` explains."""
+
+    ahead: hl.Func
+    """Indexed by a cache line, and then by a `place`."""
+    weights: hl.ImageParam
+    lines: int
+    """In an iteration of the inner loop."""
+    place: Callable[[hl.RDom], list[hl.Expr]]
+
+
+@dataclass(frozen=True)
 class Inputs:
     """The problem's tensors by name, in logical coordinates whatever their layout."""
 
@@ -37,6 +49,7 @@ class Inputs:
     """How the views of a product's data and weights hold their numbers."""
     threads: Size = field(default=1, kw_only=True)
     """For the loop nest, which finds it on its output. No algorithm may read it."""
+    prefetch: Prefetch | None = field(default=None, kw_only=True)
 
     def __getitem__(self, name: str) -> hl.Func:
         return self.views[name]
@@ -66,6 +79,8 @@ class Stages:
 
     results: tuple[hl.Func, ...]
     """A pure Func for each of the problem's outputs, in logical coordinates."""
+    prefetch: Prefetch | None = field(default=None, kw_only=True)
+    """If the knobs ask for it."""
 
 
 def func(name: str, axes: Iterable[hl.Var], value: Any) -> hl.Func:

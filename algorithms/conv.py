@@ -32,7 +32,7 @@ def direct(problem: DataPass, inputs: Windowed) -> "DirectStages":
 
     weight, element = weights[kx, ky, kz, ic, c, g], source[ix, iy, iz, g * form.channels + ic, n]
     accumulator[HERE] = form.start
-    accumulator[HERE] += form.product(weight, element)
+    accumulator[HERE] += form.product(weight, element, taps)
 
     sums, total = form.sums(accumulator)
     result[x, y, z, c, n] = finished(problem, total, inputs)

@@ -12,6 +12,7 @@ from hlprims.algorithms import scalar
 from hlprims.algorithms.base import Size, Stages, domain
 from hlprims.algorithms.forms import dtypes, zero_points
 from hlprims.algorithms.forms.panels import Paneled, batch_axes
+from hlprims.algorithms.forms.prefetch import prefetching
 from hlprims.problems.gemm import Gemm
 
 i, j = hl.vars("i j")
@@ -26,7 +27,7 @@ def gemm(problem: Gemm, inputs: Paneled) -> "GemmStages":
 
     weight = dtypes.centred(inputs.b.read(j, k), problem.b, inputs, hl.min(j, inputs.b.lines - 1))
     sums[here] = dtypes.total(0, inputs)
-    sums[here] += dtypes.product(inputs.a.read(i, k), weight, inputs)
+    sums[here] += dtypes.product(inputs.a.read(i, k), prefetching(weight, k, inputs), inputs)
 
     offsets, total = zero_points.by_column(problem, inputs, sums[here], j)
     value = dtypes.scaled(dtypes.dequantized(total, problem, inputs, j), problem.alpha)

@@ -19,6 +19,7 @@ from hlprims.algorithms.conv_weights import WeightsStages, bias_gradient, channe
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.chunks import CHUNK
 from hlprims.algorithms.forms.epilogue import finished
+from hlprims.algorithms.forms.prefetch import prefetching
 from hlprims.algorithms.forms.tiling import (
     ChunkedTiles,
     Tiled,
@@ -53,6 +54,7 @@ def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
     _skip_missing_taps(blocks, problem.forward.in_channels, inputs)
     dtype = dtypes.halide_type(inputs.factors.sums)
     weight, element = inputs.weights(ic), patch.whole[ic, a, b, t, strip]
+    weight = prefetching(weight, channels, inputs)
     accumulator[*point, block] = hl.cast(dtype, 0)
     accumulator[*point, block] += hl.cast(dtype, weight) * hl.cast(dtype, element)
     # From here on integers may wrap, which is defined only for unsigned ones.
@@ -88,7 +90,6 @@ def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
         blocks,
         inputs.columns,
         source,
-        inputs.buffers["w"],
         inputs.filter,
         fallback=fallback,
     )
@@ -159,7 +160,6 @@ class WinogradStages(Stages):
     """The tiles across a strip."""
     source: hl.Func
     """The padded input, indexed `[c, x, y]`, for a schedule that copies it."""
-    weights: hl.ImageParam
     filter: Transform | None
     """Indexed `[c, a, b, input channel]`, if the weights are transformed on the way."""
     fallback: Fallback | None = field(default=None, kw_only=True)

@@ -1,13 +1,17 @@
 """Prints a pipeline with the names by which a schedule knows its loops."""
 
+import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from unittest import mock
 
 import halide as hl
 
 from hlprims.algorithms.base import AXES_JOINT
+from hlprims.generators import pipeline
+from hlprims.generators.job import Job
 
 _AXIS = r"(?:[xyzw]|\d+)"
 """What Halide puts after a domain's name and a dollar, to name one of its axes."""
@@ -33,9 +37,14 @@ def in_statement(statement: str) -> str:
     return re.sub(rf"\b\w+{AXES_JOINT}\w+\${_AXIS}\b", lambda axis: loop_name(axis[0]), statement)
 
 
-def loop_nest(outputs: Sequence[hl.Func]) -> str:
+def loop_nest(job: Job) -> str:
     """Return the loops as Halide prints them, but each by its last name alone."""
-    # Halide's printer cuts a name at its dollar, and so loses the `$y` that tells a domain's axes
+    # Halide cannot read back a stored prefetch of an input, and does not print one.
+    with contextlib.ExitStack() as stack:
+        for owner in (hl.Func, hl.Stage):
+            stack.enter_context(mock.patch.object(owner, "prefetch", lambda stage, *_, **__: stage))
+        outputs = [output.func for output in pipeline.scheduled(job.nominal()).outputs]
+    # Its printer cuts a name at its dollar, and so loses the `$y` that tells a domain's axes
     # apart. It gets a copy of the pipeline in which another character stands for the dollar.
     stored, parameters = hl.serialize_pipeline(hl.Pipeline(outputs), get_params=True)
     stored = re.sub(rb"(?s)(?<=(..)\0\0)[A-Za-z][\w.$]*(?=\0)", _without_dollars, stored)

@@ -1,6 +1,5 @@
 """The one generator: it joins any job's layouts, algorithm and loop nest."""
 
-import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -84,9 +83,16 @@ def constrain(
 
 
 def connect(
-    job: Job, sources: list[hl.ImageParam], funcs: list[hl.Func], sized: Inputs
+    job: Job,
+    sources: list[hl.ImageParam],
+    funcs: list[hl.Func],
+    sized: Inputs,
+    may_prefetch: bool = True,
 ) -> Pipeline:
-    """Define `funcs` as the job's outputs. A source may be another job's output."""
+    """Define `funcs` as the job's outputs. A source may be another job's output.
+
+    Only code that goes through `emit` may prefetch: with Halide's own instruction, that does harm.
+    """
     sizes, lanes = sized.dynamic_sizes, job.target.lanes
     views = {
         tensor.name: storage.view(tensor, source, _overread_axes(tensor, job), sizes, lanes)
@@ -96,8 +102,12 @@ def connect(
     inputs = replace(sized, views=views, buffers=dict(zip(views, sources, strict=True)))
     if definition.read:
         inputs = definition.read(inputs, job.knobs, job.problem, job.target)
+    if definition.prefetch and may_prefetch:
+        ahead = definition.prefetch(inputs, job.knobs, job.problem, job.target)
+        inputs = replace(inputs, prefetch=ahead)
     stages = definition.algorithm(job.problem, inputs)
     _check_results(stages, job.problem)
+    stages = replace(stages, prefetch=inputs.prefetch) if inputs.prefetch else stages
     stored = map(storage.store, job.problem.outputs, stages.results, funcs)
     outputs = [replace(out, sizes=sizes, threads=sized.threads) for out in stored]
     return Pipeline(job, sources, stages, outputs, sizes)
@@ -136,17 +146,28 @@ def scheduled(job: Job) -> Pipeline:
 def emit(job: Job, name: str, kind: str = "object") -> bytes:
     """Compile the job as the function `name`. `kind` is "object", "assembly" or "stmt"."""
     try:
-        module = scheduled(job).module(name)
-        _check_allocations(_compiled(module, "stmt")["stmt"], job)
-        code = _compiled(module, kind, *["assembly"] * job.target.avoids_sse4a)
+        return compiled(scheduled(job), name, kind)[1]
     except hl.HalideError as error:
         raise RuntimeError(f"Halide could not compile {job}: {str(error).strip()}") from error
-    if job.target.avoids_sse4a and sse4a.is_used(text := code["assembly"].decode()):
-        code["assembly"] = sse4a.removed(text).encode()
-        code["object"] = linker.assemble(code["assembly"])
+
+
+def compiled(pipeline: Pipeline, name: str, kind: str) -> tuple[bytes, bytes]:
+    """Return the lowered statement, and the code."""
+    module = pipeline.module(name)
+    statement = _output(module, "stmt")
+    _check_allocations(statement, pipeline.job)
+    if kind == "stmt":
+        return statement, statement
+    if pipeline.job.target.avoids_sse4a or b"prefetch(" in statement:
+        text = sse4a.removed(_output(module, "assembly").decode())
+        # Halide's only prefetch skips L2, so a line that is fetched far ahead would be lost.
+        code = text.replace("\tprefetchnta", "\tprefetcht1").encode()
+        code = linker.assemble(code) if kind == "object" else code
+    else:
+        code = _output(module, kind)
     if kind == "object":
-        linker.check_symbols(code[kind])
-    return code[kind]
+        linker.check_symbols(code)
+    return statement, code
 
 
 def _check_results(stages: Stages, problem: Problem) -> None:
@@ -158,13 +179,11 @@ def _check_results(stages: Stages, problem: Problem) -> None:
         raise TypeError(f"the algorithm's results have {found} axes, but the outputs have {wanted}")
 
 
-def _compiled(module: hl.Module, *kinds: str) -> dict[str, bytes]:
+def _output(module: hl.Module, kind: str) -> bytes:
     # LLVM ends the process if a disk fills up under it, so it writes to memory.
-    with contextlib.ExitStack() as stack:
-        files = {kind: stack.enter_context(open(in_memory(kind), "rb")) for kind in kinds}
-        paths = {kind: f"/proc/self/fd/{file.fileno()}" for kind, file in files.items()}
-        module.compile({getattr(hl.OutputFileType, kind): paths[kind] for kind in kinds})
-        return {kind: file.read() for kind, file in files.items()}
+    with open(in_memory(kind), "rb") as file:
+        module.compile({getattr(hl.OutputFileType, kind): f"/proc/self/fd/{file.fileno()}"})
+        return file.read()
 
 
 def _check_allocations(statement: bytes, job: Job) -> None:

@@ -77,7 +77,9 @@ class _Generator:
             packed = hl.Func(f"{name}_packed")
             parts.append(pipeline.connect(job.packings[name], [sources[name]], [packed], sized))
             sources[name] = packed
-        parts.append(pipeline.connect(job, list(sources.values()), funcs, sized))
+        parts.append(
+            pipeline.connect(job, list(sources.values()), funcs, sized, may_prefetch=False)
+        )
         parts[-1].require_formulas(self)
         for tensor, func in zip(self.example.problem.outputs, funcs, strict=True):
             func.set_estimates(_region(tensor))

@@ -11,6 +11,8 @@ from hlprims.schedules.targets import Target
 
 LOAD = 1 / 6
 """What a load costs beside arithmetic that hides most of it. It favours the squarer tile."""
+EXPOSED = 0.8
+"""The share of a fetch that the first tile's own arithmetic does not hide."""
 
 
 def step(tile: Tile, target: Target, fetch: float = 0) -> float:
@@ -36,11 +38,18 @@ def best(target: Target) -> float:
     return min(step(tile, target) / (tile.broadcasts * tile.vectors) for tile in tiles)
 
 
-def streamed(arithmetic: float, fetch: float, burst: float = math.inf) -> float:
+def streamed(arithmetic: float, fetch: float, is_prefetched: bool) -> float:
     """Return the time of arithmetic on weights that take `fetch` to arrive.
 
-    Where a weight serves several tiles in turn, the first of them waits for it, and then nothing is
-    fetched while the others run. The two overlap the more, the fewer steps there are in a `burst`.
+    Prefetched, it is the larger of the two. It is more where they are alike, since the weights that
+    arrive and those that are read wait for the same few buffers. Otherwise the first tile that
+    uses a weight waits for it, and nothing is fetched while the others run.
     """
-    exposed = min(0.1 + burst / 320, 0.7)
-    return max(arithmetic, fetch) + exposed * min(arithmetic, fetch)
+    if is_prefetched:
+        return math.hypot(arithmetic, fetch)
+    return max(arithmetic, fetch) + EXPOSED * min(arithmetic, fetch)
+
+
+def has_room_ahead(block_bytes: int, target: Target) -> bool:
+    """Whether L2 holds a block of weights, the next one, and as much data beside them."""
+    return 3 * block_bytes <= target.l2_bytes

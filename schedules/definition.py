@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from hlprims.algorithms.base import Inputs, Stages
+from hlprims.algorithms.base import Inputs, Prefetch, Stages
 from hlprims.problems.problem import Problem
 from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.loops import Output
@@ -24,6 +24,8 @@ class Definition(Generic[P, K, In, S]):
     nest: Callable[[S, list[Output], K, P, Target], None]
     read: Callable[[Inputs, K, P, Target], In] | None = None
     """Settles how the algorithm reads its inputs, such as whether a window skips its padding."""
+    prefetch: Callable[[In, K, P, Target], Prefetch | None] | None = None
+    """Says which weights the inner loop fetches for later, if the knobs ask for that."""
 
 
 AnyDefinition: TypeAlias = Definition[Any, Any, Any, Any]

@@ -27,6 +27,7 @@ CACHE_LINE = 64
 FLOAT_BYTES = 4
 LINE = CACHE_LINE // FLOAT_BYTES
 """float32 numbers in a cache line."""
+PAGE = 4096
 MAX_UNROLL = 16
 """Longer code takes longer to compile, and saves next to none of a loop's overhead."""
 MAX_STREAM_VECTORS = 8

@@ -13,11 +13,16 @@ from hlprims.problems import types
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.problem import Problem
 from hlprims.problems.types import FACTORS, Factors
-from hlprims.schedules.knobs import LINE, check_registers
+from hlprims.schedules.knobs import check_registers, largest_divisor
 from hlprims.schedules.targets import Target
 
 if TYPE_CHECKING:
     import halide as hl
+
+    from hlprims.algorithms.base import Prefetch
+
+TALL = 8
+"""LLVM loses track of the registers in a tile of more broadcasts."""
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,21 @@ class Tile:
         # A float64 sum takes a second register, and a product two more while it is converted.
         return held + target.spare_registers(self.pack) + (sums + 2) * self.is_long
 
-    def unroll(self, most: int, target: Target) -> int:
+    def unroll(self, most: int, target: Target, prefetches: bool = False) -> int:
         """Return how many steps can be unrolled without a spill.
 
         Between unrolled steps LLVM lets a sum move into the register of a product, or of a
-        broadcast that is used only once. That takes up to a spare register for each sum.
+        broadcast that is used only once. That takes up to a spare register for each sum. It also
+        loads later steps' operands early, the more so after a prefetch, and may run out of them.
         """
         may_move = self.vectors == 1 or target.spare_registers(self.pack)
-        return 1 if may_move and 2 * self.broadcasts * self.vectors >= target.registers else most
-
-    def can_prefetch(self, target: Target) -> bool:
-        """For more than a cache line in a step, Halide makes a loop, and leaves some lines out."""
-        return self.vectors * target.lanes <= LINE
+        if may_move and 2 * self.broadcasts * self.vectors >= target.registers:
+            return 1
+        free = target.registers - self.registers(target)
+        if prefetches and self.broadcasts > TALL:
+            return largest_divisor(most, min(free, 2))
+        is_tight = target.registers <= 16 and 1 < free <= self.vectors + 1
+        return largest_divisor(most, 2) if is_tight else most
 
     def check(self, target: Target, broadcasts: str, vectors: str = "vectors") -> None:
         """Refuse a tile whose operands cannot fit. It may do without the spare registers."""
@@ -104,7 +112,7 @@ def schedule(
     apart: int = 1,
     passes: int = 1,
     ragged: bool = False,
-    prefetch: "tuple[hl.ImageParam, int] | None" = None,
+    prefetch: "Prefetch | None" = None,
 ) -> "hl.Func":
     """Keep `sums`, which is computed a tile at a time, in registers. Return the Func that loops.
 
@@ -114,7 +122,7 @@ def schedule(
 
     A `pack` of steps is one dot product, unless its terms are kept `apart` in so many lanes of
     their own. Those are added up at the end, and a vector then has `lanes` x `apart` numbers.
-    `prefetch` names the buffer of the vectors, and how many steps ahead to fetch it.
+    Each iteration issues its share of any `prefetch`.
     """
     import halide as hl
 
@@ -159,11 +167,7 @@ def schedule(
     update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *[first] * ragged)
     _as_dot_product(update, tile, pack)
     if prefetch:
-        buffer, ahead = prefetch
-        # By position an ImageParam is taken for its inlined Func, whose prefetch Halide drops.
-        named = {"func" if isinstance(buffer, hl.Func) else "image": buffer, "from": steps[0]}
-        unchecked = hl.PrefetchBoundStrategy.NonFaulting
-        update.prefetch(**named, at=unrolled, offset=ahead // unroll, strategy=unchecked)
+        _fetch_ahead(prefetch, sums, steps[0])
     return sums
 
 
@@ -185,6 +189,19 @@ def schedule_dots(
     for stage in (sums, update):
         stage.vectorize(lanes).unroll(vectors).unroll(broadcasts)
     _as_dot_product(update, tile, pack)
+
+
+def _fetch_ahead(prefetch: "Prefetch", sums: "hl.Func", loop: "hl.RVar") -> None:
+    import halide as hl
+
+    ahead = prefetch.ahead.compute_at(sums, loop)
+    line, *place = ahead.args()
+    for axis in place:
+        ahead.bound_extent(axis, 1)
+    ahead.bound(line, 0, prefetch.lines).unroll(line)
+    # By position an ImageParam is taken for its inlined Func, whose prefetch Halide drops.
+    named = {"image": prefetch.weights, "at": line, "from": line, "offset": 0}
+    ahead.prefetch(**named, strategy=hl.PrefetchBoundStrategy.NonFaulting)
 
 
 def _as_dot_product(update: "hl.Stage", tile: Tile, pack: "hl.RVar | None") -> None:

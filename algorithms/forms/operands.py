@@ -11,6 +11,7 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, c, func, g, n, phase, x, y, z
 from hlprims.algorithms.forms import dtypes, zero_points
 from hlprims.algorithms.forms.epilogue import scaled_channel
+from hlprims.algorithms.forms.prefetch import prefetching
 from hlprims.algorithms.forms.reversed_slide import interleaved
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import Conv, DataPass
@@ -35,7 +36,8 @@ class Operands:
             problem, inputs, self._stored, self.channels
         )
 
-    def product(self, weight: hl.Expr, element: hl.Expr) -> hl.Expr:
+    def product(self, weight: hl.Expr, element: hl.Expr, taps: hl.RDom) -> hl.Expr:
+        weight = prefetching(weight, taps, self._inputs)
         return dtypes.product(weight, element, self._inputs, self._problem.has_long_sums)
 
     def sums(self, accumulator: hl.Func) -> tuple[hl.Func, hl.Expr]:

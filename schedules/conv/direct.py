@@ -11,7 +11,9 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Tensor, ceil_div, rou
 from hlprims.problems.types import Factors
 from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
+    CACHE_LINE,
     MAX_UNROLL,
+    PAGE,
     TASKS,
     Knobs,
     Packings,
@@ -32,6 +34,24 @@ MAX_PACKED_SUMS = 15
 """The horizontal add that ends a pack can name only 16 registers, so LLVM spills any more."""
 COPY_USES = 128
 """The multiply-adds for each number of a copy that make it a small part of a task."""
+L1_WAYS = 8
+"""The fewest that are usual. The weights that stream by take one."""
+SHALLOW = 8
+"""Fewer input channels, as in a first layer, are too few for a loop or for a pack."""
+IDLE_LANES = 0.1
+"""The share of lanes that may go unused before packs are worth their horizontal adds."""
+SLIGHT_WAIT = 1 / 16
+"""A wait for the weights that is a smaller share of the arithmetic is not worth hiding."""
+WIDE_BAND = 4
+"""A band that cannot stay in L2 uses each weight so many times as often as each input."""
+
+# What follows a tile's last step, in steps.
+BUFFERED = 4
+"""To go through a buffer in memory."""
+HALVING = 4
+"""To halve the lanes of a pack: a shuffle, an addition and half a store."""
+COPY_SHARE = 0.02
+"""What a copy of the input adds to the arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,8 @@ class ConvSchedule(Knobs):
     """Whether tiles at the ends of a row leave out their padding taps. Rows always do."""
     pack: int = 1
     """Input channels that lie side by side in a vector, which then has fewer output channels."""
+    prefetch: bool = False
+    """Whether the tiles of a band fetch the weights of the next channels, each its share."""
 
     def tile(self, factors: Factors) -> Tile:
         return Tile(self.pixels, self.vectors, factors.pack)
@@ -148,7 +170,7 @@ class ConvSchedule(Knobs):
             for pack in (_packs(conv, target) if problem.phases == factors.pack == 1 else [1])
             for tile in tiles
             if pack == 1 or tile.broadcasts * tile.vectors <= MAX_PACKED_SUMS
-            if tile.broadcasts <= _width(conv)
+            if tile.broadcasts <= min(_width(conv), _unaliased_pixels(conv, factors))
             if tile.vectors
             <= ceil_div(max(conv.group_outputs, _out_block(conv)) * pack, target.lanes)
         ]
@@ -163,14 +185,15 @@ class ConvSchedule(Knobs):
         tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
         tile = tile._with_reduction(problem, factors, target)
         tile = tile._with_tasks(conv, problem.phases, factors, target)
-        return replace(tile, depth=min(block // factors.pack, _steps(conv, factors)))
+        depth = min(block // factors.pack, _steps(conv, factors))
+        return replace(tile, depth=depth, prefetch=False)
 
     def _with_reduction(self, problem: DataPass, factors: Factors, target: Target) -> Self:
         conv, may_skip = problem.forward, _may_skip(problem)
         row, inputs = conv.window[-1], _steps(conv, factors)
         block = CHANNEL_BLOCKS.get(conv.layout, 0) // factors.pack
-        # A first layer has too few channels to loop over, so it unrolls them and loops over kw.
-        shallow = inputs < 8
+        # A first layer unrolls its channels and loops over kw.
+        shallow = inputs < SHALLOW
         skip = may_skip and row.padded and not shallow and self._can_skip(conv)
         copy = ((row.padded or "ow" in conv.dynamic) and not skip) or bool(
             block and conv.groups > 1 and inputs % block
@@ -205,7 +228,7 @@ class ConvSchedule(Knobs):
         """Estimate the time for a row of output, for each tap and input channel."""
         steps = _steps(conv, factors) * windows.taps(conv.window)
         weight_bytes = 4 * self.channels(target) * steps
-        fetch = target.l2_fetch if weight_bytes < target.l2_bytes else target.l3_fetch
+        fetch = target.l2_fetch if 2 * weight_bytes < target.l2_bytes else target.l3_fetch
         fetch *= weight_bytes > target.l1_bytes // 4
 
         def step(pixels: int) -> float:
@@ -219,12 +242,10 @@ class ConvSchedule(Knobs):
         if self.skip_columns:
             for end in (self.pixels, row.out % self.pixels or self.pixels):
                 time -= (step(end) - step(end - 1)) * row.before / row.kernel
-        # A tile that goes through a buffer in memory costs about four more taps.
         buffered = not self.stores_tiles(conv, target)
-        # Adding up a pack's lanes is a shuffle and an addition for each halving, and half a store.
-        ends = 1 + 4 * buffered + 4 * math.log2(self.pack)
+        ends = 1 + BUFFERED * buffered + HALVING * math.log2(self.pack)
         overhead = ends * self.pack / steps
-        time *= 1 + overhead + 0.02 * self.copy_input
+        time *= 1 + overhead + COPY_SHARE * self.copy_input
         return time / self.pack * ceil_div(conv.group_outputs, self.channels(target))
 
     def _with_tasks(self, conv: Conv, phases: int, factors: Factors, target: Target) -> Self:
@@ -239,31 +260,40 @@ class ConvSchedule(Knobs):
         if phases > 1 or not self.stores_tiles(conv, target):
             pixel_bytes += 4 * step * phases
 
-        if filter_bytes * conv.out_channels <= target.l2_bytes // 2 and conv.groups == 1:
-            # All the weights stay in L2, so a small band can meet them all while it is in cache.
-            band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
-        else:
-            band_bytes = target.l2_bytes // 2
-        pixels = band_bytes // pixel_bytes
-        if band_bytes == target.l2_bytes // 2 and not self.copy_input:
+        # If all the weights stay in L2, a small band can meet them all while it is in cache.
+        band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
+        uses = conv.batch * math.prod(axis.out for axis in conv.window)
+        is_resident = (
+            filter_bytes * conv.out_channels <= target.l2_bytes // 2
+            and conv.groups == 1
+            and band_bytes >= 2 * self.pixels * pixel_bytes
+            and target.memory_fetch < SLIGHT_WAIT * uses
+        )
+        pixels = (band_bytes if is_resident else target.l2_bytes // 2) // pixel_bytes
+        if not is_resident and not self.copy_input:
             # Either the weights or the input must come from beyond L2. A weight is then used once
             # per pixel of the band, and an input once per tap and channel of the tile.
             reuse = self.channels(target) * windows.taps(conv.window) // math.prod(fresh)
-            pixels = pixels if pixels > reuse else 4 * reuse
+            pixels = pixels if pixels > reuse else WIDE_BAND * reuse
         tiles = max(pixels // self.pixels, 1)
         columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
         rows = even_part(tile_rows, tiles // columns)
+        prefetch = not is_resident and rows * columns > 1
+        unroll = (
+            self.tile(factors).unroll(self.unroll, target, prefetch) if prefetch else self.unroll
+        )
+        knobs = replace(self, rows=rows, columns=columns, prefetch=prefetch, unroll=unroll)
         if conv.groups > 1:
             # Groups share no input, so a task gains nothing by taking many.
             bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)
             span = even_part(steps, steps // ceil_div(TASKS, bands))
-            return replace(self, rows=rows, columns=columns, span=span)
+            return replace(knobs, span=span)
         # The threads divide the larger of the weights and the input, and each reads the other.
         is_small = (
             conv.out_channels * windows.taps(conv.window)
             > math.prod(axis.size for axis in conv.window) * conv.batch
         )
-        return replace(self, rows=rows, columns=columns, span=steps, channels_outer=is_small)
+        return replace(knobs, span=steps, channels_outer=is_small)
 
 
 def packed_filters(
@@ -285,12 +315,19 @@ def _steps(conv: Conv, factors: Factors) -> int:
     return ceil_div(conv.group_inputs, factors.pack)
 
 
+def _unaliased_pixels(conv: Conv, factors: Factors) -> int:
+    """Return how many pixels L1 can hold a line of. Those a page apart compete for one set."""
+    is_blocked = conv.layout in CHANNEL_BLOCKS
+    apart = 4 * _steps(conv, factors) * conv.groups * conv.window[-1].stride
+    return (L1_WAYS - 1) * PAGE // (CACHE_LINE if is_blocked else math.gcd(apart, PAGE))
+
+
 def _packs(conv: Conv, target: Target) -> list[int]:
     """Return 1, and the packs that leave fewer lanes idle, if the channels lie side by side."""
     inputs, outputs = conv.group_inputs, conv.group_outputs
-    if conv.layout in CHANNEL_BLOCKS or _out_block(conv) > 1 or inputs < 8 or conv.has_long_sums:
+    if conv.layout in CHANNEL_BLOCKS or _out_block(conv) > 1 or conv.has_long_sums:
         return [1]
-    if round_up(outputs, target.lanes) < 1.1 * outputs:
+    if inputs < SHALLOW or round_up(outputs, target.lanes) < (1 + IDLE_LANES) * outputs:
         return [1]
     # There is no more to gain once the output channels make whole vectors.
     most = min(math.gcd(target.lanes, inputs), target.lanes // math.gcd(target.lanes, outputs))

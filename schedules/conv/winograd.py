@@ -49,18 +49,29 @@ USUAL_RATIO = 8
 MAX_BAND = 1024
 BAND_TILES = 56
 """The uses of each weight that hide its fetch from memory."""
-SHALLOW = 32
-"""The input channels in a block that is prefetched: short enough for the fetch to run evenly."""
+FILTER_DEPTH = 32
+"""The input channels whose weights are transformed at a time, which then stay in L1."""
+ROUNDING_DEPTH = 128
+"""The terms that a register adds up. The longest patches magnify their rounding, and take half."""
+BLOCK_STEPS = 3
+"""Adding a block's sums to the rest takes as long as so many steps."""
+FEW_ROWS = 12
+"""Fewer rows of tiles do not go round many threads."""
+FEW_BANDS = 8
+MANY_CHANNELS = 128
+"""With fewer bands and so many output channels, threads do better to divide the weights."""
+ANY_WIDTH_COLUMNS = (8, 2)
+"""The tiles across a band of a map of any width: if the weights are far, and if they are in L2."""
 
 # These are in the unit of `cost`, for a vector at one point.
 TRANSFORM = 8
 """To transform it, on the way in or out."""
+MAP_TRAFFIC = 0.75
+"""Where memory is slow, moving the map takes longer: this share of a fetch."""
 TRANSPOSE = 8
 """To bring it from plain data, or to take it there."""
 PACK = 2
 """To gather and store each of its weights, with no arithmetic to hide behind."""
-PREFETCH = 0.07
-"""The share that a prefetch adds to each step, though only a weight's first use gains by it."""
 MARGIN = 1.08
 """How far ahead the model must put Winograd, to be sure that it is not behind."""
 
@@ -95,7 +106,7 @@ class WinogradSchedule(Knobs):
     transform_weights: bool = False
     """Whether the weights stay as small as they came, and each band transforms them again."""
     prefetch: bool = False
-    """Whether transformed weights are fetched two blocks of `depth` ahead."""
+    """Whether the runs of tiles fetch the next block of weights, each its share."""
     fallback: bool = False
     """Whether the tiles that mix unlike magnitudes are computed directly. "auto" turns it on."""
 
@@ -221,16 +232,19 @@ class WinogradSchedule(Knobs):
         conv = problem.forward
         fitting = microkernel.fitting(target.winograd.tiles, target, _pack(conv))
         tiles, candidates = [tile for tile in fitting if tile.broadcasts > 1], []
-        for height, width in accurate_tiles(by_phase(conv)):
+        sides = set(accurate_tiles(by_phase(conv)))
+        # Along rows alone the transform saves less, but its weights are hardly larger.
+        for height, width in sorted(sides | {(1, width) for _, width in sides}):
             if not cls(height, width, 1, 1).filter_transform(problem).matrices:
                 continue
             for band in cls(height, width, 1, 1)._bands(conv, target):
                 # Try the register tile that divides the band best, and the best that holds it all.
-                count = min(band.columns * band.rows * band.images, band._count(conv))
-                usable = [t for t in tiles if t.can_prefetch(target) or not band.prefetch]
-                for some in filter(None, (usable, [t for t in usable if t.broadcasts == count])):
+                count = band.filled_band(conv)
+                for some in filter(None, (tiles, [t for t in tiles if t.broadcasts == count])):
                     tile = min(some, key=lambda tile: _sweep(tile, count, conv, target))
-                    unroll = tile.unroll(math.gcd(target.winograd.unroll, _steps(conv)), target)
+                    unroll = tile.unroll(
+                        math.gcd(target.winograd.unroll, _steps(conv)), target, band.prefetch
+                    )
                     candidates.append(
                         replace(band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=unroll)
                     )
@@ -243,34 +257,37 @@ class WinogradSchedule(Knobs):
         pack = _pack(conv)
         is_near = 4 * self._products(strided) * _pairs(strided) <= target.l2_bytes * pack * 3 // 4
         most = BAND_TILES // 2 if is_near else BAND_TILES
-        # The longest patches magnify the rounding of the sums most, so they keep theirs short.
-        depth = 64 if ACCURATE_PATCH in _patch(self.height, self.width, conv) else 128 * pack
+        is_longest = ACCURATE_PATCH in _patch(self.height, self.width, conv)
+        depth = ROUNDING_DEPTH // 2 if is_longest else ROUNDING_DEPTH * pack
         # Few channels would make short vectors, and plain data gathered ones.
         copy = conv.layout == "plain" or strided.in_channels < target.lanes
         copy = copy or strided.in_channels % pack > 0
-        for size in (most, most * 3 // 4, most * 5 // 4):
+        for size in (most, most * 3 // 4, most * 5 // 4, most // 2):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
             if "ow" in conv.dynamic:
                 # The last band across is computed whole, so keep it as narrow as the weights allow.
-                columns = 2 if is_near else 8
+                columns = ANY_WIDTH_COLUMNS[is_near]
                 rows = size // columns
             images = max(size // (down * across), 1) if "ih" not in conv.dynamic else 1
             bands = ceil_div(down, rows) * ceil_div(across, columns) * ceil_div(conv.batch, images)
             # Otherwise the threads get bands, down to one row of tiles, and each reads all weights.
             finest = down * ceil_div(across, columns) * conv.batch
-            shared = finest < 12 or (bands < 8 and conv.out_channels >= 128)
+            shared = finest < FEW_ROWS or (bands < FEW_BANDS and conv.out_channels >= MANY_CHANNELS)
             band = replace(
                 self, columns=columns, rows=rows, images=images, shared=shared, copy_input=copy
             )
-            yield replace(band, depth=_even_depth(depth, strided))
-            if not is_near:
-                for short in (_even_depth(k * pack * SHALLOW, strided) for k in (1, 2)):
-                    # Where the last block is shorter, Halide wraps each prefetch in a loop.
-                    if conv.in_channels % short == 0:
-                        yield replace(band, depth=short, prefetch=True)
+            yield replace(
+                band, depth=_even_depth(depth, strided), prefetch=not is_near or bands == 1
+            )
             if not is_near and pack == 1:
-                yield replace(band, depth=_even_depth(SHALLOW, strided), transform_weights=True)
+                # The phases of a stride read the same taps in turn, which no prefetch follows.
+                short, in_order = _even_depth(FILTER_DEPTH, strided), conv == strided
+                yield replace(band, depth=short, transform_weights=True, prefetch=in_order)
+
+    def filled_band(self, conv: Conv) -> int:
+        """Count the tiles that this problem has for a band."""
+        return min(self.band(), self._count(conv))
 
     def _count(self, conv: Conv) -> int:
         return conv.batch * math.prod(grid_of(self.height, self.width, conv))
@@ -282,24 +299,14 @@ class WinogradSchedule(Knobs):
             return math.prod(phases(axis) * (side + taps(axis) - 1) for side, axis in axes)
         return math.prod(phases(axis) * (side - 1) + axis.kernel for side, axis in axes)
 
-    def _burst(self, tiles: int, conv: Conv, target: Target) -> float:
-        """Return the steps whose weights are fetched together, in a band of so many tiles."""
-        if self.prefetch:
-            return self.depth / _pack(conv)
-        # The hardware keeps up with weights that are read once, two cache lines or more in a step.
-        is_steady = tiles <= self.tiles and self.channels(target) >= 2 * LINE
-        return SHALLOW if is_steady and not self.transform_weights else math.inf
-
     def time(self, conv: Conv, target: Target) -> float:
         """Estimate the time for a call whose weights are constant, and come from memory."""
         (down, across), folded = grid_of(self.height, self.width, conv), by_phase(conv)
         points, products = points_of(self.height, self.width, folded), self._products(conv)
-        # Adding a block's sums to the rest costs about three steps.
-        steps = (
-            products * _steps(conv) * (1 + 3 * _pack(conv) / min(self.depth, folded.in_channels))
-        )
+        depth = min(self.depth, folded.in_channels) / _pack(conv)
+        steps = products * _steps(conv) * (1 + BLOCK_STEPS / depth)
         vectors = [ceil_div(k, target.lanes) for k in (_steps(folded), conv.out_channels)]
-        moves = TRANSFORM * points * sum(vectors)
+        moves = max(TRANSFORM, MAP_TRAFFIC * target.memory_fetch) * points * sum(vectors)
         moves += TRANSPOSE * self.height * self.width * sum(vectors) * (conv.layout == "plain")
         weights = _steps(conv) * vectors[1]
         stored = weights * (windows.taps(conv.window) if self.transform_weights else products)
@@ -309,9 +316,12 @@ class WinogradSchedule(Knobs):
             arithmetic = steps * _sweep(self.tile(conv), tiles, conv, target)
             if self.transform_weights:
                 arithmetic += target.winograd.filter_cost * points * folded.in_channels * vectors[1]
-            arithmetic *= 1 + PREFETCH * self.prefetch
-            burst = self._burst(tiles, conv, target)
-            return cost.streamed(arithmetic, fetch * stored, burst) + tiles * moves
+            patches = tiles * points * vectors[0]
+            if 4 * target.lanes * patches > target.l2_bytes * 3 // 4:
+                # The patches leave L2 as they are written, and come back for each tile of channels.
+                passes = 2 + ceil_div(conv.out_channels, self.channels(target))
+                arithmetic += target.l3_fetch * patches * passes
+            return cost.streamed(arithmetic, fetch * stored, self.prefetch) + tiles * moves
 
         cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
         bands = [(self.columns * r * m, j * k) for (r, j), (m, k) in cuts if j * k]
@@ -356,7 +366,12 @@ def direct_cost(conv: ConvGeometry, target: Target, pack: int = 1) -> float:
     )
     weights = ceil_div(conv.in_channels, pack) * ceil_div(conv.out_channels, target.lanes)
     fetch = target.memory_fetch * weights * windows.taps(conv.window)
-    return cost.streamed(cost.best(target) * conv.batch * real * weights, fetch)
+    # The narrowest tile that runs at the peak has two vectors.
+    panel_bytes = (
+        2 * 4 * target.lanes * ceil_div(conv.in_channels, pack) * windows.taps(conv.window)
+    )
+    is_prefetched = isinstance(conv, DataPass) and cost.has_room_ahead(panel_bytes, target)
+    return cost.streamed(cost.best(target) * conv.batch * real * weights, fetch, is_prefetched)
 
 
 def _sweep(tile: Tile, patches: int, conv: Conv, target: Target) -> float:

@@ -13,6 +13,7 @@ from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
     CACHE_LINE,
     MAX_UNROLL,
+    PAGE,
     TASK_STEPS,
     TASKS,
     Knobs,
@@ -34,7 +35,6 @@ MAX_PANELS = 1 << 10
 MAX_DEPTH = 512
 """The terms that a register takes of a sum that may be long. They lose under one part in 10^5."""
 SOURCE_BLOCK = 32
-PAGE = 4096
 WIDTH = 64
 """Columns in a block. The other operand then arrives at about a byte a cycle, as memory can do."""
 
@@ -127,6 +127,8 @@ class GemmSchedule(Knobs):
     copy_b: bool = False
     unroll: int = 2
     """Steps along K per iteration of the inner loop, as far as they divide its length."""
+    prefetch: bool = False
+    """Whether the tiles of a work item share the fetch of the next one's part of a constant b."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -170,6 +172,10 @@ class GemmSchedule(Knobs):
 
     def packs_b(self, problem: Gemm) -> bool:
         return problem.constant_b and problem.b.nbytes > 0
+
+    def loads_packed_b(self, problem: Gemm) -> bool:
+        """Whether the tile's vectors come from a constant."""
+        return self.packs_b(problem) and sides_of(problem)[1].operand == "b"
 
     def b_layout(self, problem: Gemm, target: Target) -> tuple[Digit, ...]:
         """Lay a constant b out in the order in which the tiles read it."""
@@ -336,10 +342,11 @@ class GemmSchedule(Knobs):
             bands = min(bands, max(rows.size // band, 1 + alone))
         height = min(ceil_div(rows.size, bands), 2048)
         terms = MAX_DEPTH if problem.has_long_sums else ceil_div(k, panels)
-        depth = round_up(even_part(terms, room // width), 4)
-        knobs = replace(
-            self, block_k=depth, panels_k=panels, order=f"{columns.letter}{rows.letter}K"
-        )
+        # A constant comes from memory, and the next item's block of it then shares the room.
+        prefetch = self.loads_packed_b(problem) and rows.size > self.rows
+        depth = round_up(even_part(terms, room // width * 3 // (3 + prefetch)), 4)
+        order = f"{columns.letter}{rows.letter}K"
+        knobs = replace(self, block_k=depth, panels_k=panels, order=order, prefetch=prefetch)
         return knobs._with_sides(problem, block=(height, width), copied=(copy_rows, copy_columns))
 
     def _for_blocks(self, problem: Gemm, target: Target, block_k: int) -> Self:

@@ -32,7 +32,7 @@ TARGET = Target(
     broadcast_cost=0,  # A load port does it.
     l2_fetch=4,  # L2 gives about 32 bytes a cycle beside other work, and L3 half of that.
     l3_fetch=8,
-    memory_fetch=16,  # One core draws about 16 GB/s.
+    memory_fetch=28,  # One of Intel's server cores draws about 12 GB/s.
     chains=9,  # Two ports of four cycles' latency need 8, and with just 8 any hiccup stalls one.
     source_block=16,
     conv=Conv(
@@ -54,7 +54,7 @@ TARGET = Target(
         # 12 x 2 holds all the patches of a 14 x 14 map, so that its weights stream evenly.
         tiles=((12, 1), (12, 2), (8, 3), (6, 4)),
         unroll=2,
-        filter_cost=6,  # A block of such long vectors outgrows L1, and Zen 4 stores one in halves.
+        filter_cost=14,  # A block of such long vectors outgrows L1, and each store takes a cycle.
     ),
     depthwise=Depthwise(
         pixels=8,  # Enough sums to hide the latency. The other registers go to more channels.

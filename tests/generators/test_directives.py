@@ -44,7 +44,7 @@ def round_trip(job):
 
 
 def nest_of(scheduled):
-    return loop_names.loop_nest([output.func for output in scheduled.outputs])
+    return loop_names.loop_nest(scheduled.job)
 
 
 def lowered(scheduled):
@@ -52,7 +52,7 @@ def lowered(scheduled):
 
     Halide orders terms by the names that it has numbered, so whole statements need not agree.
     """
-    statement = pipeline._compiled(scheduled.module("kernel"), "stmt")["stmt"].decode()
+    statement = pipeline.compiled(scheduled, "kernel", "stmt")[0].decode()
     loops, sizes = r"(for|parallel) \(.*?(?:, (\d+))?\) {", r"allocate \S+\[(\w+(?: \* \d+)*)"
     stores = r"(predicate|prefetch) ?\(|^ *\S+\[(?:ramp\(.*, (\d+)\).*|.*)(\] = )"
     return re.findall("|".join([loops, sizes, stores]), statement, re.M)

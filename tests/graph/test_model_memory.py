@@ -8,7 +8,9 @@ from onnx_models import agree, checked, normal, parsed
 import hlprims as hp
 import hlprims.onnx
 from hlprims.engine.assembler import Code
+from hlprims.engine.program import Block
 from hlprims.graph import ops
+from hlprims.graph.executable import Resources
 from hlprims.graph.ir import Graph, Value
 from hlprims.graph.lowering import Jobs, lower
 
@@ -70,3 +72,13 @@ def test_a_copy_that_no_kernel_can_make_is_refused():
     x = Value((3, 2**30), "uint8")
     with pytest.raises(ValueError, match="no kernel copies"):
         lower(Graph([x], [ops.cut(x, 1, slice(2))]), Jobs())
+
+
+def test_constants_lie_in_the_order_of_their_use_and_equal_ones_once():
+    first, second = np.arange(20, dtype=np.float32), np.ones(5, np.float32)
+    blocks = [Block(data.nbytes, data=data) for data in (first, first.copy(), second)]
+    resources = Resources()
+    held = list(resources.packed(blocks).values())
+    assert [each.ctypes.data - held[0].ctypes.data for each in held] == [0, 0, 128]
+    assert [each.tobytes() for each in held] == [first.tobytes()] * 2 + [second.tobytes()]
+    assert resources.packed(blocks[2:])[blocks[2]] is held[2]

@@ -121,7 +121,7 @@ def test_the_default_stores_a_small_part_of_what_lies_between(x, layers):
     job = job_of(x, *layers, target=TARGETS["avx2"])
     assert job.knobs.rows * job.knobs.bands * 16 <= x.shape[-2]
     module = pipeline.scheduled(job.nominal()).module("kernel")
-    statement = pipeline._compiled(module, "stmt")["stmt"].decode()
+    statement = pipeline._output(module, "stmt").decode()
     (allocation,) = re.findall(r"allocate layer1_buffer.*", statement)
     assert "fused_task" in statement[: statement.index(allocation)]
     assert f"* {job.problem.problems[0].outputs[0].shape[-2]} *" not in allocation

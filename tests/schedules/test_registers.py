@@ -1,12 +1,13 @@
 """No default schedule spills in its inner loop, on any target."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from support import LAYOUTS, X86, job_of
 
 from hlprims.generators import assembly, pipeline
-from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.microkernel import Tile, fitting
 from hlprims.schedules.targets import TARGETS
 
 pytestmark = pytest.mark.slow
@@ -55,6 +56,19 @@ def test_no_default_schedule_spills_in_its_inner_loop(layer, isa):
     # Pooling along a plain row on SSE4.1 may reload one constant: its mask for the padding.
     allowed = isa == "sse41" and getattr(job.knobs, "along_rows", False)
     assert loop.instructions and loop.spills <= allowed, job.knobs
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_nor_does_a_tile_that_another_cpus_caches_would_choose(isa):
+    """The layers above get only the tiles that suit the target's usual caches."""
+    target, (_, job) = TARGETS[isa], job_of("conv", "mb1ic768ih17oc160kh1", isa)
+    for tile in fitting(target.conv.tiles, target):
+        if tile.vectors in (2, 3, 4) and 0 <= target.registers - tile.registers(target) <= 4:
+            knobs = replace(job.knobs, pixels=tile.broadcasts, vectors=tile.vectors, prefetch=True)
+            knobs = replace(knobs, unroll=tile.unroll(target.conv.unroll, target, True))
+            code = pipeline.emit(replace(job, knobs=knobs).nominal(), "kernel", "assembly")
+            loop = assembly.hottest(code.decode())
+            assert loop.fmas and not loop.spills and not loop.stores, knobs
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

@@ -24,6 +24,7 @@ from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.types import Factors
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.direct import ConvSchedule
+from hlprims.schedules.conv.nests.prefetch import next_panel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_STEPS
 from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
@@ -147,6 +148,7 @@ def _accumulate(
         apart=knobs.pack,
         passes=knobs.passes,
         ragged=True,
+        prefetch=stages.prefetch,
     )
     if knobs.skip_columns:
         sums.update().unroll(kx)
@@ -225,4 +227,4 @@ def _copy_input(
     return source.reorder(*((lane, c, x, y) if conv.layout == "channels_last" else (lane, x, y, c)))
 
 
-DEFINITION = Definition(direct, nest, read)
+DEFINITION = Definition(direct, nest, read, next_panel)

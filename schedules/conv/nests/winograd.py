@@ -41,6 +41,7 @@ from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.nests import weights as conv_weights
 from hlprims.schedules.conv.nests import winograd_fallback
 from hlprims.schedules.conv.nests.direct import channels_from_buffer, pixels_from_buffer
+from hlprims.schedules.conv.nests.prefetch import next_block
 from hlprims.schedules.conv.winograd import (
     MAX_BAND,
     FilterSchedule,
@@ -311,9 +312,7 @@ def _multiply(
         steps=[stages.channels.x],
         unroll=knobs.unroll,
         pack=pack,
-        prefetch=(stages.weights, 2 * knobs.depth // tile.pack)
-        if knobs.prefetch and not stages.filter
-        else None,
+        prefetch=stages.prefetch,
     )
 
 
@@ -358,6 +357,6 @@ def _odd_lines(channels: int) -> int:
     return round_up(channels, 16) | 16
 
 
-DEFINITION = Definition(winograd, nest, read)
+DEFINITION = Definition(winograd, nest, read, next_block)
 FILTERS = Definition(filters, filters_nest)
 WEIGHTS = Definition(weights, weights_nest, read_weights)

@@ -33,6 +33,7 @@ from hlprims.problems.problem import MAX_RUN
 from hlprims.problems.scalar import is_light
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
+from hlprims.schedules.gemm.nests.prefetch import next_item
 from hlprims.schedules.gemm.tiles import GemmSchedule, Side, pack_of, sum_bytes
 from hlprims.schedules.knobs import TASK_STEPS
 from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Loop, Output, task
@@ -310,6 +311,7 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
         steps=along,
         unroll=math.gcd(knobs.unroll, length),
         pack=terms.x,
+        prefetch=nest.stages.prefetch,
     )
 
 
@@ -350,4 +352,4 @@ def _copy_rows(nest: _Nest) -> None:
     loops.parallelize(copy, [half, line, step, micropanel, run], [band, *nest.stages.batch])
 
 
-DEFINITION = Definition(gemm, loop_nest, read)
+DEFINITION = Definition(gemm, loop_nest, read, next_item)

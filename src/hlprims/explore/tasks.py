@@ -1,10 +1,8 @@
 """The work that is done in other processes: compiling, checking and timing."""
 
 import functools
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -39,26 +37,25 @@ def build(job: Job) -> None:
 
 
 def inspect(job: Job) -> Code:
-    import halide as hl
-
-    from hlprims.generators import directives, loop_names
+    from hlprims.generators import directives, loop_names, pipeline
 
     build(job)
     start = time.perf_counter()
     scheduled, recording = directives.recorded(job)
-    with tempfile.TemporaryDirectory(prefix="hlprims-") as folder:
-        code, statement = Path(folder, "kernel.s"), Path(folder, "kernel.stmt")
-        kinds = hl.OutputFileType
-        scheduled.module("kernel").compile({kinds.assembly: str(code), kinds.stmt: str(statement)})
-        seconds = time.perf_counter() - start
-        text, lowered = code.read_text(), statement.read_text()
-    nest = loop_names.loop_nest([output.func for output in scheduled.outputs])
+    lowered, code = pipeline.compiled(scheduled, "kernel", "assembly")
+    seconds, text = time.perf_counter() - start, code.decode()
+    nest = loop_names.loop_nest(job)
     try:
         source = directives.written(job, recording)
     except ValueError as error:
         source = f"# No directives: {error}.\n"
     return Code(
-        source, nest, loop_names.in_statement(lowered), text, assembly.hottest(text), seconds
+        source,
+        nest,
+        loop_names.in_statement(lowered.decode()),
+        text,
+        assembly.hottest(text),
+        seconds,
     )
 
 

@@ -22,6 +22,7 @@ from hlprims.generators.job import Job
 from hlprims.graph.lowering.jobs import at_sizes
 from hlprims.graph.scheduling import Layer
 from hlprims.problems import dims
+from hlprims.problems.tensor import round_up
 from hlprims.runtime import _native
 
 Array = NDArray[Any]
@@ -41,20 +42,37 @@ class Resources:
         self.arenas: list[Array] = []
         """One for each call that has run at the same time as others."""
 
-    def constant(self, block: Block) -> Array:
-        """Return it as kernels read it. Equal ones are held once."""
-        made = _memory(block.nbytes)
-        if block.packing:
-            source, packed = block.packing.operands
-            target = packed._replace(block=Block(block.nbytes, data=made))
-            program = Program([], [], [replace(block.packing, operands=[source, target])])
-            binding.linked(program, {source.block: source.block.raw(), target.block: made})[0].run()
-        else:
-            made[:] = block.raw()
+    def packed(self, blocks: Sequence[Block]) -> dict[Block, Array]:
+        """Return constants as kernels read them. Equal ones are held once.
+
+        The first program's lie in the order of their use, so that a layer which prefetches past its
+        own weights gets the next one's. Later programs bring few that are new.
+        """
+        sizes = [round_up(block.nbytes, CACHE_LINE) for block in blocks]
+        free, found = None if self.constants else _memory(sum(sizes)), {}
+        for block, size in zip(blocks, sizes, strict=True):
+            made = _memory(block.nbytes) if free is None else free[: block.nbytes]
+            found[block] = self._held(_pack(block, made))
+            if free is not None and found[block] is made:
+                free = free[size:]
+        return found
+
+    def _held(self, made: Array) -> Array:
         # Hashing all of it would take longer than packing it.
         sample = made.size, made[:: made.size // SAMPLED_BYTES | 1].tobytes()
         held = self.constants.setdefault(sample, made)
         return held if held is made or np.array_equal(held, made) else made
+
+
+def _pack(block: Block, into: Array) -> Array:
+    if block.packing:
+        source, packed = block.packing.operands
+        target = packed._replace(block=Block(block.nbytes, data=into))
+        program = Program([], [], [replace(block.packing, operands=[source, target])])
+        binding.linked(program, {source.block: source.block.raw(), target.block: into})[0].run()
+    else:
+        into[:] = block.raw()
+    return into
 
 
 def compile_kernels(programs: Iterable[Program]) -> None:
@@ -71,7 +89,7 @@ class Executable:
     def __init__(self, program: Program, resources: Resources) -> None:
         self.inputs, self.outputs = program.inputs, [each.tensor for each in program.outputs]
         self.layers: list[Layer] = [call.label for call in program.calls()]
-        constants = {block: resources.constant(block) for block in program.constants()}
+        constants = resources.packed(program.constants())
         self.constant_bytes = sum({id(a): a.nbytes for a in constants.values()}.values())
         self._native, code = binding.linked(program, constants)
         self._symbols, self._table = code.symbols, array("q", bytes(8 * len(code.stages)))
