@@ -25,6 +25,8 @@ BOREDOM = 1.004
 """What each try counts against its class of knobs, so that a slower start gets its turn."""
 SEEN = 1.03
 """What counts against a move that has been tried, so that noise is not mistaken for a gain."""
+IDLE = 1.01
+"""What counts against a knob for each change of it that did nothing, as one past a loop's end."""
 TRUST = 0.25
 """The power of the model's ratio that counts between two algorithms, whose errors do not cancel."""
 
@@ -89,7 +91,7 @@ class Search:
         ranked = sorted((k for k in costs if costs[k] < math.inf), key=costs.__getitem__)
         parents = [k for kind in tries for k in [k for k in ranked if type(k) is kind][:PARENTS]]
 
-        effects, untried = defaultdict(list), []
+        effects, idle, untried = defaultdict(list), defaultdict(set), []
         for parent in parents:
             cost, kind = costs[parent], type(parent)
             start = cost * BOREDOM ** min(tries[kind], 1000)
@@ -98,10 +100,13 @@ class Search:
                     untried.append((kind, move, child, start * ratio))
                 else:
                     effects[kind, move.name].append(min(found / cost / ratio, 2))
+                    if 1 / SEEN < found / cost < SEEN:
+                        idle[kind, *move.changes].add(frozenset(move.changes.items()))
         seen = {key: SEEN * statistics.fmean(ratios) for key, ratios in effects.items()}
         hopes = {knobs: self._hope_of_seed(knobs) for knobs in self._seeds if knobs not in costs}
         for kind, move, child, modelled in untried:
             hope = modelled * seen.get((kind, move.name), move.prior)
+            hope *= IDLE ** len(idle[kind, *move.changes])
             hopes[child] = min(hope, hopes.get(child, math.inf))
         return hopes
 
