@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import checked, kernels, parsed
+from onnx_models import checked, kernels, parsed, primitives
 from support import integers
 
 import hlprims as hp
@@ -74,14 +74,16 @@ def test_a_denormal_counts_as_0_in_a_models_products_and_nowhere_else(count, thr
     assert (hp.conv(x, w) == 2.0**-28).all()
 
 
-def test_a_gate_and_a_concatenation_round_in_the_layer_before_them():
+def test_a_gate_is_one_kernel_and_a_concatenation_rounds_in_those_before_it():
     body = pair("x", "v", "s") + "w = DequantizeLinear(bytes, t)  c = Conv(v, w) "
     body += pair("c", "r", "u") + "g = Sigmoid(r) " + pair("g", "gate", "fine")
-    body += "m = Mul(r, gate) " + pair("m", "p", "s") + "j = Concat<axis = 1>(p, v) "
-    given = {"s": 0.03, "u": 0.047, "fine": 0.0075, "t": 0.11, "zero": np.uint8(120)}
+    body += "m = Mul(r, gate) " + pair("m", "p", "s") + "d = Conv(v, w) "
+    body += pair("d", "q", "s") + "j = Concat<axis = 1>(p, q) "
+    given = {"s": 0.03, "u": 0.047, "fine": 0.0075, "t": 0.1137, "zero": np.uint8(120)}
     given["bytes"] = integers(16, 16, 1, 1).astype(np.int8)
     signature = "(float[1, 16, 6, 6] x) => (float[1, 32, 6, 6] y)"
     model = parsed(signature, body + pair("j", "y", "u"), **given)
-    (layer,) = (text for text in kernels(checked(model, 0)) if "sigmoid" in text)
-    assert layer.startswith("conv")
-    assert layer.count("round_to_step") == 3
+    compiled = checked(model, 0)
+    # The first and the last go from floats and back to them.
+    assert primitives(compiled) == ["elementwise", "conv", "elementwise", "conv", "elementwise"]
+    assert kernels(compiled)[2].count("round_to_step") == 2

@@ -11,7 +11,7 @@ import numpy as np
 
 from hlprims.graph.ir import Graph, Link, Node, Value
 from hlprims.graph.kinds.kernels import Elementwise, Kernel
-from hlprims.problems.scalar import computed_type
+from hlprims.problems.scalar import computed_type, is_light
 
 MAX_CHAIN = 24
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
@@ -63,6 +63,10 @@ def _fused(source: Value, reader: Node, result: Value) -> Node | None:
         (scale, zero_point), ends = source.scale, np.iinfo(source.dtype)
         numbers = scale, ends.min - zero_point, ends.max - zero_point
         first = [*first[:-1], first[-1]._replace(name="round_to_step", numbers=numbers)]
+        # A long chain waits on itself in a layer, where `elementwise` interleaves several vectors.
+        is_lengthened = _is_light(node.chain) and not _is_light([*first, *reader.chain])
+        if is_lengthened and not isinstance(node.op, Elementwise):
+            return None
     elif source.dtype == "bfloat16" and is_typed and [k.name for k in first[-1:]] != ["cast"]:
         first = [*first, Link("cast", dtype="bfloat16")]  # A comparison sees the rounded number.
     chain = _compact([*_absolute(first), *_reading(reader, source, len(first))])
@@ -71,6 +75,10 @@ def _fused(source: Value, reader: Node, result: Value) -> Node | None:
     if may_differ and fused.op.result(fused)[1] != result.dtype:
         fused.chain.append(Link("cast", dtype=result.dtype))
     return fused
+
+
+def _is_light(chain: Sequence[Link]) -> bool:
+    return is_light(tuple(link.op for link in chain))
 
 
 def _absolute(chain: Sequence[Link]) -> list[Link]:
