@@ -50,6 +50,11 @@ def streamed(arithmetic: float, fetch: float, is_prefetched: bool) -> float:
     return max(arithmetic, fetch) + EXPOSED * min(arithmetic, fetch)
 
 
+def is_worth_prefetching(weight_bytes: int, target: Target) -> bool:
+    """Fewer weights arrive in about a microsecond, and a prefetch makes Halide compile longer."""
+    return weight_bytes > target.l1_bytes // 2
+
+
 def has_room_ahead(block_bytes: int, target: Target) -> bool:
     """Whether L2 holds a block of weights, the next one, and as much data beside them."""
     return 3 * block_bytes <= target.l2_bytes

@@ -63,11 +63,16 @@ def prefetch(
     """
     line, block, iteration, first = hl.vars("line block iteration first")
     # Whatever the offset uses twice is a coordinate, or Halide would lose sight of the promise.
-    axes, turn, total = [], hl.i32(0), hl.i32(1)
-    for axis in range(len(turns)):
-        index, count = hl.vars(f"turn{axis} turns{axis}")
-        axes += [index, count]
-        turn, total = turn * count + index % count, total * count
+    tiles, turn, total = list[tuple[hl.Var, hl.Expr]](), hl.i32(0), hl.i32(1)
+    for number, axis in enumerate(turns):
+        index, count = hl.vars(f"turn{number} turns{number}")
+        if isinstance(axis.count, int):
+            count = axis.count
+        else:
+            tiles.append((count, axis.count))
+        if axis.usual > 1:
+            tiles.append((index, axis.index))
+            turn, total = turn * count + index % count, total * count
     usual_share = ceil_div(width * unroll, math.prod(axis.usual for axis in turns))
     lines = ceil_div(usual_share * weights.type().bytes(), CACHE_LINE)
     offset = block * width + line * ceil_div(usual_share, lines)
@@ -76,10 +81,12 @@ def prefetch(
 
     def place(terms: hl.RDom) -> list[hl.Expr]:
         now = position(*(terms[axis] for axis in range(terms.dimensions())))
-        tiles = (value for axis in turns for value in (axis.index, axis.count))
-        return list(map(hl.i32, (now.block, now.step // unroll, now.first // unroll, *tiles)))
+        steps = (now.block, now.step // unroll, now.first // unroll)
+        return list(map(hl.i32, (*steps, *(value for _, value in tiles))))
 
-    ahead = func("ahead", (line, block, iteration, first, *axes), _zero(element))
+    ahead = func(
+        "ahead", (line, block, iteration, first, *(axis for axis, _ in tiles)), _zero(element)
+    )
     return Prefetch(ahead, weights, lines, place)
 
 

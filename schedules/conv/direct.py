@@ -278,10 +278,9 @@ class ConvSchedule(Knobs):
         tiles = max(pixels // self.pixels, 1)
         columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
         rows = even_part(tile_rows, tiles // columns)
-        prefetch = not is_resident and rows * columns > 1
-        unroll = (
-            self.tile(factors).unroll(self.unroll, target, prefetch) if prefetch else self.unroll
-        )
+        prefetch = cost.is_worth_prefetching(filter_bytes * conv.out_channels, target)
+        prefetch = prefetch and not is_resident and rows * columns > 1
+        unroll = self.tile(factors).unroll(self.unroll, target, True) if prefetch else self.unroll
         knobs = replace(self, rows=rows, columns=columns, prefetch=prefetch, unroll=unroll)
         if conv.groups > 1:
             # Groups share no input, so a task gains nothing by taking many.

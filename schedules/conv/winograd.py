@@ -53,7 +53,7 @@ FILTER_DEPTH = 32
 """The input channels whose weights are transformed at a time, which then stay in L1."""
 ROUNDING_DEPTH = 128
 """The terms that a register adds up. The longest patches magnify their rounding, and take half."""
-BLOCK_STEPS = 3
+BLOCK_STEPS = 4
 """Adding a block's sums to the rest takes as long as so many steps."""
 FEW_ROWS = 12
 """Fewer rows of tiles do not go round many threads."""
@@ -241,21 +241,35 @@ class WinogradSchedule(Knobs):
                 # Try the register tile that divides the band best, and the best that holds it all.
                 count = band.filled_band(conv)
                 for some in filter(None, (tiles, [t for t in tiles if t.broadcasts == count])):
-                    tile = min(some, key=lambda tile: _sweep(tile, count, conv, target))
-                    unroll = tile.unroll(
-                        math.gcd(target.winograd.unroll, _steps(conv)), target, band.prefetch
-                    )
-                    candidates.append(
-                        replace(band, tiles=tile.broadcasts, vectors=tile.vectors, unroll=unroll)
-                    )
+                    tiled = (band._with_tile(tile, conv, target) for tile in some)
+                    candidates.append(min(tiled, key=lambda k: k._step(count, conv, target)))
         return min(candidates, key=lambda knobs: knobs.time(conv, target))
+
+    def _with_tile(self, tile: Tile, conv: Conv, target: Target) -> Self:
+        """A block of weights that is read from L2 again would hold up the prefetch of the next."""
+        in_l1 = target.l1_bytes // 2 // (4 * target.lanes * tile.vectors) * tile.pack
+        is_long = self.prefetch and self.depth > in_l1 >= LINE
+        depth = _even_depth(in_l1, conv) if is_long else self.depth
+        unroll = tile.unroll(math.gcd(target.winograd.unroll, _steps(conv)), target, self.prefetch)
+        return replace(
+            self, tiles=tile.broadcasts, vectors=tile.vectors, depth=depth, unroll=unroll
+        )
+
+    def _step(self, patches: int, conv: Conv, target: Target) -> float:
+        """Return the time for one input channel and point, through all the output channels."""
+        runs = ceil_div(conv.out_channels, self.channels(target)) * ceil_div(patches, self.tiles)
+        steps = min(self.depth, conv.in_channels * math.prod(map(phases, conv.window))) / _pack(
+            conv
+        )
+        return runs * cost.step(self.tile(conv), target) * (1 + BLOCK_STEPS / steps)
 
     def _bands(self, strided: Conv, target: Target) -> Iterator[Self]:
         """Yield a few shapes of band: small if the weights stay in L2, and else large."""
         conv = by_phase(strided)
         down, across = grid_of(self.height, self.width, conv)
         pack = _pack(conv)
-        is_near = 4 * self._products(strided) * _pairs(strided) <= target.l2_bytes * pack * 3 // 4
+        weight_bytes = 4 * self._products(strided) * _pairs(strided) // pack
+        is_near = _stays_in_l2(weight_bytes, target)
         most = BAND_TILES // 2 if is_near else BAND_TILES
         is_longest = ACCURATE_PATCH in _patch(self.height, self.width, conv)
         depth = ROUNDING_DEPTH // 2 if is_longest else ROUNDING_DEPTH * pack
@@ -274,12 +288,13 @@ class WinogradSchedule(Knobs):
             # Otherwise the threads get bands, down to one row of tiles, and each reads all weights.
             finest = down * ceil_div(across, columns) * conv.batch
             shared = finest < FEW_ROWS or (bands < FEW_BANDS and conv.out_channels >= MANY_CHANNELS)
+            prefetch = not is_near or (
+                bands == 1 and cost.is_worth_prefetching(weight_bytes, target)
+            )
             band = replace(
                 self, columns=columns, rows=rows, images=images, shared=shared, copy_input=copy
             )
-            yield replace(
-                band, depth=_even_depth(depth, strided), prefetch=not is_near or bands == 1
-            )
+            yield replace(band, depth=_even_depth(depth, strided), prefetch=prefetch)
             if not is_near and pack == 1:
                 # The phases of a stride read the same taps in turn, which no prefetch follows.
                 short, in_order = _even_depth(FILTER_DEPTH, strided), conv == strided
@@ -303,21 +318,19 @@ class WinogradSchedule(Knobs):
         """Estimate the time for a call whose weights are constant, and come from memory."""
         (down, across), folded = grid_of(self.height, self.width, conv), by_phase(conv)
         points, products = points_of(self.height, self.width, folded), self._products(conv)
-        depth = min(self.depth, folded.in_channels) / _pack(conv)
-        steps = products * _steps(conv) * (1 + BLOCK_STEPS / depth)
         vectors = [ceil_div(k, target.lanes) for k in (_steps(folded), conv.out_channels)]
         moves = max(TRANSFORM, MAP_TRAFFIC * target.memory_fetch) * points * sum(vectors)
         moves += TRANSPOSE * self.height * self.width * sum(vectors) * (conv.layout == "plain")
         weights = _steps(conv) * vectors[1]
         stored = weights * (windows.taps(conv.window) if self.transform_weights else products)
-        is_near = 4 * target.lanes * stored <= target.l2_bytes * 3 // 4
+        is_near = _stays_in_l2(4 * target.lanes * stored, target)
 
         def band(tiles: int, fetch: float) -> float:
-            arithmetic = steps * _sweep(self.tile(conv), tiles, conv, target)
+            arithmetic = products * _steps(conv) * self._step(tiles, conv, target)
             if self.transform_weights:
                 arithmetic += target.winograd.filter_cost * points * folded.in_channels * vectors[1]
             patches = tiles * points * vectors[0]
-            if 4 * target.lanes * patches > target.l2_bytes * 3 // 4:
+            if not _stays_in_l2(4 * target.lanes * patches, target):
                 # The patches leave L2 as they are written, and come back for each tile of channels.
                 passes = 2 + ceil_div(conv.out_channels, self.channels(target))
                 arithmetic += target.l3_fetch * patches * passes
@@ -374,10 +387,9 @@ def direct_cost(conv: ConvGeometry, target: Target, pack: int = 1) -> float:
     return cost.streamed(cost.best(target) * conv.batch * real * weights, fetch, is_prefetched)
 
 
-def _sweep(tile: Tile, patches: int, conv: Conv, target: Target) -> float:
-    """Return the time for one input channel and point, through all the output channels."""
-    across = ceil_div(conv.out_channels, tile.vectors * target.lanes)
-    return across * ceil_div(patches, tile.broadcasts) * cost.step(tile, target)
+def _stays_in_l2(nbytes: int, target: Target) -> bool:
+    """A quarter of the cache goes to what streams by."""
+    return nbytes <= target.l2_bytes * 3 // 4
 
 
 def _even_depth(most: int, conv: Conv) -> int:

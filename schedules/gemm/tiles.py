@@ -344,6 +344,7 @@ class GemmSchedule(Knobs):
         terms = MAX_DEPTH if problem.has_long_sums else ceil_div(k, panels)
         # A constant comes from memory, and the next item's block of it then shares the room.
         prefetch = self.loads_packed_b(problem) and rows.size > self.rows
+        prefetch = prefetch and cost.is_worth_prefetching(problem.b.nbytes, target)
         depth = round_up(even_part(terms, room // width * 3 // (3 + prefetch)), 4)
         order = f"{columns.letter}{rows.letter}K"
         knobs = replace(self, block_k=depth, panels_k=panels, order=order, prefetch=prefetch)
