@@ -20,7 +20,7 @@ from hlprims.generators import pipeline
 from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
 from hlprims.problems.tensor import Tensor
-from hlprims.runtime._native import MAX_THREADS
+from hlprims.runtime.threads import MAX_THREADS
 from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.targets import TARGETS, Target
 

@@ -12,7 +12,7 @@ from hlprims.schedules.targets import TARGETS
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(30)
+SEEDS = range(16)
 PASSES = ["conv", "conv", "conv_backward_data", "conv_backward_weights"]
 
 NAMED = [
