@@ -132,6 +132,7 @@ def test_it_takes_the_place_of_a_function_or_of_ours_unless_it_declines():
     [
         (lambda a, b: a, "my.Mix 'y'.*takes 2 positional arguments"),
         (lambda a, b, w: np.sin(a), "an activation has no elements yet"),
+        (lambda a, b, w: a.sliced(2, 1, 2), "only by reshape and transpose"),
         (lambda a, b, w: None, "must return what a primitive gave"),
         (lambda a, b, w: NotImplemented, "declines this form"),
         (lambda a, b, w: mix(a, b, w.T, 0), "w must have shape"),

@@ -47,6 +47,12 @@ class Activation(View):
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("an activation has no elements yet; only a primitive can compute with it")
 
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("an activation is rearranged only by reshape and transpose")
+
+    # A view's own methods would change the strides, and leave the value as it is.
+    transposed = sliced = reshaped = _refuse
+
 
 @dataclass(frozen=True)
 class UserOperator:
