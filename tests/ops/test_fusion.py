@@ -3,22 +3,26 @@
 import pickle
 import re
 import runpy
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import own_primitive
 import pytest
 from support import BEST_FLOAT32, integers
 
 import hlprims as hp
-from hlprims import explore
-from hlprims.engine import requests
+from hlprims import explore, extend
+from hlprims.engine import kernels, requests
+from hlprims.engine import layers as plain_calls
 from hlprims.engine.registry import PRIMITIVES
-from hlprims.generators import pipeline
+from hlprims.generators import digests, pipeline
 from hlprims.measure.trial import Trial
 from hlprims.schedules import ConvSchedule, FusionSchedule
 from hlprims.schedules.targets import TARGETS
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pixel_shuffle.py"
 BANDS = FusionSchedule(rows=3, bands=2)
 POOL = partial(hp.max_pool, kernel=2)
 
@@ -39,6 +43,16 @@ def job_of(x, *layers, target=None, **more):
 
 def error_of(plan):
     return Trial(plan._recipe, plan._job).check()
+
+
+class Uncompiled:
+    """Stands for a plan, of which it has only the job."""
+
+    def __init__(self, recipe, constants, job=None):
+        self.job = job or recipe.job()
+
+    def _at(self, recipe):
+        return self
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +81,7 @@ def test_three_layers_with_a_halo_at_any_size(threads):
 
 
 def test_ours_inside_a_primitive_of_ones_own_is_checked_and_bundled(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "pixel_shuffle.py"))
+    example = runpy.run_path(str(EXAMPLE))
 
     def schedule(stages):
         first, second = stages.layers
@@ -148,6 +162,38 @@ def test_a_layer_keeps_its_knobs_on_the_target_that_they_count():
     assert job_of(image(8), *layers, isa="generic").layers[0].knobs == knobs
     other = job_of(image(8), *layers, isa="generic", target=TARGETS["avx2"])
     assert other.layers[0].knobs != knobs
+
+
+@pytest.mark.parametrize("asked", [{"algorithm": "winograd"}, {"schedule": ConvSchedule(2, 1)}])
+def test_plain_calls_keep_a_layers_choice_at_every_size(asked, monkeypatch):
+    monkeypatch.setattr(plain_calls, "Plan", Uncompiled)
+    monkeypatch.setattr(plain_calls, "_layer_of", cache(plain_calls._layer_of.__wrapped__))
+    first = conv(2, 2, 3, **asked)
+    for size in range(8, 10 + plain_calls.MAX_KERNELS):
+        request = hp.fuse.gather(image(2, size, size), first, POOL)
+        job = plain_calls.plan_for(requests.recipe_of(request)).job.layers[0]
+        assert job.algorithm == first.keywords["algorithm"]
+        assert job.knobs == asked.get("schedule", job.knobs)
+
+
+def test_a_layer_that_is_defined_again_gets_a_new_plan():
+    example = runpy.run_path(str(EXAMPLE))
+    shuffle, x = partial(example["pixel_shuffle"], factor=2), integers(1, 4, 4, 4)
+    before = requests.outline(hp.fuse.gather(x, POOL, shuffle), [x])
+    assert requests.outline(hp.fuse.gather(x, POOL, shuffle), [x]) == before
+    again = type("ShuffleSchedule", (example["ShuffleSchedule"],), {"__module__": "notebook"})
+    entry = extend.register(replace(example["ENTRY"], schedules=(again,)))
+    shuffle.func.gather.__globals__["ENTRY"] = entry
+    assert requests.outline(hp.fuse.gather(x, POOL, shuffle), [x]) != before
+
+
+def test_a_kernel_is_not_cached_if_a_layers_file_has_been_edited(monkeypatch):
+    job = job_of(image(8), POOL, POOL)
+    own = own_primitive.ENTRY.job(own_primitive.Mix(2, 2, 2, 0), job.target)
+    job = replace(job, layers=(job.layers[0], own))
+    assert kernels._is_as_on_disk(job)
+    monkeypatch.setattr(digests, "is_edited", lambda kind: kind is own_primitive.Mix)
+    assert not kernels._is_as_on_disk(job)
 
 
 @pytest.mark.parametrize(

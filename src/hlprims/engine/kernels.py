@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from hlprims.engine import cache
 from hlprims.generators import digests
 from hlprims.generators.importing import import_halide
-from hlprims.generators.job import Job
+from hlprims.generators.job import FusedJob, Job
 from hlprims.runtime import _native, linker, locks
 from hlprims.schedules.targets import TARGETS, Target
 
@@ -80,6 +80,8 @@ def _loaded(order: _Order) -> _native.Kernel:
 
 def _is_as_on_disk(job: Job) -> bool:
     """Another process, or a late import, compiles the files as they are now, whatever the key."""
+    if isinstance(job, FusedJob):
+        return all(map(_is_as_on_disk, job.layers))
     kinds: list[type] = [type(job.problem), type(job.knobs)]
     outside = [kind for kind in kinds if digests.digest_of(kind)]
     is_ours = all(digests.as_imported(k) in job.digest for k in outside if digests.has_file(k))

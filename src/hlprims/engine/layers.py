@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from hlprims.engine.plans import Plan
 from hlprims.engine.recipe import Recipe
+from hlprims.engine.registry import PRIMITIVES
 from hlprims.generators.job import Job
 from hlprims.problems import sizes
+from hlprims.problems.fusion import Fusion
 from hlprims.runtime import cpu
 
 MAX_KERNELS = 4
@@ -29,15 +31,22 @@ class _Layer:
 
 
 def plan_for(recipe: Recipe) -> Plan:
-    if isinstance(recipe.schedule, str | None) and not recipe.is_tuned():
+    if _follows_a_rule(recipe):
         with contextlib.suppress(ValueError):  # The algorithm may need its sizes beforehand.
             if general := _general_plan(recipe):
                 return general
     return Plan(recipe, {})
 
 
+def _follows_a_rule(recipe: Recipe) -> bool:
+    """A schedule that was given or tuned is for these sizes, also that of a fused layer."""
+    fused = recipe.problem.layers if isinstance(recipe.problem, Fusion) else ()
+    parts = (Recipe(k.op, k.problem, k.algorithm, recipe.isa, k.schedule) for k in fused)
+    return all(isinstance(k.schedule, str | None) and not k.is_tuned() for k in (recipe, *parts))
+
+
 @functools.lru_cache(maxsize=512)
-def _layer_of(standard: Recipe) -> _Layer:
+def _layer_of(standard: Recipe, _kinds: Hashable) -> _Layer:
     return _Layer()
 
 
@@ -45,7 +54,8 @@ def _general_plan(recipe: Recipe) -> Plan | None:
     """Return a plan on the layer's kernel for any size, unless this size gets one of its own."""
     problem, isa = recipe.problem.with_dynamic_sizes(), cpu.choose_isa(recipe.isa)
     general, examples = replace(recipe, problem=problem, isa=isa), sizes.examples(problem)
-    layer = _layer_of(replace(general, problem=sizes.standardized(problem)))
+    standard = replace(general, problem=sizes.standardized(problem))
+    layer = _layer_of(standard, PRIMITIVES[recipe.primitive]._kinds)
     typical = tuple(problem.typical_sizes().values())
     own = (typical, *(examples.get(k) for k in problem.dynamic if k not in recipe.problem.dynamic))
     if own in layer.specialised:
@@ -66,6 +76,8 @@ def _general_plan(recipe: Recipe) -> Plan | None:
 
 def _job_for_any_size(general: Recipe) -> Job:
     """One kernel serves, unless these sizes need another loop nest, as a lone row does."""
+    if isinstance(general.problem, Fusion):
+        return general.job()  # Its nominal form has lost the algorithms that its layers ask for.
     problem = general.problem.nominal()
     with contextlib.suppress(ValueError):
         problem = problem.resized(dict.fromkeys(problem.dynamic, USUAL_SIZE)).nominal()

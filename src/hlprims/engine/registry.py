@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -74,6 +74,11 @@ class Primitive:
     @property
     def is_built_in(self) -> bool:
         return self.reference.__module__.startswith("hlprims.")
+
+    @property
+    def _kinds(self) -> Hashable:
+        """What tells it from an earlier primitive of its name, which a notebook has replaced."""
+        return self.schedules
 
     def problem(self, text: str, **options: Any) -> Problem:
         for name in options:

@@ -132,7 +132,7 @@ def outline(request: Request, arrays: Iterable[Array]) -> Hashable:
     """Return all that a request's recipe depends on, given its arguments as arrays."""
     return (
         request.describe,
-        request.primitive.schedules,
+        request.primitive._kinds,
         repr((request.options, request.schedule, request.algorithm)),
         cpu.choose_isa(request.isa),
         *request.arrays,

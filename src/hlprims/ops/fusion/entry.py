@@ -1,7 +1,7 @@
 """An entry for each chain of primitives, made from theirs when it is first asked for."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
@@ -28,6 +28,10 @@ class _Chain(Primitive):
     @property
     def is_built_in(self) -> bool:
         return False
+
+    @property
+    def _kinds(self) -> Hashable:
+        return tuple(part._kinds for part in self.parts)
 
     def untuned(
         self,
