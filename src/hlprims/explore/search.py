@@ -21,13 +21,13 @@ from hlprims.schedules.knobs import Knobs
 
 PARENTS = 40
 """The fastest of each class of knobs, whose neighbours are considered."""
-BOREDOM = 1.004
+TRY_PENALTY = 1.004
 """What each try counts against its class of knobs, so that a slower start gets its turn."""
-SEEN = 1.03
+NOISE = 1.03
 """What counts against a move that has been tried, so that noise is not mistaken for a gain."""
-IDLE = 1.01
+IDLE_PENALTY = 1.01
 """What counts against a knob for each change of it that did nothing, as one past a loop's end."""
-TRUST = 0.25
+MODEL_WEIGHT = 0.25
 """The power of the model's ratio that counts between two algorithms, whose errors do not cancel."""
 
 _STEPS: dict[str, Callable[[int], int]] = {
@@ -81,11 +81,11 @@ class Search:
         costs = {job.knobs: cost for job, cost in self.costs.items()}
         untried = [knobs for knobs in dict.fromkeys(self._given) if knobs not in costs]
         if not untried:
-            hopes = self._hopes(costs)
-            untried = sorted(hopes, key=hopes.__getitem__)
+            predicted = self._predictions(costs)
+            untried = sorted(predicted, key=predicted.__getitem__)
         return [replace(self._start, knobs=knobs) for knobs in untried[:count]]
 
-    def _hopes(self, costs: Mapping[Knobs, float]) -> dict[Knobs, float]:
+    def _predictions(self, costs: Mapping[Knobs, float]) -> dict[Knobs, float]:
         """Return the time that is expected of each untried candidate."""
         tries = Counter(map(type, costs))
         ranked = sorted((k for k in costs if costs[k] < math.inf), key=costs.__getitem__)
@@ -94,31 +94,33 @@ class Search:
         effects, idle, untried = defaultdict(list), defaultdict(set), []
         for parent in parents:
             cost, kind = costs[parent], type(parent)
-            start = cost * BOREDOM ** min(tries[kind], 1000)
+            start = cost * TRY_PENALTY ** min(tries[kind], 1000)
             for move, child, ratio in self._neighbours(parent):
                 if (found := costs.get(child)) is None:
                     untried.append((kind, move, child, start * ratio))
                 else:
                     effects[kind, move.name].append(min(found / cost / ratio, 2))
-                    if 1 / SEEN < found / cost < SEEN:
+                    if 1 / NOISE < found / cost < NOISE:
                         idle[kind, *move.changes].add(frozenset(move.changes.items()))
-        seen = {key: SEEN * statistics.fmean(ratios) for key, ratios in effects.items()}
-        hopes = {knobs: self._hope_of_seed(knobs) for knobs in self._seeds if knobs not in costs}
+        seen = {key: NOISE * statistics.fmean(ratios) for key, ratios in effects.items()}
+        predicted = {
+            knobs: self._predict_seed(knobs) for knobs in self._seeds if knobs not in costs
+        }
         for kind, move, child, modelled in untried:
-            hope = modelled * seen.get((kind, move.name), move.prior)
-            hope *= IDLE ** len(idle[kind, *move.changes])
-            hopes[child] = min(hope, hopes.get(child, math.inf))
-        return hopes
+            time = modelled * seen.get((kind, move.name), move.prior)
+            time *= IDLE_PENALTY ** len(idle[kind, *move.changes])
+            predicted[child] = min(time, predicted.get(child, math.inf))
+        return predicted
 
     def _ratio(self, knobs: Knobs, start: Knobs) -> float | None:
         """Return the model's time for some knobs over that for others, if it has both."""
         time, before = self._estimate(knobs), self._estimate(start)
         return time / before if time and before else None
 
-    def _hope_of_seed(self, knobs: Knobs) -> float:
+    def _predict_seed(self, knobs: Knobs) -> float:
         """Where there is no model, all that is known is that the rule did not choose it."""
         ratio, is_alike = self._ratio(knobs, self._seeds[0]), type(knobs) is type(self._seeds[0])
-        return SEEN if ratio is None else ratio if is_alike else math.pow(ratio, TRUST)
+        return NOISE if ratio is None else ratio if is_alike else math.pow(ratio, MODEL_WEIGHT)
 
     def _find_neighbours(self, knobs: Knobs) -> list[tuple[Move, Knobs, float]]:
         found = []
