@@ -69,6 +69,7 @@ def test_at_free_sizes_pickled_explored_and_in_a_bundle(tmp_path):
     assert " pack " not in model.report()  # The weights were packed beforehand.
 
     layer = model.layers["y"]
+    assert layer.is_in_model
     assert Trial(layer).check() == 0 and operations(layer) == 2 * 3 * 4 * 3 * 37
     text = model.report().splitlines()[1].partition(" mix ")[2]
     assert explore.problem("mix", text).problem == layer.problem

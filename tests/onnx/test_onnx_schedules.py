@@ -16,6 +16,7 @@ from hlprims.bundles.coverage import Coverage
 from hlprims.cli import problems
 from hlprims.engine import tuning_log
 from hlprims.engine.recipe import host_target
+from hlprims.explore import tuning
 from hlprims.explore.subjects import settled
 from hlprims.graph import report
 from hlprims.graph.lowering.jobs import at_sizes
@@ -53,6 +54,10 @@ def calls(source, dtype="float32", **options):
     return planner.program(next(planner.foreseen())).calls()
 
 
+def number(size):
+    return dims.at(size, {"size0": 3, "size1": 300, "size2": 18})
+
+
 def column(model, name):
     header, *rows, _ = model.report().splitlines()
     return {row.split()[0]: row[header.index(name) :].split("  ")[0] for row in rows}
@@ -72,9 +77,6 @@ def column(model, name):
     ],
 )
 def test_each_layer_and_its_pasted_text_are_the_kernel_that_runs(make, tmp_path, capsys):
-    def number(size):
-        return dims.at(size, {"size0": 3, "size1": 300, "size2": 18})
-
     made = [k for k in make(tmp_path) if k.label.recipe and number(k.label.condition) > 0]
     layers = [k.label._replace(recipe=at_sizes(k.label.recipe, number)) for k in made]
     rows, named = report.rows_of(layers), report.Layers(layers)
@@ -161,6 +163,29 @@ def test_the_report_says_where_each_schedule_came_from(monkeypatch, tmp_path):
     assert (first.label.schedule, first.kernel.knobs) == ("tuning log", TILE)
     first = calls(layer(), schedules={"c": replace(TILE, pixels=3)})[0]
     assert (first.label.schedule, first.kernel.knobs.pixels) == ("given", 3)
+
+
+def twins():
+    """Its two layers have one canonical form."""
+    inputs, outputs = "float[4, 6] a, float[6, 4] b", "float[4, 6] y, float[6, 4] z"
+    return parsed(f"({inputs}) => ({outputs})", "y = Sin(a)  z = Sin(b)")
+
+
+@pytest.mark.parametrize("source", [classifier(), classifier("N, 3, H, W"), twins()])
+def test_a_winner_for_a_layer_or_its_pasted_text_reaches_it(source, monkeypatch, tmp_path):
+    def layers():
+        labels = (call.label for call in calls(source) if call.label.recipe)
+        return [k._replace(recipe=at_sizes(k.recipe, number)) for k in labels]
+
+    usual = layers()
+    for place, (each, row) in enumerate(zip(usual, report.rows_of(usual), strict=True)):
+        op, *words = shlex.split(row.problem)
+        monkeypatch.setenv("HLPRIMS_TUNING_LOG", str(log := tmp_path / f"{place}.jsonl"))
+        job, pasted = settled(each.recipe), explore.problem(op, " ".join(words))
+        (record := tuning._Record(each.recipe, job, log)).add("best", job, [2.0, 1.0])
+        assert tuning._Record(pasted, job, log).key == record.key
+        assert layers()[place].schedule == "tuning log", row.problem
+        assert record.holder() == [job] == list(record.earlier())
 
 
 @pytest.mark.parametrize(

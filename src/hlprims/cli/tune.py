@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def finals(case: problems.Case) -> int:
         recipe, target = case.recipe, settled(case.recipe).target
-        return len(tuning_log.winners(log, recipe.primitive, recipe.problem, target))
+        return len(tuning_log.winners(log, recipe.primitive, recipe.planned_problem, target))
 
     # An interrupted batch goes on where it stopped.
     cases.sort(key=finals)

@@ -76,6 +76,11 @@ class Recipe:
         recipe = cls(name, sizes.with_dynamic(problem, dynamic), **said)
         return recipe.with_schedule(wanted, primitive.weights, target)
 
+    @property
+    def planned_problem(self) -> Problem:
+        """The problem for which the rule chooses, and under which the tuning log has winners."""
+        return self.problem.resized(dict(self.planned_at)) if self.planned_at else self.problem
+
     def with_schedule(
         self, wanted: schedule_text.Wanted, constants: Sequence[str], target: Target | None = None
     ) -> Self:
@@ -93,15 +98,14 @@ class Recipe:
         """Settle the algorithm and the knobs: for this CPU, unless a target is given."""
         target = target or host_target(cpu.choose_isa(self.isa))
         primitive = PRIMITIVES[self.primitive]
-        problem = self.problem.resized(dict(self.planned_at)) if self.planned_at else self.problem
         settle = primitive.job if reads_log else primitive.untuned
-        job = settle(problem, target, self.algorithm, self.schedule, constants)
+        job = settle(self.planned_problem, target, self.algorithm, self.schedule, constants)
         return replace(job, pitches=self.pitches) if self.pitches else job
 
     def is_tuned(self) -> bool:
         """Whether the tuning log may have a say, which is quicker to tell than what it says."""
-        target = host_target(cpu.choose_isa(self.isa))
-        return bool(tuning_log.winners(tuning_log.location(), self.primitive, self.problem, target))
+        log, target = tuning_log.location(), host_target(cpu.choose_isa(self.isa))
+        return bool(tuning_log.winners(log, self.primitive, self.planned_problem, target))
 
 
 @functools.cache

@@ -57,7 +57,7 @@ def tune(
     seeds = _seeds(recipe, only)
     default = seeds[0]
     is_auto = recipe.algorithm == "auto" and not default.custom
-    search = Search(seeds, recipe.problem, only, is_auto, 1 + bool(recipe.schedule), cold)
+    search = Search(seeds, recipe.planned_problem, only, is_auto, 1 + bool(recipe.schedule), cold)
     path = Path(log).expanduser() if log else tuning_log.location()
     record = _Record(recipe, default, path, cold)
     search.costs = {**record.earlier(), default: 1.0}
@@ -97,38 +97,34 @@ class _Record:
     """One problem's part of the log."""
 
     def __init__(self, recipe: Recipe, default: Job, path: Path, cold: bool = False) -> None:
-        self.key, self.cold = Key.of(recipe.primitive, recipe.problem, default.target), cold
-        self._recipe, self._default, self._primitive = recipe, default, PRIMITIVES[recipe.primitive]
+        self._problem, self._among, self._cold = recipe.planned_problem, recipe.algorithm, cold
+        self._default, self._primitive = default, PRIMITIVES[recipe.primitive]
+        self.key = Key.of(recipe.primitive, self._problem, default.target)
         self._path = None if default.custom else path
         if self._path:
             tuning_log.check_writable(self._path)
 
     def earlier(self) -> dict[Job, float]:
-        costs = {}
-        entries = tuning_log.read(self._path) if self._path else ()
-        for entry in entries:
-            if (entry.key, entry.among, entry.cold) == (
-                self.key,
-                self._recipe.algorithm,
-                self.cold,
-            ):
+        costs, default = {}, self._default
+        for entry in tuning_log.read(self._path) if self._path else ():
+            if (entry.key, entry.among, entry.cold) == (self.key, self._among, self._cold):
                 # One that no longer passes its check is no candidate.
                 with contextlib.suppress(TypeError, ValueError):
                     job = self._primitive.restored(
-                        entry, self._recipe.problem, self._default.target, entry.among
+                        entry, self._problem, default.target, self._among
                     )
-                    costs[job] = _cost(entry)
+                    costs[replace(job, pitches=default.pitches)] = _cost(entry)
         return costs
 
     def holder(self) -> list[Job]:
         """Return the winner of earlier finals, if there is one."""
-        call = (self._recipe.problem, self._recipe.algorithm, self._primitive.weights)
+        call = (self._problem, self._among, self._primitive.weights)
         job = self._path and self._primitive.tuned(self._default, *call, self._path)
-        return [job] if job else []
+        return [replace(job, pitches=self._default.pitches)] if job else []
 
     def add(self, kind: str, job: Job, outcome: Sequence[float] | str) -> Entry:
         names = (job.algorithm, type(job.knobs).__name__, asdict(job.knobs))
-        entry = Entry(kind, self.key, *names, among=self._recipe.algorithm, cold=self.cold)
+        entry = Entry(kind, self.key, *names, among=self._among, cold=self._cold)
         if isinstance(outcome, str):
             entry = replace(entry, error=outcome)
         else:
@@ -149,7 +145,7 @@ def _seeds(recipe: Recipe, only: Collection[str]) -> list[Job]:
     seeds = [settled(recipe)] if recipe.schedule else []
     if not isinstance(recipe.schedule, CustomSchedule):
         seeds.insert(0, default := settled(replace(recipe, schedule="default")))
-        nominal, target = recipe.problem.planned(), default.target
+        nominal, target = recipe.planned_problem.planned(), default.target
         others = () if only else PRIMITIVES[recipe.primitive].able(nominal, recipe.algorithm)
         for kind in others:
             for rule in (kind.default, kind.source):

@@ -11,6 +11,7 @@ from hlprims.engine import problem_text
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.graph.scheduling import Layer, unknown
+from hlprims.problems.sizes import examples
 from hlprims.schedules.custom import CustomSchedule
 
 _PLAIN = r"[\w ,.:=+-]*"
@@ -61,19 +62,19 @@ def rows_of(layers: Iterable[Layer]) -> list[Row]:
             return Row(layer.name, work, "", "hlprims", layer.algorithm)
         operations = " + ".join(origin.operation for origin in layer.origins) or "copy"
         shapes = ",".join("x".join(map(str, tensor.shape)) for tensor in recipe.problem.outputs)
-        text = text_of(recipe, layer.algorithm, layer.schedule == "tuning log")
+        text = text_of(recipe, layer.algorithm)
         return Row(layer.name, operations, shapes, "hlprims", layer.algorithm, layer.schedule, text)
 
     return list(map(row, layers))
 
 
-def _text_of(recipe: Recipe, algorithm: str, is_tuned: bool) -> str:
+def _text_of(recipe: Recipe, algorithm: str) -> str:
     """Leave out the settings that change nothing, and add quotes if a shell needs them."""
     primitive, problem = PRIMITIVES[recipe.primitive], recipe.problem
     if isinstance(recipe.schedule, CustomSchedule):  # A function has no text.
         recipe = replace(recipe, schedule=None, algorithm=algorithm)
-    if not is_tuned and problem.resized(dict(recipe.planned_at)).planned() == problem.planned():
-        recipe = replace(recipe, planned_at=())
+    present = examples(problem).items()
+    recipe = replace(recipe, planned_at=tuple(k for k in recipe.planned_at if k not in present))
     if recipe.algorithm != "auto":
         usual = replace(recipe, algorithm="auto")
         is_alike = usual.job(primitive.weights) == recipe.job(primitive.weights)

@@ -105,24 +105,31 @@ class Jobs:
         is_few = isinstance(problem, Attention) and problem.queries <= FEW_QUERIES
         asked = recipe.primitive, recipe.algorithm, recipe.schedule, recipe.pitches, name
         key = (*asked, outline, problem.has_long_sums, is_few, tuple(constants))
-        if key not in self._known:
-            is_own = (
-                not (target and own) or len({t.serving(example).name for t in (target, own)}) == 1
-            )
-            posed = replace(recipe, problem=example)
-            first, job = self.schedules.settled(name, posed, constants, target, is_own)
-            self._known[key] = first, job, job.nominal()
-        first, job, compiled = self._known[key]
+
+        def settled(key: Hashable, posed: Recipe) -> tuple[Recipe, Job, Job]:
+            if key not in self._known:
+                served = {each.serving(example).name for each in (target, own) if each}
+                first, job = self.schedules.settled(name, posed, constants, target, len(served) < 2)
+                self._known[key] = first, job, job.nominal()
+            return self._known[key]
 
         # Layers that differ only in their run-time sizes share the kernel of the first.
+        first, job, compiled = settled(key, replace(recipe, problem=example))
         planned = examples(first.problem if first.problem.dynamic == example.dynamic else example)
+        if example != first.problem:
+            # The tuning log also tells apart problems that have the same canonical form.
+            free = {k: planned[k] for k in example.dynamic if k in planned}
+            with contextlib.suppress(ValueError):
+                posed = replace(recipe, problem=example.resized(free))
+                if posed.is_tuned():
+                    first, job, compiled = settled((key, str(posed.problem)), posed)
         sizes, problem = examples(recipe.problem), recipe.problem
         if isinstance(problem, DataPass) and isinstance(example, DataPass):
             problem = replace(problem, is_usual_size=example.is_usual_size)
             # Outside a model weights count as constants, for which the rule may choose otherwise.
             first = first if "w" in constants else replace(first, algorithm=job.algorithm)
         others = ((k, planned[k]) for k in example.dynamic if planned.get(k) != sizes.get(k))
-        whole = replace(first, problem=problem, planned_at=tuple(others))
+        whole = replace(first, problem=problem, planned_at=tuple(others), is_in_model=True)
         origin = "tuning log" if job.tuned else "rule"
         if first.schedule:
             origin = "source" if first.schedule == "source" else "given"

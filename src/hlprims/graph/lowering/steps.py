@@ -112,9 +112,7 @@ class Steps:
 
 def recipe_for(request: Request) -> Recipe:
     arrays = (as_array(*named) for named in request.arrays.items())
-    return guards.once(
-        outline(request, arrays), lambda: replace(recipe_of(request), is_in_model=True)
-    )
+    return guards.once(outline(request, arrays), lambda: recipe_of(request))
 
 
 def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -> list[Step]:
