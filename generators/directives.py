@@ -32,6 +32,7 @@ WIDTH = 100
 INDENT = " " * 4
 MAX_INLINE = 36
 """The characters of an expression that needs no variable. Two such fit in a line."""
+STRING = r"""(["'])(?:\\.|[^\\])*?\1"""
 TAILS = {
     "hl.TailStrategy.GuardWithIf": "GUARD",
     "hl.TailStrategy.RoundUp": "ROUND_UP",
@@ -220,7 +221,7 @@ def _wrapped(line: str, width: int = WIDTH - len(INDENT)) -> list[str]:
     call = re.fullmatch(r"((?:[^(]|(?<=\.update)\()*\()(.*)\)", line)
     if len(line) <= width or not call:
         return [line]
-    arguments = textwrap.wrap(
-        call[2], width - len(INDENT), break_long_words=False, break_on_hyphens=False
-    )
-    return [call[1], *(INDENT + part for part in arguments), ")"]
+    # A line must not end within a string, so its spaces are hidden meanwhile.
+    text = re.sub(STRING, lambda string: string[0].replace(" ", "\0"), call[2])
+    parts = textwrap.wrap(text, width - len(INDENT), break_long_words=False, break_on_hyphens=False)
+    return [call[1], *(INDENT + part.replace("\0", " ") for part in parts), ")"]

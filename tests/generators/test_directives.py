@@ -1,5 +1,6 @@
 """A schedule that is written as directives, and run again, makes the same loops."""
 
+import ast
 import dataclasses
 import re
 from functools import partial
@@ -161,3 +162,15 @@ def test_the_printed_file_makes_the_same_inner_loop(capsys, tmp_path):
     assert "for avx512_bf16" in explained(
         "--isa", "avx512_bf16", "--dtype", "bfloat16", "--show", "directives"
     )
+
+
+def test_a_long_message_stays_one_string():
+    message = 'it\'s a "message" of many words, \\ with a\nline break; ' * 3
+
+    def schedule(stages, out):
+        out.func.specialize(out.threads > 1)
+        out.func.specialize_fail(message)
+
+    _, job = job_of("conv", "mb1ic4ih4oc4kh1", "avx2", schedule=schedule)
+    source = ast.parse(directives.written(job, directives.recorded(job)[1]))
+    assert message in [node.value for node in ast.walk(source) if isinstance(node, ast.Constant)]
