@@ -12,6 +12,7 @@ them before it makes code, and only the prefetch is left.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import halide as hl
@@ -33,7 +34,8 @@ class Position(NamedTuple):
     """The tile's first step with the block that it now reads."""
 
 
-class Turn(NamedTuple):
+@dataclass(frozen=True)
+class Turn:
     """An axis of the tiles that share a block: which one this is, if taken modulo their count."""
 
     index: hl.Expr

@@ -28,7 +28,10 @@ from hlprims.schedules.streams import LONG, Loop, Loops
 from hlprims.schedules.targets import Target
 
 vector = hl.Var("vector")
+MIN_TASK_ELEMENTS = TASK_ELEMENTS // 4
+"""A small array is cut finer for many threads, down to a task that is still worth handing out."""
 ROWS = 4
+"""So many rows at a time save most of the loads and stores of the sums."""
 
 
 def read(inputs: Inputs, knobs: ReductionSchedule, problem: Strided, target: Target) -> Reducing:
@@ -91,9 +94,8 @@ def _by_results(
             results //= extent
     out.outer = [loop for loop in out.outer if loop.extent]
     first = next((loop for loop in out.outer if loop.extent > 1), out.outer[0])
-    # A small array is cut finer for many threads, down to a task that is still worth handing out.
     terms = math.prod(problem.x.shape[axis] for axis in problem.axes)
-    least = max(TASK_ELEMENTS // 4 // (terms * knobs.results), 1)
+    least = max(MIN_TASK_ELEMENTS // (terms * knobs.results), 1)
     return hl.LoopLevel(out.func, out.share(first, knobs.span, least))
 
 
@@ -136,7 +138,6 @@ def _across(func: hl.Func, axis: hl.Var, lanes: int) -> None:
     """Add whole rows to a row in L1, so that memory is read in its own order."""
     _first(func, axis).vectorize(axis, lanes, FILL)
     if func.has_update_definition():
-        # A few rows at a time save most of the loads and stores of the sums.
         (first, *others), few, each = func.rvars(), hl.RVar("few"), hl.Var("each")
         update = (
             func.update()
