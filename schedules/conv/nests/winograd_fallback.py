@@ -32,7 +32,9 @@ def screen(stages: Screen, band: hl.LoopLevel, lanes: int, is_shared: bool) -> N
     by_lane.update().unroll(stages.channels.x, 4, GUARD)
     peak.update().atomic().vectorize(within).never_partition([y])
     if is_shared:
-        peak.update().parallel(y)
+        # In a parallel loop of its own, the atomic step above would take a lock at every pixel.
+        rows = peak.in_().compute_at(band).vectorize(x, lanes, GUARD).never_partition_all()
+        peak.compute_at(rows.parallel(y), y)
 
     stages.is_unsafe.compute_at(band).never_partition_all()
     for extreme, grid in ((stages.largest, stages.points), (stages.least, stages.outputs)):
