@@ -137,6 +137,8 @@ def split_tasks(
 
 
 def choose(condition: bool | hl.Expr, then: Size, otherwise: Size) -> Size:
+    if isinstance(then, int) and isinstance(otherwise, int) and then == otherwise:
+        return then
     if isinstance(condition, bool):
         return then if condition else otherwise
     return hl.select(condition, then, otherwise)

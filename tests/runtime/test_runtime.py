@@ -251,6 +251,28 @@ def test_the_pool_grows_and_shrinks():
     assert python(code, HLPRIMS_NUM_THREADS=3).stdout.strip() == "[2, 4, 1, 0]"
 
 
+def test_a_loop_of_three_tasks_wakes_two_of_many_workers():
+    code = """
+import time
+def sleeps():
+    '''Wait until all the workers sleep, and return how often each has.'''
+    while True:
+        time.sleep(0.05)
+        paths = sorted(f"/proc/self/task/{t}/status" for t in os.listdir("/proc/self/task"))
+        tasks = [dict(line.split(":", 1) for line in open(path)) for path in paths]
+        ours = [task for task in tasks if task["Name"].strip() == "hlprims"]
+        if all("sleeping" in task["State"] for task in ours):
+            return [task["voluntary_ctxt_switches"] for task in ours]
+assert workers() == 63
+small = hp.plan(hp.reorder, x[:3, :, :512].copy(), "channels_last")
+before = sleeps()
+for _ in range(10):
+    small(x[:3, :, :512].copy())
+print(sum(a != b for a, b in zip(before, sleeps())))
+"""
+    assert python(POOL + code, HLPRIMS_NUM_THREADS=64).stdout == "2\n"
+
+
 def test_the_pool_survives_forks_under_load():
     code = """
 stop = threading.Event()

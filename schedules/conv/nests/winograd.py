@@ -43,6 +43,7 @@ from hlprims.schedules.conv.nests import winograd_fallback
 from hlprims.schedules.conv.nests.direct import channels_from_buffer, pixels_from_buffer
 from hlprims.schedules.conv.nests.prefetch import next_block
 from hlprims.schedules.conv.winograd import (
+    BAND_TILES,
     MAX_BAND,
     FilterSchedule,
     WinogradSchedule,
@@ -241,16 +242,25 @@ def _split_tasks(
     count = strips * bands_down * out.extent(0, knobs.images)
     by_bands = _go_round(count, threads)
     by_spans = by_bands | _go_round(tiles, threads)
-    func.split(c_tile, c_span, c_tile, loops.choose(by_spans, 1, tiles) if tiles > 1 else 1, GUARD)
     # Each step of a shared band ends with a wait for all the threads, so small bands become one.
     held = 4 * math.prod(stages.patch.size) * (by_phase(conv).in_channels + conv.out_channels)
-    merged = loops.smaller(bands_down, max(target.l2_bytes // (held * knobs.band()), 1))
-    if not isinstance(merged, int) or merged > 1:
-        merged = loops.choose(by_spans, 1, merged)
+    height = knobs.rows * loops.smaller(
+        bands_down, max(target.l2_bytes // (held * knobs.band()), 1)
+    )
+    is_apart, in_turn = by_spans, count
+    if knobs.images == 1 and 2 * knobs.band() > BAND_TILES:
+        # Shared patches and products pass between cores, so a few threads had better cut the rows.
+        even = loops.smaller(ceil_div(rows, threads), knobs.rows)
+        by_rows = _go_round(rows, threads) & (2 * even * knobs.columns >= BAND_TILES)
+        height, is_apart = loops.choose(by_rows, even, height), by_spans | by_rows
+        in_turn = loops.choose(by_rows, 1, count)
     y_band, n_band = hl.vars("y_band n_band")
-    func.split(y, y_band, y, knobs.rows * knobs.height * merged, GUARD)
+    func.split(c_tile, c_span, c_tile, loops.choose(is_apart, 1, tiles), GUARD)
+    func.split(y, y_band, y, loops.choose(by_spans, knobs.rows, height) * knobs.height, GUARD)
     func.split(n, n_band, n, knobs.images, GUARD)
-    return [x_band, y_band, n_band], loops.choose(by_bands, 1, count)
+    return [x_band, y_band, n_band], loops.choose(
+        by_bands, 1, loops.choose(by_spans, count, in_turn)
+    )
 
 
 def _go_round(tasks: Size, threads: Size) -> bool | hl.Expr:

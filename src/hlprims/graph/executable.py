@@ -207,7 +207,12 @@ def _maker(
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < ALIGNED_BYTES and np.empty(shape, dtype).strides == strides:
         return functools.partial(np.empty, shape, dtype)
-    return lambda: np.ndarray(shape, dtype, _memory(nbytes), 0, strides)
+
+    def aligned() -> Array:
+        raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, raw, -_native.address(raw) % CACHE_LINE, strides)
+
+    return aligned
 
 
 def _memory(nbytes: int) -> Array:
