@@ -93,6 +93,7 @@ def test_a_copy_stays_within_the_channels(text, layout, schedule):
     [
         ("g40mb2ic40ih9iw31oc40kh3sh2ph1", {"scales": "channel", "bias": True}),
         ("g32ic32ih7iw19oc32kh2kw6sh3sw2dw2ph2pw4", {"dtype": "int8", "layout": "blocked16"}),
+        ("g8ic8ih5oc8kh2sh3ph1", {"dynamic": True}),
         ("g5ic5id3ih4oc5kd2kh3kw5pd1pw2", {"scales": "tensor", "dynamic": True}),
     ],
 )

@@ -25,7 +25,7 @@ from hlprims.problems.tensor import ceil_div
 from hlprims.schedules import loops
 from hlprims.schedules.conv.depthwise import ChannelTile, DepthwiseSchedule, operands
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.knobs import TASK_STEPS
+from hlprims.schedules.knobs import TASK_STEPS, largest_divisor
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Cut, Output
 from hlprims.schedules.targets import Target
 
@@ -48,7 +48,8 @@ def nest(
 ) -> None:
     (out,) = outputs
     tile, width = knobs.tile(problem, target), knobs.pixels * problem.phases
-    passes = min(knobs.passes, tile.count)
+    # A ring is filled for all its passes, so the last group must be whole.
+    passes = (largest_divisor if knobs.ring else min)(tile.count, knobs.passes)
     func = out.func.never_partition_all()
     channels, c_tile = loops.tile_channels(out, tile.channels, tile.lanes)
     func.split(c_tile, c_tile, each_pass, passes, GUARD).split(x, x_tile, pixel, width, GUARD)
@@ -105,8 +106,9 @@ def _fill_ring(
     columns = (
         tap_packs.words_under(row, pack, knobs.pixels) if pack > 1 else row.reach(knobs.pixels)
     )
-    ring = stages.source.store_at(out, x_tile).compute_at(out, y).never_partition_all()
-    ring.fold_storage(y, height.extent).reorder_storage(c, x, y, z)
+    ring = stages.source.compute_at(out, y).reorder_storage(c, x, y, z).never_partition_all()
+    if height.extent > height.stride:  # Otherwise no row serves two windows.
+        ring.store_at(out, x_tile).fold_storage(y, height.extent)
     ring.align_bounds(c, pack).bound_extent(x, columns)
     _by_vectors(ring, tile, pack).reorder(lane, x, vector, c, y, z)
     if knobs.unroll_columns:
