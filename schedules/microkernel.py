@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from hlprims.algorithms.base import Prefetch
 
+FEW_REGISTERS = 16
 TALL = 8
 """LLVM loses track of the registers in a tile of more broadcasts."""
 
@@ -54,7 +55,7 @@ class Tile:
         free = target.registers - self.registers(target)
         if prefetches and self.broadcasts > TALL:
             return largest_divisor(most, min(free, 2))
-        is_tight = target.registers <= 16 and 1 < free <= self.vectors + 1
+        is_tight = target.registers <= FEW_REGISTERS and 1 < free <= self.vectors + 1
         return largest_divisor(most, 2) if is_tight else most
 
     def check(self, target: Target, broadcasts: str, vectors: str = "vectors") -> None:

@@ -49,10 +49,13 @@ USUAL_RATIO = 8
 MAX_BAND = 1024
 BAND_TILES = 56
 """The uses of each weight that hide its fetch from memory."""
+BAND_SHARES = (1, 0.75, 1.25, 0.5)
+"""Of that, the sizes to try: one may divide the map, or the register tile, better."""
 FILTER_DEPTH = 32
 """The input channels whose weights are transformed at a time, which then stay in L1."""
 ROUNDING_DEPTH = 128
 """The terms that a register adds up. The longest patches magnify their rounding, and take half."""
+SHORTER_DEPTHS = (ROUNDING_DEPTH, 4 * LINE, 2 * LINE, LINE)
 BLOCK_STEPS = 4
 """Adding a block's sums to the rest takes as long as so many steps."""
 FEW_ROWS = 12
@@ -198,7 +201,7 @@ class WinogradSchedule(Knobs):
             self.filter_transform(problem).matrices,
             by_phase(problem.forward).in_channels,
         )
-        depths = [self.depth, *(k * LINE for k in (8, 4, 2, 1) if k * LINE < self.depth)]
+        depths = [self.depth, *(depth for depth in SHORTER_DEPTHS if depth < self.depth)]
         depth = max(depths, key=lambda d: min(safe_ratio(along, count, d), USUAL_RATIO))
         return replace(self, depth=depth, fallback=True)
 
@@ -276,7 +279,7 @@ class WinogradSchedule(Knobs):
         # Few channels would make short vectors, and plain data gathered ones.
         copy = conv.layout == "plain" or strided.in_channels < target.lanes
         copy = copy or strided.in_channels % pack > 0
-        for size in (most, most * 3 // 4, most * 5 // 4, most // 2):
+        for size in (int(most * share) for share in BAND_SHARES):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
             if "ow" in conv.dynamic:
@@ -395,8 +398,9 @@ def _stays_in_l2(nbytes: int, target: Target) -> bool:
 def _even_depth(most: int, conv: Conv) -> int:
     """Return whole cache lines of channels. With a stride, a block had best lie in one phase."""
     channels = by_phase(conv).in_channels
-    if channels > conv.in_channels >= LINE and conv.in_channels % 8 == 0:
-        return 8 * largest_divisor(conv.in_channels // 8, most // 8)
+    half = LINE // 2
+    if channels > conv.in_channels >= LINE and conv.in_channels % half == 0:
+        return half * largest_divisor(conv.in_channels // half, most // half)
     return LINE * even_part(ceil_div(channels, LINE), most // LINE)
 
 

@@ -12,6 +12,9 @@ from hlprims.schedules.knobs import TASK_STEPS, TASKS, Knobs, check_at_most, def
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
+TERMS_PER_LINE = 8
+"""For each line of the short side, the terms that make up for adding a result's lanes."""
+
 
 def long_and_short(problem: Gemm) -> tuple[Side, Side]:
     short, long = sorted(sides_of(problem), key=lambda side: (side.size, side.letter))
@@ -42,9 +45,9 @@ class DotSchedule(Knobs):
             return False
         if columns == short or problem.constant_b:
             # A tile would leave lanes empty.
-            return columns.size <= lanes // 2 and problem.k >= 8 * columns.size
+            return columns.size <= lanes // 2 and problem.k >= TERMS_PER_LINE * columns.size
         # A tile would need the long side transposed, and only a few rows would share that cost.
-        return short.size <= min(problem.k // 8, 2 * lanes) or short.size == 1
+        return short.size <= min(problem.k // TERMS_PER_LINE, 2 * lanes) or short.size == 1
 
     def band_unit(self, problem: Gemm) -> int:
         return 0

@@ -37,6 +37,37 @@ MAX_DEPTH = 512
 SOURCE_BLOCK = 32
 WIDTH = 64
 """Columns in a block. The other operand then arrives at about a byte a cycle, as memory can do."""
+NARROWEST_BYTES = 16
+"""Of a vector."""
+
+# A tile's time, over that of a whole one on packed panels.
+BRANCHING = 1.25
+"""If it leaves out rows by branching."""
+GATHERING = 2
+SKIPPING = 1.03
+"""If it reads a stored block in place, and takes part of a vector; or only part of a row."""
+
+# A wide operand that few rows share is streamed, and not copied.
+LONG_RUN = 4 * CACHE_LINE
+"""The bytes that a tile must take of each of its rows, for the prefetcher to keep up."""
+VERY_FEW_ROWS, FEW_ROWS, MOST_STREAMED_ROWS = 4, 32, 128
+"""A copy pays from the last of these on, or from the second if the runs are short."""
+STREAMS = 32
+"""The rows that the prefetcher can follow at once."""
+ITEMS_IN_PANEL = 8
+"""With fewer work items, a panel along K is not worth a result of its own."""
+SMALL = 8
+"""An operand of under one part in so many of the cache is read in place at no cost."""
+
+# Any other is kept in L2, a block at a time.
+COPY_ROWS = 1024
+"""The rows that make a band's own copy of the columns a small part of its time."""
+SHORT_SUM = 128
+"""With no more terms, a tile's stores take as long as its arithmetic."""
+MAX_BAND = 2048
+"""The rows whose sums a task can keep between its work items."""
+FAR = 8
+"""An operand of so many times L2 comes from memory, and not from L3."""
 
 
 @dataclass(frozen=True)
@@ -240,7 +271,7 @@ class GemmSchedule(Knobs):
         candidates = [
             cls(tile.broadcasts, tile.vectors * lanes)
             for lanes in (full, full // 2, full // 4)
-            if lanes * sum_bytes(problem) >= 16
+            if lanes * sum_bytes(problem) >= NARROWEST_BYTES
             for tile in microkernel.fitting(target.gemm.tiles, target, pack)
             if tile.broadcasts <= height
         ]
@@ -249,7 +280,7 @@ class GemmSchedule(Knobs):
 
     def _step_time(self, problem: Gemm, target: Target, height: int, width: int) -> float:
         """Return the time of one step along K, for this many rows and columns."""
-        pack, branches = pack_of(problem, target), 1 if sides_of(problem)[0].static else 1.25
+        pack, branches = pack_of(problem, target), 1 if sides_of(problem)[0].static else BRANCHING
         # A dot product in two instructions fills every port, so no slack hides a late vector.
         fetch = target.l2_fetch if pack > 1 and pack not in target.fused_packs else 0
         # A last tile leaves out the rows that it lacks, by branching if their count may vary.
@@ -257,7 +288,7 @@ class GemmSchedule(Knobs):
         if problem.block_k:
             # Blocks are read in place: part of a vector is gathered, and part of a row skips.
             is_gathered = width % self.lanes(problem, target)
-            column *= 2 if is_gathered else 1.03 if self.columns < width else 1
+            column *= GATHERING if is_gathered else SKIPPING if self.columns < width else 1
         return column * ceil_div(width, self.columns)
 
     def _with_sides(self, problem: Gemm, **pairs: tuple[Any, Any]) -> Self:
@@ -292,26 +323,26 @@ class GemmSchedule(Knobs):
             return False
         size = problem.a.numpy_dtype.itemsize
         # Read in place, a tile takes a short run from each of many rows. Longer runs cost less.
-        few = 128 if self.columns * size >= 4 * CACHE_LINE else 32
-        return rows.size <= few and columns.size * problem.k * size > target.l2_bytes // 8
+        few = MOST_STREAMED_ROWS if self.columns * size >= LONG_RUN else FEW_ROWS
+        return rows.size <= few and columns.size * problem.k * size > target.l2_bytes // SMALL
 
     def _streamed(self, problem: Gemm, target: Target) -> Self:
         """Sweep along a few rows of the wide operand at a time, which the prefetcher can follow."""
         rows, columns = self.sides(problem)
         size = problem.y.numpy_dtype.itemsize
         # With more rows, arithmetic hides more of the wait for memory, but the sums grow.
-        depth, run = (16, 4 * PAGE) if rows.size < 4 else (32, PAGE)
-        if rows.size > 32:
+        depth, run = (STREAMS // 2, 4 * PAGE) if rows.size < VERY_FEW_ROWS else (STREAMS, PAGE)
+        if rows.size > FEW_ROWS:
             # Rows that are whole pages apart compete for a few sets of the cache.
-            depth, run = 128 if columns.size * size % PAGE else 64, PAGE // 4
+            depth, run = SHORT_SUM // (1 if columns.size * size % PAGE else 2), PAGE // 4
         width = even_part(columns.size, run // size)
         tasks = ceil_div(self._tasks(problem, target) // 2, ceil_div(columns.size, width))
-        panels = _power_of_two(min(tasks, problem.k // (8 * depth)))
+        panels = _power_of_two(min(tasks, problem.k // (ITEMS_IN_PANEL * depth)))
         knobs = replace(self, block_k=depth, panels_k=panels)
         if rows.size == 1:
             # Tiles this shallow overlap in time, and a narrow one wastes least at the edge.
             knobs = replace(knobs, columns=min(self.columns, 2 * CACHE_LINE // size))
-        return knobs._with_sides(problem, block=(128, width))
+        return knobs._with_sides(problem, block=(MOST_STREAMED_ROWS, width))
 
     def _cached(self, problem: Gemm, target: Target) -> Self:
         """Keep a block of the vector operand in L2, and pass the other's rows by it."""
@@ -319,28 +350,28 @@ class GemmSchedule(Knobs):
         k, room = max(problem.k, 1), target.l2_bytes // 2 // sum_bytes(problem)
         room *= pack_of(problem, target)
         copy_rows, copy_columns = self._must_copy(problem, target)
-        copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // 8
+        copy_rows |= rows.dense and columns.size > self.columns and rows.size * k > room // SMALL
         # An operand that is narrow or small is as good in place, unless a row ends within a vector.
         near = columns.size <= self.columns or columns.size * k <= room // 2
         whole_vectors = columns.is_multiple_of(self.lanes(problem, target))
         copy_columns |= not (near and whole_vectors) and rows.size > self.rows
 
         # The rows are read once for each block, which must be wide enough to hide that.
-        width, band = WIDTH, 1024
-        if k <= 128 and problem.y.nbytes > 4 * target.l2_bytes:
+        width, band = WIDTH, COPY_ROWS
+        if k <= SHORT_SUM and problem.y.nbytes > 4 * target.l2_bytes:
             # With sums this short it is the stores that wait, so write a page at a time.
-            width, band = min(PAGE // problem.y.numpy_dtype.itemsize, room // k), 256
+            width, band = min(PAGE // problem.y.numpy_dtype.itemsize, room // k), COPY_ROWS // 4
         width = max(round(min(width, columns.size) / self.columns), 1) * self.columns
         bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
         # Where the result is small and K is long, the tasks that are missing come from K.
         deep = (not problem.constant_b or k > LONG_SUM) and k >= 4 * max(rows.size, columns.size)
-        panels = _power_of_two(min(bands, k // 512)) if deep else 1
+        panels = _power_of_two(min(bands, k // MAX_DEPTH)) if deep else 1
         bands //= panels
         if copy_columns and not self.packs_b(problem):
             # Each band makes its own copy.
             alone = columns.size <= width and panels == 1
             bands = min(bands, max(rows.size // band, 1 + alone))
-        height = min(ceil_div(rows.size, bands), 2048)
+        height = min(ceil_div(rows.size, bands), MAX_BAND)
         terms = MAX_DEPTH if problem.has_long_sums else ceil_div(k, panels)
         # A constant comes from memory, and the next item's block of it then shares the room.
         prefetch = self.loads_packed_b(problem) and rows.size > self.rows
@@ -360,8 +391,8 @@ class GemmSchedule(Knobs):
         if (rows.size + columns.size) * k * size <= target.l2_bytes // 4:
             return knobs
         # Otherwise a run of b's blocks stays in cache, while a's pass by it.
-        order, depth, group = "JKI", max(target.l1_bytes // size // columns.size, 128), 1
-        if problem.a.nbytes > 8 * target.l2_bytes:
+        order, depth, group = "JKI", max(target.l1_bytes // size // columns.size, SHORT_SUM), 1
+        if problem.a.nbytes > FAR * target.l2_bytes:
             # From that far away, each of a's blocks must serve several of b's.
             order, depth = "KIJ", PAGE // 2 // size
             group = max(target.l2_bytes // 4 // (rows.size * depth * size), 1)

@@ -23,7 +23,7 @@ from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.types import Factors
 from hlprims.schedules import loops, microkernel
-from hlprims.schedules.conv.direct import ConvSchedule
+from hlprims.schedules.conv.direct import SHALLOW, ConvSchedule
 from hlprims.schedules.conv.nests.prefetch import next_panel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_STEPS
@@ -32,6 +32,8 @@ from hlprims.schedules.targets import Target
 
 x_tile, pixel = hl.vars("x_tile pixel")
 
+WIDE_ROW = 32
+"""In a shorter row, too much of the last transposed square is wasted."""
 MAX_UNROLLED_PHASES = 4
 """A phase that is a constant has known taps, and a tile of known size."""
 
@@ -203,7 +205,9 @@ def _copies_whole_tiles(knobs: ConvSchedule, problem: DataPass, target: Target) 
 
 def _transposes(knobs: ConvSchedule, conv: Conv) -> bool:
     """Whether plain data has the channels and the pixels to be copied in squares."""
-    is_large = conv.group_inputs >= 8 and conv.groups == 1 and conv.window[-1].size >= 32
+    is_large = (
+        conv.group_inputs >= SHALLOW and conv.groups == 1 and conv.window[-1].size >= WIDE_ROW
+    )
     return knobs.copy_input and conv.layout == "plain" and is_large
 
 
@@ -213,10 +217,10 @@ def _copy_input(
     if _transposes(knobs, conv):
         copy = loops.transposed(source, c, x, target, loops.SHIFT)
         return copy.reorder_storage(c, x, y, z, n).reorder(y, c)
-    if conv.layout == "plain" and conv.group_inputs < 8 and factors.pack == 1:
+    if conv.layout == "plain" and conv.group_inputs < SHALLOW and factors.pack == 1:
         return source.vectorize(x, target.lanes, GUARD)
     lane, channels = hl.Var("lane"), conv.groups * round_up(conv.group_inputs, factors.pack)
-    if factors.pack > 1 and conv.in_channels < 8 and conv.groups == 1:
+    if factors.pack > 1 and conv.in_channels < SHALLOW and conv.groups == 1:
         # A first layer's few channels are spread into packs, for a run of pixels at a time.
         source.reorder_storage(c, x, y, z, n).bound(c, 0, channels).reorder(c, x).unroll(c)
         return (

@@ -50,13 +50,17 @@ from hlprims.schedules.conv.winograd import (
 )
 from hlprims.schedules.conv.winograd_weights import WinogradWeightsSchedule
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.knobs import largest_divisor
+from hlprims.schedules.knobs import LINE, largest_divisor
 from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_in")
 c_span, turns, finish, part, share = hl.vars("c_span turns finish part share")
 
+FILTER_RUN = 32
+"""The input channels in a task that transforms weights."""
+MAX_MOVES = 64
+"""Unrolling more of a pixel's copy only lengthens the compile."""
 FEW_TASKS = 32
 """Fewer than so many do not go round many threads."""
 PATCH_VECTORS = 8
@@ -179,7 +183,7 @@ def filters_nest(
     (out,) = outputs
     func, (_, o_tile), i_run = out.func.never_partition_all(), out.digits[o.name()], hl.Var("i_run")
     *pack, step = out.digits[i.name()]
-    func.split(o, o, lane, target.lanes).split(step, i_run, step, 32, GUARD).vectorize(lane)
+    func.split(o, o, lane, target.lanes).split(step, i_run, step, FILTER_RUN, GUARD).vectorize(lane)
     loops.unroll(func, *pack, a, b)
     loops.parallelize(func, [lane, *pack, a, b, o, step], [i_run, o_tile])
     _half(stages.filter, func, o, o, target.lanes)
@@ -334,7 +338,7 @@ def _copy_input(source: hl.Func, level: hl.LoopLevel, conv: Conv, target: Target
         # A first layer has so few channels that they are moved one at a time.
         lanes = math.gcd(conv.in_channels, target.lanes)
         copy = source.split(c, c, lane, lanes).vectorize(lane)
-        copy.unroll(c, largest_divisor(channels // lanes, 64), ROUND_UP)
+        copy.unroll(c, largest_divisor(channels // lanes, MAX_MOVES), ROUND_UP)
     return copy.compute_at(level).bound(c, 0, channels)
 
 
@@ -364,7 +368,7 @@ def _half(transform: Transform, host: hl.Func, level: hl.Var, axis: hl.Var, lane
 
 def _odd_lines(channels: int) -> int:
     """Return a row of an odd number of cache lines, so that rows fall on all of a cache's sets."""
-    return round_up(channels, 16) | 16
+    return round_up(channels, LINE) | LINE
 
 
 DEFINITION = Definition(winograd, nest, read, next_block)
