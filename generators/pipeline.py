@@ -1,8 +1,10 @@
 """The one generator: it joins any job's layouts, algorithm and loop nest."""
 
+import contextlib
+import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +18,7 @@ from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
 from hlprims.problems.sizes import symbolic
 from hlprims.problems.tensor import Tensor
-from hlprims.runtime import linker
+from hlprims.runtime import linker, locks
 from hlprims.runtime.files import in_memory
 from hlprims.schedules.loops import Output, is_nested
 
@@ -26,6 +28,7 @@ OPERATIONS = {**dims.OPERATIONS, "min": hl.min, "max": hl.max}
 _THREADS = hl.Param(hl.Int(32), "threads")
 THREADS = hl.Expr(_THREADS)
 """Every kernel's first argument."""
+_FALSE_ASSERTION = r"Warning: .*guaranteed to fail an assertion.*\n(?:halide_error_)?(.*)\n+"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,26 @@ class Pipeline:
         pipeline = hl.Pipeline([output.func for output in self.outputs])
         self.require_formulas(pipeline)
         target = hl.Target(f"{self.job.target.features}-{FEATURES}")
-        return pipeline.compile_to_module([_THREADS, *self.parameters], name, target)
+        with _refusing_false_assertions():
+            return pipeline.compile_to_module([_THREADS, *self.parameters], name, target)
+
+
+@contextlib.contextmanager
+def _refusing_false_assertions() -> Iterator[None]:
+    """Raise if Halide, while it lowers, proves that a check must fail.
+
+    It only prints a warning. Then it takes the check for unreachable and deletes it with its
+    loops, so the kernel would succeed and write nothing.
+    """
+    with locks.no_fork, contextlib.redirect_stdout(io.StringIO()) as printed:
+        yield
+    found = re.findall(_FALSE_ASSERTION, printed.getvalue())
+    print(re.sub(_FALSE_ASSERTION, "", printed.getvalue()), end="")
+    if found:
+        raise hl.HalideError(
+            f"the schedule always fails the check {found[0]}. "
+            "A stage's bound, bound_extent and bound_storage must cover the tile that it computes."
+        )
 
 
 def define(job: Job) -> Pipeline:
@@ -102,12 +124,17 @@ def connect(
     inputs = replace(sized, views=views, buffers=dict(zip(views, sources, strict=True)))
     if definition.read:
         inputs = definition.read(inputs, job.knobs, job.problem, job.target)
+    ahead = None
     if definition.prefetch and may_prefetch:
         ahead = definition.prefetch(inputs, job.knobs, job.problem, job.target)
         inputs = replace(inputs, prefetch=ahead)
+    elif definition.prefetch and job.custom:
+        # Printed directives schedule this stage, so they get one that nothing calls.
+        unread = replace(inputs, buffers={t.name: storage.parameter(t) for t in job.inputs})
+        ahead = definition.prefetch(unread, job.knobs, job.problem, job.target)
     stages = definition.algorithm(job.problem, inputs)
     _check_results(stages, job.problem)
-    stages = replace(stages, prefetch=inputs.prefetch) if inputs.prefetch else stages
+    stages = replace(stages, prefetch=ahead) if ahead else stages
     stored = map(storage.store, job.problem.outputs, stages.results, funcs)
     outputs = [replace(out, sizes=sizes, threads=sized.threads) for out in stored]
     return Pipeline(job, sources, stages, outputs, sizes)

@@ -21,6 +21,7 @@ from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime.threads import MAX_THREADS
+from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.knobs import CACHE_LINE
 from hlprims.schedules.targets import TARGETS, Target
 
@@ -98,6 +99,9 @@ def described(name: str, parameters: Mapping[str, str], target: Target) -> Recip
     values = {key: _value(key, given[key], options[key]) for key in given}
     if (recipe := Recipe.described(name, values, target)).pitches:
         raise ValueError("a generator's buffers are dense, so its problem cannot have pitches")
+    if isinstance(recipe.schedule, CustomSchedule):
+        # Halide's driver would bury the function's mistakes, or let them pass with a warning.
+        pipeline.emit(recipe.job(target=target).nominal(), name, "stmt")
     return recipe
 
 

@@ -192,5 +192,13 @@ def test_explain(capsys, tmp_path):
     (tmp_path / "mine.py").write_text("def plain(stages:")
     assert main(["explain", "conv", "mb1ic2iw8oc2kw3", *mine]) == 2
     assert "raised SyntaxError" in capsys.readouterr().err
+    for text, message in [
+        ("def plain(stages):\n\n    stages.sum\n", "mine.py:plain, line 3, raised AttributeError"),
+        ("\ufeffplain = 1\r\nplain.knobs = 2\r\n", "mine.py:plain, line 2, raised AttributeError"),
+        ("", "defines nothing"),
+    ]:
+        (tmp_path / "mine.py").write_bytes(text.encode())
+        assert main(["explain", "conv", "mb1ic2iw8oc2kw3", *mine]) == 2
+        assert message in capsys.readouterr().err
     assert main(["explain", "gemm", "8x8:8x8", "--knob", "rows=many"]) == 2
     assert "rows must be an int" in capsys.readouterr().err

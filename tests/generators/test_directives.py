@@ -123,6 +123,20 @@ def test_what_cannot_be_written_says_so():
     assert hl.Func.split == split
 
 
+@pytest.mark.parametrize("bound", ["bound_extent", "bound_storage"])
+def test_a_bound_that_is_smaller_than_the_tile_is_refused(bound, capsys):
+    """Halide would make a kernel that writes nothing and succeeds."""
+
+    def schedule(stages, out):
+        out.func.split(x, x, hl.Var("pixel"), 4).parallel(y)
+        getattr(stages.accumulator.compute_at(out.func, x), bound)(x, 2)
+
+    image = np.ones((1, 8, 8, 4), np.float32).transpose(0, 3, 1, 2)
+    with pytest.raises(RuntimeError, match=r'always fails .*too_small\(.*"accumulator'):
+        hp.conv(image, np.ones((4, 4, 1, 1), np.float32), schedule=schedule)
+    assert not capsys.readouterr().out
+
+
 def test_loops_have_the_names_of_their_axes():
     def loops(name, text):
         job = job_of(name, text, "avx2", "source")[1]

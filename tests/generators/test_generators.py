@@ -62,6 +62,21 @@ def test_a_function_from_a_file_gets_its_knobs(tmp_path):
     assert "mine" in (tmp_path / "conv.stmt").read_text()
 
 
+def test_printed_directives_serve_a_generator_which_does_not_prefetch(tmp_path, capsys):
+    flags = ["--isa", "avx2", "--algorithm", "direct", "--knob", "prefetch=true"]
+    assert main(["explain", "conv", "ic8oc16ih6kh3ph1", *flags, "--show", "directives"]) == 0
+    (tmp_path / "mine.py").write_text(text := capsys.readouterr().out)
+    target = "target=x86-64-linux-avx-f16c-fma-avx2-no_runtime"
+    schedule = f"schedule={tmp_path}/mine.py:schedule"
+    command = [*GENERATE, *CONV, "-o", tmp_path, "-e", "stmt", target, schedule]
+    run(*command)
+    assert "stages.prefetch" in text and "prefetch(" not in (tmp_path / "conv.stmt").read_text()
+
+    (tmp_path / "mine.py").write_text(text.replace("bound_extent(c, 16)", "bound_extent(c, 8)"))
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "too_small" in done.stderr and done.stderr.count("\n") == 1
+
+
 def test_add_halide_library(tmp_path):
     """The project packs weights with one generated library, and convolves with another."""
     found = Path(hl.install_dir())

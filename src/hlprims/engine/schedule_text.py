@@ -3,6 +3,7 @@
 import functools
 import re
 import runpy
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -56,11 +57,12 @@ def from_file(text: str, folder: Path = Path()) -> CustomSchedule | Knobs:
         raise ValueError(f"expected FILE:NAME, such as mine.py:schedule, not {text!r}")
     if not (file := folder / Path(path).expanduser()).is_file():
         raise ValueError(f"there is no file {str(file)!r}")
-    defined = _blamed(runpy.run_path, text)(str(file))
-    names = [key for key in defined if not key.startswith("__")]
+    defined = _blamed(runpy.run_path, text, str(file))(str(file))
+    if not (names := [key for key in defined if not key.startswith("__")]):
+        raise ValueError(f"{str(file)!r} defines nothing")
     found = checked(defined[one_of(f"a name in {path}", name, names)])
     if isinstance(found, CustomSchedule):
-        return replace(found, function=_blamed(found.function, text))
+        return replace(found, function=_blamed(found.function, text, str(file)))
     if not isinstance(found, Knobs):
         raise TypeError(f"{text} must be a function, a CustomSchedule or knobs, not {found!r}")
     return found
@@ -71,7 +73,7 @@ def elsewhere(wanted: Wanted) -> Schedule:
     return None if isinstance(wanted, Mapping) else for_any_target(wanted)
 
 
-def _blamed(function: Callable[..., Any], source: str) -> Callable[..., Any]:
+def _blamed(function: Callable[..., Any], source: str, file: str) -> Callable[..., Any]:
     """A file's code may raise anything, and a command reports that in one line."""
 
     @functools.wraps(function)
@@ -79,6 +81,10 @@ def _blamed(function: Callable[..., Any], source: str) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            raise ValueError(f"{source} raised {type(error).__name__}: {error}") from error
+            # Pickled code loses its file's name, but its globals keep it.
+            frames = traceback.walk_tb(error.__traceback__)
+            lines = [f", line {n}," for at, n in frames if at.f_globals.get("__file__") == file]
+            place = source + "".join(lines[-1:])
+            raise ValueError(f"{place} raised {type(error).__name__}: {error}") from error
 
     return run
