@@ -39,7 +39,9 @@ class ScatterSchedule(Knobs):
             math.prod(f(problem.window)) for f in (windows.in_shape, windows.out_shape)
         )
         lanes = min(target.lanes, problem.channels)
-        gather = VISIT * math.prod(map(problem.visits, problem.window)) / lanes
+        # A gather skips the windows that miss an element, so it is their mean number that counts.
+        visits = (min(problem.visits(axis), axis.extent / axis.stride) for axis in problem.window)
+        gather = VISIT * math.prod(visits) / lanes
         # Along a row of plain data a gather needs so many shuffles that it never wins.
         return problem.layout == "plain" or SCATTER * outputs / inputs + CLEAR < gather
 
