@@ -42,6 +42,8 @@ IDLE_LANES = 0.1
 """The share of lanes that may go unused before packs are worth their horizontal adds."""
 SLIGHT_WAIT = 1 / 16
 """A wait for the weights that is a smaller share of the arithmetic is not worth hiding."""
+STREAMS = 32
+"""The pages in which the CPU's own prefetcher follows a stream at one time."""
 WIDE_BAND = 4
 """A band that cannot stay in L2 uses each weight so many times as often as each input."""
 
@@ -175,7 +177,7 @@ class ConvSchedule(Knobs):
             <= ceil_div(max(conv.group_outputs, _out_block(conv)) * pack, target.lanes)
         ]
         best = min(candidates, key=lambda knobs: knobs._cost(conv, factors, target))
-        return best._with_tasks(conv, problem.phases, factors, target)
+        return best._with_tasks(problem, factors, target)
 
     @classmethod
     def source(cls, problem: DataPass, target: Target) -> Self:
@@ -184,7 +186,7 @@ class ConvSchedule(Knobs):
         blocks, pixels = max((b, p) for p, b in target.conv.source if count % b == 0)
         tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
         tile = tile._with_reduction(problem, factors, target)
-        tile = tile._with_tasks(conv, problem.phases, factors, target)
+        tile = tile._with_tasks(problem, factors, target)
         depth = min(block // factors.pack, _steps(conv, factors))
         return replace(tile, depth=depth, prefetch=False)
 
@@ -248,8 +250,9 @@ class ConvSchedule(Knobs):
         time *= 1 + overhead + COPY_SHARE * self.copy_input
         return time / self.pack * ceil_div(conv.group_outputs, self.channels(target))
 
-    def _with_tasks(self, conv: Conv, phases: int, factors: Factors, target: Target) -> Self:
+    def _with_tasks(self, problem: DataPass, factors: Factors, target: Target) -> Self:
         """Size a task's band of pixels so that what it reuses stays in cache."""
+        conv, phases = problem.forward, problem.phases
         depth, height, row = conv.window
         step = self.channel_step(conv, target)
         steps = ceil_div(conv.out_channels, step)
@@ -259,6 +262,7 @@ class ConvSchedule(Knobs):
         pixel_bytes = 4 * _steps(conv, factors) * depth.kernel * math.prod(fresh)
         if phases > 1 or not self.stores_tiles(conv, target):
             pixel_bytes += 4 * step * phases
+        pixel_bytes //= row_period(problem)
 
         # If all the weights stay in L2, a small band can meet them all while it is in cache.
         band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
@@ -275,6 +279,9 @@ class ConvSchedule(Knobs):
             # per pixel of the band, and an input once per tap and channel of the tile.
             reuse = self.channels(target) * windows.taps(conv.window) // math.prod(fresh)
             pixels = pixels if pixels > reuse else WIDE_BAND * reuse
+        if is_resident and phases > 1 and conv.outputs[0].layout == "channels_last":
+            # Each tile of channels stores a little to every pixel, and memory is then the limit.
+            pixels = min(pixels, STREAMS * PAGE // (phases * min(4 * conv.out_channels, PAGE)))
         tiles = max(pixels // self.pixels, 1)
         columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
         rows = even_part(tile_rows, tiles // columns)
@@ -307,6 +314,12 @@ def packed_filters(
     totals = 2 - problem.output_axis if types.has_offsets(problem.factors[0], factors) else None
     grouped = Tensor("w", shape, digits, filters.dtype)
     return {"w": packing(grouped, layout, target, factors.dtype, totals)}
+
+
+def row_period(problem: DataPass) -> int:
+    """Return how far apart the rows lie that have sums. Backward, a stride may skip the others."""
+    height = problem.window[-2]
+    return height.stride if isinstance(problem, ConvBackwardData) and height.kernel == 1 else 1
 
 
 def _steps(conv: Conv, factors: Factors) -> int:

@@ -80,6 +80,12 @@ def test_scatter(layout, indices):
     check("max_pool_backward", "mb2ic19ih9kh5sh2dh1ph3", schedule=ScatterSchedule(8), **options)
 
 
+@pytest.mark.parametrize("isa", X86)
+def test_strided_windows_that_overlap_a_little_are_gathered(isa):
+    _, job = job_of("max_pool_backward", "mb1ic64ih112kh3sh2ph1", isa)
+    assert not isinstance(job.knobs, ScatterSchedule)
+
+
 @pytest.mark.parametrize("index", [-1, 3, 7, 2**31, 2**40 + 1])
 def test_a_scatter_drops_an_index_outside_its_window(index):
     dy, indices = np.ones((1, 1, 2), np.float32), np.array([[[index, 4]]])

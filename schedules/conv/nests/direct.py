@@ -60,7 +60,7 @@ def nest(
 
     if not _is_buffered(knobs, problem, target):
         channels, c_tile = loops.tile_channels(out, step, knobs.lanes(target))
-        out.func.split(x, x_tile, pixel, knobs.pixels, GUARD)
+        out.func.split(x, x_tile, pixel, width, GUARD)
         x_bands, tasks = _split_tasks(out, x_tile, 1, c_tile, knobs, problem, target)
         inner = [*channels, pixel, x_tile, y]
         loops.unroll(out.func, *channels[1:], pixel)
@@ -83,6 +83,8 @@ def nest(
     loops.separate_ends(host, x_tile, None if x_bands else tiles)
     factors = microkernel.factors_of(problem, target)
     _accumulate(stages, host, knobs, conv, factors, target)
+    if problem.phases > 1 and host is out.func:
+        stages.accumulator.bound(phase, 0, problem.phases).unroll(phase).update().unroll(phase)
     if knobs.copy_input:
         _copy_input(stages.source, knobs, conv, factors, target).compute_at(out.func, loops.task)
     if stages.offsets:
@@ -194,7 +196,9 @@ def pixels_from_buffer(
 
 
 def _is_buffered(knobs: ConvSchedule, problem: DataPass, target: Target) -> bool:
-    is_plain = is_light(problem.post) and problem.phases == 1
+    # Of a kernel one wide only one phase has sums. The zeros between them need no registers.
+    is_one_phase = problem.window[-1].kernel == 1 and problem.phases <= MAX_UNROLLED_PHASES
+    is_plain = is_light(problem.post) and (problem.phases == 1 or is_one_phase)
     return not (is_plain and knobs.stores_tiles(problem.forward, target))
 
 

@@ -11,7 +11,7 @@ from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.window import kernel_shape, taps
 from hlprims.problems.winograd import by_phase
-from hlprims.schedules.conv.direct import ConvSchedule
+from hlprims.schedules.conv.direct import ConvSchedule, row_period
 from hlprims.schedules.conv.winograd import WinogradSchedule
 from hlprims.schedules.targets import Target
 
@@ -34,7 +34,9 @@ def next_panel(
 
     across, down, _ = (slide.out for slide in inputs.window.slides)
     tiles = ceil_div(across, knobs.pixels * problem.phases)
-    turns = [Turn.among(y, down, knobs.rows), Turn.among(x // knobs.pixels, tiles, knobs.columns)]
+    period = row_period(problem)
+    rows = Turn.among(y // period, ceil_div(down, period), -(-knobs.rows // period))
+    turns = [rows, Turn.among(x // knobs.pixels, tiles, knobs.columns)]
     steps = depth * taps(problem.window)
     return prefetch(inputs.buffers["w"], position, turns, steps, channels * pack, knobs.unroll)
 
