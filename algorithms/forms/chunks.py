@@ -3,6 +3,7 @@
 The cuts decide the order of the additions, and so the rounding. They never depend on the threads.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ class Total:
     """A split's finished sum."""
     merged: hl.Func
     """The sum of the splits."""
+    is_single: hl.Expr | None = None
+    """With a shortcut, whether `merged` takes it."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Chunks:
     """Whether the last box of a row is whole too. What lies past the row must then be `masked`."""
     is_overread: bool = False
     """Whether a copy may read past the end of a row, though the sum does not."""
+    has_shortcut: bool = False
+    """Whether a sum that turns out to be a single chunk goes past the running sums."""
 
     def pixels(self) -> tuple[hl.RDom, list[hl.Expr]]:
         """Return a domain over the box at `CHUNK`, and the coordinates of its pixels."""
@@ -100,6 +105,11 @@ class Chunks:
             # With the runs outermost, a sum of only one pays nothing for this.
             running.update(1).reorder(*here, *other)
         subtotal[here] = hl.f32(running[first])
+        if self.has_shortcut:
+            is_single = hl.i32(math.prod(counts)) == 1
+            sums = (func[*axes, 0, 0, 0, 0] for func in (part, subtotal))
+            merged[*axes] = hl.select(is_single, *sums)
+            return Total(running, chunks, subtotal, merged, is_single)
         if max(self.most_splits) == 1:
             merged[*axes] = subtotal[*axes, 0, 0, 0, 0]
         else:
@@ -145,8 +155,9 @@ def chunked(
     overhang: bool = False,
     tile: tuple[int, int] = (1, 1),
     is_overread: bool = False,
+    has_shortcut: bool = False,
 ) -> Chunked:
     """Cut up the outputs of the inputs' window. With a `tile`, a box counts such tiles."""
     outputs = map(ceil_div, (slide.out for slide in inputs.window.slides), (*tile, 1))
-    chunks = Chunks([*outputs, inputs.batch], box, most_splits, overhang, is_overread)
+    chunks = Chunks([*outputs, inputs.batch], box, most_splits, overhang, is_overread, has_shortcut)
     return Chunked(**vars(inputs), chunks=chunks)

@@ -9,7 +9,17 @@ from hlprims.problems.conv import ConvBackwardWeights
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.window import Axis
 from hlprims.schedules import cost, microkernel
-from hlprims.schedules.knobs import FLOAT_BYTES, TASKS, Knobs, check_at_most, deferred, even_part
+from hlprims.schedules.knobs import (
+    CACHE_LINE,
+    FLOAT_BYTES,
+    LINE,
+    PAGE,
+    TASKS,
+    Knobs,
+    check_at_most,
+    deferred,
+    even_part,
+)
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
@@ -20,8 +30,11 @@ MAX_CHUNK = 1 << 16
 MAX_COPY = 1 << 24
 """The numbers in a chunk's copy of the input."""
 CHUNK_PIXELS = 224
-"""Enough steps to hide the adding of a tile to the running sums, and few enough that the cache
-lines that they broadcast from stay in L1."""
+"""Enough steps to hide the adding of a tile to the running sums."""
+L1_SHARE = 7 / 8
+"""The running sums that stream by take one of L1's ways."""
+PENDING_STORES = 16
+"""The stores that can wait for their cache lines while the next tile's loads go on."""
 REUSE = 64
 """The multiply-adds per number that hide its fetch from beyond L2."""
 COPY_REUSE = 4 * REUSE
@@ -31,13 +44,17 @@ REUSING_TAPS = 8
 SHORTEST_HALVED = 1.5
 """A span is halved only if it is this many times what its reuse needs, to keep 3/4 of that."""
 REPAYING_VECTORS = 32
-"""The vectors of products per number that repay a copy which only avoids aliasing."""
+"""The vectors of products per number that repay a copy which only spreads out broadcasts."""
+PANEL_USES = 128
+"""The uses of each vector that repay a copy which only keeps it in L1."""
 ALIASING_BROADCASTS = 1024
 """With so many channels, neighbouring pixels lie a page apart, and all in one set of L1."""
 FEW_INPUTS = 8
 """Fewer input channels than this leave a tile too few broadcasts to hide an FMA's latency."""
 SCATTERED_STORES = 1.2
 """The cost of a tile whose vectors are of output channels, and are stored a number at a time."""
+TRANSPOSE = 2
+"""The time to turn a number of plain data into a lane. Broadcasts are read where they lie."""
 ENOUGH_TASKS = TASKS // 2
 """A further task here costs reuse, or a copy of the weights, so the rules aim for fewer."""
 SOURCE_WIDTH = 3
@@ -155,6 +172,9 @@ class ConvWeightsSchedule(WeightTiles):
     """Columns of the kernel in a tile that does not span them all."""
     along_taps: bool = False
     """Whether the vectors lie along the kernel's width, and a tile has one input channel."""
+    stores_tiles: bool = False
+    """Whether, in a call whose pixels make one chunk, a tile goes straight to the result. It is
+    then stored behind the next one's arithmetic."""
 
     @property
     def direction(self) -> int:
@@ -178,7 +198,19 @@ class ConvWeightsSchedule(WeightTiles):
     def pixel_cost(self, conv: ConvBackwardWeights, target: Target) -> float:
         width = conv.window[-1].kernel
         columns = self.vectors * target.lanes if self.along_taps else self.columns_in_tile(conv)
-        return super().pixel_cost(conv, target) * ceil_div(width, columns) / width
+        time = super().pixel_cost(conv, target) * ceil_div(width, columns) / width
+        if conv.layout == "plain" and not self.along_taps:
+            wide = conv.group_outputs if self.swap else conv.group_inputs
+            time += TRANSPOSE * wide / windows.taps(conv.window)
+        return time
+
+    def check(self, problem: ConvBackwardWeights, target: Target) -> None:
+        super().check(problem, target)
+        if self.stores_tiles and not self._may_store_tiles(problem):
+            raise ValueError(
+                "stores_tiles needs a kernel of one tap, one group, vectors of input channels, "
+                "and shares and lots of 1"
+            )
 
     @classmethod
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
@@ -195,7 +227,18 @@ class ConvWeightsSchedule(WeightTiles):
             ]
         if problem.window[-1].dilation == 1 and (problem.layout == "plain" or few == 1):
             tiles += [replace(tile, along_taps=True) for tile in cls.fitting(target)]
-        return min(tiles, key=lambda t: t.pixel_cost(problem, target))._with_tasks(problem, target)
+        best = min(tiles, key=lambda t: t.pixel_cost(problem, target))._with_tasks(problem, target)
+        if FLOAT_BYTES * problem.in_channels * problem.out_channels <= target.l2_bytes // 2:
+            return best
+        # With few pixels to sum, storing a large result takes as long as the arithmetic.
+        small = (
+            tile for tile in cls.fitting(target) if tile.vectors * tile.channels <= PENDING_STORES
+        )
+        tile = min(small, key=lambda t: t.pixel_cost(problem, target))
+        knobs = replace(tile, stores_tiles=True)._with_tasks(problem, target)
+        pixels = problem.batch * math.prod(windows.out_shape(problem.window))
+        is_single = pixels <= knobs._chunk_pixels(problem, target)
+        return knobs if is_single and knobs._may_store_tiles(problem) else best
 
     @classmethod
     def source(cls, problem: ConvBackwardWeights, target: Target) -> Self:
@@ -211,9 +254,22 @@ class ConvWeightsSchedule(WeightTiles):
         block = target.source_block
         return replace(knobs, inputs=block, outputs=block, shares=1, lots=1)
 
+    def _may_store_tiles(self, conv: ConvBackwardWeights) -> bool:
+        counts = (windows.taps(conv.window), conv.groups, self.shares, self.lots)
+        return self.wide == "i" and max(counts) == 1
+
+    def _chunk_pixels(self, conv: ConvBackwardWeights, target: Target) -> int:
+        """L1 holds a tile's vectors for each, and the two lines that its broadcasts may lie in."""
+        if self.along_taps or conv.layout == "plain":
+            return CHUNK_PIXELS  # A chunk is read a channel at a time, and short runs are slow.
+        pixel_bytes = FLOAT_BYTES * self.vectors * target.lanes + 2 * CACHE_LINE
+        return min(int(L1_SHARE * target.l1_bytes) // pixel_bytes, CHUNK_PIXELS)
+
     def _with_tasks(self, conv: ConvBackwardWeights, target: Target) -> Self:
         _, height, width = windows.out_shape(conv.window)
-        knobs = self.with_chunks(height, width, CHUNK_PIXELS)._with_spans(conv, target)
+        knobs = self.with_chunks(height, width, self._chunk_pixels(conv, target))._with_spans(
+            conv, target
+        )
         # A few outputs may have a vast window, whose copy would outgrow the input itself.
         reach = math.prod(map(Axis.reach, conv.window, (1, knobs.rows, knobs.columns)))
         if (images := MAX_COPY // (reach * knobs.spans(conv, target)[0])) < knobs.images:
@@ -224,13 +280,13 @@ class ConvWeightsSchedule(WeightTiles):
         """Halve a task's channels until its sums fit L2, and further if tasks are too few."""
         taps, counts = windows.taps(conv.window), (conv.group_inputs, conv.group_outputs)
         wide, narrow = counts[:: self.direction]
-        # Pixels that lie kilobytes apart fall on few of a cache's sets. Then a copy pays, if each
-        # number in it is used often enough.
-        apart, often = target.conv_weights.aliasing_channels, REPAYING_VECTORS * target.lanes
-        aliased = wide * conv.window[-1].stride >= apart and narrow * taps >= often
+        # Pixels that lie a power of two apart, and further than a tile reads, leave some of L1's
+        # sets unused. Then a copy pays, if each number in it is used often enough.
+        apart = math.gcd(wide * conv.groups * conv.window[-1].stride, PAGE // FLOAT_BYTES)
+        aliased = apart > max(self.vectors * target.lanes, LINE) and narrow * taps >= PANEL_USES
         copy_wide = aliased or wide % target.lanes > 0 or conv.layout != "channels_last"
-        aliased = narrow >= ALIASING_BROADCASTS and wide * taps >= often
-        copy_narrow = aliased or conv.layout in CHANNEL_BLOCKS
+        aliased = narrow >= ALIASING_BROADCASTS and wide * taps >= REPAYING_VECTORS * target.lanes
+        copy_narrow = aliased or self.stores_tiles or conv.layout in CHANNEL_BLOCKS
         copies = (copy_wide, copy_narrow)[:: self.direction]
         copies = (True, conv.layout != "plain" and copy_narrow) if self.along_taps else copies
         knobs = replace(

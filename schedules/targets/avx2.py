@@ -46,7 +46,6 @@ TARGET = Target(
     conv_weights=ConvWeights(
         # The same 12 sums. Either kind of channel can be the vectors, so one broadcast is no use.
         tiles=((14, 1), (6, 2), (4, 3), (3, 4), (2, 5), (2, 6)),
-        aliasing_channels=256,  # A vector is half a cache line, so a miss has little time to hide.
         source_inputs=4,  # 3 taps by 4 channels are 12 sums.
     ),
     # A band has a few dozen patches, so more than 8 in a tile would leave a large remainder.

@@ -47,7 +47,6 @@ TARGET = Target(
         # Each broadcast may take a pointer. Past 6 of them LLVM loads them all first, so they must
         # fit at once: 7 x 3 + 7 + 3 = 31.
         tiles=((14, 1), (8, 2), (7, 3), (6, 4), (5, 5), (4, 6)),
-        aliasing_channels=1024,  # A vector is a whole cache line, so each load has long to arrive.
         source_inputs=8,  # 3 taps by 8 channels are 24 sums.
     ),
     winograd=Winograd(

@@ -43,7 +43,6 @@ TARGET = Target(
     conv_weights=ConvWeights(
         # Up to 10 sums: with 12, the copy for each product would have no register to spare.
         tiles=((11, 1), (5, 2), (3, 3), (2, 4), (2, 5), (1, 6)),
-        aliasing_channels=256,  # As on AVX2, since a tile reads no more of each cache line.
         source_inputs=4,  # AVX2's, since there is no such kernel for SSE4.1.
     ),
     # Not unrolled, since that would hoist loads into registers that the tile needs.

@@ -32,8 +32,6 @@ class Conv:
 class ConvWeights:
     tiles: Tiles
     """Channels of one side by vectors of the other."""
-    aliasing_channels: int
-    """Pixels this many channels apart fall on so few sets of L1 that packing them pays."""
     source_inputs: int
     """Input channels in a step, for a kernel that is three wide."""
 

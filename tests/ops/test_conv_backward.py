@@ -10,7 +10,7 @@ import hlprims as hp
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
-from hlprims.schedules import ConvWeightsSchedule
+from hlprims.schedules import ConvSchedule, ConvWeightsSchedule
 
 PASSES = ("conv_backward_data", "conv_backward_weights")
 CASES = [
@@ -54,6 +54,51 @@ def test_every_cut_of_the_sum_gives_the_same_integers():
     cuts = {"inputs": 8, "outputs": 7, "columns": 4, "rows": 3, "images": 2, "shares": 3, "lots": 2}
     knobs = ConvWeightsSchedule(1, 3, swap=True, copy_input=False, copy_errors=False, **cuts)
     check("conv_backward_weights", "mb3ic21ih10oc37kh3ph1", schedule=knobs)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("ic37ih5oc21kh1", {}),
+        ("ic40ih7oc19kh1sh2ph1", {"layout": "blocked8", "dtype": "bfloat16"}),
+        ("ic24ih2iw17oc16kh1", {"layout": "plain", "dynamic": True}),
+    ],
+)
+def test_tiles_go_straight_to_the_result_only_while_the_sum_is_one_chunk(text, options):
+    cuts = {"inputs": 32, "outputs": 9, "columns": 40, "rows": 8, "images": 2}
+    knobs = ConvWeightsSchedule(2, 3, stores_tiles=True, **cuts)
+    for batch in (1, 2, 3):
+        check("conv_backward_weights", f"mb{batch}{text}", "avx2", schedule=knobs, **options)
+
+
+@pytest.mark.parametrize("isa", X86)
+def test_only_a_large_result_of_few_pixels_is_stored_from_registers(isa):
+    texts = (
+        "mb1ic512ih7oc2048kh1",
+        "mb8ic512ih7oc2048kh1",
+        "mb1ic64ih7oc64kh1",
+        "ic512ih7oc512kh3",
+    )
+    jobs = (job_of("conv_backward_weights", text, isa, algorithm="direct")[1] for text in texts)
+    assert [job.knobs.stores_tiles for job in jobs] == [True, False, False, False]
+    with pytest.raises(ValueError, match="stores_tiles needs a kernel of one tap"):
+        job_of(
+            "conv_backward_weights", texts[-1], isa, ConvWeightsSchedule(1, 3, stores_tiles=True)
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("mb2ic24ih9iw29oc9kh1sh2", {"bias": True, "post": ["add", "relu"]}),
+        ("mb1ic24ih8iw40oc9kh3kw1sh2sw3ph1pw2", {"layout": "blocked8"}),
+        ("mb1ic16ih5iw27oc12kh1sh2", {"dynamic": True}),
+        ("mb1ic16ih5iw27oc12kh1sh2", {"dtype": "uint8", "scales": "channel"}),
+    ],
+)
+def test_a_strided_kernel_one_wide_stores_its_zeros_with_each_tile(text, options):
+    knobs = ConvSchedule(3, 2, rows=3, columns=2, prefetch=True)
+    check("conv_backward_data", text, "avx2", schedule=knobs, **options)
 
 
 def test_strided_backward_data_multiplies_no_zeros():

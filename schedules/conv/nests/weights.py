@@ -9,6 +9,8 @@ parallel for each task: a span of input channels by one of output channels, and 
                 for each pixel: vectors x channels multiply-adds, in registers
                 add the tile to the task's running sums
 add up the splits, if there are several
+
+With `stores_tiles`, a sum that is only one chunk goes from the registers straight to the result.
 """
 
 import halide as hl
@@ -18,19 +20,17 @@ from hlprims.algorithms.conv_weights import BiasStages, WeightsStages, direct, i
 from hlprims.algorithms.forms.chunks import CHUNK, SPLIT, Chunked, Total, chunked
 from hlprims.algorithms.forms.window import windowed
 from hlprims.problems.conv import ConvBackwardWeights, ConvGeometry, channel_run
-from hlprims.problems.tensor import CHANNEL_BLOCKS
+from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.conv.weights import ConvWeightsSchedule, WeightTiles
 from hlprims.schedules.definition import Definition
+from hlprims.schedules.knobs import LINE
 from hlprims.schedules.loops import GUARD, ROUND_UP, Output, axes_of
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 lane, vector, channel, wide_tile, narrow_tile = hl.vars("lane vector channel wide_tile narrow_tile")
 i_span, o_span, tap = hl.vars("i_span o_span tap")
-
-ODD_ROW = 48
-"""Three cache lines. Rows that are a power of two apart would fall on a few of the cache's sets."""
 
 
 def read(
@@ -44,7 +44,8 @@ def read(
     overhang = "x" if overhangs and zeros else ""
     cuts = knobs.cuts(conv.window[-2].out)
     is_overread = _transposes(conv) and knobs.copy_errors
-    return chunked(windowed(inputs, conv, zeros, skips, overhang), *cuts, is_overread=is_overread)
+    window = windowed(inputs, conv, zeros, skips, overhang)
+    return chunked(window, *cuts, is_overread=is_overread, has_shortcut=knobs.stores_tiles)
 
 
 def nest(
@@ -58,13 +59,14 @@ def nest(
     running, taps = stages.total.running, [kx, ky, kz]
     stored = [i, *taps] if conv.filter_layout == "channels_last" else [*taps, i]
     distribute(stages.total, dw, stored, knobs, conv, target)
+    if knobs.stores_tiles:
+        _store_tiles(stages, dw.func, knobs, conv, target)
     order = (
         [narrow_tile, wide_tile, ky, kz, i] if knobs.along_taps else [*taps, narrow_tile, wide_tile]
     )
     chunk = accumulate(stages, order, knobs.columns_in_tile(conv), knobs, target)
 
-    sides = [(i, stages.source, knobs.copy_input), (o, stages.dy, knobs.copy_errors)]
-    (wide, panel, copy_wide), (narrow, rows, copy_narrow) = sides[:: knobs.direction]
+    (wide, panel, copy_wide), (narrow, rows, copy_narrow) = _operands(stages, knobs)
     if copy_wide and knobs.along_taps:
         panel.compute_at(running, i).reorder_storage(x, i).reorder(x, i).vectorize(
             x, target.lanes, GUARD
@@ -73,8 +75,7 @@ def nest(
         _copy(panel, wide, conv, target).compute_at(running, wide_tile)
     if copy_narrow:
         rows = _copy(rows, narrow, conv, target).compute_at(running, chunk)
-        if _lanes(conv.group_inputs if narrow is i else conv.group_outputs, conv, target) > 3:
-            rows.align_storage(narrow, ODD_ROW)
+        _spread(rows, narrow, knobs, conv, target)
     bias_gradient(stages.bias, db, conv, target)
 
 
@@ -128,7 +129,13 @@ def distribute(
     out.split(o, o_span, o, conv.group_outputs if conv.groups > 1 else outputs, GUARD)
     along, length = (kx, conv.window[-1].kernel) if knobs.wide == "kx" else (i, conv.group_inputs)
     out.split(along, along, lane, min(target.lanes, length), GUARD).vectorize(lane)
-    loops.parallelize(out, [lane, *order, o], [i_span, o_span])
+    inner = [*order, o]
+    if total.is_single is not None:
+        out.split(i, wide_tile, vector, knobs.vectors, GUARD).unroll(vector)
+        out.split(o, narrow_tile, channel, knobs.channels, GUARD).unroll(channel)
+        # Tiles follow the rows of dw, so that the CPU fetches the lines that they store to.
+        inner = [vector, channel, wide_tile, narrow_tile, kx, ky, kz]
+    loops.parallelize(out, [lane, *inner], [i_span, o_span])
     if knobs.shares * knobs.lots == 1:
         total.running.compute_at(out, loops.task)
         return
@@ -144,6 +151,42 @@ def distribute(
     merged = total.merged.compute_at(out, loops.task).reorder_storage(wide, narrow)
     for stage in (merged, merged.update()):
         stage.reorder(wide, narrow).vectorize(wide, target.lanes, GUARD)
+
+
+def _store_tiles(
+    stages: WeightsStages,
+    out: hl.Func,
+    knobs: ConvWeightsSchedule,
+    conv: ConvBackwardWeights,
+    target: Target,
+) -> None:
+    """Give a single chunk a micro-kernel of its own, whose registers go straight to `dw`.
+
+    Stores finish in order, so any other store would wait for those that miss the cache.
+    """
+    out.specialize(stages.total.is_single)
+    sums = stages.accumulator.clone_in(stages.total.merged)
+    loops.whole_tiles(sums, *zip((i, o), knobs.tile(target), strict=True))
+    for axis, side, is_copied in _operands(stages, knobs):
+        if is_copied:
+            copy = _copy(side.clone_in(sums), axis, conv, target).compute_at(out, loops.task)
+            _spread(copy, axis, knobs, conv, target)
+    microkernel.schedule(
+        sums.compute_at(out, wide_tile),
+        knobs.register_tile(conv),
+        target.lanes,
+        vectors=i,
+        broadcasts=[o],
+        steps=axes_of(stages.pixels),
+    )
+
+
+def _operands(
+    stages: WeightsStages, knobs: ConvWeightsSchedule
+) -> list[tuple[hl.Var, hl.Func, bool]]:
+    """Return each side's channels, its Func and whether it is copied, with the vectors' first."""
+    sides = [(i, stages.source, knobs.copy_input), (o, stages.dy, knobs.copy_errors)]
+    return sides[:: knobs.direction]
 
 
 def _sides(knobs: WeightTiles) -> tuple[hl.Var, hl.Var]:
@@ -168,6 +211,15 @@ def _copy(func: hl.Func, channels: hl.Var, conv: ConvBackwardWeights, target: Ta
         return loops.transposed(func, channels, x, target).reorder(y, z, n, channels)
     func.split(channels, channels, lane, lanes, ROUND_UP).vectorize(lane)
     return func if conv.layout == "channels_last" else func.reorder(lane, x, y, z, n, channels)
+
+
+def _spread(
+    copy: hl.Func, channels: hl.Var, knobs: WeightTiles, conv: ConvBackwardWeights, target: Target
+) -> None:
+    """Lay a copy's pixels an odd number of lines apart, so that they fall on all of L1's sets."""
+    if _lanes(conv.group_inputs if channels is i else conv.group_outputs, conv, target) > 3:
+        span = knobs.spans(conv, target)[channels is o]
+        copy.align_storage(channels, (ceil_div(span, LINE) | 1) * LINE)
 
 
 def bias_gradient(
