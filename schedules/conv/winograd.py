@@ -58,7 +58,7 @@ ROUNDING_DEPTH = 128
 SHORTER_DEPTHS = (ROUNDING_DEPTH, 4 * LINE, 2 * LINE, LINE)
 BLOCK_STEPS = 4
 """Adding a block's sums to the rest takes as long as so many steps."""
-FEW_ROWS = 12
+FEW_ROWS = 16
 """Fewer rows of tiles do not go round many threads."""
 FEW_BANDS = 8
 MANY_CHANNELS = 128

@@ -244,7 +244,9 @@ def _split_tasks(
     # A parallel loop of one task leaves the threads to the loops inside it.
     bands_down = ceil_div(rows, knobs.rows)
     count = strips * bands_down * out.extent(0, knobs.images)
-    by_bands = _go_round(count, threads)
+    # A thread that has bands of its own fetches all the weights, which takes tiles to repay.
+    repays = 3 * count * knobs.band() > BAND_TILES * threads
+    by_bands = (threads < 2) | (_go_round(count, threads) & repays)
     by_spans = by_bands | _go_round(tiles, threads)
     # Each step of a shared band ends with a wait for all the threads, so small bands become one.
     held = 4 * math.prod(stages.patch.size) * (by_phase(conv).in_channels + conv.out_channels)
