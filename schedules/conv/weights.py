@@ -12,8 +12,6 @@ from hlprims.schedules import cost, microkernel
 from hlprims.schedules.knobs import (
     CACHE_LINE,
     FLOAT_BYTES,
-    LINE,
-    PAGE,
     TASKS,
     Knobs,
     check_at_most,
@@ -43,12 +41,10 @@ REUSING_TAPS = 8
 """The most taps that count as uses of a number, so that a large kernel's spans stay long."""
 SHORTEST_HALVED = 1.5
 """A span is halved only if it is this many times what its reuse needs, to keep 3/4 of that."""
-REPAYING_VECTORS = 32
-"""The vectors of products per number that repay a copy which only spreads out broadcasts."""
-PANEL_USES = 128
-"""The uses of each vector that repay a copy which only keeps it in L1."""
-ALIASING_BROADCASTS = 1024
-"""With so many channels, neighbouring pixels lie a page apart, and all in one set of L1."""
+REPAYING_USES = 128
+"""The multiply-adds per number that repay a copy which only suits the caches."""
+FAR_BROADCASTS = 512
+"""With so many channels, pixels lie 2 KiB apart, a stride that L1's prefetcher does not follow."""
 FEW_INPUTS = 8
 """Fewer input channels than this leave a tile too few broadcasts to hide an FMA's latency."""
 SCATTERED_STORES = 1.2
@@ -216,6 +212,9 @@ class ConvWeightsSchedule(WeightTiles):
     def default(cls, problem: ConvBackwardWeights, target: Target) -> Self:
         tiles = cls.fitting(target)
         tiles += [replace(tile, swap=True) for tile in tiles]
+        # A tile of one vector loads a number for each product, which costs more than idle lanes.
+        sides = (problem.group_inputs, problem.group_outputs)
+        tiles = [tile for tile in tiles if tile.vectors > 1 or sides[tile.swap] <= target.lanes]
         if (few := problem.group_inputs) < FEW_INPUTS:
             # With so few input channels, the other broadcasts are neighbouring taps.
             tiles += [
@@ -280,13 +279,13 @@ class ConvWeightsSchedule(WeightTiles):
         """Halve a task's channels until its sums fit L2, and further if tasks are too few."""
         taps, counts = windows.taps(conv.window), (conv.group_inputs, conv.group_outputs)
         wide, narrow = counts[:: self.direction]
-        # Pixels that lie a power of two apart, and further than a tile reads, leave some of L1's
-        # sets unused. Then a copy pays, if each number in it is used often enough.
-        apart = math.gcd(wide * conv.groups * conv.window[-1].stride, PAGE // FLOAT_BYTES)
-        aliased = apart > max(self.vectors * target.lanes, LINE) and narrow * taps >= PANEL_USES
-        copy_wide = aliased or wide % target.lanes > 0 or conv.layout != "channels_last"
-        aliased = narrow >= ALIASING_BROADCASTS and wide * taps >= REPAYING_VECTORS * target.lanes
-        copy_narrow = aliased or self.stores_tiles or conv.layout in CHANNEL_BLOCKS
+        # Where pixels lie further apart than a tile reads, they fill L1 unevenly, and with lines
+        # that are half used. Then a copy pays, if each number in it is used often enough.
+        is_sparse = wide * conv.groups * conv.window[-1].stride > self.vectors * target.lanes
+        pays = is_sparse and narrow * taps >= REPAYING_USES
+        copy_wide = pays or wide % target.lanes > 0 or conv.layout != "channels_last"
+        pays = narrow >= FAR_BROADCASTS and wide * taps >= REPAYING_USES and conv.layout != "plain"
+        copy_narrow = pays or self.stores_tiles or conv.layout in CHANNEL_BLOCKS
         copies = (copy_wide, copy_narrow)[:: self.direction]
         copies = (True, conv.layout != "plain" and copy_narrow) if self.along_taps else copies
         knobs = replace(
@@ -294,7 +293,9 @@ class ConvWeightsSchedule(WeightTiles):
         )
 
         # Each side's numbers are used once for each tap and channel of the other side.
-        uses = (COPY_REUSE if copy else REUSE for copy in copies[::-1])
+        uses = [COPY_REUSE if copy else REUSE for copy in copies[::-1]]
+        if conv.layout == "channels_last" and not self.stores_tiles:
+            uses[self.swap] = min(uses[self.swap], REPAYING_USES)  # That copy moves whole rows.
         least = [ceil_div(count, min(taps, REUSING_TAPS)) for count in uses]
         steps = list(self.tile(target)) if self.along_taps else self.steps(target)
         spans = list(map(round_up, counts, steps))
