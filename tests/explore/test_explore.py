@@ -171,7 +171,7 @@ def test_a_custom_post_op_is_checked_against_the_plain_schedule():
 def test_each_candidate_meets_fresh_nans(monkeypatch, threads):
     """A kernel that writes nothing must not pass on the result of the one before it."""
     job = LAYER.job(["w"])
-    idle, run = replace(job), tasks.Trial.run.func
+    idle, run = replace(job, digest="idle"), tasks.Trial.run.func
     run_or_idle = property(lambda trial: (lambda: None) if trial.job is idle else run(trial))
     monkeypatch.setattr(tasks.Trial, "run", run_or_idle)
     with pytest.raises(explore.WrongResultError, match="off by inf"):
