@@ -266,7 +266,7 @@ class ConvSchedule(Knobs):
 
         # If all the weights stay in L2, a small band can meet them all while it is in cache.
         band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
-        uses = conv.batch * math.prod(axis.out for axis in conv.window)
+        uses = math.prod(axis.out for axis in conv.window)
         is_resident = (
             filter_bytes * conv.out_channels <= target.l2_bytes // 2
             and conv.groups == 1
@@ -295,10 +295,9 @@ class ConvSchedule(Knobs):
             span = even_part(steps, steps // ceil_div(TASKS, bands))
             return replace(knobs, span=span)
         # The threads divide the larger of the weights and the input, and each reads the other.
-        is_small = (
-            conv.out_channels * windows.taps(conv.window)
-            > math.prod(axis.size for axis in conv.window) * conv.batch
-        )
+        # One kernel serves every batch, so that does not count.
+        pixels = math.prod(axis.size for axis in conv.window)
+        is_small = conv.out_channels * windows.taps(conv.window) > pixels
         return replace(knobs, span=steps, channels_outer=is_small)
 
 
