@@ -53,6 +53,7 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
         ["", "Ratio", "Milliseconds", "Error: ours, OpenVINO's"], _files(results)
     )
     parts["serving"] = _table(["", "Ratio", "Milliseconds"], _serving(results))
+    parts["real_files"] = _table(["", "Ratio", "Milliseconds", "Error"], _real_files(results))
     cores = [f"{count} cores" for count in ceiling.CORES]
     parts["ceiling"] = _table(
         ["", *cores, f"What holds it down on {ceiling.EXPLAINED}: its gain, and share of the time"],
@@ -153,6 +154,11 @@ def _serving(results: Results) -> Iterable[list[str]]:
         yield [NETWORKS.get(name, name) + colon + work, *_ratio_and_times(record)]
 
 
+def _real_files(results: Results) -> Iterable[list[str]]:
+    for record in results.get("real files", []):
+        yield [record["case"], *_ratio_and_times(record), f"{record['error']:.1e}"]
+
+
 def _ceilings(results: Results) -> Iterable[list[str]]:
     for record in results.get("ceiling", []):
         layers = (f"`{k['problem']}`: {k['gain']:.1f}, {k['share']:.0%}" for k in record["layers"])
@@ -161,7 +167,7 @@ def _ceilings(results: Results) -> Iterable[list[str]]:
 
 
 def _ratio_and_times(record: Results) -> list[str]:
-    times = ", ".join(f"{name} {ms:.1f}" for name, ms in record["ms"].items())
+    times = ", ".join(f"{name} {ms:.{1 if ms >= 1 else 3}f}" for name, ms in record["ms"].items())
     return [f"{record['ratio']:.2f}" if "ratio" in record else "-", times]
 
 

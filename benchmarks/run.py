@@ -24,6 +24,7 @@ SCRIPTS = {
     "overhead": ["overhead", "benchmarks/overhead.py"],
     "bundles": ["overhead", "benchmarks/bundles.py"],
     "files": ["files", "benchmarks/onnx_files.py"],
+    "real files": ["real_files", "benchmarks/real_files.py"],
     "serving": ["serving", "benchmarks/serving.py"],
     "ceiling": ["ceiling", "benchmarks/ceiling.py"],
     "accuracy": ["accuracy", "benchmarks/accuracy.py", "--json"],

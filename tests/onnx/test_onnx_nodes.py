@@ -60,7 +60,7 @@ def run(case):
                 np.testing.assert_array_equal(found, expected, case.name)
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", list(filter(onnx.defs.has, OPERATORS)))
 def test_node_tests(operator, record_property):
     counts = dict.fromkeys(["passed", *UNCLAIMED], 0)
     for case in (case for case in cases_of(operator) if case.name != DISPUTED):

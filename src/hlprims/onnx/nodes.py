@@ -163,8 +163,8 @@ def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
     for node in nodes:
         if (operator := qualified(node.op_type, node.domain)) in REGISTERED:
             continue
-        if operator in OPERATORS and node.domain in opsets:
-            taken = {*operator_of(operator, opsets[node.domain]).parameters, *HINTS}
+        if operator in OPERATORS:
+            taken = {*operator_of(operator, opsets.get(node.domain, 0)).parameters, *HINTS}
             for name in {a.name for a in node.attribute} - taken:
                 lacking[f"{operator} with {name}"].append(_name(node))
         else:

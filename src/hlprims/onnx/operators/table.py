@@ -4,6 +4,9 @@ A function takes a node's inputs in order, and its attributes by name. So one pa
 a later opset turned an attribute into an input. One that is annotated `Known` must be known when
 the model is planned. A function may also ask for the `opset`, for the names of the `outputs`, in
 which one that nothing reads is "", and whether its result `is_half`: float16 in the file.
+
+An operator of another domain has that in its name, as in "com.microsoft.FusedConv". Such a one has
+no schema to check it, and nor have those that ONNX Runtime adds to the default domain.
 """
 
 import inspect
