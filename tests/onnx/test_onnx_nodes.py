@@ -1,7 +1,10 @@
-"""Every one of ONNX's node tests whose operators we claim, through `hlprims.onnx`."""
+"""All of ONNX's node tests whose inputs and outputs are tensors of our types.
+
+Each must pass unless it is listed here. `-k TopK` runs one operator's, and `-k count -s` prints how
+many there are.
+"""
 
 import functools
-import json
 import re
 import warnings
 from pathlib import Path
@@ -12,72 +15,85 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from hlprims.onnx import UnsupportedError, compile
-from hlprims.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.outside
 
-UNCLAIMED = {
-    "a type that we lack": r"inputs and outputs may be|no kernels for|not a tensor|Sequence",
-    "a form that we lack": r"training mode|softcap|first 1 of its outputs|"
-    r"tf_crop_and_resize|its reduction|its mode is 'max'|to a power|diagonal|peepholes|"
-    r"own activations|with (clip|activation_\w+)|depends on the values",
+TYPES = ["FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "BOOL"]
+TYPES += [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+REFUSED = {
+    "adagrad|adam|momentum|nesterov": "training",
+    "ai_onnx_ml": "ai.onnx.ml",
+    "tfidfvectorizer": "strings",
 }
-"""Any other refusal fails its test."""
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-TESTS = Path(__file__).parents[1]
-PASSED = json.loads((TESTS / "data/onnx_node_tests.json").read_text())
-"""By operator, of the cases in onnx 1.24. A later onnx has more."""
+"""The starts of the cases' names, and what the refusal must say."""
+UNCOMPARED = {
+    "bernoulli|training_dropout(?!_zero_ratio)": "they expect NumPy's random numbers",
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "the overhang",
+}
+"""These must run, and do not count as passed."""
 
 
 @functools.cache
 def every_case():
-    """The expanded ones repeat a test with its operator spelled out."""
+    """The expanded ones only repeat a test with its operator spelled out."""
     with warnings.catch_warnings(action="ignore"):  # some overflow on purpose
-        return [case for case in load_model_tests(kind="node") if "expanded" not in case.name]
+        cases = load_model_tests(kind="node")
+    return [case for case in cases if "expanded" not in case.name and has_our_types(case.model)]
 
 
-def cases_of(operator):
-    return [c for c in every_case() if [node.op_type for node in c.model.graph.node] == [operator]]
+def has_our_types(model):
+    codes = (each.type.tensor_type.elem_type for each in [*model.graph.input, *model.graph.output])
+    return all(onnx.TensorProto.DataType.Name(code) in TYPES for code in codes)
+
+
+def listed(case, table):
+    return next((why for start, why in table.items() if re.match(f"test_({start})", case.name)), "")
 
 
 def array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def compare(found, expected, case):
+    # ONNX rounds each step of a formula to the narrow types, and we round only its result.
+    tolerances = {"bfloat16": (0.02, 0.01), "float16": (2e-3, 1e-3), "float32": (case.rtol, 1e-6)}
+    if "float" in expected.dtype.name:
+        rtol, atol = tolerances.get(expected.dtype.name, (case.rtol, case.atol))
+        np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, atol)
+    else:
+        np.testing.assert_array_equal(found, expected)
+
+
 def run(case):
     model = compile(case.model)
     for inputs, outputs in case.data_sets:
-        results = model.run({i.name: array(a) for i, a in zip(model.inputs, inputs, strict=True)})
-        for found, expected in zip(results, map(array, outputs), strict=True):
-            assert (found.shape, found.dtype) == (expected.shape, expected.dtype), case.name
-            if expected.dtype.name == "bfloat16":  # ONNX rounds each step of a formula.
-                np.testing.assert_allclose(
-                    found.astype(float), expected.astype(float), 0.02, 0.01, err_msg=case.name
-                )
-            elif expected.dtype == np.float32:
-                np.testing.assert_allclose(found, expected, case.rtol, 1e-6, err_msg=case.name)
-            else:
-                np.testing.assert_array_equal(found, expected, case.name)
+        feed = {i.name: np.asarray(array(a)) for i, a in zip(model.inputs, inputs, strict=True)}
+        for found, expected in zip(model.run(feed), map(array, outputs), strict=True):
+            assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+            if not listed(case, UNCOMPARED):
+                compare(found, expected, case)
 
 
-@pytest.mark.parametrize("operator", list(filter(onnx.defs.has, OPERATORS)))
-def test_node_tests(operator, record_property):
-    counts = dict.fromkeys(["passed", *UNCLAIMED], 0)
-    for case in (case for case in cases_of(operator) if case.name != DISPUTED):
+@pytest.mark.parametrize("operator", sorted({each.name for each in onnx.defs.get_all_schemas()}))
+def test_node_tests(operator):
+    failures = []
+    for case in (case for case in every_case() if case.model.graph.node[-1].op_type == operator):
         try:
-            run(case)
-        except UnsupportedError as error:
-            reason = next(
-                (k for k, pattern in UNCLAIMED.items() if re.search(pattern, str(error))), ""
-            )
-            assert reason, f"{case.name}: {error}"
-            counts[reason] += 1
-        else:
-            counts["passed"] += 1
-    for reason, count in counts.items():
-        record_property(reason, count)
-    assert counts["passed"] >= PASSED[operator] > 0
+            if reason := listed(case, REFUSED):
+                pytest.raises(UnsupportedError, run, case).match(reason)
+            else:
+                run(case)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            failures.append(f"{case.name}: {error}")
+    assert not failures, "\n".join(failures)
 
 
 def test_the_manual_has_the_count():
-    assert f" {sum(PASSED.values())} pass." in (TESTS.parent / "docs/onnx.md").read_text()
+    cases = every_case()
+    refused, uncompared = (sum(bool(listed(c, t)) for c in cases) for t in (REFUSED, UNCOMPARED))
+    passed = len(cases) - refused - uncompared
+    print(f"{passed} of {len(cases)} pass, {refused} are refused, {uncompared} are not compared")
+    assert passed >= 0.95 * len(cases)
+    if onnx.__version__.startswith("1.24."):  # Another has other cases.
+        manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+        assert f"{passed:,} of {len(cases):,}" in " ".join(manual.split())
