@@ -1,55 +1,72 @@
-"""LSTM and GRU, as loops. The inputs of all the steps are multiplied at once."""
+"""RNN, GRU and LSTM, as loops. The inputs of all the steps are multiplied at once.
+
+Where the standard is silent they follow ONNX Runtime: `clip` leaves the cell's memory alone, an
+empty sequence ends in states of 0, and only the activations that have an alpha or a beta take one.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlprims.graph import ops
-from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ir import Value, constant
 from hlprims.graph.kinds.memory import Slice
-from hlprims.graph.ops import binary, unary
-from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.graph.ops import binary
+from hlprims.graph.ops.nodes import elements_of
+from hlprims.onnx.operators.doubles import unary
+from hlprims.onnx.operators.table import OPERATORS, Operator, operator
 from hlprims.problems import guards
 from hlprims.problems.checks import one_of
 
-_DIRECTIONS = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
-
+Activation = Callable[[Value], Value]
+Floats = Sequence[float]
+Product = Callable[..., Value]
+"""Multiplies rows by one direction's weights, which may be several arrays, such as bytes and their
+scales."""
 Cell = Callable[..., Sequence[Value]]
-"""From a step's share of the input, the states and the weights, to the next states. The first of
-those is the output."""
+"""From the direction, a step's share of the input, the states and the weights, to the next states.
+The first of those is the output."""
+
+_DIRECTIONS = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
+_OPERATORS = (
+    *("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu"),
+    *("Softsign", "Softplus"),
+)
+_RETIRED = {
+    "affine": Operator(lambda x, alpha=1, beta=0: unary("linear", x, alpha, beta)),
+    "scaledtanh": Operator(
+        lambda x, alpha=1, beta=1: binary("mul", unary("tanh", binary("mul", x, beta)), alpha)
+    ),
+}
 
 
-@operator("LSTM")
-def _lstm(
+def by_transposed(x: Value, weights: Value) -> Value:
+    return ops.matmul(x, ops.swap(weights))
+
+
+@operator("RNN")
+def _rnn(
     x: Value,
     w: Value,
     r: Value,
     bias: Value | None = None,
-    lengths: Known = None,
+    lengths: Value | None = None,
     h: Value | None = None,
-    c: Value | None = None,
-    peepholes: Value | None = None,
     *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
     activations: Sequence[bytes] = (),
+    clip: float | None = None,
     direction: str = "forward",
     hidden_size: int = 0,
-    input_forget: int = 0,
     layout: int = 0,
 ) -> list[Value]:
-    _check_usual(x, layout, lengths, activations, [b"Sigmoid", b"Tanh", b"Tanh"])
-    if peepholes or input_forget:
-        raise UnsupportedError("it has peepholes, or couples its gates")
+    functions = _activations(activations, [b"Tanh"], direction, activation_alpha, activation_beta)
 
-    def cell(given: Value, state: Value, memory: Value, recurrence: Value) -> list[Value]:
-        gates = binary("add", ops.matmul(state, recurrence), given)
-        enter, leave, forget, new = ops.split(gates, 1, [r.shape[-1]] * 4)
-        kept = binary("mul", unary("sigmoid", forget), memory)
-        memory = binary("add", kept, binary("mul", unary("sigmoid", enter), unary("tanh", new)))
-        return [binary("mul", unary("sigmoid", leave), unary("tanh", memory)), memory]
+    def cell(way: int, given: Value, state: Value, r: Value) -> list[Value]:
+        return [functions[way][0](_clipped(binary("add", by_transposed(state, r), given), clip))]
 
-    def parameters(way: int) -> list[Value]:
-        return [binary("add", *_biases(bias, r, way)), ops.swap(_of(r, way))]
-
-    return _looped(x, w, [h, c], r.shape[-1], direction, layout, cell, parameters)
+    shares = _shares(by_transposed, [w], _summed(bias))
+    return _looped(x, lengths, [h], r.shape[-1], direction, layout, shares, cell, [r])
 
 
 @operator("GRU")
@@ -58,85 +75,209 @@ def _gru(
     w: Value,
     r: Value,
     bias: Value | None = None,
-    lengths: Known = None,
+    lengths: Value | None = None,
     h: Value | None = None,
     *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
     activations: Sequence[bytes] = (),
+    clip: float | None = None,
     direction: str = "forward",
     hidden_size: int = 0,
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Value]:
-    _check_usual(x, layout, lengths, activations, [b"Sigmoid", b"Tanh"])
-    size = r.shape[-1]
+    size, usual = r.shape[-1], [b"Sigmoid", b"Tanh"]
+    functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
 
-    def cell(given: Value, state: Value, *weights: Value) -> list[Value]:
+    def cell(way: int, given: Value, state: Value, *weights: Value) -> list[Value]:
         def linear(part: int, x: Value) -> Value:
-            return binary("add", ops.matmul(x, weights[part]), weights[2 + part])
+            return binary("add", by_transposed(x, weights[part]), weights[2 + part])
 
-        gates, new = ops.split(given, 1, [2 * size, size])
-        gates = unary("sigmoid", binary("add", linear(0, state), gates))
+        (f, g), (gates, new) = functions[way], ops.split(given, 1, [2 * size, size])
+        gates = f(_clipped(binary("add", linear(0, state), gates), clip))
         update, reset = ops.split(gates, 1, [size] * 2)
         recalled = (
             binary("mul", linear(1, state), reset)
             if linear_before_reset
             else linear(1, binary("mul", state, reset))
         )
-        new = unary("tanh", binary("add", recalled, new))
+        new = g(_clipped(binary("add", recalled, new), clip))
         return [binary("add", binary("mul", binary("sub", state, new), update), new)]
 
-    def parameters(way: int) -> list[Value]:
-        first, second = _biases(bias, r, way)
-        halves = (ops.split(v, -1, [2 * size, size]) for v in (ops.swap(_of(r, way)), second))
-        return [first, *(part for both in halves for part in both)]
+    bias = bias or ops.expand(constant(0, r.dtype), [r.shape[0], 6 * size])
+    first, *others = ops.split(bias, 1, [3 * size, 2 * size, size])
+    weights = [*ops.split(r, 1, [2 * size, size]), *others]
+    shares = _shares(by_transposed, [w], first)
+    return _looped(x, lengths, [h], size, direction, layout, shares, cell, weights)
 
-    return _looped(x, w, [h], size, direction, layout, cell, parameters)
+
+def lstm(
+    product: Product,
+    x: Value,
+    w: Sequence[Value],
+    r: Sequence[Value],
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    hidden_size: int,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[bytes] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Value]:
+    """`w` and `r` are what `product` takes after its rows, each with the directions first."""
+    usual = [b"Sigmoid", b"Tanh", b"Tanh"]
+    functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
+
+    def cell(way: int, given: Value, state: Value, memory: Value, *weights: Value) -> list[Value]:
+        (f, g, squashed), peeps = functions[way], weights[len(r) :]
+        sums = binary("add", product(state, *weights[: len(r)]), given)
+        parts = ops.split(sums, 1, [hidden_size] * 4)
+
+        def gate(part: int, memory: Value) -> Value:
+            seen = peeps and binary("add", parts[part], binary("mul", memory, peeps[part]))
+            return f(_clipped(seen or parts[part], clip))
+
+        enter = gate(0, memory)
+        kept = binary("mul", binary("sub", 1, enter) if input_forget else gate(2, memory), memory)
+        memory = binary("add", kept, binary("mul", enter, g(_clipped(parts[3], clip))))
+        return [binary("mul", gate(1, memory), squashed(memory)), memory]
+
+    weights = [*r, *(ops.split(peepholes, 1, [hidden_size] * 3) if peepholes else ())]
+    shares = _shares(product, w, _summed(bias))
+    return _looped(x, lengths, [h, c], hidden_size, direction, layout, shares, cell, weights)
 
 
-def _check_usual(
-    x: Value, layout: int, lengths: Known, given: Sequence[bytes], usual: list[bytes]
-) -> None:
-    is_whole = all(guards.equal(length, x.shape[layout]) for length in ints(lengths))
-    if list(given) not in ([], usual, 2 * usual) or not is_whole:
-        raise UnsupportedError("it has its own activations, or sequences of other lengths")
+@operator("LSTM")
+def _lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    *optional: Value | None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[bytes] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Value]:
+    return lstm(
+        by_transposed,
+        x,
+        [w],
+        [r],
+        *optional,
+        hidden_size=r.shape[-1],
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        input_forget=input_forget,
+        layout=layout,
+    )
+
+
+def _activations(
+    given: Sequence[bytes], usual: list[bytes], direction: str, alphas: Floats, betas: Floats
+) -> list[list[Activation]]:
+    """Return those of each direction."""
+    names, ways = given or 2 * usual, len(_DIRECTIONS[one_of("direction", direction, _DIRECTIONS)])
+    if len(names) not in (ways * len(usual), 2 * len(usual)):
+        raise ValueError(f"it needs {ways * len(usual)} activations, not {len(names)}")
+    table = {name.lower(): OPERATORS[name] for name in _OPERATORS} | _RETIRED
+    left, made = {"alpha": list(alphas), "beta": list(betas)}, list[Activation]()
+    for name in names:
+        function = table[one_of("an activation", name.decode(errors="replace").lower(), table)]
+        numbers = {
+            key: each.pop(0) for key, each in left.items() if each and key in function.parameters
+        }
+        made.append(partial(function.function, **numbers))  # type: ignore[arg-type]
+    return [made[: len(usual)], made[len(usual) :]]
+
+
+def _clipped(x: Value, clip: float | None) -> Value:
+    return x if clip is None else unary("clip", x, -clip, clip)
 
 
 def _of(x: Value, way: int) -> Value:
     return ops.take(x, constant(way), 0)
 
 
-def _biases(bias: Value | None, r: Value, way: int) -> list[Value]:
-    both = _of(bias, way) if bias else ops.expand(constant(0, r.dtype), [2 * r.shape[1]])
-    return ops.split(both, 0, [r.shape[1]] * 2)
+def _summed(bias: Value | None) -> Value | None:
+    """Return the input's bias plus the state's."""
+    return bias and binary("add", *ops.split(bias, 1, [bias.shape[1] // 2] * 2))
+
+
+def _shares(
+    product: Product, w: Sequence[Value], bias: Value | None
+) -> Callable[[int, Value], Value]:
+    def shares(way: int, x: Value) -> Value:
+        sums = product(x, *(_of(each, way) for each in w))
+        return binary("add", sums, _of(bias, way)) if bias else sums
+
+    return shares
 
 
 def _looped(
     x: Value,
-    w: Value,
+    lengths: Value | None,
     initial: Sequence[Value | None],
     size: int,
     direction: str,
     layout: int,
+    shares: Callable[[int, Value], Value],
     cell: Cell,
-    parameters: Callable[[int], Sequence[Value]],
+    weights: Sequence[Value],
 ) -> list[Value]:
-    """Those of a direction are the bias of its inputs, and then the cell's weights."""
-    x = ops.swap(x, 0, layout)
-    steps, shape, outputs, finals = x.shape[0], (x.shape[1], size), [], []
+    """Past its end a sequence keeps its states, so going backwards it starts where it should."""
+    x, zero = ops.swap(x, 0, layout), constant(0, x.dtype)
+    (steps, batch, _), ways = x.shape, _DIRECTIONS[direction]
+    ends, outputs, finals = _ends(lengths, steps, batch), [], []
+    if any(each.shape[0] != len(ways) for each in weights):
+        raise ValueError(f"it runs {direction}, but has weights for {weights[0].shape[0]} ways")
+    masks = [binary("less", ops.reshape(ops.arange(steps), [steps, 1, 1]), end) for end in ends]
 
-    def iteration(is_reversed: bool, number: int, values: Sequence[Value]) -> list[Value]:
-        *states, sequence = values[: len(initial) + 1]
-        row = ops.apply(Slice(0, steps - 1 - number if is_reversed else number, 1), sequence)
-        new = cell(ops.reshape(row, row.shape[1:]), *states, *values[len(initial) + 1 :])
-        return [*new, new[0]]
+    def iteration(way: int, number: int, values: Sequence[Value]) -> list[Value]:
+        states, rest = values[: len(initial)], values[len(initial) :]
+        step = Slice(0, steps - 1 - number if ways[way] < 0 else number, 1)
+        given, *is_within = (
+            ops.reshape(ops.apply(step, each), each.shape[1:]) for each in rest[: 1 + len(masks)]
+        )
+        new = cell(way, given, *states, *rest[1 + len(masks) :])
+        if not is_within:
+            return [*new, new[0]]
+        pairs = zip([*new, new[0]], [*states, zero], strict=True)
+        return [ops.where(is_within[0], *pair) for pair in pairs]
 
-    for way, step in enumerate(_DIRECTIONS[one_of("direction", direction, _DIRECTIONS)]):
-        bias, *weights = parameters(way)
-        given = binary("add", ops.matmul(x, ops.swap(_of(w, way))), bias)
-        first = (_of(ops.swap(s, 0, layout), way) if s else constant(0, x.dtype) for s in initial)
-        states, body = [ops.expand(each, shape) for each in first], partial(iteration, step < 0)
-        *last, sequence = ops.loop(body, states, [given, *weights], steps, is_reversed=step < 0)
-        outputs.append(sequence)
-        finals.append(last)
+    for way, sign in enumerate(ways):
+        first = (_of(ops.swap(each, 0, layout), way) if each else zero for each in initial)
+        states = [ops.expand(each, (batch, size)) for each in first]
+        given = [shares(way, x), *masks, *(_of(each, way) for each in weights)]
+        *last, y = ops.loop(partial(iteration, way), states, given, steps, is_reversed=sign < 0)
+        outputs.append(y)
+        finals.append([ops.where(binary("less", 0, ends[0]), s, zero) if ends else s for s in last])
     y = ops.transpose(ops.stack(outputs, 1), (2, 0, 1, 3) if layout else range(4))
     return [y, *(ops.stack(each, layout) for each in zip(*finals, strict=True))]
+
+
+def _ends(lengths: Value | None, steps: int, batch: int) -> list[Value]:
+    """Return the lengths as a column, or nothing if every sequence is known to be whole."""
+    known = lengths and elements_of(lengths)
+    if not lengths or (known is not None and all(n == steps for n in known.flat)):
+        return []
+    if not guards.agree(lengths.shape, [batch]):
+        raise ValueError(f"it has lengths of shape {lengths.shape} for {batch} sequences")
+    # Looking them up checks their range, once a negative one has been put beyond it.
+    lengths = ops.cast(lengths, "int64")
+    places = ops.where(binary("less", lengths, 0), ops.literal(steps + 1), lengths)
+    return [ops.reshape(ops.take(ops.arange(steps + 1), places, 0), [batch, 1])]
