@@ -70,7 +70,7 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/with-%: pyproject.toml setup.py $(wildcard src/hlprims/runtime/c/*) | $(BIN)/python
+.venv/with-%: pyproject.toml setup.py $(shell find src/hlprims/runtime/c) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 

@@ -10,8 +10,8 @@ setup(
     ext_modules=[
         Extension(
             "hlprims.runtime._native",
-            sources=sorted(map(str, C.glob("*.c"))),
-            depends=sorted(map(str, C.glob("*.h"))),
+            sources=sorted(map(str, C.rglob("*.c"))),
+            depends=sorted(map(str, C.rglob("*.h"))),
             extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-pthread"],
             # Kernels link against this name, and so find the copy that Python has loaded.
             extra_link_args=["-pthread", "-Wl,-soname,libhlprims_runtime.so"],

@@ -77,7 +77,7 @@ def test_the_executor_shares_out_a_large_move(threads):
     source = np.arange(150_001, dtype=np.float32)
     tensor, target = Tensor("x", source.shape), np.full(len(source) + 1, -1, np.float32)
     ends = [Operand(Block(tensor.span, slot), 0, tensor) for slot in range(2)]
-    move, _ = binding.linked(Program([tensor], ends[1:], [Call("hlp_move", ends)]))
+    move, _ = binding.linked(Program([tensor], ends[1:], [Call("move", ends)]))
     threads(64)
     assert loops_of_one_member(lambda: move.run(source, target[:-1]), BUSY - 1) == 1
     np.testing.assert_array_equal(target, [*source, -1])

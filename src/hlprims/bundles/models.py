@@ -62,13 +62,15 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
         listed("hlp_variant", variants),
     )
     types = f"typedef hlp_model {name}_model;\ntypedef hlp_port {name}_tensor;\n"
+    builtins = sorted(writer.builtins)
+    declarations = "".join(f"int hlp_{each}_argv(void **);\n" for each in builtins)
     return Contents(
         name,
         list(built),
         writer.symbols,
         "model.h",
-        f"{types}const hlp_network hlp_the_network = {network};\n",
-        toolchain.MODEL_PARTS,
+        f"{types}{declarations}const hlp_network hlp_the_network = {network};\n",
+        [*toolchain.MODEL_PARTS, *(toolchain.BUILTINS / f"{each}.c" for each in builtins)],
         model_interface.functions(name, inputs, outputs),
         (*manifest.MODEL_LOADER_FUNCTIONS, *manifest.RANGE_LOADER_FUNCTIONS),
         "network.h",
@@ -102,6 +104,7 @@ def _output(named: Named, tensors: Sequence[Tensor]) -> Named:
 class _Writer:
     def __init__(self, symbols: tables.Symbols) -> None:
         self.symbols, self.stored, self.most_sizes = symbols, weights.Weights(), 0
+        self.builtins: set[str] = set()
 
     def variant(self, programs: Sequence[Program]) -> str:
         """A target's programs share their packed constants, and their arena."""
@@ -146,7 +149,10 @@ class _Writer:
         return self._program(Code(Program([], [], [replace(call, operands=ends)]), _NO_CONSTANTS))
 
     def _program(self, code: Code) -> str:
-        names = (self.symbols[k.nominal()] if isinstance(k, Job) else k for k in code.kernels)
+        self.builtins.update(kernel for kernel in code.kernels if isinstance(kernel, str))
+        names = (
+            self.symbols[k.nominal()] if isinstance(k, Job) else f"hlp_{k}" for k in code.kernels
+        )
         kernels = listed("hlp_pipeline", (f"{name}_argv" for name in names))
         return "\n" + braces(_words(code.words), kernels, code.given_sizes, len(code.stages))
 

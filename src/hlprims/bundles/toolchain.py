@@ -11,6 +11,7 @@ from hlprims.runtime.linker import run_tool
 
 TEMPLATES = Path(__file__).parent / "templates"
 _RUNTIME = Path(runtime.__file__).parent / "c"
+BUILTINS = _RUNTIME / "builtins"
 KERNEL_PARTS = (TEMPLATES / "dispatch.c", _RUNTIME / "scratch.c", _RUNTIME / "executor.c")
 MODEL_PARTS = (
     *(TEMPLATES / f"{part}.c" for part in ("model", "shapes", "stacks")),

@@ -87,5 +87,5 @@ def _packed(words: Sequence[int]) -> bytes:
 
 def _kernel(kernel: Hashable) -> Any:
     if isinstance(kernel, str):
-        return _native.load(_native.__file__, f"{kernel}_argv")
+        return _native.load(_native.__file__, f"hlp_{kernel}_argv")
     return kernels.load(kernel) if isinstance(kernel, Job) else kernel

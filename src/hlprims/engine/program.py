@@ -54,7 +54,7 @@ class Call:
     """It is skipped when its last operand is empty."""
 
     kernel: Hashable
-    """A nominal job, a loaded kernel, or the name of one in `runtime/c/executor.c`."""
+    """A nominal job, a loaded kernel, or the name of one in `runtime/c/builtins`."""
     operands: Sequence[Operand]
     label: Any = None
     """What a report says of it."""

@@ -68,7 +68,6 @@ typedef struct {
 
 extern const hlp_network hlp_the_network;
 #define NETWORK hlp_the_network
-int hlp_move_argv(void **), hlp_iota_argv(void **), hlp_positions_argv(void **);
 
 /* Kernels take their scratch from these, one for each thread that is at work. */
 typedef struct {

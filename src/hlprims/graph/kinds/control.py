@@ -5,34 +5,9 @@ The value of such an effect has no elements. Each of its outputs is a `Result` t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from hlprims.graph.ir import Graph, Node, Op, Shape
-
-
-class Builtin(Op):
-    """A few lines of `runtime/c/executor.c`, on dense vectors."""
-
-    function: ClassVar[str]
-
-
-@dataclass(frozen=True)
-class Iota(Builtin):
-    function = "hlp_iota"
-    count: int
-
-    def result(self, node: Node) -> tuple[Shape, str]:
-        return (self.count,), "int64"
-
-
-@dataclass(frozen=True)
-class Positions(Builtin):
-    """How many elements of a mask are true, and then their positions."""
-
-    function = "hlp_positions"
-
-    def result(self, node: Node) -> tuple[Shape, str]:
-        return (node.inputs[0].size + 1,), "int64"
 
 
 class Effect(Op):
@@ -50,6 +25,14 @@ class Result(Op):
         effect = node.inputs[0].op
         assert isinstance(effect, Effect)
         return effect.outputs[self.index]
+
+
+@dataclass(frozen=True)
+class Builtin(Effect):
+    """A few lines of C, in the file of this name in `runtime/c/builtins`."""
+
+    name: str
+    outputs: Sequence[tuple[Shape, str]] = ()
 
 
 @dataclass(frozen=True)

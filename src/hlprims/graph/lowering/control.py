@@ -33,10 +33,11 @@ def lower_nodes(places: Places) -> None:
                 case Sizes(sizes):
                     places.settle(value, place := _new(value.shape, value.dtype))
                     places.steps.made.append(program.Store(place.flat, guards.simplified(sizes)))
-                case Builtin():
+                case Builtin(name, outputs):
                     given = [places.dense(each, node) for each in node.inputs]
-                    places.settle(value, place := _new(value.shape, value.dtype))
-                    places.steps.builtin(op.function, [*given, place], node.origins)
+                    results[value] = [_new(*output) for output in outputs]
+                    operands = [place.whole for place in (*given, *results[value])]
+                    places.steps.builtin(name, operands, node.origins)
                 case Bind(symbols):
                     sources = [places.of(each).flat for each in node.inputs]
                     places.steps.made.append(program.Bind(symbols, sources))
@@ -145,4 +146,4 @@ def _move(steps: Steps, sources: Sequence[Place], targets: Sequence[Place], node
     origins = [origin._replace(operation="copy") for origin in node.origins[:1]]
     for source, target in zip(sources, targets, strict=True):
         if source.block is not target.block:
-            steps.builtin("hlp_move", [source, target], origins)
+            steps.builtin("move", [source.flat, target.flat], origins)

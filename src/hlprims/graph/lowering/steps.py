@@ -42,6 +42,11 @@ class Place(NamedTuple):
         return Operand(self.block, self.view.offset, tensor)
 
     @property
+    def whole(self) -> Operand:
+        """One that is dense, in its own shape."""
+        return self.operand(Tensor("", self.view.shape, dtype=self.view.dtype.name))
+
+    @property
     def flat(self) -> Operand:
         """The elements of one that is dense, as a vector."""
         return self.operand(Tensor("", (math.prod(self.view.shape),), dtype=self.view.dtype.name))
@@ -68,9 +73,9 @@ class Steps:
             self._constants[key] = Place(Block(end - start, data=array), view)
         return self._constants[key]
 
-    def builtin(self, function: str, places: Sequence[Place], origins: Sequence[Origin]) -> None:
+    def builtin(self, name: str, operands: Sequence[Operand], origins: Sequence[Origin]) -> None:
         layer = Layer(origins, name=self._named(origins))
-        self.made.append(Call(function, [place.flat for place in places], layer))
+        self.made.append(Call(name, operands, layer))
 
     def copy(self, source: Place, target: Place, reader: Node | None) -> None:
         if 0 not in target.view.shape:

@@ -8,10 +8,10 @@ import numpy as np
 
 from hlprims.graph.ir import Graph, UnsupportedError, Value, constant
 from hlprims.graph.kinds import control
-from hlprims.graph.kinds.control import Bind, Effect, Positions, Result, State, with_sizes
+from hlprims.graph.kinds.control import Bind, Effect, Result, State, with_sizes
 from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops.arithmetic import binary, cast
-from hlprims.graph.ops.nodes import apply, elements_of
+from hlprims.graph.ops.nodes import apply, builtin, elements_of
 from hlprims.graph.ops.rearranging import cut, reshape, stack
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
@@ -56,7 +56,7 @@ def non_zero(x: Value) -> Value:
         return constant(found.T, np.int64)
     if not x.ndim:
         return cut(non_zero(reshape(x, [1])), 0, slice(0))
-    listed = apply(Positions(), reshape(cast(x, "bool"), [x.size]))
+    (listed,) = builtin("positions", [reshape(cast(x, "bool"), [x.size])], ([x.size + 1], "int64"))
     count = size_in(cut(listed, 0, slice(1)), 0, min(dims.bounds(x.size)[1], MAX_EXTENT))
     places, rows = apply(Slice(0, 1, count), listed), []
     for size in x.shape[:0:-1]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import Alias, Link, Node, Op, Sizes, Value, constant
+from hlprims.graph.kinds.control import Builtin, Result
 from hlprims.graph.kinds.kernels import Elementwise, function_of
 from hlprims.graph.kinds.memory import Concat, Pad
 from hlprims.problems import dims
@@ -38,6 +39,12 @@ def apply(op: Op, *inputs: Value | None, chain: Sequence[Link] = ()) -> Value:
         return constant(np.empty(shape, dtype))
     scale = node.inputs[0].scale if isinstance(op, Alias | Concat | Pad) else None
     return Value(shape, dtype, node, scale=scale)
+
+
+def builtin(name: str, inputs: Sequence[Value], *outputs: tuple[Shape, str]) -> list[Value]:
+    """Call C for arrays of these shapes and types. Options are inputs, and scratch is an output."""
+    call = apply(Builtin(name, [(tuple(shape), dtype) for shape, dtype in outputs]), *inputs)
+    return [apply(Result(index), call) for index in range(len(outputs))]
 
 
 def literal(elements: Any, dtype: str = "int64") -> Value:

@@ -9,10 +9,17 @@ import numpy as np
 
 from hlprims.engine.arrays import Quantized
 from hlprims.graph.ir import Link, Node, Value, constant
-from hlprims.graph.kinds.control import Iota
 from hlprims.graph.kinds.kernels import Broadcast, Elementwise, Take
 from hlprims.graph.kinds.memory import Concat, Pad, Reshape, Slice, Transpose
-from hlprims.graph.ops.nodes import Shape, apply, check_folded, elements_of, known_of, literal
+from hlprims.graph.ops.nodes import (
+    Shape,
+    apply,
+    builtin,
+    check_folded,
+    elements_of,
+    known_of,
+    literal,
+)
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT, axes_of, axis_of
 from hlprims.problems.tensor import ceil_div
@@ -109,7 +116,8 @@ def arange(count: int, start: int = 0, step: int = 1) -> Value:
         return constant(start + step * np.arange(count))
     pairs = (("mul", step, 1), ("add", start, 0))
     chain = [Link(name, (), literal(n), dtype="int64") for name, n, idle in pairs if n != idle]
-    return apply(Elementwise(), apply(Iota(count)), chain=chain) if chain else apply(Iota(count))
+    (numbers,) = builtin("iota", [], ([count], "int64"))
+    return apply(Elementwise(), numbers, chain=chain) if chain else numbers
 
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:

@@ -2,7 +2,6 @@
 #include "float_mode.h"
 #include "runtime.h"
 
-#include <string.h>
 #include <time.h>
 
 enum { END, ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GUARD, FIT, JUMP_UNLESS, LOAD, STORE, CALL, FAIL,
@@ -133,55 +132,4 @@ int64_t hlp_measure(const hlp_program *program, int64_t *sizes) {
 int hlp_execute(const hlp_program *program, int64_t *sizes, void *const *memory, hlp_call *call,
                 double *seconds) {
     return run(program, program->code[BODY], sizes, memory, call, seconds);
-}
-
-/* What is serial by nature, or too simple to be worth a kernel. These are called as kernels are. */
-
-#define BUFFER(index) ((const hlp_buffer *)arguments[(index) + 2])
-
-enum { MOVE_BYTES = 32 << 10 }; /* in a task */
-
-typedef struct {
-    char *to;
-    const char *from;
-    size_t bytes;
-} move;
-
-static int move_part(void *call, int index, uint8_t *closure) {
-    (void)call;
-    const move *whole = (const move *)closure;
-    size_t start = (size_t)index * MOVE_BYTES, left = whole->bytes - start;
-    memcpy(whole->to + start, whole->from + start, left < MOVE_BYTES ? left : MOVE_BYTES);
-    return 0;
-}
-
-int hlp_move_argv(void **arguments) {
-    hlp_call *call = *(hlp_call **)arguments[0];
-    if (BUFFER(0)->dim->extent != BUFFER(1)->dim->extent)
-        return hlp_fail(call, HLP_ERROR, "a value has changed its size");
-    move whole = {BUFFER(1)->host, BUFFER(0)->host,
-                  (size_t)BUFFER(1)->dim->extent * (BUFFER(1)->type.bits / 8)};
-    int overlaps = whole.to < whole.from + whole.bytes && whole.from < whole.to + whole.bytes;
-    if (overlaps || whole.bytes < 4 * MOVE_BYTES || *(const int32_t *)arguments[1] < 2)
-        return memmove(whole.to, whole.from, whole.bytes), 0;
-    int parts = (whole.bytes + MOVE_BYTES - 1) / MOVE_BYTES;
-    return halide_do_par_for(call, move_part, 0, parts, (uint8_t *)&whole);
-}
-
-int hlp_iota_argv(void **arguments) {
-    int64_t *numbers = BUFFER(0)->host;
-    for (int i = 0; i < BUFFER(0)->dim->extent; i++) numbers[i] = i;
-    return 0;
-}
-
-/* The result is the count of a mask's true elements, and then their positions. */
-int hlp_positions_argv(void **arguments) {
-    const uint8_t *mask = BUFFER(0)->host;
-    int64_t *result = BUFFER(1)->host, count = 0;
-    for (int i = 0; i < BUFFER(0)->dim->extent; i++) {
-        result[count + 1] = i;
-        count += mask[i] != 0;
-    }
-    result[0] = count;
-    return 0;
 }
