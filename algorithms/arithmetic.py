@@ -7,16 +7,19 @@ from collections.abc import Callable
 import halide as hl
 
 from hlprims.algorithms.forms import dtypes
+from hlprims.problems.types import HALVES
 
 Binary = Callable[[hl.Expr, hl.Expr], hl.Expr]
 
 
 def cast(value: hl.Expr, dtype: str) -> hl.Expr:
-    """A boolean is a byte, and a bfloat16 a float32 whose low half is clear."""
+    """A boolean is a byte, and a float of 16 bits is the float32 that equals it."""
     if dtype == "bool":
         return hl.u8(hl.strict_float(value if value.type().is_bool() else ~(value == 0)))
     if dtype == "bfloat16":
         return dtypes.widened(dtypes.rounded(cast(value, "float32"), dtype), dtype)
+    if dtype == "float16":
+        return rounded_to_half(value if value.type().is_float() else hl.f32(value))
     if (to := dtypes.halide_type(dtype)).is_float():
         is_resized = value.type().is_float() and value.type() != to
         return _resized(value, to) if is_resized else hl.cast(to, value)
@@ -24,6 +27,13 @@ def cast(value: hl.Expr, dtype: str) -> hl.Expr:
     wide = hl.Int(64 if to.bits() > 16 else 32) if to.bits() < 64 else to
     whole = hl.saturating_cast(wide, value) if value.type().is_float() else value
     return hl.reinterpret(to, hl.cast(hl.UInt(to.bits()), whole))
+
+
+def reinterpreted(value: hl.Expr, dtype: str) -> hl.Expr:
+    to = dtypes.halide_type(dtype)
+    bits = value if value.type().bits() == to.bits() else dtypes.rounded(value, "float16")
+    same = hl.reinterpret(to, bits)
+    return dtypes.widened(same, dtype) if dtype in HALVES else same
 
 
 def _resized(v: hl.Expr, to: hl.Type) -> hl.Expr:
@@ -93,6 +103,21 @@ def modulus(a: hl.Expr, b: hl.Expr) -> hl.Expr:
     rest = remainder(a, b)
     rest = hl.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
     return _with_sign_of(b, hl.abs(rest)) if b.type().is_float() else rest
+
+
+def shifted_left(a: hl.Expr, places: hl.Expr) -> hl.Expr:
+    """A count that is negative, or is the type's width or more, shifts every bit out."""
+    return _shifted(hl.cast(hl.UInt(a.type().bits()), a), places, operator.lshift)
+
+
+def shifted_right(a: hl.Expr, places: hl.Expr) -> hl.Expr:
+    return _shifted(a, places, operator.rshift)
+
+
+def _shifted(a: hl.Expr, places: hl.Expr, shift: Binary) -> hl.Expr:
+    """The instructions are undefined from the width on, so the last place is a step of its own."""
+    count, most = hl.cast(hl.UInt(a.type().bits()), places), a.type().bits() - 1
+    return hl.select(count > most, shift(shift(a, most), 1), shift(a, count & most))
 
 
 def rounded_to_half(a: hl.Expr) -> hl.Expr:

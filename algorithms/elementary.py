@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import halide as hl
 
+from hlprims.algorithms.arithmetic import where
 from hlprims.algorithms.base import func
 from hlprims.algorithms.forms.dtypes import from_bits
 
@@ -36,11 +37,12 @@ def clip(v: hl.Expr, low: float, high: float) -> hl.Expr:
     return at_most(at_least(v, low), high)
 
 
-def exp(v: hl.Expr) -> hl.Expr:
-    power, rest = _split_exp(clip(v, -105, 89))
+def exp(v: hl.Expr, halvings: int = 0) -> hl.Expr:
+    """Return e^v / 2^halvings, which is finite for longer than e^v."""
+    power, rest = _split_exp(clip(v, -105, 89 + halvings))
     # Two factors, so that the result can be denormal or infinite.
     half = power >> 1
-    return (rest + 1) * _two_to(half) * _two_to(power - half)
+    return (rest + 1) * _two_to(half) * _two_to(power - half - halvings)
 
 
 def exp_of_negative(v: hl.Expr) -> hl.Expr:
@@ -55,7 +57,7 @@ def _quick_exp(v: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
     shifted = hl.strict_float(_fused(v, 1 / math.log(2), bias))
     small = _fused(hl.strict_float(shifted - bias), -math.log(2), v)
     minimax = [1, 0.999999705, 0.499991461, 0.166676401, 0.0418983901, 0.0082902293]
-    return _polynomial(small, minimax), from_bits(hl.u32(_bits(shifted)) << 23)
+    return polynomial(small, minimax), from_bits(hl.u32(_bits(shifted)) << 23)
 
 
 def expm1(v: hl.Expr) -> hl.Expr:
@@ -71,16 +73,24 @@ def log(v: hl.Expr) -> hl.Expr:
     power = (bits - 0x3F3504F3) >> 23
     mantissa = from_bits(bits - power * (1 << 23))
     k = hl.f32(power - hl.select(denormal, 23, 0))
-    finite = k * hl.f32(_LN2_LOW) + log1p(mantissa - 1) + k * hl.f32(_LN2_HIGH)
+    finite = k * hl.f32(_LN2_LOW) + log1p_of_small(mantissa - 1) + k * hl.f32(_LN2_HIGH)
     return hl.select(
         v > 0, hl.select(v < hl.f32(INF), finite, v), hl.select(v == 0, hl.f32(-INF), hl.f32(NAN))
     )
 
 
 def log1p(v: hl.Expr) -> hl.Expr:
+    """Return ln(1 + v) in either width. The quotient makes up for the rounding of 1 + v."""
+    total = v + 1
+    logarithm = log(total) if v.type().bits() == 32 else hl.log(total)
+    is_own = (total == 1) | (total == hl.cast(v.type(), hl.f32(INF)))
+    return where(is_own, v, logarithm * (v / (total - 1)))
+
+
+def log1p_of_small(v: hl.Expr) -> hl.Expr:
     """Return ln(1 + v) for v from -1/2 to 1, as 2 atanh(v / (2 + v))."""
     ratio = v / (v + 2)
-    return ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 15, 2)])
+    return ratio * polynomial(ratio * ratio, [2 / odd for odd in range(1, 15, 2)])
 
 
 def tanh(v: hl.Expr) -> hl.Expr:
@@ -103,7 +113,7 @@ def normal_cdf(v: hl.Expr) -> hl.Expr:
     """Return (1 + erf(v / sqrt 2)) / 2 within 2e-7, by Abramowitz and Stegun's 7.1.26."""
     t = 1 / _fused(hl.abs(v), 0.3275911 / math.sqrt(2), 1)
     series = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-    tail = t * _polynomial(t, [term / 2 for term in series]) * exp_of_negative(v * v * hl.f32(-0.5))
+    tail = t * polynomial(t, [term / 2 for term in series]) * exp_of_negative(v * v * hl.f32(-0.5))
     return hl.select(v < 0, tail, 1 - tail)
 
 
@@ -112,7 +122,16 @@ def erf(v: hl.Expr) -> hl.Expr:
     slope = 2 / math.sqrt(math.pi)
     series = [slope * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(10)]
     far = normal_cdf(v * hl.f32(math.sqrt(2))) * 2 - 1
-    return hl.select(hl.abs(v) < 1, v * _polynomial(v * v, series), far)
+    return hl.select(hl.abs(v) < 1, v * polynomial(v * v, series), far)
+
+
+def double_erf(v: hl.Expr) -> hl.Expr:
+    """In float64, by a series whose terms are all positive. From 6 on the result rounds to 1."""
+    square, total = v * v, hl.f64(1)
+    for odd in range(201, 1, -2):
+        total = total * square * hl.f64(2 / odd) + 1
+    near = v * total * hl.exp(-square) * hl.f64(2 / math.sqrt(math.pi))
+    return where(v > 6, hl.f64(1), where(v < -6, hl.f64(-1), near))
 
 
 def power(v: hl.Expr, exponent: float) -> hl.Expr:
@@ -138,7 +157,7 @@ def _split_exp(v: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
     shifted = v * hl.f32(1 / math.log(2)) + hl.f32(1.5 * 2**23)
     k = shifted - hl.f32(1.5 * 2**23)
     small = v - k * hl.f32(_LN2_HIGH) - k * hl.f32(_LN2_LOW)
-    rest = small * _polynomial(small, [1 / math.factorial(i) for i in range(1, 8)])
+    rest = small * polynomial(small, [1 / math.factorial(i) for i in range(1, 8)])
     return (_bits(shifted) & 0x7FFFFF) - 0x400000, rest
 
 
@@ -146,7 +165,7 @@ def _two_to(power: hl.Expr) -> hl.Expr:
     return from_bits(hl.u32(power + 127) << 23)
 
 
-def _polynomial(v: hl.Expr, coefficients: Sequence[float]) -> hl.Expr:
+def polynomial(v: hl.Expr, coefficients: Sequence[float]) -> hl.Expr:
     result = hl.f32(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = _fused(result, v, coefficient)

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 
 import halide as hl
 
-from hlprims.algorithms import arithmetic
+from hlprims.algorithms import arithmetic, trigonometry
 from hlprims.algorithms import elementary as fn
 from hlprims.algorithms.base import Inputs, func
 from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.quantizing import quantized, rounded_to_step
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.problems.scalar import BINARY, Expression, Op
+from hlprims.problems.scalar import BINARY, TRIGONOMETRY, Expression, Op
 from hlprims.problems.tensor import Tensor
+from hlprims.problems.types import HALVES
 
 _PROPAGATE = ("add", "mul", "sum", "relu", "prelu", "clip", "gelu", "swish", "hardswish", "load")
 """Common functions that keep NaN and the infinities without having to test for them."""
@@ -34,7 +35,7 @@ def apply(
     ops, values = list(expression), []
     if not is_strict and any(op.name not in _PROPAGATE for op in ops):
         value = arithmetic.opaque(value)
-    if ops[-1:] == [Op("cast", dtype="bfloat16")]:
+    if ops[-1:] in ([Op("cast", dtype=dtype)] for dtype in HALVES):
         ops[-1] = Op("cast")  # The store rounds.
     ends = [(op.name, op.reads) for op in ops[-2:]]
     if is_rectified := ends == [("relu", (-1,)), ("quantize", (-1,))] and ops[-2].numbers == (0,):
@@ -60,6 +61,8 @@ def _computed(op: Op, arguments: list[hl.Expr]) -> hl.Expr:
         # It was stored as a Func of its argument's bits, which inlines like any other.
         function = hl.deserialize_pipeline(op.function).outputs()[0]
         return hl.f32(function[hl.reinterpret(hl.Int(32), *arguments)])
+    if op.name == "reinterpret":
+        return arithmetic.reinterpreted(arguments[0], op.dtype)
     if (op.name, op.numbers) == ("div", (0,)):  # Halide refuses to divide by a constant 0.
         return arguments[0] * hl.f32(math.copysign(math.inf, *op.numbers))
     numbers = map(hl.f32, op.numbers) if op.name in BINARY else op.numbers
@@ -119,8 +122,9 @@ def _by_width(single: Callable[..., hl.Expr], double: Callable[..., hl.Expr]) ->
 
 
 FUNCTIONS: dict[str, Callable[..., hl.Expr]] = {
-    **{name: getattr(hl, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "sin", "cos")},
-    **{name: _by_width(getattr(fn, name), getattr(hl, name)) for name in ("exp", "log", "tanh")},
+    **{name: getattr(hl, name) for name in ("abs", "sqrt", "floor", "ceil", "round")},
+    **{name: _by_width(getattr(trigonometry, name), getattr(hl, name)) for name in TRIGONOMETRY},
+    **{name: _by_width(getattr(fn, name), getattr(hl, name)) for name in ("exp", "log")},
     **{name: arithmetic.wrapping(getattr(operator, name)) for name in ("add", "sub", "mul")},
     **dict.fromkeys(("cast", "load"), lambda v: v),
     "and": operator.and_,
@@ -128,7 +132,7 @@ FUNCTIONS: dict[str, Callable[..., hl.Expr]] = {
     "div": arithmetic.divided,
     "elu": lambda v, alpha: hl.select(v > 0, v, _scaled(fn.expm1(v), alpha)),
     "equal": operator.eq,
-    "erf": fn.erf,
+    "erf": _by_width(fn.erf, fn.double_erf),
     "fmod": arithmetic.remainder,
     "gelu": _gelu,
     "hardsigmoid": _hardsigmoid,
@@ -137,6 +141,7 @@ FUNCTIONS: dict[str, Callable[..., hl.Expr]] = {
     # Halide's `<=` is "not greater", which a NaN passes.
     "less_equal": lambda a, b: (a < b) | (a == b),
     "linear": _linear,
+    "log1p": fn.log1p,
     "maximum": arithmetic.extreme(operator.gt),
     "minimum": arithmetic.extreme(operator.lt),
     "mish": _mish,
@@ -147,8 +152,10 @@ FUNCTIONS: dict[str, Callable[..., hl.Expr]] = {
     "relu": _relu,
     "round_to_half": arithmetic.rounded_to_half,
     "round_to_step": rounded_to_step,
+    "shift_left": arithmetic.shifted_left,
+    "shift_right": arithmetic.shifted_right,
     "sigmoid": fn.sigmoid,
-    "softplus": lambda v: fn.at_least(v, 0) + fn.log1p(fn.exp(-hl.abs(v))),
+    "softplus": lambda v: fn.at_least(v, 0) + fn.log1p_of_small(fn.exp(-hl.abs(v))),
     "square": lambda v: v * v,
     "sum": lambda v, previous, scale: v + _scaled(previous, scale),
     "swish": _swish,

@@ -7,17 +7,19 @@ import halide as hl
 import numpy as np
 
 from hlprims.algorithms.base import Inputs, func
+from hlprims.algorithms.forms import float16
 from hlprims.problems.problem import Problem
 from hlprims.problems.tensor import Tensor
-from hlprims.problems.types import BYTES, Factors
+from hlprims.problems.types import BYTES, HALVES, Factors
 
 In = TypeVar("In", bound=Inputs)
 
 
 def halide_type(tensor: Tensor | str) -> hl.Type:
-    """bfloat16 travels as its bits, because Halide's conversion to it loses some NaNs."""
+    """A float of 16 bits travels as its bits, because Halide's conversions lose some NaNs."""
     dtype = np.dtype(tensor) if isinstance(tensor, str) else tensor.numpy_dtype
-    return {"f": hl.Float, "i": hl.Int}.get(dtype.kind, hl.UInt)(8 * dtype.itemsize)
+    kind = "u" if dtype.name in HALVES else dtype.kind
+    return {"f": hl.Float, "i": hl.Int}.get(kind, hl.UInt)(8 * dtype.itemsize)
 
 
 def as_factors(inputs: In, problem: Problem, factors: Factors) -> In:
@@ -112,7 +114,7 @@ def real(element: hl.Expr, tensor: Tensor, inputs: Inputs) -> hl.Expr:
     if tensor.quantization:
         whole = hl.f32(centred(hl.i32(element), tensor, inputs))
         return hl.strict_float(whole * parameter(inputs, tensor, 0))
-    return widened(element, "bfloat16") if tensor.dtype == "bfloat16" else _expression(element)
+    return widened(element, tensor.dtype) if tensor.dtype in HALVES else _expression(element)
 
 
 def added(value: hl.Expr, bias: hl.Expr, problem: Problem) -> hl.Expr:
@@ -124,11 +126,13 @@ def added(value: hl.Expr, bias: hl.Expr, problem: Problem) -> hl.Expr:
 
 def stored(value: hl.Expr, tensor: Tensor) -> hl.Expr:
     """Return a result in its tensor's type. One that is quantised is so already."""
-    return rounded(value, "bfloat16") if tensor.dtype == "bfloat16" else value
+    return rounded(value, tensor.dtype) if tensor.dtype in HALVES else value
 
 
 def widened(stored: hl.Expr, dtype: str) -> hl.Expr:
     """Return a stored number as float32. A bfloat16 is stored as its upper 16 bits."""
+    if dtype == "float16":
+        return from_bits(float16.widened(stored))
     return from_bits(hl.u32(stored) << 16) if dtype == "bfloat16" else hl.f32(stored)
 
 
@@ -143,6 +147,8 @@ def rounded(value: hl.Expr, dtype: str) -> hl.Expr:
     """Round to nearest, and to even in a tie."""
     if dtype == "float32":
         return hl.f32(value)
+    if dtype == "float16":
+        return float16.rounded(hl.f32(value))
     # Rounding up would carry out of a NaN with every bit set.
     quiet = hl.select(hl.is_nan(hl.f32(value)), hl.u32(0x7FC00000), bits_of(value))
     return rounded_sum(from_bits(quiet), dtype)

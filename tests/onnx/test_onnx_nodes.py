@@ -80,7 +80,8 @@ def test_node_tests(operator):
     for case in (case for case in every_case() if case.model.graph.node[-1].op_type == operator):
         try:
             if reason := listed(case, REFUSED):
-                pytest.raises(UnsupportedError, run, case).match(reason)
+                with pytest.raises(UnsupportedError, match=reason):
+                    run(case)
             else:
                 run(case)
         except (AssertionError, RuntimeError, ValueError) as error:

@@ -18,6 +18,7 @@ ISAS = [isa for isa in X86 if isa in cpu.usable_isas()]
 SPECIAL = [np.nan, np.inf, -np.inf, 0, 1, -1, 0.5, -2.5, 7, 3e38, -100.25, 1 + 2**-9, 65520]
 EXACT = ("add", "sub", "mul", "div", "maximum", "minimum", "mod", "fmod", "and", "or", "xor")
 EXACT += ("abs", "sqrt", "floor", "round", "round_to_half", "where", *scalar.COMPARISONS)
+EXACT += ("shift_left", "shift_right")
 
 
 def step(name, *reads, of=None, numbers=(), dtype="float32"):
@@ -46,8 +47,8 @@ def sample(rng, dtype, size):
 
 
 def test_every_function_is_in_both_tables():
-    assert {*in_halide.FUNCTIONS, "custom", "quantize"} == {*FUNCTIONS}
-    assert {*scalar_reference.FUNCTIONS, "custom", "quantize", "cast"} == {*FUNCTIONS}
+    assert {*in_halide.FUNCTIONS, "custom", "quantize", "reinterpret"} == {*FUNCTIONS}
+    assert {*scalar_reference.FUNCTIONS, "custom", "quantize", *scalar.CONVERSIONS} == {*FUNCTIONS}
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "erf", "floor", "ceil", "round_to_half"])
@@ -91,6 +92,39 @@ def test_random_expressions_are_exact(seed):
     add(step("cast", -1, dtype=dtypes[-1]))
     y = hp.elementwise(x, steps, isa=ISAS[seed % len(ISAS)])
     assert_array_equal(y, expected(steps, x), err_msg=str(steps), strict=True)
+
+
+def floats():
+    """Return some of every magnitude, and those at which a formula changes or loses digits."""
+    every = np.arange(0, 2**31, 40009, dtype=np.uint32).view(np.float32)
+    marks = np.float32([1, 2**0.5 - 1, 2**0.5 + 1, 20, 89.41, 2**24, *np.arange(1, 99) * np.pi / 2])
+    near = (marks.view(np.int32)[:, None] + np.arange(-9, 9, dtype=np.int32)).view(np.float32)
+    x = np.concatenate([every, near.ravel(), np.float32([np.inf, *np.linspace(0, 4, 9999)])])
+    return np.concatenate([x, -x])
+
+
+@pytest.mark.parametrize("isa", [ISAS[0], ISAS[-1]])
+@pytest.mark.parametrize("name", sorted({*scalar.TRIGONOMETRY, "log1p"} - {"tanh"}))
+@np.errstate(all="ignore")
+def test_functions_are_right_to_a_few_ulp(name, isa):
+    x = floats()
+    exact = scalar_reference.evaluate(Op(name), x.astype(float))
+    y = hp.elementwise(x, [step(name, -1)], isa=isa)
+    assert_allclose(y, exact.astype(np.float32), 4 * 2.0**-23, 2.0**-149)
+    assert_array_equal(np.signbit(y[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@np.errstate(all="ignore")
+def test_float16_converts_exactly(isa):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    wide = halves.astype(np.float32)
+    assert_array_equal(hp.elementwise(halves, [step("cast", -1)], isa=isa), wide, strict=True)
+    ties = (wide[1:] + wide[:-1]) / 2
+    x = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), floats()])
+    x = np.append(x, np.float32([65519.996, 65520]))
+    narrow = hp.elementwise(x, [step("cast", -1, dtype="float16")], isa=isa)
+    assert_array_equal(narrow, x.astype(np.float16), strict=True)
 
 
 def layers(x):
@@ -174,7 +208,7 @@ def test_types_that_do_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("pow", "int64"), ("add", "bool"), ("xor", "float32"), ("erf", "float64")]
+    ("name", "dtype"), [("pow", "int64"), ("add", "bool"), ("xor", "float32"), ("mish", "float64")]
 )
 def test_a_function_refuses_a_type_that_it_lacks(name, dtype):
     with pytest.raises(TypeError, match=f"{name} takes .*, not {dtype}"):

@@ -10,7 +10,8 @@ from hlprims.problems.post import PREVIOUS_OUT
 from hlprims.problems.sizes import symbolic
 from hlprims.problems.tensor import Tensor
 
-C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "uint16_t", "bool": "uint8_t"}
+C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
+C_TYPES |= dict.fromkeys(("bfloat16", "float16"), "uint16_t")
 _CODES = ("OK", "BAD_ARGUMENT", "UNSUPPORTED_CPU", "OUT_OF_MEMORY", "KERNEL_FAILED")
 
 

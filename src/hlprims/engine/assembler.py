@@ -48,7 +48,7 @@ from hlprims.problems.tensor import round_up
 
 NO_SLOT = -1
 """With this, an operand's offset is its address."""
-_HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, bfloat16 included
+_HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, as are the floats of 16 bits
 
 Op = enum.IntEnum(
     "Op",
@@ -249,4 +249,5 @@ def value_of(term: int, sizes: Sequence[int]) -> int:
 
 
 def type_code(dtype: np.dtype[Any]) -> tuple[int, int]:
-    return _HALIDE_TYPE_CODES.get(dtype.kind, 1), 8 * dtype.itemsize
+    kind = "u" if dtype == np.float16 else dtype.kind
+    return _HALIDE_TYPE_CODES.get(kind, 1), 8 * dtype.itemsize

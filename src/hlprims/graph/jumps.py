@@ -2,9 +2,9 @@
 
 from hlprims.graph.ir import Graph, Node, Value
 from hlprims.graph.kinds import kernels
-from hlprims.problems.scalar import COMPARISONS
+from hlprims.problems.scalar import COMPARISONS, CONVERSIONS
 
-_JUMPS = ("floor", "ceil", "round", "round_to_half", "mod", "fmod", "cast", *COMPARISONS)
+_JUMPS = ("floor", "ceil", "round", "round_to_half", "mod", "fmod", *CONVERSIONS, *COMPARISONS)
 _ROUNDING = (kernels.Convolution, kernels.Gemm, kernels.Attention, kernels.RoiAlign)
 _ROUNDING += (kernels.Softmax, kernels.LayerNorm, kernels.GroupNorm)  # type: ignore[assignment]
 """Such a layer's own rounding hides that of its input. Any other may hand a whole number on."""

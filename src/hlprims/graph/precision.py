@@ -23,7 +23,7 @@ def _angles(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for value, node in reversed(list(graph.nodes())):
         passes_on = isinstance(node.op, Alias | Concat | Elementwise | kernels.Broadcast)
-        if (value in found and passes_on) or function_of(value) in ("sin", "cos"):
+        if (value in found and passes_on) or function_of(value) in ("sin", "cos", "tan"):
             found.update(node.reads)
     return found
 

@@ -1,8 +1,18 @@
-"""Finds the nodes whose result the file has in float16, which we hold in float32."""
+"""What a file has in float16 is held in float32, between its inputs and its outputs."""
 
 import onnx
 
+from hlprims.graph import ops
+from hlprims.graph.ir import Value
 from hlprims.onnx.nodes import Body, Node, Stored
+
+
+def held(x: Value) -> Value:
+    return ops.cast(x, "float32") if x.dtype == "float16" else x
+
+
+def stored(x: Value) -> Value:
+    return ops.cast(x, "float16") if x.dtype == "float32" else x
 
 
 def mark(body: Body, halves: set[str]) -> None:
@@ -22,10 +32,11 @@ def mark(body: Body, halves: set[str]) -> None:
 
 
 def _half_outputs(node: Node, halves: set[str]) -> list[int]:
-    stated = node.attributes.get("to") or node.attributes.get("output_dtype")
+    stated = next(filter(None, map(node.attributes.get, ("to", "output_dtype", "dtype"))), None)
     if stated:
         return [0] * (stated in (onnx.TensorProto.FLOAT16, "FLOAT16"))
-    if isinstance(value := node.attributes.get("value"), Stored):
+    value = node.attributes.get("value", node.attributes.get("sparse_value"))
+    if isinstance(value, Stored):
         return [0] * value.is_half
     if node.operator == "DequantizeLinear":
         return [0] * bool(halves.intersection(node.inputs))

@@ -18,7 +18,7 @@ from hlprims.onnx.nodes import Body, Node, Reader, Stored
 from hlprims.onnx.operators import OPERATORS, operator_of
 from hlprims.onnx.operators.control import Subgraph
 from hlprims.problems import guards
-from hlprims.problems.scalar import DTYPES
+from hlprims.problems.scalar import STORED_DTYPES
 
 MAX_FOLDED_BYTES = 8 << 30
 """Of all the constants that are worked out from others, beyond twice the weights."""
@@ -49,10 +49,14 @@ class OnnxSource(Source):
         model, path = files.read(source)
         reader = Reader(model, path)
         self.body, self.store = reader.body(), reader.store
-        halves.mark(self.body, set())
         listed, weights = model.graph.input, self.body.constants
         self.inputs = [_named(each) for each in listed if each.name not in weights]
         self.outputs = list(map(_named, model.graph.output))
+        halves.mark(self.body, found := {i.name for i in self.inputs if i.dtype == "float16"})
+        self.outputs = [
+            each._replace(dtype="float16") if each.name in found and not each.dtype else each
+            for each in self.outputs
+        ]
         if missing := self.body.reads - {each.name for each in self.inputs}:
             raise ValueError(f"nothing in the model computes {min(missing, key=str)!r}")
         # A part of the ModelProto would keep all of it in memory, and a copy does not.
@@ -76,8 +80,13 @@ class OnnxSource(Source):
         inputs = [Value(shape, each.dtype) for each, shape in zip(self.inputs, shapes, strict=True)]
         values = {each.name: value for each, value in zip(self.inputs, inputs, strict=True)}
         values |= {name: constant(array) for name, array in settings.items()}
+        values = {name: halves.held(value) for name, value in values.items()}
         with collecting_effects() as effects:
             outputs = _Translation(self.store.arrays()).body(self.body, values)
+        outputs = [
+            halves.stored(value) if each.dtype == "float16" else value
+            for each, value in zip(self.outputs, outputs, strict=True)
+        ]
         for each, value in zip(self.outputs, outputs, strict=True):
             if each.dtype not in ("", value.dtype):
                 raise ValueError(
@@ -157,9 +166,9 @@ def _named(info: onnx.ValueInfoProto) -> Named:
         raise UnsupportedError(f"{info.name!r} is not a tensor")
     tensor = info.type.tensor_type
     dtype = files.type_name(tensor.elem_type) if tensor.elem_type else ""
-    if dtype and dtype not in DTYPES:
+    if dtype and dtype not in STORED_DTYPES:
         raise UnsupportedError(
-            f"{info.name!r} is {dtype}; inputs and outputs may be {', '.join(DTYPES)}"
+            f"{info.name!r} is {dtype}; inputs and outputs may be {', '.join(STORED_DTYPES)}"
         )
     # Some exporters write a free size as -1.
     sizes = (

@@ -4,7 +4,7 @@ from hlprims.engine.problem_text import PHRASES, Phrases
 from hlprims.problems.pool import DIVISORS
 from hlprims.problems.reduce import KINDS
 from hlprims.problems.resize import COORDINATES, ROUNDINGS
-from hlprims.problems.scalar import INNER_DTYPES
+from hlprims.problems.scalar import STORED_DTYPES
 from hlprims.problems.tensor import LAYOUTS, ORDER
 
 
@@ -12,7 +12,7 @@ def _any(key: str, *words: str) -> Phrases:
     return {f"({'|'.join(words)})": {key: r"\1"}}
 
 
-_TYPE = {f"(?:Quantized )?({'|'.join(INNER_DTYPES)})": {"dtype": r"\1"}}
+_TYPE = {f"(?:Quantized )?({'|'.join(STORED_DTYPES)})": {"dtype": r"\1"}}
 _MAPS = {**_TYPE, **_any("layout", *LAYOUTS), r"to (\w+)": {"to": r"\1"}}
 _STRIDED = {**_MAPS, **_any("layout", f"(?!add){ORDER}")}
 _PRODUCT = {

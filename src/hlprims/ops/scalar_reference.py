@@ -1,6 +1,7 @@
 """Scalar expressions, by their textbook formulas. Right for finite values."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 
 from hlprims.ops import type_reference as types
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.problems.scalar import COMPARISONS, Expression, Op
+from hlprims.problems.scalar import COMPARISONS, TRIGONOMETRY, Expression, Op
 from hlprims.problems.tensor import Tensor
+from hlprims.problems.types import HALVES
 
 Array = NDArray[Any]
 
@@ -34,9 +36,12 @@ def evaluate(op: Op, *arguments: Array) -> Array:
     """A float keeps the width of the widest argument, unless it is cast."""
     if op.name == "custom":
         raise ValueError("a custom post-op has no NumPy reference")
-    first, *others = (a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arguments)
+    first, *others = (a.astype(np.float32) if a.dtype.name in HALVES else a for a in arguments)
     if op.name == "quantize":
         return types.quantized(first, op.numbers[0], op.numbers[1], op.dtype)
+    if op.name == "reinterpret":
+        is_half = first.itemsize > np.dtype(op.dtype).itemsize
+        return (first.astype(np.float16) if is_half else first).view(op.dtype)
     if op.name == "cast":
         wraps = first.dtype.kind == "f" and "int" in op.dtype and op.dtype != "uint64"
         return (first.astype(np.int64) if wraps else first).astype(op.dtype)
@@ -59,8 +64,9 @@ def _rounded_to_step(v: Array, step: float, least: float, most: float) -> Array:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "sqrt", "square", "exp", "log", "tanh", "sin")},
-    **{name: getattr(np, name) for name in ("cos", "floor", "ceil", "clip", "add", "mod", "fmod")},
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "square", "exp", "log", "log1p")},
+    **{name: getattr(np, re.sub("^a", "arc", name)) for name in TRIGONOMETRY},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "clip", "add", "mod", "fmod")},
     **{name: getattr(np, name) for name in ("maximum", "minimum", "where", *COMPARISONS)},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
@@ -79,6 +85,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "round_to_half": lambda v: v.astype(np.float16).astype(v.dtype),
     "round_to_step": _rounded_to_step,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "sigmoid": _sigmoid,
     "softplus": lambda v: np.logaddexp(0, v),
     "sub": np.subtract,

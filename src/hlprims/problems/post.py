@@ -12,8 +12,9 @@ from hlprims.problems.checks import one_of, real, whole
 from hlprims.problems.scalar import (
     BINARY,
     COMPARISONS,
+    CONVERSIONS,
     FUNCTIONS,
-    INNER_DTYPES,
+    STORED_DTYPES,
     Expression,
     Op,
     computed_type,
@@ -28,7 +29,7 @@ NAMES = [
     name
     for name, function in FUNCTIONS.items()
     if "float32" in function.dtypes
-    and name not in (*COMPARISONS, "cast", "load", "where", "custom")
+    and name not in (*COMPARISONS, *CONVERSIONS, "load", "where", "custom")
 ]
 """The functions that text may name."""
 _ALIASES = {"silu": "swish", "logistic": "sigmoid"}
@@ -137,8 +138,8 @@ def _parse_arguments(
 ) -> tuple[Op, Tensor | None]:
     """Return an operation that reads values of these types, and what its operand is like."""
     (arity, dtypes, parameters), like = FUNCTIONS[name], None
-    if name == "cast" and len(words) == len(reads) == 1:
-        return Op(name, dtype=one_of("cast's type", words[0], INNER_DTYPES)), None
+    if name in CONVERSIONS and len(words) == len(reads) == 1:
+        return Op(name, dtype=one_of(f"{name}'s type", words[0], STORED_DTYPES)), None
     is_shape = bool(words and re.fullmatch(r"[0-9]+(x[0-9]+)+|\[[0-9]*\]", words[0]))
     if len(reads) == arity - 1 and len(words) <= 2 * is_shape:
         op, like = Op(name), _parse_operand(*words) if words else usual
@@ -150,7 +151,7 @@ def _parse_arguments(
             numbers = [float(value) for value in values if value is not None]
         except ValueError:
             numbers = []
-        is_whole = len(reads) == 1 and name != "cast" and (arity == 1 or numbers)
+        is_whole = len(reads) == 1 and name not in CONVERSIONS and (arity == 1 or numbers)
         if not (is_whole and len(numbers) == len(parameters) == len(values)):
             raise ValueError(f"expected {name}({', '.join(parameters)}), not {text!r}")
         op = with_numbers(name, *numbers)
@@ -162,7 +163,7 @@ def _parse_arguments(
 def _parse_operand(shape: str, type_name: str = "float32") -> Tensor:
     sizes = tuple(whole("a size", int(size), 1) for size in re.findall("[0-9]+", shape))
     dtype = type_name.removeprefix("quantized ")
-    allowed = INNER_DTYPES if dtype == type_name else types.BYTES
+    allowed = STORED_DTYPES if dtype == type_name else types.BYTES
     like = Tensor("operand", sizes, dtype=one_of("an operand's type", dtype, allowed))
     return like if dtype == type_name else types.quantized(like)
 

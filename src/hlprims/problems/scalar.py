@@ -3,8 +3,8 @@
 It is a typed DAG in topological order. Value 0 is the kernel's own result, each operation adds a
 value, and the last is stored. In a list of post-ops, each reads only the one before it.
 
-bfloat16 is computed in float32, and rounded by a cast or a store. Integers wrap, divide towards 0,
-and give 0 for a divisor of 0.
+bfloat16 and float16 are computed in float32, and rounded by a cast or a store. Integers wrap,
+divide towards 0, and give 0 for a divisor of 0.
 """
 
 from collections.abc import Mapping
@@ -12,16 +12,22 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hlprims.problems.tensor import Quantization, Tensor
-from hlprims.problems.types import BYTES, FLOATS
+from hlprims.problems.types import BYTES, FLOATS, HALVES
 
 INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
 DTYPES = (*FLOATS, "bool", *INTEGERS)
 INNER_DTYPES = (*DTYPES, "float64")
-"""A model may have float64 inside, but not as an input or an output."""
+"""Those that a model may have inside."""
+STORED_DTYPES = (*INNER_DTYPES, "float16")
+"""Those of its inputs and outputs."""
 _REALS = ("float32", "float64")
 
 BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
 COMPARISONS = ("equal", "less", "less_equal")
+CONVERSIONS = ("cast", "reinterpret")
+"""They take any type. `reinterpret` to 16 bits takes a float32 to stand for a float16."""
+_DIRECT = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+TRIGONOMETRY = (*_DIRECT, *(f"a{name}" for name in _DIRECT))
 
 
 class Function(NamedTuple):
@@ -32,9 +38,10 @@ class Function(NamedTuple):
 
 
 FUNCTIONS = {
-    **dict.fromkeys(("abs", "sqrt", "exp", "log", "tanh", "sin", "cos"), Function(1, _REALS)),
+    **dict.fromkeys(("abs", "sqrt", "exp", "log", "log1p", "erf"), Function(1, _REALS)),
+    **dict.fromkeys(TRIGONOMETRY, Function(1, _REALS)),
     **dict.fromkeys(("round", "floor", "ceil", "round_to_half"), Function(1, _REALS)),
-    **dict.fromkeys(("square", "erf", "sigmoid", "softplus", "mish"), Function()),
+    **dict.fromkeys(("square", "sigmoid", "softplus", "mish"), Function()),
     **dict.fromkeys(("hardsigmoid", "hardswish", "custom"), Function()),
     "relu": Function(parameters={"slope": 0}),
     "elu": Function(parameters={"alpha": 1}),
@@ -49,8 +56,9 @@ FUNCTIONS = {
     **dict.fromkeys(BINARY, Function(2, (*_REALS, *INTEGERS), {"operand": None})),
     **dict.fromkeys(("mod", "fmod"), Function(2, ("float32", *INTEGERS))),
     **dict.fromkeys(("and", "or", "xor"), Function(2, ("bool", *INTEGERS))),
+    **dict.fromkeys(("shift_left", "shift_right"), Function(2, INTEGERS)),
     **dict.fromkeys(COMPARISONS, Function(2, INNER_DTYPES)),
-    **dict.fromkeys(("cast", "load"), Function(1, INNER_DTYPES)),
+    **dict.fromkeys((*CONVERSIONS, "load"), Function(1, STORED_DTYPES)),
     "where": Function(3, INNER_DTYPES),
     "quantize": Function(1, BYTES),
 }
@@ -69,7 +77,7 @@ class Op:
     reads: tuple[int, ...] = (-1,)
     """Indices among the values so far. A `load` reads none, and is just its operand."""
     dtype: str = "float32"
-    """The type that it works in, or to which `cast` and `quantize` convert."""
+    """The type that it works in, or that a conversion or `quantize` gives."""
     fingerprint: str = ""
     """Identifies a `custom` function."""
     function: bytes = field(default=b"", repr=False, compare=False)
@@ -77,8 +85,9 @@ class Op:
 
     @property
     def argument_types(self) -> list[str]:
-        """A cast takes any."""
-        own = {"cast": [], "quantize": ["float32"], "where": ["bool", self.dtype, self.dtype]}
+        if self.name in CONVERSIONS:
+            return []
+        own = {"quantize": ["float32"], "where": ["bool", self.dtype, self.dtype]}
         return own.get(self.name, [self.dtype] * FUNCTIONS[self.name].arity)
 
     @property
@@ -92,7 +101,7 @@ class Op:
         if self.operand:
             words.append("x".join(map(str, self.operand.shape)))
             words += [self.operand.type_name] * (self.operand.dtype != "float32")
-        words += [self.dtype] * (self.name in ("cast", "quantize"))
+        words += [self.dtype] * (self.name in (*CONVERSIONS, "quantize"))
         return f"{self.name}({', '.join(words)})" if words else self.name
 
 
@@ -100,7 +109,7 @@ Expression = tuple[Op, ...]
 
 
 def computed_type(dtype: str) -> str:
-    return "float32" if dtype == "bfloat16" else dtype
+    return "float32" if dtype in HALVES else dtype
 
 
 def finished(expression: Expression, result: Tensor) -> Tensor:
@@ -121,7 +130,7 @@ def finished(expression: Expression, result: Tensor) -> Tensor:
     if op.name == "quantize":
         fixed = op.numbers[0], int(op.numbers[1])
         return replace(result, dtype=op.dtype, quantization=Quantization(fixed=fixed))
-    keeps_type = op.name != "cast" and dtypes[-1] == dtypes[0]
+    keeps_type = op.name not in CONVERSIONS and dtypes[-1] == dtypes[0]
     return result if keeps_type else replace(result, dtype=op.result_type)
 
 

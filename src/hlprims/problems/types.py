@@ -11,6 +11,8 @@ from hlprims.problems.tensor import Quantization, Tensor
 
 BYTES = ("uint8", "int8")
 FLOATS = ("float32", "bfloat16")
+HALVES = ("bfloat16", "float16")
+"""They are stored in 16 bits, and computed in float32."""
 MAX_QUANTIZED_TERMS = (2**31 - 1) // 255**2
 """So many products of bytes fit 32 bits, whatever their zero points."""
 SCALES = ("channel", "tensor", "asymmetric")

@@ -77,7 +77,7 @@ def pointwise(function: str, *arguments: Value, to: str = "") -> Value:
         raise TypeError(f"{function} takes arrays of one type, not {[a.dtype for a in arguments]}")
     if scalar.computed_type(op.dtype) not in scalar.FUNCTIONS[function].dtypes and not to:
         raise UnsupportedError(f"there is no kernel for {function} of {op.dtype}")
-    for dtype in {to or "bool", *(a.dtype for a in arguments)} - set(scalar.INNER_DTYPES):
+    for dtype in {to or "bool", *(a.dtype for a in arguments)} - set(scalar.STORED_DTYPES):
         raise UnsupportedError(f"there are no kernels for {dtype}")
     x, *operands = arguments
     dtype = to or scalar.computed_type(op.dtype)

@@ -14,6 +14,7 @@ from hlprims.onnx.files import type_name
 from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import Known, ints, operator
 from hlprims.problems.checks import axis_of, one_of
+from hlprims.problems.scalar import TRIGONOMETRY
 from hlprims.problems.types import FLOATS
 
 
@@ -66,7 +67,7 @@ def _sign(x: Value) -> Value:
 
 for _name in ("Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Softplus", "Mish", "HardSwish", "Round"):
     _of_one(_name, partial(unary, _name.lower()))
-for _name in ("Floor", "Ceil", "Erf", "Sin", "Cos"):
+for _name in ("Floor", "Ceil", "Erf", "Log1p", *map(str.title, set(TRIGONOMETRY) - {"tanh"})):
     _of_one(_name, partial(pointwise, _name.lower()))
 _of_one("Relu", lambda x: unary("relu", x) if _is_float(x) else binary("maximum", x, 0))
 _of_one("Softsign", lambda x: binary("div", x, binary("add", _abs(x), 1)))

@@ -20,7 +20,7 @@ def _parse(
 ) -> Elementwise:
     """Any further shapes, as in 8x64x7x7:8x64x1x1, are those of the operands in turn."""
     first, *others = text.split(":")
-    x = strided.parse_input(first, layout, dtype, scalar.INNER_DTYPES)
+    x = strided.parse_input(first, layout, dtype, scalar.STORED_DTYPES)
     x = types.quantized(x) if dtype in types.BYTES and not raw else x
     y = replace(strided.result_like(x), dtype="float32" if x.quantization else dtype)
     operands = (op.operand for op in posts.parse(post, y, x) if op.name != "prelu")

@@ -35,7 +35,7 @@ def elementwise(
 
 
 def _describe(arrays: Mapping[str, Array], post: Sequence[chains.Step]) -> Elementwise:
-    x = strided.tensor_of("x", arrays, scalar.INNER_DTYPES, may_be_quantized=True)
+    x = strided.tensor_of("x", arrays, scalar.STORED_DTYPES, may_be_quantized=True)
     types.check_one_scale(x)
     names = [
         "x",
