@@ -1,5 +1,7 @@
 """Small ONNX models from text, and ONNX Runtime's answers to them."""
 
+from unittest import mock
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -44,6 +46,16 @@ def agree(compiled, model, tolerance=1e-5, **inputs):
 def checked(model, tolerance=1e-5, **inputs):
     compiled = hlprims.onnx.compile(model)
     agree(compiled, model, tolerance, **inputs)
+    return compiled
+
+
+def checked_in_one_plan(signature, body, samples, opset=17, **constants):
+    """The plan that `compile` makes must serve all the inputs."""
+    model = parsed(signature, body, opset, **constants)
+    compiled = hlprims.onnx.compile(model)
+    with mock.patch("hlprims.onnx.source.OnnxSource.translate", None):
+        for inputs in samples:
+            agree(compiled, model, **inputs)
     return compiled
 
 

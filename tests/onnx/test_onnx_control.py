@@ -1,12 +1,13 @@
 """Branches, loops, and sizes that depend on data."""
 
+import functools
+
 import numpy as np
 import pytest
 from fences import fence_blocks
-from onnx_models import agree, normal, parsed
+from onnx_models import agree, checked_in_one_plan, normal, parsed
 
 import hlprims.onnx
-from hlprims.onnx.source import OnnxSource
 
 NUMBERS = {"nought": 0.0, "zero": np.int64(0), "one": np.int64(1), "first": [0], "yes": True}
 
@@ -16,30 +17,17 @@ def fenced(monkeypatch):
     fence_blocks(monkeypatch)
 
 
-@pytest.fixture
-def checked_on(monkeypatch):
-    """One plan must serve all the inputs."""
-
-    def check(signature, body, samples, **constants):
-        model = parsed(signature, body, **NUMBERS, **constants)
-        compiled = hlprims.onnx.compile(model)
-        with monkeypatch.context() as patch:
-            patch.setattr(OnnxSource, "translate", None)
-            for inputs in samples:
-                agree(compiled, model, **inputs)
-        return compiled
-
-    return check
+checked_on = functools.partial(checked_in_one_plan, **NUMBERS)
 
 
-def test_non_zero_gives_any_count(checked_on):
+def test_non_zero_gives_any_count():
     body = """positive = Greater(x, nought)  places = NonZero(positive)  rows = Transpose(places)
         picked = GatherND(x, rows)  y = Exp(picked)"""
     samples = [normal(3, 4), -abs(normal(2, 2)), abs(normal(40, 50)), normal(1, 1), normal(5, 7)]
     checked_on("(float[A, B] x) => (int64[] places, float[] y)", body, [{"x": x} for x in samples])
 
 
-def test_a_branch_on_data_whose_cases_differ_in_size(checked_on):
+def test_a_branch_on_data_whose_cases_differ_in_size():
     body = """total = ReduceSum<keepdims = 0>(x)  up = Greater(total, nought)
         z = If(up) <then_branch = a () => (float[] t) { t = Concat<axis = 0>(x, x) },
                     else_branch = b () => (float[] e) { e = MatMul(x, w) }>
@@ -59,7 +47,7 @@ def test_a_case_that_does_not_fit_fails_only_when_it_is_taken():
         compiled.run({"x": np.float32([4, 1, 2])})
 
 
-def test_a_counted_loop_reads_a_row_in_each_iteration(checked_on):
+def test_a_counted_loop_reads_a_row_in_each_iteration():
     body = """h = Shape(x)  n = Gather(h, zero)
         y, every = Loop(n, , start) <
         body = b (int64 i, bool go, float[] sum) => (bool on, float[] new, float[] item) {
@@ -68,7 +56,7 @@ def test_a_counted_loop_reads_a_row_in_each_iteration(checked_on):
     checked_on("(float[N, 4] x) => (float[] y, float[] every)", body, samples, start=normal(4))
 
 
-def test_a_loop_that_ends_by_its_data_and_grows_its_state(checked_on):
+def test_a_loop_that_ends_by_its_data_and_grows_its_state():
     body = """y, every = Loop(most, yes, x) <
         body = b (int64 i, bool go, float[] old) => (bool on, float[] new, float top) {
             top = ReduceMax<keepdims = 0>(old)  more = Add(top, step)
@@ -82,7 +70,7 @@ def test_a_loop_that_ends_by_its_data_and_grows_its_state(checked_on):
     checked_on(signature, body, samples, step=1.0)
 
 
-def test_nested_loops_that_swap_their_states(checked_on):
+def test_nested_loops_that_swap_their_states():
     inner = """Loop(i, , p, q) <
         body = c (int64 k, bool more, float[] u, float[] v) => (bool yet, float[] s, float[] t) {
         yet = Identity(more)  s = Add(u, v)  t = Identity(u) }>"""
@@ -103,7 +91,7 @@ def test_an_index_that_leaves_its_array_in_a_loop():
 
 
 @pytest.mark.parametrize(("layer", "gates"), [("LSTM", 4), ("GRU", 3)])
-def test_a_recurrent_layer_of_any_length(layer, gates, checked_on):
+def test_a_recurrent_layer_of_any_length(layer, gates):
     weights = {"w": normal(2, gates * 8, 4) / 2, "r": normal(2, gates * 8, 8) / 3}
     body = f'y, h = {layer}<hidden_size = 8, direction = "bidirectional">(x, w, r)'
     samples = [

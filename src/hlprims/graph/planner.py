@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ Shape = tuple[int, ...]
 Settings = Mapping[str, NDArray[Any]]
 GUESSED_BATCH, GUESSED_LENGTH, GUESSED_SIDE = 2, 64, 256
 """Before any request. The sides of a map survive many halvings, and a length suits most tables."""
+OTHER_GUESSES = (2, 1, 0, 4096)
 
 
 class Source(ABC):
@@ -32,7 +34,7 @@ class Source(ABC):
     inputs: Sequence[Named]
     outputs: Sequence[Named]
     settings: Sequence[str] = ()
-    """The inputs whose values the plan depends on, such as a shape to reshape to."""
+    """The inputs whose values the plan depends on, such as the axes of a sum."""
     defaults: Collection[str] = ()
     """Further inputs, which are constants in a call that does not give them."""
     branched: Collection[str] = ()
@@ -181,11 +183,23 @@ class Planner:
         )
 
     def _sketched(self, shapes: Sequence[Shape], least: int, asked: Guards) -> Sketch:
-        with asked.recording():
-            given = self._symbols(shapes, least, asked)
-            return Sketch(
-                simplify(self.source.translate(given, self.settings), *self._options), asked
-            )
+        """Where the model cannot take the guess for a size that data will tell, try others."""
+        before, guesses, tried = asked.saved(), dict[str, int](), Counter[str]()
+        while True:
+            try:
+                with asked.recording():
+                    graph = self.source.translate(
+                        self._symbols(shapes, least, asked), self.settings
+                    )
+                    return Sketch(simplify(graph, *self._options), asked)
+            except ValueError:
+                blamed = {atom.text for atom in asked.unseen(asked.latest)}
+                if not (left := [name for name in blamed if tried[name] < len(OTHER_GUESSES)]):
+                    raise
+            guesses |= {name: OTHER_GUESSES[tried[name]] for name in left}
+            tried.update(left)
+            vars(asked).update(before, guesses=guesses)
+            before = asked.saved()
 
     def _symbols(self, shapes: Sequence[Shape], least: int, asked: Guards) -> list[Shape]:
         """Return the shapes with a symbol for each free size from `least` on."""

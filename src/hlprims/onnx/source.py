@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, name_nodes
 from hlprims.graph.model import Model
 from hlprims.graph.named import Named
-from hlprims.graph.ops.control import collecting_effects
+from hlprims.graph.ops.effects import collecting_effects, current_scope
 from hlprims.graph.planner import Source
 from hlprims.onnx import files, halves
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
 from hlprims.onnx.operators import OPERATORS, operator_of
 from hlprims.onnx.operators.control import Subgraph
+from hlprims.onnx.operators.table import Fixed, Known
 from hlprims.problems import guards
 from hlprims.problems.scalar import STORED_DTYPES
 
@@ -102,14 +103,15 @@ class _Translation:
 
     def body(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
         values.update({name: self._attribute(stored) for name, stored in body.constants.items()})
+        effects = current_scope().effects
         for node in body.nodes:
-            guards.current().latest = 0
+            guards.current().latest, earlier = 0, len(effects)
             try:
                 results = self._node(node, values)
             except (ArithmeticError, IndexError, TypeError, ValueError) as error:
                 kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
                 raise kind(f"{node.operator} {node.name!r}: {error}") from error
-            name_nodes(results, Origin(node.name, node.operator))
+            name_nodes([*results, *effects[earlier:]], Origin(node.name, node.operator))
             values.update(zip(node.outputs, results, strict=False))
         return [values[name] for name in body.outputs]
 
@@ -179,7 +181,7 @@ def _named(info: onnx.ValueInfoProto) -> Named:
 
 
 def _settings(body: Body, inputs: Mapping[str, str]) -> set[str]:
-    """Return the values that must be known to plan the model, such as a shape to reshape to.
+    """Return the values that must be known to plan the model, such as a Resize's scales.
 
     So are flags that choose between branches, since each branch then has a plan of its own.
     """
@@ -189,7 +191,11 @@ def _settings(body: Body, inputs: Mapping[str, str]) -> set[str]:
             if node.operator not in ("Shape", "Size") and found.intersection(node.outputs):
                 found.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
         if node.operator in OPERATORS:
-            needed.update(operator_of(node.operator, node.opset).settings(node.inputs))
+            function = operator_of(node.operator, node.opset)
+            needed.update(function.annotated(node.inputs, Fixed))
+            # Only integers can become symbols.
+            given = inputs.keys() & function.annotated(node.inputs, Known)
+            needed.update(name for name in given if "int" not in inputs[name])
         conditions.update(node.inputs * (node.operator == "If"))
     flags = conditions & inputs.keys()
     return (needed | (flags if all(inputs[name] == "bool" for name in flags) else set())) - {""}

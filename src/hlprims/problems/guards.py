@@ -21,6 +21,8 @@ class Guards:
     def __init__(self, is_guess: bool = False, observed: Mapping[str, int] | None = None) -> None:
         self.observed = observed or {}
         """The values that a run gave to symbols that steps bind, which makes those typical."""
+        self.guesses: dict[str, int] = {}
+        """For others of those, in place of a typical value at which planning has failed."""
         self.stages = 0
         self.is_guess = is_guess
         """Whether the typical sizes were made up, and so yield to any equation that must hold."""
@@ -46,11 +48,18 @@ class Guards:
     def bound(self, *ranges: tuple[int, int, int]) -> list[int]:
         """Return the symbols that one step binds, for the typical, least and most value of each."""
         self.stages += 1
-        names = (f"size{self.stages}_{i}" for i in range(len(ranges)))
-        return [
-            dims.symbol(name, self.observed.get(name, min(typical, most)), least, most, self.stages)
-            for name, (typical, least, most) in zip(names, ranges, strict=True)
-        ]
+        made = []
+        for i, (typical, least, most) in enumerate(ranges):
+            name = f"size{self.stages}_{i}"
+            typical = max(min(self.guesses.get(name, typical), most), least)
+            made.append(
+                dims.symbol(name, self.observed.get(name, typical), least, most, self.stages)
+            )
+        return made
+
+    def unseen(self, size: int) -> list[Atom]:
+        """Return the symbols that depend on data, and whose typical values no run has shown."""
+        return [a for a in dims.symbols(size) if a.stage and a.text not in self.observed]
 
     def hold_at(self, values: Mapping[str, int]) -> bool:
         return all(dims.at(condition, values) >= 0 for condition in self.conditions)
@@ -76,9 +85,8 @@ class Guards:
             return difference == 0
         self.latest, (low, high) = difference, difference.bounds
         solution = _solved(difference) if low <= 0 <= high else None
-        # The typical value of a size that depends on data is made up too, until a run shows it.
-        unseen = (a.stage and a.text not in self.observed for a in dims.symbols(difference))
-        if difference.typical and not (is_required and solution and (self.is_guess or any(unseen))):
+        is_made_up = self.is_guess or self.unseen(difference)
+        if difference.typical and not (is_required and solution and is_made_up):
             self.record(dims.maximum(difference, -difference) - 1)
             return False
         if not solution:
@@ -101,7 +109,8 @@ class Guards:
         size = self.simplified(size)
         self.has_pins |= isinstance(size, Dim)
         self.equal(size, dims.typical(size))
-        self.latest = 0  # No error follows from being a number.
+        # No error follows from being a number, but one may from being a guess.
+        self.latest = size if self.unseen(size) else 0
         return dims.typical(size)
 
     def record(self, condition: int) -> None:
@@ -155,6 +164,16 @@ def agree(a: Sequence[int], b: Sequence[int]) -> bool:
         x == y or (not dims.are_fixed((x, y)) and current().equal(x, y, is_required=True))
         for x, y in zip(a, b, strict=True)
     )
+
+
+def agree_in_count(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Like `agree` for two shapes' counts of elements, which need not come to be written alike."""
+    (difference,) = simplified((math.prod(a) - math.prod(b),))
+    if isinstance(difference, Dim) and dims.stage(difference) and not _solved(difference):
+        (asked := current()).record(difference)
+        asked.record(-difference)
+        return not difference.typical or bool(asked.unseen(difference))
+    return agree([difference], [0])
 
 
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:

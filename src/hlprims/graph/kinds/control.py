@@ -37,9 +37,11 @@ class Builtin(Effect):
 
 @dataclass(frozen=True)
 class Bind(Effect):
-    """Gives each symbol the one element of an input."""
+    """Gives each symbol an element of the input, or a size if there is no input."""
 
     symbols: Sequence[int]
+    sources: Sequence[int]
+    """The elements' places in C order, or the sizes."""
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,8 @@ def lower_nodes(places: Places) -> None:
                     results[value] = [_new(*output) for output in outputs]
                     operands = [place.whole for place in (*given, *results[value])]
                     places.steps.builtin(name, operands, node.origins)
-                case Bind(symbols):
-                    sources = [places.of(each).flat for each in node.inputs]
-                    places.steps.made.append(program.Bind(symbols, sources))
+                case Bind(symbols, sources):
+                    places.steps.made.append(program.Bind(symbols, _sources(places, node, sources)))
                 case Branch():
                     results[value] = _branch(places, node, op)
                 case Loop():
@@ -57,6 +56,15 @@ def lower_nodes(places: Places) -> None:
             layer = "".join(f"{name} {operation}: " for name, operation in node.origins[:1])
             raise ValueError(f"{layer}{error}") from error
         places.done.add(value)
+
+
+def _sources(places: Places, node: Node, sources: Sequence[int]) -> Sequence[int | Operand]:
+    if not node.inputs:
+        return guards.simplified(tuple(sources))
+    block, view = places.dense(node.inputs[0], node)
+    vector = view.reshaped([view.size])
+    assert vector
+    return [Place(block, vector.sliced(0, place, 1)).flat for place in sources]
 
 
 def _branch(places: Places, node: Node, op: Branch) -> list[Place]:

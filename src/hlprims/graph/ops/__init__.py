@@ -15,7 +15,7 @@ from hlprims.graph.ops.arithmetic import (
     unary,
     where,
 )
-from hlprims.graph.ops.control import branch, loop, non_zero, size_in
+from hlprims.graph.ops.control import branch, loop, non_zero
 from hlprims.graph.ops.layers import batch_norm, convolve, layer_norm, matmul
 from hlprims.graph.ops.nodes import apply, check_folded, literal
 from hlprims.graph.ops.rearranging import (
@@ -35,6 +35,7 @@ from hlprims.graph.ops.rearranging import (
     transpose,
     unsqueeze,
 )
+from hlprims.graph.ops.settings import size_in, sizes_in
 
 __all__ = [
     "apply",
@@ -67,6 +68,7 @@ __all__ = [
     "reduce",
     "reshape",
     "size_in",
+    "sizes_in",
     "split",
     "stack",
     "swap",

@@ -1,18 +1,18 @@
 """Sizes that depend on data, branches and loops."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hlprims.graph.ir import Graph, UnsupportedError, Value, constant
 from hlprims.graph.kinds import control
-from hlprims.graph.kinds.control import Bind, Effect, Result, State, with_sizes
+from hlprims.graph.kinds.control import State, with_sizes
 from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops.arithmetic import binary, cast
-from hlprims.graph.ops.nodes import apply, builtin, elements_of
+from hlprims.graph.ops.effects import bind, collecting_effects, effect
+from hlprims.graph.ops.nodes import apply, builtin
 from hlprims.graph.ops.rearranging import cut, reshape, stack
+from hlprims.graph.ops.settings import size_in
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
 
@@ -21,32 +21,8 @@ TYPICAL = 2
 ENDLESS = 2**61
 """Exporters give the largest int64 as the count of a loop that has none."""
 
-_EFFECTS = ContextVar[list[Value]]("those of the graph that is being built")
-
 Case = Callable[[Sequence[Value]], Sequence[Value]]
 Body = Callable[[int, Sequence[Value]], Sequence[Value]]
-
-
-@contextlib.contextmanager
-def collecting_effects() -> Iterator[list[Value]]:
-    effects: list[Value] = []
-    token = _EFFECTS.set(effects)
-    try:
-        yield effects
-    finally:
-        _EFFECTS.reset(token)
-
-
-def size_in(x: Value, least: int = -dims.LARGEST, most: int = dims.LARGEST) -> int:
-    """Return the one element of an integer or a boolean as a size."""
-    if x.size != 1:
-        raise ValueError(f"it needs a single number, and not shape {x.shape}")
-    if (known := elements_of(x)) is not None:
-        return known.item() + 0  # type: ignore[no-any-return]
-    is_flag = x.dtype == "bool"
-    (symbol,) = guards.current().bound((1, 0, 1) if is_flag else (TYPICAL, least, most))
-    _effect(Bind([symbol]), x if is_flag else cast(x, "int64"))
-    return symbol
 
 
 def non_zero(x: Value) -> Value:
@@ -57,7 +33,7 @@ def non_zero(x: Value) -> Value:
     if not x.ndim:
         return cut(non_zero(reshape(x, [1])), 0, slice(0))
     (listed,) = builtin("positions", [reshape(cast(x, "bool"), [x.size])], ([x.size + 1], "int64"))
-    count = size_in(cut(listed, 0, slice(1)), 0, min(dims.bounds(x.size)[1], MAX_EXTENT))
+    (count,) = bind(listed, [0], 0, min(dims.bounds(x.size)[1], MAX_EXTENT), TYPICAL)
     places, rows = apply(Slice(0, 1, count), listed), []
     for size in x.shape[:0:-1]:
         rows.append(binary("mod", places, size))
@@ -83,7 +59,7 @@ def branch(
     symbols = guards.current().bound(*((n, 0, end) for n, end in zip(typical, most, strict=True)))
     shapes = with_sizes([value.shape for value in a], axes, symbols)
     outputs = list(zip(shapes, (value.dtype for value in a), strict=True))
-    return _effect(control.Branch(flag, cases, axes, symbols, outputs), *_computed(given))
+    return effect(control.Branch(flag, cases, axes, symbols, outputs), *_computed(given))
 
 
 def loop(
@@ -136,12 +112,7 @@ def loop(
     outputs = list(zip(results, (value.dtype for value in graph.outputs), strict=True))
     flag, states = goes_on if has_condition else None, (between, within, after)
     op = control.Loop(graph, len(own), count, flag, is_reversed, axes, *states, outputs)
-    return _effect(op, *carried, *_computed(given))
-
-
-def _effect(op: Effect, *inputs: Value) -> list[Value]:
-    _EFFECTS.get().append(effect := apply(op, *inputs))
-    return [apply(Result(index), effect) for index in range(len(op.outputs))]
+    return effect(op, *carried, *_computed(given))
 
 
 def _computed(values: Sequence[Value]) -> list[Value]:

@@ -11,6 +11,7 @@ from hlprims.engine.arrays import Quantized
 from hlprims.graph.ir import Link, Node, Value, constant
 from hlprims.graph.kinds.kernels import Broadcast, Elementwise, Take
 from hlprims.graph.kinds.memory import Concat, Pad, Reshape, Slice, Transpose
+from hlprims.graph.ops.effects import is_negative, renamed
 from hlprims.graph.ops.nodes import (
     Shape,
     apply,
@@ -29,7 +30,7 @@ def reshape(x: Value, shape: Shape) -> Value:
     full = guards.simplified(tuple(n if isinstance(n, dims.Dim) else int(n) for n in shape))
     if -1 in full and (known := math.prod(size for size in full if size != -1)) != 0:
         full = tuple(x.size // known if size == -1 else size for size in full)
-    if any(size < 0 for size in full) or not guards.agree([math.prod(full)], [x.size]):
+    if any(size < 0 for size in full) or not guards.agree_in_count(full, x.shape):
         raise ValueError(f"shape {x.shape} cannot become {tuple(np.array(shape).tolist())}")
     if (full := guards.simplified(full)) == x.shape:
         return x
@@ -81,6 +82,10 @@ def cut(x: Value, axis: int, part: slice) -> Value:
             return default
         if dims.are_fixed([end]) and abs(end) >= MAX_EXTENT:
             return low + size * (end > 0)
+        if dims.stage(end) and dims.bounds(end)[0] < 0:  # Only the data tell its sign.
+            end = dims.maximum(dims.minimum(end, MAX_EXTENT), -MAX_EXTENT)
+            end = dims.maximum(dims.minimum(end + is_negative(end) * size, size + low), low)
+            return renamed(end, low, dims.bounds(size)[1])
         return _smaller(end, size + low) if end >= 0 else -_smaller(-end - size, -low)
 
     start, stop = (low, size + low)[:: 1 if step > 0 else -1]

@@ -12,7 +12,7 @@ from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops import binary, pointwise
 from hlprims.onnx.files import type_name
 from hlprims.onnx.operators.doubles import unary
-from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.onnx.operators.table import Fixed, ints, operator
 from hlprims.problems.checks import axis_of, one_of
 from hlprims.problems.scalar import TRIGONOMETRY
 from hlprims.problems.types import FLOATS
@@ -214,7 +214,7 @@ def _reduction(name: str, formula: Callable[[Value, Sequence[int]], Value]) -> N
 
     @operator(f"Reduce{name}")
     def _(
-        x: Value, axes: Known = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        x: Value, axes: Fixed = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Value:
         over = [axis_of(axis, x.ndim) for axis in ints(axes)]
         over = over if over or noop_with_empty_axes else list(range(x.ndim))
@@ -263,7 +263,7 @@ operator("ArgMin")(partial(_place_of, "min"))
 
 
 @operator("CumSum")
-def _cum_sum(x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Value:
+def _cum_sum(x: Value, axis: Fixed, *, exclusive: int = 0, reverse: int = 0) -> Value:
     """Each step doubles the length of the sums."""
     along, way = axis_of(int(axis.item()), x.ndim), -1 if reverse else 1
 

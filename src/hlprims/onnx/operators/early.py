@@ -7,7 +7,7 @@ import onnx
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
-from hlprims.onnx.operators.table import OPERATORS, Known, operator
+from hlprims.onnx.operators.table import OPERATORS, Fixed, Known, operator
 from hlprims.problems.checks import axis_of, one_of
 
 
@@ -49,7 +49,7 @@ def _pad(x: Value, *, paddings: Known, mode: str = "constant", value: float = 0)
 
 
 @operator("Tile", before=6)
-def _tile(x: Value, tiles: Known, axis: Known) -> Value:
+def _tile(x: Value, tiles: Known, axis: Fixed) -> Value:
     along = axis_of(int(axis.item()), x.ndim)
     return ops.tile(x, [int(tiles.item()) if a == along else 1 for a in range(x.ndim)])
 

@@ -7,7 +7,7 @@ import numpy as np
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops.arithmetic import along
-from hlprims.onnx.operators.table import Known, known, operator
+from hlprims.onnx.operators.table import Fixed, known, operator
 from hlprims.problems.checks import axis_of
 
 
@@ -43,7 +43,7 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 @operator("ScatterND")
-def _scatter_nd(x: Value, indices: Known, updates: Value, *, reduction: str = "none") -> Value:
+def _scatter_nd(x: Value, indices: Fixed, updates: Value, *, reduction: str = "none") -> Value:
     """This is how exporters write an assignment to a slice."""
     if reduction != "none":
         raise UnsupportedError(f"its reduction is {reduction!r}")

@@ -8,13 +8,13 @@ import numpy as np
 
 from hlprims.graph.ir import UnsupportedError, Value
 from hlprims.graph.resampling import Resampling
-from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.problems.checks import axis_of, one_of
 from hlprims.problems.resize import scaled_size
 
 
 @operator("Upsample")
-def _upsample(x: Value, scales: Known, *, mode: str = "nearest") -> Value:
+def _upsample(x: Value, scales: Fixed, *, mode: str = "nearest") -> Value:
     """The nearest element lies ahead on an axis that shrinks, and behind on one that grows."""
     how = Resampling(mode.removeprefix("bi"), "asymmetric", "floor")
     if mode == "nearest":
@@ -26,8 +26,8 @@ def _upsample(x: Value, scales: Known, *, mode: str = "nearest") -> Value:
 @operator("Resize")
 def _resize(
     x: Value,
-    roi: Known = None,
-    scales: Known = None,
+    roi: Fixed = None,
+    scales: Fixed = None,
     sizes: Known = None,
     *,
     antialias: int = 0,
@@ -79,7 +79,7 @@ def _resize(
     )
 
 
-def _scaled(x: Value, how: Resampling, axes: Sequence[int], scales: Known) -> Value:
+def _scaled(x: Value, how: Resampling, axes: Sequence[int], scales: Fixed) -> Value:
     """The scales are float32, in which 0.7 times 10 is 7. They stand for the shortest decimals."""
     pairs = list(zip(axes, scales.astype(np.float32), strict=True))
     sizes = {axis: _size(x.shape[axis], scale) for axis, scale in pairs}

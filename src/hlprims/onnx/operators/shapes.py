@@ -8,7 +8,8 @@ import numpy as np
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
-from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.graph.ops.effects import is_negative, renamed
+from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import axes_of, axis_of, one_of
 
@@ -37,15 +38,25 @@ def _constant_of_shape(shape: Known, *, value: Value | None = None) -> Value:
 
 
 @operator("Range")
-def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Value:
-    first, last, step = (each.item() for each in (start, limit, delta))
-    if object in (start.dtype, limit.dtype, delta.dtype):
-        dtype = next((a.dtype.name for a in (start, limit, delta) if a.dtype != object), "int64")
-        count = dims.maximum(-((first - last) // step), 0)
-        return ops.cast(ops.arange(count, first, step), dtype)
-    count = max(math.ceil((last - first) / step), 0)
-    ops.check_folded([count])
-    return constant(first + np.arange(count) * step, start.dtype)
+def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    if "int" in dtype:
+        first, last, step = map(ops.size_in, (start, limit, delta))
+        if not step:
+            raise ValueError("its delta is 0")
+        sign = 1 - 2 * is_negative(step)
+        count = -((first - last) * sign // dims.maximum(dims.maximum(step, -step), 1))
+        return ops.cast(ops.arange(dims.maximum(count, 0), first, step), dtype)
+    if delta.number == 0:
+        raise ValueError("its delta is 0")
+    start, limit, delta = (ops.cast(ops.reshape(v, ()), "float64") for v in (start, limit, delta))
+    steps = ops.pointwise("ceil", ops.binary("div", ops.binary("sub", limit, start), delta))
+    if steps.number is not None:
+        count = math.ceil(steps.number)
+    else:
+        count = ops.size_in(ops.cast(steps, "int64"))
+    places = ops.cast(ops.arange(dims.maximum(count, 0)), "float64")
+    return ops.cast(ops.binary("add", ops.binary("mul", places, delta), start), dtype)
 
 
 @operator("Shape")
@@ -65,7 +76,7 @@ def _identity(x: Value) -> Value:
 
 @operator("Dropout")
 def _dropout(
-    x: Value, ratio: Value | float | None = None, training_mode: Known = False, *, seed: int = 0
+    x: Value, ratio: Value | float | None = None, training_mode: Fixed = False, *, seed: int = 0
 ) -> list[Value]:
     if training_mode:
         raise UnsupportedError("it is in training mode")
@@ -74,11 +85,27 @@ def _dropout(
 
 @operator("Reshape")
 def _reshape(x: Value, shape: Known, *, allowzero: int = 0) -> Value:
+    sizes = ints(shape)
+    is_open = any(dims.stage(n) and dims.bounds(n)[0] < 0 for n in sizes)
+    if is_open and math.prod(sizes) != x.size:
+        return ops.reshape(x, _resolved(sizes, () if allowzero else x.shape, x.size))
     # A size that is the input's own needs no question: it is right even if it is 0.
-    sizes = enumerate(ints(shape))
-    return ops.reshape(
-        x, [n if allowzero or (n,) == x.shape[a : a + 1] or n else x.shape[a] for a, n in sizes]
-    )
+    kept = (allowzero or (n,) == x.shape[a : a + 1] or n for a, n in enumerate(sizes))
+    return ops.reshape(x, [sizes[a] if is_kept else x.shape[a] for a, is_kept in enumerate(kept)])
+
+
+def _resolved(sizes: Sequence[int], copied: Sequence[int], count: int) -> list[int]:
+    """Where the data give a 0 or a -1, arithmetic puts the size that it stands for."""
+    missing = [is_negative(n) - is_negative(dims.minimum(n, 0) + 1) for n in sizes]
+    given = []
+    for n, own, is_missing in zip(sizes, [*copied, *[0] * len(sizes)], missing, strict=False):
+        is_zero = is_negative(dims.minimum(n, 1) - 1) - is_negative(n)
+        given.append(renamed(n + is_zero * own + 2 * is_missing))
+    rest = count // dims.maximum(math.prod(given), 1)
+    pairs = zip(given, missing, strict=True)
+    return [
+        n if is_missing == 0 else renamed(n + is_missing * (rest - 1)) for n, is_missing in pairs
+    ]
 
 
 @operator("Flatten")
@@ -88,7 +115,7 @@ def _flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @operator("Squeeze")
-def _squeeze(x: Value, axes: Known = None) -> Value:
+def _squeeze(x: Value, axes: Fixed = None) -> Value:
     gone = (
         axes_of(ints(axes), x.ndim)
         if ints(axes)
@@ -98,7 +125,7 @@ def _squeeze(x: Value, axes: Known = None) -> Value:
 
 
 @operator("Unsqueeze")
-def _unsqueeze(x: Value, axes: Known) -> Value:
+def _unsqueeze(x: Value, axes: Fixed) -> Value:
     return ops.unsqueeze(x, ints(axes))
 
 
@@ -122,7 +149,7 @@ def _split(
 
 
 @operator("Slice")
-def _slice(x: Value, starts: Known, ends: Known, axes: Known = None, steps: Known = None) -> Value:
+def _slice(x: Value, starts: Known, ends: Known, axes: Fixed = None, steps: Fixed = None) -> Value:
     count = len(ints(starts))
     for axis, start, end, step in zip(
         ints(axes) or range(count),
@@ -132,7 +159,8 @@ def _slice(x: Value, starts: Known, ends: Known, axes: Known = None, steps: Know
         strict=True,
     ):
         # A start before the first element is the first, even when going backwards.
-        first = max(start, -x.shape[axis_of(axis, x.ndim)]) if step < 0 else start
+        larger = dims.maximum if dims.stage(start) else max
+        first = larger(start, -x.shape[axis_of(axis, x.ndim)]) if step < 0 else start
         x = ops.cut(x, axis, slice(first, end, step))
     return x
 
@@ -149,15 +177,25 @@ def _tile(x: Value, repeats: Known) -> Value:
 
 @operator("Pad")
 def _pad(
-    x: Value, pads: Known, value: Known = None, axes: Known = None, *, mode: str = "constant"
+    x: Value,
+    pads: Known,
+    value: Value | float | None = None,
+    axes: Fixed = None,
+    *,
+    mode: str = "constant",
 ) -> Value:
     padded, pairs = ints(axes) or range(x.ndim), [(0, 0)] * x.ndim
     for axis, before, after in zip(
         padded, ints(pads)[: len(padded)], ints(pads)[len(padded) :], strict=True
     ):
         pairs[axis_of(axis, x.ndim)] = before, after
-    fill = value.item() if value is not None and value.size else 0
-    return ops.pad(x, pairs, one_of("mode", mode, ("constant", "reflect", "edge", "wrap")), fill)
+    mode = one_of("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    fill = value.data if isinstance(value, Value) else np.asarray(value or 0)
+    if fill is not None or mode != "constant":
+        return ops.pad(x, pairs, mode, fill.item() if fill is not None and fill.size else 0)
+    assert isinstance(value, Value)
+    is_inside = ops.pad(ops.expand(constant(True), x.shape), pairs)
+    return ops.where(is_inside, ops.pad(x, pairs), ops.reshape(value, ()))
 
 
 @operator("DepthToSpace")

@@ -1,12 +1,11 @@
 """How an operator is declared.
 
 A function takes a node's inputs in order, and its attributes by name. So one parameter serves where
-a later opset turned an attribute into an input. One that is annotated `Known` must be known when
-the model is planned. A function may also ask for the `opset`, for the names of the `outputs`, in
-which one that nothing reads is "", and whether its result `is_half`: float16 in the file.
-
-An operator of another domain has that in its name, as in "com.microsoft.FusedConv". Such a one has
-no schema to check it, and nor have those that ONNX Runtime adds to the default domain.
+a later opset turned an attribute into an input. One that is annotated `Known` gets an array, in
+which integers that depend on data are expressions of symbols. One that is `Fixed` needs plain
+numbers, so the model is planned for each value of the inputs that it follows from. A function may
+also ask for the `opset`, for the names of the `outputs`, in which one that nothing reads is "", and
+whether its result `is_half`: float16 in the file.
 """
 
 import inspect
@@ -18,9 +17,13 @@ from numpy.typing import NDArray
 
 from hlprims.graph.ir import UnsupportedError, Value
 from hlprims.graph.ops.nodes import elements_of
+from hlprims.graph.ops.settings import sizes_in
 from hlprims.problems.dims import Dim
 
 Known = Annotated[Any, "an array, whose integers may be expressions of sizes, or None"]
+Fixed = Annotated[Any, "an array of numbers, or None"]
+MAX_BOUND = 256
+"""The elements of one input that may become symbols."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -29,9 +32,9 @@ class Operator:
         self.function, self.signature = function, inspect.signature(function)
         self.parameters = self.signature.parameters
 
-    def settings(self, inputs: Sequence[str]) -> list[str]:
+    def annotated(self, inputs: Sequence[str], annotation: Any) -> list[str]:
         pairs = zip(inputs, self.parameters.values(), strict=False)
-        return [name for name, parameter in pairs if parameter.annotation is Known]
+        return [name for name, parameter in pairs if parameter.annotation is annotation]
 
     def __call__(
         self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **context: Any
@@ -41,13 +44,14 @@ class Operator:
         for name, value in bound.arguments.items():
             parameter = self.parameters[name]
             is_needed = (
-                parameter.annotation in (Value, Known) and parameter.default is parameter.empty
+                parameter.annotation in (Value, Known, Fixed)
+                and parameter.default is parameter.empty
             )
             given = value if isinstance(value, tuple) else [value]
             if is_needed and any(each is None for each in given):
                 raise ValueError(f"its input {name} is missing")
-            if parameter.annotation is Known:
-                bound.arguments[name] = parameter.default if value is None else known(value, name)
+            if read := {Known: known, Fixed: fixed}.get(parameter.annotation):
+                bound.arguments[name] = parameter.default if value is None else read(value, name)
         result = self.function(*bound.args, **bound.kwargs)
         return [result] if isinstance(result, Value) else result
 
@@ -75,6 +79,13 @@ def operator_of(name: str, opset: int) -> Operator:
 
 
 def known(value: Any, name: str = "input") -> NDArray[Any]:
+    is_integral = isinstance(value, Value) and "int" in value.dtype
+    if is_integral and elements_of(value) is None and value.size <= MAX_BOUND:
+        return sizes_in(value)
+    return fixed(value, name)
+
+
+def fixed(value: Any, name: str = "input") -> NDArray[Any]:
     if not isinstance(value, Value):
         return np.asarray(value)
     if (elements := elements_of(value)) is None:

@@ -10,7 +10,7 @@ from hlprims.engine.memory import layout_of
 from hlprims.engine.requests import Request, Schedule, primitive
 from hlprims.ops.arguments import data_type
 from hlprims.ops.conv.entry import CONV, CONV_BACKWARD_DATA
-from hlprims.problems import activations
+from hlprims.problems import activations, guards
 from hlprims.problems import window as windows
 from hlprims.problems.checks import whole
 from hlprims.problems.conv import DTYPES, Conv, ConvBackwardData, DataPass
@@ -94,7 +94,7 @@ def geometry(
         raise ValueError(
             f"{names[1]} must have shape (O, C / groups, *kernel) with {len(x)} axes, not {w}"
         )
-    if w[1] * groups != x[1]:
+    if not guards.agree([w[1] * groups], [x[1]]):
         raise ValueError(
             f"{names[0]} has {x[1]} channels, but {names[1]} with shape {w} and groups={groups} "
             f"takes {w[1] * groups}; shapes are (N, C, *spatial) and (O, C / groups, *kernel)"

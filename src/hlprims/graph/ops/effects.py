@@ -1,0 +1,74 @@
+"""The steps that bind symbols, which each graph collects while it is built."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hlprims.graph.ir import Link, Value
+from hlprims.graph.kinds.control import Bind, Effect, Result
+from hlprims.graph.kinds.kernels import Elementwise
+from hlprims.graph.ops.nodes import apply
+from hlprims.problems import dims, guards
+
+GUESSED = 64
+"""Stands for a number that data will tell. A window of any usual size fits in so many."""
+
+
+@dataclass
+class Scope:
+    effects: list[Value] = field(default_factory=list)
+    sizes: dict[Value, NDArray[Any]] = field(default_factory=dict)
+    """The elements of the values that have been read as sizes."""
+
+
+_SCOPE = ContextVar[Scope]("that of the graph that is being built")
+current_scope = _SCOPE.get
+
+
+@contextlib.contextmanager
+def collecting_effects() -> Iterator[list[Value]]:
+    token = _SCOPE.set(scope := Scope())
+    try:
+        yield scope.effects
+    finally:
+        _SCOPE.reset(token)
+
+
+def effect(op: Effect, *inputs: Value) -> list[Value]:
+    current_scope().effects.append(made := apply(op, *inputs))
+    return [apply(Result(index), made) for index in range(len(op.outputs))]
+
+
+def bind(
+    x: Value,
+    places: Sequence[int] = (0,),
+    least: int = -dims.LARGEST,
+    most: int = dims.LARGEST,
+    typical: int = GUESSED,
+) -> list[int]:
+    """Return a symbol for each of these elements, which the caller knows to lie within the ends."""
+    if x.dtype == "bool":
+        least, most = 0, 1
+    elif x.dtype != "int64":
+        x = apply(Elementwise(), x, chain=[Link("cast", dtype="int64")])
+    symbols = guards.current().bound(*[(typical, least, most)] * len(places))
+    effect(Bind(symbols, places), x)
+    return symbols
+
+
+def renamed(size: int, least: int = -dims.LARGEST, most: int = dims.LARGEST) -> int:
+    """Return a symbol in place of a long expression, whose ends the caller may know better."""
+    if not dims.stage(size):
+        return size
+    (symbol,) = guards.current().bound((dims.typical(size), least, most))
+    effect(Bind([symbol], [size]))
+    return symbol
+
+
+def is_negative(size: int) -> int:
+    """Return 1 or 0 as an expression, and so without a guard that other data would break."""
+    return -dims.maximum(dims.minimum(size, 0), -1)
