@@ -12,7 +12,7 @@ import halide as hl
 
 from hlprims.algorithms.base import Stages, c, domain, g, n, x, y, z
 from hlprims.algorithms.forms.epilogue import finished
-from hlprims.algorithms.forms.operands import HERE, Operands
+from hlprims.algorithms.forms.operands import HERE, ByTap, Operands
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.window import kernel_shape
@@ -34,9 +34,12 @@ def direct(problem: DataPass, inputs: Windowed) -> "DirectStages":
     accumulator[HERE] = form.start
     accumulator[HERE] += form.product(weight, element, taps)
 
-    sums, total = form.sums(accumulator)
+    by_tap = form.by_tap(accumulator, taps)
+    sums, total = form.sums(by_tap.total if by_tap else accumulator)
     result[x, y, z, c, n] = finished(problem, total, inputs)
-    return DirectStages((result,), source, accumulator, sums, taps, offsets=form.offsets)
+    return DirectStages(
+        (result,), form.padded, accumulator, sums, taps, offsets=form.offsets, by_tap=by_tap
+    )
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,4 @@ class DirectStages(Stages):
     """Input channel, kx, ky and kz."""
     offsets: hl.Func | None = field(default=None, kw_only=True)
     """What the sums of quantised data start from, if that is not 0. Indexed without `n`."""
+    by_tap: ByTap | None = field(default=None, kw_only=True)

@@ -13,6 +13,7 @@ from hlprims.algorithms.base import Size, Stages, domain
 from hlprims.algorithms.forms import dtypes, zero_points
 from hlprims.algorithms.forms.panels import Paneled, batch_axes
 from hlprims.algorithms.forms.prefetch import prefetching
+from hlprims.algorithms.forms.row_scales import ScaledRows
 from hlprims.problems.gemm import Gemm
 
 i, j = hl.vars("i j")
@@ -30,6 +31,7 @@ def gemm(problem: Gemm, inputs: Paneled) -> "GemmStages":
     sums[here] += dtypes.product(inputs.a.read(i, k), prefetching(weight, k, inputs), inputs)
 
     offsets, total = zero_points.by_column(problem, inputs, sums[here], j)
+    total = inputs.rescaled(total, problem, i, j) if problem.rounded_to else total
     value = dtypes.scaled(dtypes.dequantized(total, problem, inputs, j), problem.alpha)
     if problem.c and problem.beta:
         addend = dtypes.real(inputs["c"][*inputs.broadcast(problem.c, here)], problem.c, inputs)
@@ -40,7 +42,8 @@ def gemm(problem: Gemm, inputs: Paneled) -> "GemmStages":
     sizes = {v.name(): inputs.extent(problem.y, -1 - axis) for axis, v in enumerate(here)}
     panels = {"a": inputs.a.func, "b": inputs.b.func}
     words = {"a": inputs.a.words, "b": inputs.b.words}
-    return GemmStages((result,), panels, sums, k, batch, sizes | {"step": steps}, offsets, words)
+    sizes["step"] = steps
+    return GemmStages((result,), panels, sums, k, batch, sizes, offsets, words, dict(inputs.rows))
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,5 @@ class GemmStages(Stages):
     """The sum of each column of `b`, if a zero point stays in `a`. Indexed `[j, *batch]`."""
     words: dict[str, hl.Func] = field(default_factory=dict)
     """The panels with each pack as one number."""
+    rows: dict[str, ScaledRows] = field(default_factory=dict)
+    """The rows of "a" and the columns of "b", where floats are rounded to integers on the way."""

@@ -6,29 +6,35 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, Stages, func
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.row_scales import ScaledRows, followed_by, scaled_rows
 from hlprims.problems.reorder import Copy
 
 
 def copy(problem: Copy, inputs: Inputs) -> "CopyStages":
     axes = tuple(hl.Var(f"axis{i}") for i in range(len(problem.source.shape)))
     source, (result,) = inputs[problem.source.name], problem.outputs
-    if problem.totals is None:
+    if problem.terms is None:
         value = dtypes.converted(source[axes], result.dtype)
         return CopyStages((func("result", axes, value),))
 
-    place, count = len(axes) - 1 - problem.totals, problem.source.shape[problem.totals]
+    place, count = len(axes) - 1 - problem.terms, problem.source.shape[problem.terms]
     before, along, after = axes[:place], axes[place], axes[place + 1 :]
-    totals, term = hl.Func("totals"), hl.RDom([(0, count)], "term")
-    totals[*before, *after] = 0
-    totals[*before, *after] += hl.i32(source[*before, term.x, *after])
+    row, totals, rows = (*before, *after), None, None
+    if problem.has_scales:
+        rows = scaled_rows("w", lambda k: source[*before, k, *after], row, count, result.dtype)
+        source = func("rounded", axes, rows.integers[along, *row])
+    if problem.has_totals:
+        totals, term = hl.Func("totals"), hl.RDom([(0, count)], "term")
+        totals[row] = 0
+        totals[row] += hl.i32(source[*before, term.x, *after])
 
-    byte = hl.i8(totals[*before, *after] >> 8 * (along % 4))
-    weight = hl.select(along < count, source[*before, hl.min(along, count - 1), *after], 0)
-    value = hl.select(along < result.shape[problem.totals] - 4, hl.likely(weight), byte)
-    return CopyStages((func("result", axes, value),), totals)
+    more = [each[row] for each in (totals, rows.scale if rows else None) if each is not None]
+    value = followed_by(lambda k: source[*before, k, *after], along, count, more)
+    return CopyStages((func("result", axes, value),), totals, rows)
 
 
 @dataclass(frozen=True)
 class CopyStages(Stages):
     totals: hl.Func | None = None
     """Indexed by all the axes but the one that is added up."""
+    rows: ScaledRows | None = None

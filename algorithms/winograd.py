@@ -20,6 +20,7 @@ from hlprims.algorithms.forms import dtypes
 from hlprims.algorithms.forms.chunks import CHUNK
 from hlprims.algorithms.forms.epilogue import finished
 from hlprims.algorithms.forms.prefetch import prefetching
+from hlprims.algorithms.forms.row_scales import ScaledRows, followed_by, scaled_rows
 from hlprims.algorithms.forms.tiling import (
     ChunkedTiles,
     Tiled,
@@ -31,6 +32,7 @@ from hlprims.algorithms.forms.tiling import (
     divided,
     patch_of,
     phase_of,
+    scaled_patches,
     strip,
     t,
     transform,
@@ -38,7 +40,7 @@ from hlprims.algorithms.forms.tiling import (
 from hlprims.algorithms.forms.winograd_fallback import Fallback, fall_back
 from hlprims.problems.conv import ConvBackwardWeights, DataPass
 from hlprims.problems.tensor import round_up
-from hlprims.problems.winograd import FilterTransform, by_phase, taps
+from hlprims.problems.winograd import FilterTransform, by_phase, factors_for, taps
 
 
 def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
@@ -50,20 +52,20 @@ def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
     patch = transform("patch", [m.patch for m in along], (c, t, strip), elements)
 
     count = round_up(by_phase(problem.forward).in_channels, inputs.factors.pack)
-    channels, blocks, ic = channel_blocks(count, inputs.depth)
+    channels, blocks, ic = channel_blocks(count, inputs.depth, inputs.factors.pack)
     _skip_missing_taps(blocks, problem.forward.in_channels, inputs)
     dtype = dtypes.halide_type(inputs.factors.sums)
-    weight, element = inputs.weights(ic), patch.whole[ic, a, b, t, strip]
+    rows = scaled_patches(patch, count, problem.rounded_to) if problem.rounded_to else None
+    weight, element = inputs.weights(ic), (rows.integers if rows else patch.whole)[ic, *point[1:]]
     weight = prefetching(weight, channels, inputs)
     accumulator[*point, block] = hl.cast(dtype, 0)
     accumulator[*point, block] += hl.cast(dtype, weight) * hl.cast(dtype, element)
-    # From here on integers may wrap, which is defined only for unsigned ones.
-    wrapping = hl.f32 if dtype.is_float() else hl.u32
+    part = inputs.summand(accumulator[*point, blocks.x if count > inputs.depth else 0], rows)
     if count > inputs.depth:
-        product[point] = wrapping(0)
-        product[point] += wrapping(accumulator[*point, blocks.x])
+        product[point] = hl.cast(part.type(), 0)
+        product[point] += part
     else:
-        product[point] = wrapping(accumulator[*point, 0])
+        product[point] = part
     fallback = fall_back(problem, inputs, source, elements, product) if inputs.falls_back else None
 
     tile = transform(
@@ -77,7 +79,7 @@ def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
         direct = product[c, x % width, y % height, *number]
         total = hl.select(fallback.screen.is_unsafe[number], direct, total)
     divisor = along[0].divisor * along[1].divisor
-    sums[x, y, z, c, n] = total if dtype.is_float() else divided(total, divisor)
+    sums[x, y, z, c, n] = total if part.type().is_float() else divided(total, divisor)
     result[x, y, z, c, n] = finished(problem, sums[x, y, z, c, n], inputs)
     return WinogradStages(
         (result,),
@@ -92,13 +94,14 @@ def winograd(problem: DataPass, inputs: Tiled) -> "WinogradStages":
         source,
         inputs.filter,
         fallback=fallback,
+        rows=rows,
     )
 
 
 def filters(problem: FilterTransform, inputs: Inputs) -> "FilterStages":
     axes, result = problem.axes[::-1], hl.Func("result")
     (width, height), given = (axis.kernel for axis in axes), inputs["w"]
-    dtype = problem.outputs[0].dtype
+    dtype = factors_for(problem.source.dtype).dtype
     w = func("widened", given.args(), dtypes.converted(given[*given.args()], dtype))
 
     def tap(u: hl.Expr, v: hl.Expr) -> hl.Expr:
@@ -111,8 +114,13 @@ def filters(problem: FilterTransform, inputs: Inputs) -> "FilterStages":
 
     by_tap, along = func("by_tap", (o, a, b, i), tap(a, b)), [m.filter for m in problem.matrices]
     evaluated = transform("filter", along, (o, i), lambda u, v: by_tap[o, u, v, i])
-    result[a, b, i, o] = evaluated.whole[o, a, b, i]
-    return FilterStages((result,), evaluated, by_tap)
+    value, rows = evaluated.whole[o, a, b, i], None
+    if problem.rounded_to:
+        row, count = (o, a, b), problem.channels
+        rows = scaled_rows("w", lambda k: evaluated.whole[*row, k], row, count, problem.rounded_to)
+        value = followed_by(lambda k: rows.integers[k, *row], i, count, [rows.scale[row]])
+    result[a, b, i, o] = value
+    return FilterStages((result,), evaluated, by_tap, rows)
 
 
 def weights(conv: ConvBackwardWeights, inputs: ChunkedTiles) -> "WinogradWeightsStages":
@@ -163,6 +171,8 @@ class WinogradStages(Stages):
     filter: Transform | None
     """Indexed `[c, a, b, input channel]`, if the weights are transformed on the way."""
     fallback: Fallback | None = field(default=None, kw_only=True)
+    rows: ScaledRows | None = field(default=None, kw_only=True)
+    """The channels of each point of a patch, if floats are rounded to integers."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +189,7 @@ class FilterStages(Stages):
     filter: Transform
     taps: hl.Func
     """The weights of each phase, indexed `[o, a, b, i]`."""
+    rows: ScaledRows | None = None
 
 
 def _skip_missing_taps(blocks: hl.RDom, channels: int, inputs: Tiled) -> None:

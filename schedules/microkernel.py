@@ -69,6 +69,12 @@ class Tile:
 def factors_of(problem: Problem, target: Target) -> Factors:
     """Return the form in which the target multiplies the problem's numbers exactly and fastest."""
     data, weights = problem.factors
+    if problem.rounded_to == "int8" and isinstance(problem, Gemm):
+        # Without a dot product of bytes, int16 is as fast. A long sum of bytes could overflow.
+        is_short = "k" not in problem.dynamic and problem.k <= types.MAX_QUANTIZED_TERMS
+        return FACTORS["int8" if 4 in target.fused_packs and is_short else "int16"]
+    if problem.rounded_to:
+        return FACTORS["int16"]
     if data.dtype in types.BYTES:
         # Before VNNI the only dot product of bytes saturates, so they are widened.
         return FACTORS[

@@ -1,5 +1,6 @@
 """Seeded random problems of every primitive, with their targets and knobs."""
 
+import contextlib
 import dataclasses
 import math
 import random
@@ -137,6 +138,14 @@ def problem_and_algorithm(rng, name):
                 primitive.problem(text, **wider)
             except (TypeError, ValueError):
                 continue
+            options = wider
+    # This is drawn apart, so that the seeds that have shown a fault keep their problems.
+    if random.Random(text).random() < 0.4:
+        with contextlib.suppress(TypeError, ValueError):
+            wider = options | {
+                "precision": "int8" if len(text) % 3 == 0 and name == "gemm" else "int16"
+            }
+            primitive.problem(text, **wider)
             options = wider
     problem = primitive.problem(text, **options)
     return sizes.with_dynamic(problem, rng.random() < 0.3), algorithm

@@ -27,9 +27,10 @@ def as_factors(inputs: In, problem: Problem, factors: Factors) -> In:
 
     The data loses its zero point, so that padding is 0. Only bytes that stay bytes have no room for
     that. They are made unsigned, and `zero_point` says what the sums must make up for.
+    Floats that are rounded need their rows for that, and so are left to `row_scales.py`.
     """
     views = dict(inputs.views)
-    for tensor in problem.factors:
+    for tensor in () if problem.rounded_to else problem.factors:
         view, is_data = inputs[tensor.name], tensor is problem.factors[0]
         value = _expression(view[*view.args()])
         if tensor.dtype not in BYTES:
@@ -76,7 +77,7 @@ def centred(value: hl.Expr, tensor: Tensor, inputs: Inputs, channel: hl.Expr = 0
 def zero_point(data: Tensor, inputs: Inputs) -> hl.Expr:
     """Return the unsigned byte that stands for 0."""
     given = hl.i32(parameter(inputs, data, 1)) if data.has_zero_point else hl.i32(0)
-    return given + 128 * (data.dtype == "int8")
+    return given + 128 * (data.dtype != "uint8")
 
 
 def product(a: hl.Expr, b: hl.Expr, inputs: Inputs, is_long: bool = False) -> hl.Expr:

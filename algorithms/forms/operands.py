@@ -5,20 +5,35 @@ pass keeps the sums of each phase apart.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import halide as hl
 
-from hlprims.algorithms.base import Inputs, c, func, g, n, phase, x, y, z
-from hlprims.algorithms.forms import dtypes, zero_points
+from hlprims.algorithms.base import Inputs, c, domain, func, g, n, phase, x, y, z
+from hlprims.algorithms.forms import dtypes, row_scales, zero_points
 from hlprims.algorithms.forms.epilogue import scaled_channel
 from hlprims.algorithms.forms.prefetch import prefetching
 from hlprims.algorithms.forms.reversed_slide import interleaved
+from hlprims.algorithms.forms.row_scales import ScaledRows
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.tensor import round_up
+from hlprims.problems.window import kernel_shape
 
 HERE = (x, phase, y, z, c, g, n)
 """The index of the sum for column `x * phases + phase`, and channel `c` of the group `g`."""
+
+
+@dataclass(frozen=True)
+class ByTap:
+    """The stages of a convolution whose floats are rounded to integers."""
+
+    pixels: ScaledRows
+    """A row is the channels of one group, at `[x, y, z, g, n]`."""
+    sums: hl.Func
+    """It stands for the accumulator, and has the tap as three more indices."""
+    total: hl.Func
+    taps: hl.RDom
 
 
 class Operands:
@@ -27,7 +42,12 @@ class Operands:
         self.channels = round_up(conv.group_inputs, inputs.factors.pack)
         """The input channels of a group."""
         padded = inputs.window.padded(_in_packs(inputs, problem, self.channels), c, n)
-        self.source = func("source", (x, y, z, c, n), padded)
+        self.padded = self.source = func("source", (x, y, z, c, n), padded)
+        self.rows = _scaled_pixels(self.padded, conv, self.channels) if problem.rounded_to else None
+        if self.rows:
+            group, within = (c // self.channels, c % self.channels) if conv.groups > 1 else (0, c)
+            integer = self.rows.integers[within, x, y, z, group, n]
+            self.source = func("rounded", (x, y, z, c, n), integer)
 
         *tap, i = hl.vars("kx ky kz i")
         weight = centred(self._stored(i, tap), problem, inputs, g * conv.group_outputs + c)
@@ -40,9 +60,25 @@ class Operands:
         weight = prefetching(weight, taps, self._inputs)
         return dtypes.product(weight, element, self._inputs, self._problem.has_long_sums)
 
+    def by_tap(self, accumulator: hl.Func, taps: hl.RDom) -> ByTap | None:
+        """Rounded pixels have scales of their own, so the taps' sums are added up as floats."""
+        if not self.rows:
+            return None
+        pairs = zip((taps.y, taps.z, taps.w), hl.vars("kx ky kz"), strict=True)
+        sums, total = accumulator.update().rfactor(list(pairs)), hl.Func("total")
+        depth, height, width = kernel_shape(self._problem.window)
+        each = domain(kx=width, ky=height, kz=depth)
+        tap, pack = (each.x, each.y, each.z), self._inputs.factors.pack
+        pixel = self.rows.stored_scale(*self._inputs.window.positions(each, (x, y, z), tap), g, n)
+        weights = row_scales.packed_scale(lambda i: self._stored(i, tap), self.channels, pack)
+        total[HERE] = 0.0
+        total[HERE] += row_scales.rescaled(sums[*HERE, *tap], weights, pixel)
+        return ByTap(self.rows, sums, total, each)
+
     def sums(self, accumulator: hl.Func) -> tuple[hl.Func, hl.Expr]:
         """Return the finished accumulator, and its value for the result at `[x, y, z, c, n]`."""
-        sums = func("sums", HERE, dtypes.total(accumulator[HERE], self._inputs))
+        total = accumulator[HERE] if self.rows else dtypes.total(accumulator[HERE], self._inputs)
+        sums = func("sums", HERE, total)
         return sums, interleaved(sums, self._problem.phases, *in_group(self._problem.forward), n)
 
     def _stored(self, channel: hl.Expr, tap: Sequence[hl.Expr]) -> hl.Expr:
@@ -61,6 +97,13 @@ def in_group(conv: Conv) -> tuple[hl.Expr, hl.Expr]:
     if conv.groups == 1:
         return c, hl.i32(0)
     return c % conv.group_outputs, hl.min(c // conv.group_outputs, conv.groups - 1)
+
+
+def _scaled_pixels(source: hl.Func, conv: Conv, channels: int) -> ScaledRows:
+    def element(channel: hl.Expr) -> hl.Expr:
+        return source[x, y, z, g * channels + channel, n]
+
+    return row_scales.scaled_rows("pixel", element, (x, y, z, g, n), channels, conv.precision)
 
 
 def _in_packs(inputs: Inputs, problem: DataPass, depth: int) -> hl.Func:

@@ -1,14 +1,16 @@
 """A matrix as packed panels: a few of its rows or columns side by side, all along K."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, ceil_div, func, remainder
-from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms import dtypes, row_scales
+from hlprims.algorithms.forms.row_scales import ScaledRows
+from hlprims.problems import types
 from hlprims.problems.gemm import Gemm
-from hlprims.problems.tensor import Tensor
+from hlprims.problems.tensor import Tensor, round_up
 from hlprims.problems.types import Factors
 
 half, line, step, micropanel = hl.vars("half line step micropanel")
@@ -45,6 +47,18 @@ class Paneled(Inputs):
     a: Panels
     b: Panels
     steps: Size
+    rows: Mapping[str, ScaledRows]
+    """The operands that are rounded to integers on the way, by name."""
+
+    def rescaled(self, total: hl.Expr, problem: Gemm, i: hl.Var, j: hl.Var) -> hl.Expr:
+        """Return the number that a sum of rounded floats stands for."""
+        if "b" in self.rows:
+            column = self.rows["b"].stored_scale(j, *self.b.stack)
+        else:
+            pack, has_total = self.factors.pack, types.has_offsets(problem.a, self.factors)
+            end = round_up(problem.k, pack) + pack * has_total
+            column = row_scales.packed_scale(lambda k: self["b"][j, k, *self.b.stack], end, pack)
+        return row_scales.rescaled(total, column, self.rows["a"].stored_scale(i, *self.a.stack))
 
 
 def paneled(
@@ -65,6 +79,12 @@ def paneled(
     the operand `by_words` are moved whole. Zeros fill K up to a multiple of `together` steps.
     """
     inputs, batch, found = dtypes.as_factors(inputs, problem, factors), batch_axes(problem), []
+    rounded = [name for name in "ab" if problem.rounded_to and name != packed]
+    rows = {name: _scaled_rows(name, problem, inputs) for name in rounded}
+    for name, each in rows.items():
+        place = (step, line) if name == "a" else (line, step)
+        view = func(f"{name}_factor", (*place, *batch), each.integers[step, line, *batch])
+        inputs = replace(inputs, views={**inputs.views, name: view})
     for matrix, axis, width in zip((problem.a, problem.b), (-2, -1), widths, strict=True):
         is_packed, lines = matrix.name == packed, inputs.extent(matrix, axis)
         element = _element(inputs, matrix, axis, width, factors.pack, together, batch, is_packed)
@@ -79,7 +99,19 @@ def paneled(
         stack = inputs.broadcast(matrix, batch)
         found.append(Panels(panels, width, stack, limit, lines, is_packed, lanes, words))
     steps = ceil_div(inputs.extent(problem.a, -1), factors.pack * together) * together
-    return Paneled(**vars(inputs), a=found[0], b=found[1], steps=steps)
+    return Paneled(**vars(inputs), a=found[0], b=found[1], steps=steps, rows=rows)
+
+
+def _scaled_rows(name: str, problem: Gemm, inputs: Inputs) -> ScaledRows:
+    """Those of b are its columns. A dot product of bytes takes a unsigned."""
+    batch, dtype = batch_axes(problem), inputs.factors.dtype
+
+    def element(term: hl.Expr) -> hl.Expr:
+        return inputs[name][*((term, line) if name == "a" else (line, term)), *batch]
+
+    dtype = "uint8" if (name, dtype) == ("a", "int8") else dtype
+    count = inputs.extent(problem.a, -1)
+    return row_scales.scaled_rows(name, element, (line, *batch), count, dtype)
 
 
 def batch_axes(problem: Gemm) -> tuple[hl.Var, ...]:

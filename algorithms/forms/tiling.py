@@ -8,7 +8,9 @@ from typing import TypeAlias
 import halide as hl
 
 from hlprims.algorithms.base import Size, c, ceil_div, domain, func, sum_of, x, y
+from hlprims.algorithms.forms import row_scales
 from hlprims.algorithms.forms.chunks import Chunked
+from hlprims.algorithms.forms.row_scales import ScaledRows
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import channel_run
 from hlprims.problems.window import Axis
@@ -85,6 +87,15 @@ class Tiled(Windowed):
         """Return the weight from an input channel to channel `c`, at the point `[a, b]`."""
         return self.filter.whole[c, a, b, channel] if self.filter else self["w"][a, b, channel, c]
 
+    def summand(self, total: hl.Expr, rows: ScaledRows | None) -> hl.Expr:
+        """Return the sum of a block of channels, in the type in which blocks are added up."""
+        if rows:
+            assert isinstance(rows.count, int)
+            weights = row_scales.packed_scale(self.weights, rows.count, self.factors.pack)
+            return row_scales.rescaled(total, weights, rows.stored_scale(a, b, t, strip))
+        # From here on integers may wrap, which is defined only for unsigned ones.
+        return hl.f32(total) if self.factors.sums == "float32" else hl.u32(total)
+
     def number(self, column: hl.Expr, row: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
         """Undo `place`, for a row that runs on through the batch."""
         if isinstance(self.columns, int) and self.columns == self.grid[0]:
@@ -113,7 +124,14 @@ class Transform:
     """Of the result, along `a` and `b`."""
 
 
-def channel_blocks(count: int, depth: int, **others: int) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
+def scaled_patches(patch: Transform, count: int, dtype: str) -> ScaledRows:
+    row = (a, b, t, strip)
+    return row_scales.scaled_rows("point", lambda k: patch.whole[k, *row], row, count, dtype)
+
+
+def channel_blocks(
+    count: int, depth: int, pack: int = 1, **others: int
+) -> tuple[hl.RDom, hl.RDom, hl.Expr]:
     """Return domains over the channels of a `block` and over the blocks, and the channel.
 
     The first has a further axis for each of `others`.
@@ -121,8 +139,10 @@ def channel_blocks(count: int, depth: int, **others: int) -> tuple[hl.RDom, hl.R
     channels = domain(ic=min(depth, count), **others)
     ic = block * depth + channels.x
     if count > depth and count % depth:
-        channels.where(ic < count)
-        ic = hl.unsafe_promise_clamped(ic, 0, count - 1)
+        # A condition or a bound that could differ within a pack would take the dot product apart.
+        step, steps = block * (depth // pack) + channels.x // pack, count // pack
+        channels.where(step < steps)
+        ic = hl.unsafe_promise_clamped(step, 0, steps - 1) * pack + channels.x % pack
     return channels, domain(ic_block=ceil_div(count, depth)), ic
 
 

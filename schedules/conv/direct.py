@@ -34,6 +34,8 @@ MAX_PACKED_SUMS = 15
 """The horizontal add that ends a pack can name only 16 registers, so LLVM spills any more."""
 COPY_USES = 128
 """The multiply-adds for each number of a copy that make it a small part of a task."""
+ROUNDING_USES = 256
+"""Likewise if the copy is scaled and rounded."""
 L1_WAYS = 8
 """The fewest that are usual. The weights that stream by take one."""
 SHALLOW = 8
@@ -120,14 +122,15 @@ class ConvSchedule(Knobs):
         """The tiles of channels that make up for a task's own copy of its input."""
         if not self.copy_input or conv.groups > 1:
             return 1
-        return ceil_div(COPY_USES, self.channel_step(conv, target) * windows.taps(conv.window))
+        uses = ROUNDING_USES if conv.rounded_to else COPY_USES
+        return ceil_div(uses, self.channel_step(conv, target) * windows.taps(conv.window))
 
     def weight_layout(self, problem: DataPass, target: Target) -> tuple[Digit, ...]:
         """Lay (G, O, I, kd, kh, kw) out in the order in which the loops read it."""
         conv, factors = problem.forward, microkernel.factors_of(problem, target)
         tile, pack, packs = self.channels(target), self.pack * factors.pack, _steps(conv, factors)
-        has_totals = types.has_offsets(problem.factors[0], factors)
-        depth = factors.pack * (self.depth if self.depth < packs else packs + has_totals)
+        more = types.has_offsets(problem.factors[0], factors) + bool(problem.rounded_to)
+        depth = factors.pack * (self.depth if self.depth < packs else packs + more)
         step = tile if conv.groups > 1 else self.channel_step(conv, target)
         tiles = round_up(conv.group_outputs, step) // tile
         outer = (Digit(0), Digit(1, step=tile, size=tiles), Digit(2, step=depth))
@@ -143,6 +146,8 @@ class ConvSchedule(Knobs):
         self.tile(factors).check(target, "pixels")
         if self.pack > 1 and factors.pack > 1:
             raise ValueError(f"pack must be 1 for {factors.dtype}, whose dot product is a pack")
+        if problem.rounded_to and (self.skip_columns or not self.copy_input):
+            raise ValueError("rounded data needs copy_input, and skip_columns=False")
         check_at_most("passes", self.passes, 2)
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         inputs = problem.forward.group_inputs
@@ -310,9 +315,10 @@ def packed_filters(
     digits = (Digit(0), *(Digit(digit.axis + 1) for digit in filters.digits))
     if isinstance(problem, ConvBackwardData):
         layout = tuple(replace(d, axis={1: 2, 2: 1}.get(d.axis, d.axis)) for d in layout)
-    totals = 2 - problem.output_axis if types.has_offsets(problem.factors[0], factors) else None
+    has_totals = types.has_offsets(problem.factors[0], factors)
+    terms = 2 - problem.output_axis if has_totals or problem.rounded_to else None
     grouped = Tensor("w", shape, digits, filters.dtype)
-    return {"w": packing(grouped, layout, target, factors.dtype, totals)}
+    return {"w": packing(grouped, layout, target, factors.dtype, terms, has_totals)}
 
 
 def row_period(problem: DataPass) -> int:
@@ -347,7 +353,8 @@ def _packs(conv: Conv, target: Target) -> list[int]:
 
 def _may_skip(problem: DataPass) -> bool:
     unrolled = max(problem.window[-1].kernel, problem.phases)
-    return "iw" not in problem.dynamic and unrolled <= MAX_SKIPPING_KERNEL
+    is_known = "iw" not in problem.dynamic
+    return is_known and unrolled <= MAX_SKIPPING_KERNEL and not problem.rounded_to
 
 
 def _out_block(conv: Conv) -> int:

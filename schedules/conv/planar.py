@@ -92,6 +92,8 @@ class PlanarSchedule(Knobs):
     def unsupported_reason(cls, problem: DataPass) -> str | None:
         if problem.layout != "plain" or problem.out_layout or problem.dtype not in FLOATS:
             return "with a PlanarSchedule needs plain data, in float32 or bfloat16"
+        if problem.rounded_to:
+            return "with a PlanarSchedule needs precision='float32'"
         if problem.groups > 1 and problem.forward.group_outputs > MAX_GROUP:
             return f"with a PlanarSchedule needs one group, or groups of up to {MAX_GROUP} outputs"
         if problem.phases > 1 and max(problem.phases, problem.window[-1].kernel) > MAX_UNROLL:

@@ -52,8 +52,8 @@ class SubpixelSchedule(Knobs):
 
     @classmethod
     def unsupported_reason(cls, problem: ConvBackwardData) -> str | None:
-        if problem.dtype not in FLOATS:
-            return "with a SubpixelSchedule needs float32 or bfloat16"
+        if problem.dtype not in FLOATS or problem.rounded_to:
+            return "with a SubpixelSchedule needs products in float32 or bfloat16"
         if any(axis.extent > axis.kernel for axis in problem.window):
             return "with a SubpixelSchedule needs a dilation of 1"
         if problem.window[-1].same and "iw" in problem.dynamic:

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 
 ACCURATE_PATCH = 7
 """The longest side of a patch that keeps the error within 1e-5 of the largest output."""
+ROUNDED_PATCH = 6
+"""In int16, the longest whose error stays near that of direct convolution."""
 USUAL_RATIO = 8
 """In a trained network, a patch's largest magnitude is seldom more times a window's than this."""
 MAX_BAND = 1024
@@ -73,6 +75,8 @@ MAP_TRAFFIC = 0.75
 """Where memory is slow, moving the map takes longer: this share of a fetch."""
 TRANSPOSE = 8
 """To bring it from plain data, or to take it there."""
+ROUND, ROUND_ROW = 5, 16
+"""To scale and round it, and to find the scale of all the channels' vectors."""
 PACK = 2
 """To gather and store each of its weights, with no arithmetic to hide behind."""
 MARGIN = 1.08
@@ -147,6 +151,7 @@ class WinogradSchedule(Knobs):
             layout,
             (down.stride, across.stride),
             not self.transform_weights,
+            problem.precision,
             dynamic=(),
         )
 
@@ -211,11 +216,11 @@ class WinogradSchedule(Knobs):
         if not self.filter_transform(problem).matrices:
             raise ValueError(f"tiles of {self.height}x{self.width} could overflow on 8-bit data")
         if _pack(problem) > 1 and (self.transform_weights or self.depth % 2):
-            raise ValueError("8-bit data needs an even depth, and transform_weights=False")
+            raise ValueError("integers need an even depth, and transform_weights=False")
         if _pack(problem) > 1 and self.fallback:
-            raise ValueError("sums of 8-bit data are exact, and have no fallback")
+            raise ValueError("sums of integers have no fallback")
         if problem.forward.in_channels % _pack(problem) and not self.copy_input:
-            raise ValueError("8-bit data with an odd number of channels needs copy_input")
+            raise ValueError("integers with an odd number of channels need copy_input")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         check_at_most("columns x rows x images", self.band(), MAX_BAND)
         if self.images > 1 and "ih" in problem.dynamic:
@@ -323,6 +328,9 @@ class WinogradSchedule(Knobs):
         points, products = points_of(self.height, self.width, folded), self._products(conv)
         vectors = [ceil_div(k, target.lanes) for k in (_steps(folded), conv.out_channels)]
         moves = max(TRANSFORM, MAP_TRAFFIC * target.memory_fetch) * points * sum(vectors)
+        if conv.rounded_to:
+            # The patches are floats until then, in twice as many vectors.
+            moves += points * (ROUND_ROW + (TRANSFORM + 2 * ROUND) * vectors[0])
         moves += TRANSPOSE * self.height * self.width * sum(vectors) * (conv.layout == "plain")
         weights = _steps(conv) * vectors[1]
         stored = weights * (windows.taps(conv.window) if self.transform_weights else products)
@@ -410,9 +418,9 @@ def _pads(axis: windows.Axis) -> tuple[int, ...]:
 
 def accurate_tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
     """Yield the accurate tiles, as height and width. An axis with one tap has nothing to save."""
+    longest = ROUNDED_PATCH if conv.rounded_to else ACCURATE_PATCH
     heights, widths = (
-        range(2, ACCURATE_PATCH - axis.kernel + 2) if axis.kernel > 1 else (1,)
-        for axis in conv.window[1:]
+        range(2, longest - axis.kernel + 2) if axis.kernel > 1 else (1,) for axis in conv.window[1:]
     )
     return itertools.product(heights, widths)
 
@@ -436,7 +444,7 @@ def points_of(height: int, width: int, conv: ConvGeometry) -> int:
 
 
 def _pack(conv: ConvGeometry) -> int:
-    return factors_for(conv.dtype).pack
+    return factors_for(conv.dtype, conv.rounded_to).pack
 
 
 def _steps(conv: Conv) -> int:

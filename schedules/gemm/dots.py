@@ -37,6 +37,10 @@ class DotSchedule(Knobs):
     """Tiles along the longer side in a task."""
 
     @classmethod
+    def unsupported_reason(cls, problem: Gemm) -> str | None:
+        return "with a DotSchedule needs precision='float32'" if problem.rounded_to else None
+
+    @classmethod
     def is_preferred(cls, problem: Gemm, target: Target, constants: Collection[str]) -> bool:
         """Whether adding up each result's lanes costs less than what a tile would lose."""
         (long, short), lanes = long_and_short(problem), full_lanes(problem, target)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from hlprims.problems import types
 from hlprims.problems.checks import one_of
 from hlprims.problems.gemm import Gemm, dense_axis
@@ -185,7 +187,8 @@ class GemmSchedule(Knobs):
 
     def k_unit(self, problem: Gemm) -> int:
         """K is cut only between the blocks of its storage, and between packs."""
-        return math.lcm(problem.block_k or 1, ceil_div(4, problem.a.numpy_dtype.itemsize))
+        size = np.dtype(problem.rounded_to or problem.a.dtype).itemsize
+        return math.lcm(problem.block_k or 1, ceil_div(4, size))
 
     def k_block(self, problem: Gemm) -> int:
         return round_up(min(self.block_k, MAX_BLOCK), self.k_unit(problem))
@@ -229,8 +232,9 @@ class GemmSchedule(Knobs):
         if not self.packs_b(problem):
             return {}
         factors, layout = microkernel.factors_of(problem, target), self.b_layout(problem, target)
-        totals = len(problem.b.shape) - 2 if types.has_offsets(problem.a, factors) else None
-        return {"b": packing(problem.b, layout, target, factors.dtype, totals)}
+        has_totals = types.has_offsets(problem.a, factors)
+        terms = len(problem.b.shape) - 2 if has_totals or problem.rounded_to else None
+        return {"b": packing(problem.b, layout, target, factors.dtype, terms, has_totals)}
 
     def check(self, problem: Gemm, target: Target) -> None:
         self.tile(problem, target).check(target, "rows")
@@ -238,7 +242,7 @@ class GemmSchedule(Knobs):
         check_at_most("panels_k", self.panels_k, MAX_PANELS_K)
 
     def band_unit(self, problem: Gemm) -> int:
-        return 0 if self.copy_a or self.panels_k > 1 else self.rows
+        return 0 if self.copy_a or self.panels_k > 1 or problem.rounded_to else self.rows
 
     def estimate(self, problem: Gemm, target: Target) -> float:
         steps = math.prod(problem.y.shape[:-2]) * ceil_div(problem.k, pack_of(problem, target))
@@ -308,6 +312,7 @@ class GemmSchedule(Knobs):
         factors = microkernel.factors_of(problem, target)
         terms = 1 if "k" in problem.dynamic else problem.block_k or problem.k
         is_ready = microkernel.is_factor(problem.a.dtype, terms, factors)
+        is_ready |= bool(problem.rounded_to) and terms % factors.pack == 0
         if factors.pack > 1:
             return rows.dense or not is_ready, True
         return not is_ready, (not columns.dense and columns.size > 1) or not is_ready

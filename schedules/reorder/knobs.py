@@ -42,12 +42,12 @@ def packing(
     layout: Layout,
     target: Target,
     dtype: str | None = None,
-    totals: int | None = None,
+    terms: int | None = None,
+    has_totals: bool = False,
     dynamic: tuple[str, ...] = (),
 ) -> tuple[Copy, CopySchedule]:
     """Return the kernel that copies an input into a layout of another kernel's own."""
     labels = tuple(source.label(axis) or f"axis{axis}" for axis in range(len(source.shape)))
-    problem = Copy(
-        replace(source, labels=labels, quantization=None), layout, dtype, totals, dynamic=dynamic
-    )
+    source = replace(source, labels=labels, quantization=None)
+    problem = Copy(source, layout, dtype, terms, has_totals, dynamic=dynamic)
     return problem, CopySchedule.default(problem, target)

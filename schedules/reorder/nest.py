@@ -2,12 +2,14 @@
 
 import halide as hl
 
+from hlprims.algorithms.forms.row_scales import ScaledRows
 from hlprims.algorithms.reorder import CopyStages, copy
 from hlprims.problems.reorder import Copy
 from hlprims.problems.tensor import Tensor, ceil_div
+from hlprims.schedules import row_scales
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import CACHE_LINE, TASK_ELEMENTS
-from hlprims.schedules.loops import Output
+from hlprims.schedules.loops import GUARD, Output
 from hlprims.schedules.reorder.knobs import CopySchedule
 from hlprims.schedules.streams import LONG, Loop, Loops
 from hlprims.schedules.targets import Target
@@ -38,6 +40,21 @@ def nest(
     loops.parallelize()
     if stages.totals:
         stages.totals.compute_root()
+    if stages.rows:
+        _find_scales(stages.rows, problem, target)
+
+
+def _find_scales(rows: ScaledRows, problem: Copy, target: Target) -> None:
+    """Find them all beforehand, with vectors along the rows unless those lie side by side."""
+    source, band = problem.source, hl.Var("band")
+    axes = [axis for axis in reversed(source.order) if axis != problem.terms]
+    inner = next((axis for axis in axes if source.shape[axis] >= target.lanes), axes[0])
+    group, scales = hl.Var(f"axis{len(source.shape) - 1 - inner}"), rows.scale.in_().compute_root()
+    find = row_scales.across if inner == _innermost_axis(source) else row_scales.along
+    find(rows, hl.LoopLevel(scales, band), group, target)
+    scales.split(group, band, group, 4 * target.lanes, GUARD).parallel(band)
+    scales.reorder(*row_scales.innermost(scales, group), band)
+    rows.inverse.compute_root()
 
 
 def _innermost_axis(tensor: Tensor) -> int:

@@ -155,7 +155,7 @@ class Target:
 
     def serving(self, problem: Problem) -> "Target":
         """Return the target whose kernel this one runs for the problem."""
-        is_own = any(tensor.dtype in self.own_types for tensor in problem.factors)
+        is_own = any((problem.rounded_to or t.dtype) in self.own_types for t in problem.factors)
         if is_own or not self.base:
             return self
         machine = {name: getattr(self, name) for name in ("l1_bytes", "l2_bytes", "memory_fetch")}

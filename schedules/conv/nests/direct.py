@@ -17,12 +17,14 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, g, n, phase, x, y, z
 from hlprims.algorithms.conv import DirectStages, direct
+from hlprims.algorithms.forms.operands import ByTap
+from hlprims.algorithms.forms.row_scales import ScaledRows
 from hlprims.algorithms.forms.window import Windowed, windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import CHANNEL_BLOCKS, ceil_div, round_up
 from hlprims.problems.types import Factors
-from hlprims.schedules import loops, microkernel
+from hlprims.schedules import loops, microkernel, row_scales
 from hlprims.schedules.conv.direct import SHALLOW, ConvSchedule
 from hlprims.schedules.conv.nests.prefetch import next_panel
 from hlprims.schedules.definition import Definition
@@ -84,8 +86,11 @@ def nest(
     factors = microkernel.factors_of(problem, target)
     _accumulate(stages, host, knobs, conv, factors, target)
     if problem.phases > 1 and host is out.func:
-        stages.accumulator.bound(phase, 0, problem.phases).unroll(phase).update().unroll(phase)
-    if knobs.copy_input:
+        sums = stages.by_tap.total if stages.by_tap else stages.accumulator
+        sums.bound(phase, 0, problem.phases).unroll(phase).update().unroll(phase)
+    if stages.by_tap:
+        _round_pixels(stages.by_tap.pixels, target).compute_at(out.func, loops.task)
+    if knobs.copy_input and not (stages.by_tap and _lies_in_rows(conv, factors)):
         _copy_input(stages.source, knobs, conv, factors, target).compute_at(out.func, loops.task)
     if stages.offsets:
         loops.whole_tiles(stages.offsets, (c, knobs.channels(target)))
@@ -136,7 +141,10 @@ def _accumulate(
     target: Target,
 ) -> None:
     (ic, kx, ky, kz), block, pack = loops.axes_of(stages.taps), hl.RVar("block"), hl.RVar("pack")
-    accumulator = stages.accumulator.compute_at(host, x_tile)
+    if stages.by_tap:
+        accumulator, steps = _add_taps(stages.by_tap, host, knobs, target), [ic, block]
+    else:
+        accumulator, steps = stages.accumulator.compute_at(host, x_tile), [ic, kx, ky, kz, block]
     depth = min(knobs.depth, ceil_div(conv.group_inputs, factors.pack))
     update = accumulator.update().split(ic, ic, pack, knobs.pack * factors.pack)
     update.split(ic, block, ic, depth // knobs.pack, GUARD)
@@ -146,7 +154,7 @@ def _accumulate(
         knobs.lanes(target),
         vectors=c,
         broadcasts=[x],
-        steps=[ic, kx, ky, kz, block],
+        steps=steps,
         unroll=min(knobs.unroll, depth // knobs.pack),
         pack=pack,
         apart=knobs.pack,
@@ -156,6 +164,30 @@ def _accumulate(
     )
     if knobs.skip_columns:
         sums.update().unroll(kx)
+
+
+def _add_taps(stages: ByTap, host: hl.Func, knobs: ConvSchedule, target: Target) -> hl.Func:
+    """Keep a tile of floats that gains the sums of each tap in turn. Return those."""
+    total, (vector, lane, row) = stages.total.compute_at(host, x_tile), hl.vars("vector lane row")
+    total.reorder_storage(c, x).bound_extent(c, knobs.channels(target))
+    total.bound_storage(x, knobs.pixels)
+    for stage, taps in ((total, []), (total.update(), loops.axes_of(stages.taps))):
+        stage.split(c, vector, lane, target.lanes).split(x, x, row, knobs.pixels, GUARD)
+        stage.reorder(lane, vector, row, *taps, x).never_partition_all()
+        loops.unroll(stage.vectorize(lane), vector, row)
+    return stages.sums.compute_at(total, stages.taps.x)
+
+
+def _round_pixels(rows: ScaledRows, target: Target) -> hl.Func:
+    integers, group = row_scales.round_along(rows, target), hl.Var("group")
+    integers.split(x, group, x, 2 * row_scales.GROUP, GUARD).never_partition([x, group])
+    row_scales.along(rows, hl.LoopLevel(integers, group), x, target)
+    return integers
+
+
+def _lies_in_rows(conv: Conv, factors: Factors) -> bool:
+    """Whether a pixel's channels can be rounded from where they are."""
+    return conv.layout == "channels_last" and conv.group_inputs % factors.pack == 0
 
 
 def _buffer_sums(

@@ -37,7 +37,7 @@ from hlprims.problems.conv import Conv, ConvBackwardWeights, DataPass
 from hlprims.problems.scalar import is_light
 from hlprims.problems.tensor import round_up
 from hlprims.problems.winograd import FilterTransform, by_phase, factors_for
-from hlprims.schedules import loops, microkernel
+from hlprims.schedules import loops, microkernel, row_scales
 from hlprims.schedules.conv.nests import weights as conv_weights
 from hlprims.schedules.conv.nests import winograd_fallback
 from hlprims.schedules.conv.nests.direct import channels_from_buffer, pixels_from_buffer
@@ -55,7 +55,7 @@ from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 lane, vector, x_in, y_in, t_run, t_in = hl.vars("lane vector x_in y_in t_run t_in")
-c_span, turns, finish, part, share = hl.vars("c_span turns finish part share")
+c_span, turns, finish, part, share, one_patch = hl.vars("c_span turns finish part share one_patch")
 
 FILTER_RUN = 32
 """The input channels in a task that transforms weights."""
@@ -70,7 +70,8 @@ FALLBACK_PAIRS = 128 * 128
 
 
 def read(inputs: Inputs, knobs: WinogradSchedule, problem: DataPass, target: Target) -> Tiled:
-    padded = windowed(inputs, problem, "xy", overhang="xy", factors=factors_for(problem.dtype))
+    factors = factors_for(problem.dtype, problem.rounded_to)
+    padded = windowed(inputs, problem, "xy", overhang="xy", factors=factors)
     transform = knobs.filter_transform(problem)
     weights = filters(transform, inputs) if knobs.transform_weights else None
     return Tiled(
@@ -135,7 +136,6 @@ def nest(
     else:
         loops.parallelize(func, [*inner, y_tile, z, n, c_tile], [c_span, *bands])
 
-    pack = factors_for(conv.dtype).pack
     _multiply(
         stages,
         hl.LoopLevel(func, c_span if knobs.shared else c_tile),
@@ -144,8 +144,10 @@ def nest(
         conv,
         target,
     )
-    patch = stages.patch.whole.compute_at(func, loops.task)
+    patch, pack = stages.patch.whole, factors_for(conv.dtype).pack
     patch.align_storage(c, pack * _odd_lines(ceil_div(by_phase(conv).in_channels, pack)))
+    held = _round_patches(stages, target) if stages.rows else patch
+    held.compute_at(func, loops.task)
     band, lanes = hl.LoopLevel(func, loops.task), target.lanes
     if knobs.copy_input:
         _in_registers(stages.patch, c, lanes, ROUND_UP)
@@ -159,11 +161,13 @@ def nest(
     if knobs.shared:
         # A task is a few tiles of few channels, or some of the channels where the tiles are few.
         count = ceil_div(by_phase(conv).in_channels, target.lanes * pack)
-        if knobs.columns * knobs.rows < FEW_TASKS and count >= 2 * PATCH_VECTORS:
+        if held is patch and knobs.columns * knobs.rows < FEW_TASKS and count >= 2 * PATCH_VECTORS:
             patch.split(vector, part, vector, PATCH_VECTORS, GUARD)
             loops.side_by_side(patch, [part, t], share)
         else:
-            patch.parallel(t, ceil_div(PATCH_VECTORS, count), GUARD)
+            held.parallel(t, ceil_div(PATCH_VECTORS, count), GUARD)
+    if stages.rows:
+        patch.compute_at(held, one_patch)
     if stages.fallback:
         count = by_phase(conv).in_channels
         lanes = lanes if count >= lanes else math.gcd(count, lanes)
@@ -171,6 +175,15 @@ def nest(
         # Waiting for all the threads costs a small layer more than its rare unsafe tiles do.
         is_long_run = knobs.shared and count * conv.out_channels >= FALLBACK_PAIRS
         winograd_fallback.direct(stages.fallback, stages.product, lanes, is_long_run, knobs, target)
+
+
+def _round_patches(stages: WinogradStages, target: Target) -> hl.Func:
+    """Round the points of each patch just after its transform, while they are in cache."""
+    assert stages.rows
+    integers, (width, height) = row_scales.round_along(stages.rows, target), stages.patch.size
+    integers.bound(a, 0, width).bound(b, 0, height).split(t, t, one_patch, 1)
+    row_scales.along(stages.rows, hl.LoopLevel(integers, one_patch), a, target)
+    return integers
 
 
 def filters_nest(
@@ -183,8 +196,15 @@ def filters_nest(
     (out,) = outputs
     func, (_, o_tile), i_run = out.func.never_partition_all(), out.digits[o.name()], hl.Var("i_run")
     *pack, step = out.digits[i.name()]
-    func.split(o, o, lane, target.lanes).split(step, i_run, step, FILTER_RUN, GUARD).vectorize(lane)
-    loops.unroll(func, *pack, a, b)
+    func.split(o, o, lane, target.lanes).vectorize(lane)
+    if stages.rows:
+        # A scale needs all the input channels, so those of a vector are transformed first.
+        loops.parallelize(func.unroll(*pack), [lane, *pack, step, a, b, o], [o_tile])
+        stages.filter.whole.compute_at(func, o)
+        _in_registers(stages.filter, o, target.lanes, ROUND_UP)
+        row_scales.across(stages.rows, hl.LoopLevel(func, o), o, target)
+        return
+    loops.unroll(func.split(step, i_run, step, FILTER_RUN, GUARD), *pack, a, b)
     loops.parallelize(func, [lane, *pack, a, b, o, step], [i_run, o_tile])
     _half(stages.filter, func, o, o, target.lanes)
 

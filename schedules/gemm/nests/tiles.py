@@ -27,11 +27,12 @@ import halide as hl
 
 from hlprims.algorithms.base import Inputs, Size, ceil_div
 from hlprims.algorithms.forms.panels import Paneled, half, line, micropanel, paneled, step
+from hlprims.algorithms.forms.row_scales import ScaledRows, k
 from hlprims.algorithms.gemm import GemmStages, gemm
 from hlprims.problems.gemm import Gemm, dense_axis
 from hlprims.problems.problem import MAX_RUN
 from hlprims.problems.scalar import is_light
-from hlprims.schedules import loops, microkernel
+from hlprims.schedules import loops, microkernel, row_scales
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.gemm.nests.prefetch import next_item
 from hlprims.schedules.gemm.tiles import GemmSchedule, Side, pack_of, sum_bytes
@@ -148,6 +149,23 @@ def loop_nest(
         letter = nest.columns.letter
         _copy_columns(nest, owner, blocks[letter][0] if letter in inner else item_loop)
     sum_columns(stages, problem, target)
+    for side in (nest.rows, nest.columns):
+        if side.operand in stages.rows:
+            _round(nest, side, stages.rows[side.operand])
+
+
+def _round(nest: _Nest, side: Side, rows: ScaledRows) -> None:
+    """Round all of an operand's lines beforehand, since every block of the other reads them."""
+    band, target, integers = hl.Var("band"), nest.target, rows.integers.compute_root()
+    if side.dense:
+        integers.reorder_storage(line, k).split(line, band, line, 4 * target.lanes, GUARD)
+        integers.split(line, line, lane, target.lanes, GUARD).vectorize(lane)
+        inner, find = [lane, line, k], row_scales.across
+    else:
+        row_scales.round_along(rows, target).split(line, band, line, row_scales.GROUP, GUARD)
+        inner, find = [lane, k, line], row_scales.along
+    loops.parallelize(integers, inner, [band, *nest.stages.batch])
+    find(rows, hl.LoopLevel(integers, task), line, target)
 
 
 def sum_columns(stages: GemmStages, problem: Gemm, target: Target) -> None:
@@ -158,11 +176,11 @@ def sum_columns(stages: GemmStages, problem: Gemm, target: Target) -> None:
     offsets.vectorize(column, target.lanes, GUARD)
     if not offsets.has_update_definition():
         return
-    update, (k,) = offsets.update(), offsets.rvars()
+    update, (term,) = offsets.update(), offsets.rvars()
     if dense_axis(problem.b, problem.dynamic) == -1:
-        update.reorder(column, k).vectorize(column, target.lanes, GUARD)
+        update.reorder(column, term).vectorize(column, target.lanes, GUARD)
     else:
-        update.atomic().vectorize(k, 4 * target.lanes, GUARD)
+        update.atomic().vectorize(term, 4 * target.lanes, GUARD)
 
 
 def _cut(nest: _Nest, stage: hl.Func | hl.Stage, tail: hl.TailStrategy, letters: str) -> Blocks:

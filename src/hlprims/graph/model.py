@@ -67,8 +67,6 @@ class Model(Buildable):
         is_eager: bool = True,
         schedules: Any = None,
     ):
-        if dtype in ("int8", "uint8"):
-            raise ValueError(f"dtype cannot be {dtype!r}: give a file that has been quantised")
         self.inputs, self.outputs = with_shapes(source.inputs, shapes or {}), tuple(source.outputs)
         self._options = one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm)
         self._source, self._shapes, self._resources = source, shapes, Resources()

@@ -1,7 +1,10 @@
-"""Runs a float32 model in bfloat16, and casts wherever a kernel's types would be mixed."""
+"""Takes a float32 model's products in bfloat16, int16 or int8."""
+
+from dataclasses import replace
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Alias, Graph, Link, Node, Op, Origin, Value, name_nodes
+from hlprims.graph.jumps import before_jumps, is_jump
 from hlprims.graph.kinds import kernels
 from hlprims.graph.kinds.control import Effect
 from hlprims.graph.kinds.kernels import Attention, Elementwise, Softmax, function_of
@@ -34,6 +37,21 @@ def _logits(graph: Graph) -> set[Value]:
     masks = [mask for node in nodes if isinstance(node.op, Attention) for mask in node.inputs[3:]]
     sources = (mask.node.inputs[0] for mask in masks if mask.node)
     return {*masks, *sources, *(node.inputs[0] for node in nodes if isinstance(node.op, Softmax))}
+
+
+def round_products(graph: Graph, dtype: str) -> None:
+    """Products with float32 weights take integers. Every value stays float32.
+
+    One scale for a pixel's channels leaves bytes too coarse, so convolutions take int16.
+    """
+    exact = before_jumps(graph) | _angles(graph)
+    for value, node in graph.nodes():
+        if not isinstance(op := node.op, kernels.Convolution | kernels.Gemm):
+            continue
+        data, weights = node.inputs[:2]
+        is_float = data.dtype == weights.dtype == "float32" and weights.data is not None
+        if is_float and value not in exact and not is_jump(node):
+            node.op = replace(op, precision=dtype if isinstance(op, kernels.Gemm) else "int16")
 
 
 def narrow(graph: Graph) -> None:

@@ -16,7 +16,7 @@ from hlprims.graph import (
 from hlprims.graph.ir import Graph
 from hlprims.problems.checks import one_of
 
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("float32", "bfloat16", "int16", "int8")
 
 
 def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
@@ -31,6 +31,7 @@ def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
         requantization.fold_scales,
         partial(algorithms.choose, algorithm=algorithm),
         *[precision.narrow] * (one_of("dtype", dtype, DTYPES) == "bfloat16"),
+        *[partial(precision.round_products, dtype=dtype)] * dtype.startswith("int"),
         fusion.fuse,
         folding.fold_rows,
     ]

@@ -14,6 +14,7 @@ SCALES = Option(
     "", f"quantise 8-bit data, with these scales for the weights: {', '.join(SCALE_KINDS)}"
 )
 DTYPE = Option("float32", "float32 or bfloat16")
+PRECISION = Option("float32", "the type in which float32 is multiplied, such as int16")
 
 
 def with_last_place(tolerance: Callable[[Job], float]) -> Callable[[Job], float]:
@@ -27,6 +28,17 @@ def with_last_place(tolerance: Callable[[Job], float]) -> Callable[[Job], float]
         return allowed and allowed + step
 
     return widened
+
+
+def in_integers(job: Job, terms: int, gain: float = 1) -> float:
+    """Allow for floats that are rounded to integers, in sums whose error grows by `gain`.
+
+    A sample's numbers have a mean square of 7. A sum is then off by about 1e-5 x 7 `terms` in
+    int16, and is itself about 7 times their root, unless a post-op squeezes it.
+    """
+    error = 6e-5 * terms if job.problem.rounded_to == "int16" else 2e-2 * terms**0.5
+    is_linear = all(op.name in ("add", "sub", "sum") for op in getattr(job.problem, "post", ()))
+    return float(gain * error * (terms**-0.5 if is_linear else 7))
 
 
 def rounding(job: Job) -> float:

@@ -17,6 +17,7 @@ from hlprims.problems.window import Axis, Window
 
 FILTER_LAYOUTS = ("plain", "channels_last")
 DTYPES = (*types.FLOATS, *types.BYTES)
+PRECISIONS = ("float32", "int16")
 LARGE_BATCH = 8
 
 
@@ -58,7 +59,8 @@ class ConvGeometry(Problem):
         groups = f"g{self.groups}" if self.groups > 1 else ""
         channels = f"ic{self.in_channels}oc{self.out_channels}"
         shape = f"{groups}mb{self.batch}{channels}_{notation.format_window(self.window)}"
-        return " ".join([shape, self.layout, *types.words(*self.factors)])
+        data, weights = self.factors
+        return " ".join([shape, self.layout, *types.words(data, weights, self.rounded_to)])
 
     @property
     def group_inputs(self) -> int:
@@ -147,6 +149,7 @@ class DataPass(ConvGeometry):
     """That of the weights. If they have one, the input is quantised too."""
     keeps_rows: bool = field(default=False, kw_only=True)
     """Whether even a pointwise layer sees its image as rows."""
+    precision: str = field(default="float32", kw_only=True)
 
     output_axis: ClassVar[int]
     """The axis of the weights that counts the result's channels."""
@@ -189,6 +192,15 @@ class DataPass(ConvGeometry):
             quantization=weights.quantization,
         )
 
+    def with_precision(self, precision: object) -> Self:
+        sides = (self.group_inputs, self.group_outputs)
+        name = types.precision_for(self.factors[0], precision, PRECISIONS, sides)
+        return replace(self, precision=name)
+
+    @property
+    def rounded_to(self) -> str:
+        return self.precision * (self.precision != "float32")
+
     def with_post(self, post: scalar.Expression) -> Self:
         return replace(self, post=post, dynamic=self.dynamic + posts.batch_labels(post))
 
@@ -198,7 +210,7 @@ class DataPass(ConvGeometry):
         """The forward convolution that has the same loops, for the schedules to plan by."""
 
     def _sums_are_long(self) -> bool:
-        return self.dtype in types.FLOATS and self.terms > LONG_SUM
+        return self.dtype in types.FLOATS and not self.rounded_to and self.terms > LONG_SUM
 
     @property
     def phases(self) -> int:
@@ -325,7 +337,7 @@ class ConvBackwardData(DataPass):
         # It has no scales: its window may hold more taps than a sum does, past their limit.
         weights = types.weight_type(self.dtype)
         conv = replace(conv, dtype=self.dtype, weight_dtype=weights, out_layout=self.out_layout)
-        return replace(conv, batch=self.batch, dynamic=dynamic)
+        return replace(conv, batch=self.batch, dynamic=dynamic, precision=self.precision)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Gemm(Problem):
     """Whether b is packed ahead of the calls."""
     block_k: int | None = None
     """Given if this is a product of blocks. Its two batch axes then count those along N and M."""
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         self.check_sizes()
@@ -104,6 +105,11 @@ class Gemm(Problem):
         c = Tensor("c", c.shape, c.layout, c.dtype if is_wider else self.y.dtype, tuple(labels))
         return replace(self, c=c, alpha=alpha, beta=beta, dynamic=dynamic)
 
+    def with_precision(self, precision: object) -> Self:
+        sides = (self.k, self.b.shape[-1] if len(self.b.shape) > 1 else 1)
+        name = types.precision_for(self.a, precision, types.PRECISIONS, sides)
+        return replace(self, precision=name)
+
     def with_post(self, post: scalar.Expression) -> Self:
         def relabelled(operand: Tensor) -> Tensor:
             if self.y.label(0) == "mb" or len(operand.shape) < len(self.y.shape):
@@ -130,7 +136,7 @@ class Gemm(Problem):
     def __str__(self) -> str:
         shapes = ":".join("x".join(map(str, tensor.shape)) for tensor in (self.a, self.b))
         turned = [t.name for t in (self.a, self.b, self.y) if dense_axis(t) == -2]
-        words = [shapes, *(types.words(self.a, self.b) or ["float32"])]
+        words = [shapes, *(types.words(self.a, self.b, self.rounded_to) or ["float32"])]
         words += [f"{name}.T" for name in turned]
         words += ["constant b"] * self.constant_b + factor_words(self.alpha, self.beta)
         return " ".join([*words, *map(str, self.post)])
@@ -144,11 +150,16 @@ class Gemm(Problem):
         return self.a, self.b
 
     @property
+    def rounded_to(self) -> str:
+        return self.precision * (self.precision != "float32")
+
+    @property
     def flops(self) -> int:
         return 2 * math.prod(self.y.shape) * self.k
 
     def _sums_are_long(self) -> bool:
-        return ("k" in self.dynamic or self.k > LONG_SUM) and self.a.dtype in types.FLOATS
+        is_float = self.a.dtype in types.FLOATS and not self.rounded_to
+        return is_float and ("k" in self.dynamic or self.k > LONG_SUM)
 
     @property
     def empty(self) -> bool:

@@ -60,6 +60,11 @@ class Problem(ABC):
         return ()
 
     @property
+    def rounded_to(self) -> str:
+        """The integer type in which float32 factors are multiplied, if any."""
+        return ""
+
+    @property
     def row_axis(self) -> int | None:
         """An axis of the result and of the first input, in canonical form, such as -2.
 

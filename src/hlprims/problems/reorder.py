@@ -15,21 +15,28 @@ class Copy(Problem):
     source: Tensor
     layout: Layout
     dtype: str | None = None
-    """A wider type for the result, if weights are multiplied in one."""
-    totals: int | None = None
-    """An axis of bytes to add up. Each total follows its whole packs, as a pack of its own."""
+    """Another type for the result, if weights are multiplied in one."""
+    terms: int | None = None
+    """The axis along which weights are summed, if further packs follow the whole packs of a row."""
+    has_totals: bool = False
+    """Whether the first of those is the sum of the row's bytes. Any scale comes after that."""
 
     def __post_init__(self) -> None:
         self.check_sizes()
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether floats are rounded to integers, with a scale for each row."""
+        return self.terms is not None and self.source.dtype == "float32"
 
     def _inputs(self) -> tuple[Tensor, ...]:
         return (self.source,)
 
     def _outputs(self) -> tuple[Tensor, ...]:
-        shape = list(self.source.shape)
-        if self.totals is not None:
-            shape[self.totals] = round_up(shape[self.totals], 4) + 4
-        dtype = self.dtype or self.source.dtype
+        shape, dtype = list(self.source.shape), self.dtype or self.source.dtype
+        if self.terms is not None:
+            pack, more = types.FACTORS[dtype].pack, self.has_totals + self.has_scales
+            shape[self.terms] = round_up(shape[self.terms], pack) + more * pack
         result = replace(self.source, name="y", shape=tuple(shape), layout=self.layout, dtype=dtype)
         return (types.kept(result, self.source),)
 

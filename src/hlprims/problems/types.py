@@ -1,5 +1,6 @@
 """The types that a sum of products may have, and the rules for quantised numbers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ MAX_QUANTIZED_TERMS = (2**31 - 1) // 255**2
 """So many products of bytes fit 32 bits, whatever their zero points."""
 SCALES = ("channel", "tensor", "asymmetric")
 """Weights have a scale for each output channel, one in all, or the first with zero points too."""
+PRECISIONS = ("float32", "int16", "int8")
+"""The types in which float32 factors may be multiplied. Integers have a scale for each row."""
+LEAST_ROUNDED = 16
+"""With fewer terms in a row, or fewer results that use it, rounding it costs more than it saves."""
 
 
 class Factors(NamedTuple):
@@ -43,7 +48,17 @@ FACTORS = {
 
 def has_offsets(data: Tensor, factors: Factors) -> bool:
     """Whether the data keeps a zero point as it is multiplied, which the sums must make up for."""
-    return factors.dtype == "int8" and (data.has_zero_point or data.dtype == "int8")
+    return factors.dtype == "int8" and (data.has_zero_point or data.dtype != "uint8")
+
+
+def precision_for(
+    data: Tensor, precision: object, allowed: Sequence[str], sides: Sequence[int]
+) -> str:
+    """Return the precision that is asked for, or float32 if the weights' sides are too short."""
+    name = one_of("precision", precision, allowed)
+    if name != "float32" and data.type_name != "float32":
+        raise TypeError(f"precision={name!r} is for float32, but {data.name} is {data.type_name}")
+    return name if name != "float32" and min(sides) >= LEAST_ROUNDED else "float32"
 
 
 def weight_type(data: str) -> str:
@@ -115,8 +130,10 @@ def kept(tensor: Tensor, source: Tensor) -> Tensor:
     return replace(tensor, quantization=given and replace(given, owner=source.name))
 
 
-def words(data: Tensor, weights: Tensor) -> list[str]:
+def words(data: Tensor, weights: Tensor, rounded_to: str = "") -> list[str]:
     """Return what a problem's text says of its types. It says nothing of float32."""
+    if rounded_to:
+        return [f"precision={rounded_to}"]
     if not weights.quantization:
         return [data.dtype] * (data.dtype != "float32")
     asymmetric = [f"by {weights.dtype} with a zero point"] * (not is_symmetric(weights))

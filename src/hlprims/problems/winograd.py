@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from hlprims.problems import types
 from hlprims.problems.conv import Conv, ConvGeometry, DataPass
 from hlprims.problems.problem import Problem
-from hlprims.problems.tensor import Layout, Tensor, ceil_div
+from hlprims.problems.tensor import Layout, Tensor, ceil_div, round_up
 from hlprims.problems.types import FACTORS, Factors
 from hlprims.problems.window import Axis
 
@@ -171,9 +171,9 @@ def by_phase(conv: Conv) -> Conv:
     return replace(conv, in_channels=channels, window=window, post=(), quantization=None)
 
 
-def factors_for(dtype: str) -> Factors:
+def factors_for(dtype: str, rounded_to: str = "") -> Factors:
     """Transformed numbers need more digits than they came with."""
-    return FACTORS["int16" if dtype in types.BYTES else "float32"]
+    return FACTORS["int16" if dtype in types.BYTES else rounded_to or "float32"]
 
 
 def unsupported_reason(conv: ConvGeometry, is_strided: bool = False) -> str | None:
@@ -219,11 +219,22 @@ class FilterTransform(Problem):
     """With one, each phase of the taps becomes a filter for input channels of its own."""
     is_scaled: bool = True
     """Whether the filters take the denominators of the interpolation."""
+    precision: str = "float32"
+    """In int16, the weights of a point and an output channel are followed by their scale."""
+
+    @property
+    def rounded_to(self) -> str:
+        return self.precision * (self.precision != "float32")
 
     @property
     def axes(self) -> list[Axis]:
         """Height and width, of which only the kernel and the stride matter."""
         return [Axis(1, *pair) for pair in zip(self.source.shape[3:], self.stride, strict=True)]
+
+    @property
+    def channels(self) -> int:
+        """The input channels, of all the phases."""
+        return self.source.shape[not self.backward] * math.prod(map(phases, self.axes))
 
     @property
     def matrices(self) -> list[Transforms]:
@@ -242,10 +253,10 @@ class FilterTransform(Problem):
 
     def _outputs(self) -> tuple[Tensor, ...]:
         step = -1 if self.backward else 1
-        outputs, inputs = self.source.shape[:2][::step]
         patch = (side + taps(axis) - 1 for side, axis in zip(self.tile, self.axes, strict=True))
-        dtype = factors_for(self.source.dtype).dtype
-        shape = (outputs, inputs * math.prod(map(phases, self.axes)), *patch)
+        dtype, pack, _ = factors_for(self.source.dtype, self.rounded_to)
+        inputs = round_up(self.channels, pack) + pack if self.rounded_to else self.channels
+        shape = (self.source.shape[self.backward], inputs, *patch)
         return (Tensor("y", shape, self.layout, dtype, self.source.labels[::step]),)
 
     def __str__(self) -> str:

@@ -97,6 +97,7 @@ class Convolution(Kernel):
     dilation: PerAxis = 1
     groups: int = 1
     algorithm: str = "auto"
+    precision: str = "float32"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,7 @@ class ConvTranspose(Convolution):
 class Gemm(Kernel):
     primitive, takes_chain = gemm, True
     beta: float = 0
+    precision: str = "float32"
 
 
 @dataclass(frozen=True)

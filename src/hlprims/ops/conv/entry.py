@@ -10,7 +10,7 @@ from hlprims import schedules
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.ops.conv import reference as references
-from hlprims.ops.options import DTYPE, LAYOUT, POST, SCALES, with_last_place
+from hlprims.ops.options import DTYPE, LAYOUT, POST, PRECISION, SCALES, in_integers, with_last_place
 from hlprims.ops.strided import TO
 from hlprims.problems import post as posts
 from hlprims.problems import scalar, types
@@ -35,6 +35,7 @@ _OPTIONS = {
     "post": POST,
     "dtype": Option("float32", f"the type of the data: {', '.join(DTYPES)}"),
     "scales": SCALES,
+    "precision": PRECISION,
 }
 
 
@@ -47,6 +48,7 @@ def _parse(
     post: Sequence[str],
     dtype: str,
     scales: str,
+    precision: str,
     **flags: Any,
 ) -> DataPass:
     out_layout = one_of("to", to, LAYOUTS) if to not in ("", layout) else None
@@ -57,6 +59,7 @@ def _parse(
     data = replace(data, dtype=one_of("dtype", dtype, DTYPES))
     weights = replace(weights, dtype=types.weight_type(dtype))
     problem = problem.typed(*types.described(data, weights, scales, kind.output_axis))
+    problem = problem.with_precision(precision)
     return problem.with_post(posts.parse(post, problem.outputs[0], problem.factors[0]))
 
 
@@ -70,6 +73,8 @@ def _parse_weights(text: str, layout: str, filters: str, dtype: str) -> ConvBack
 def _tolerance(job: Job) -> float:
     problem = job.problem
     chain = problem.post if isinstance(problem, DataPass) else ()
+    if isinstance(problem, DataPass) and problem.rounded_to:
+        return in_integers(job, problem.terms, 1 if job.algorithm == "direct" else 4)
     if job.algorithm == "direct" or problem.factors[0].dtype in types.BYTES:
         return 0 if scalar.is_exact(chain) else 1e-5
     if all(op.name in ("relu", "add", "sub", "sum") for op in chain):

@@ -31,6 +31,7 @@ def conv(
     groups: int = 1,
     post: Sequence[chains.Step] = (),
     algorithm: str = "auto",
+    precision: str = "float32",
     out: Any = None,
     isa: str | None = None,
     schedule: Schedule = None,
@@ -41,10 +42,11 @@ def conv(
     `stride` and `dilation` are an int or one per axis. `padding` is an int, an int or a
     `(before, after)` pair per axis, "valid", "same" or "same_lower". The bias and then the
     post-ops are applied in the kernel. The result has the layout of `x`, or of `out` if given.
+    With `precision="int16"`, float32 is scaled, rounded and multiplied in that type.
     """
     arrays = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
     arrays |= chains.operands(post)
-    options = (stride, padding, dilation, groups, post)
+    options = (stride, padding, dilation, groups, post, precision)
     return Request(CONV, _describe, arrays, options, out, isa, schedule, algorithm)
 
 
@@ -61,6 +63,7 @@ def conv_transpose(
     groups: int = 1,
     post: Sequence[chains.Step] = (),
     algorithm: str = "auto",
+    precision: str = "float32",
     out: Any = None,
     isa: str | None = None,
     schedule: Schedule = None,
@@ -72,7 +75,7 @@ def conv_transpose(
     """
     arrays = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
     arrays |= chains.operands(post)
-    options = (stride, padding, output_padding, dilation, groups, post)
+    options = (stride, padding, output_padding, dilation, groups, post, precision)
     return Request(
         CONV_BACKWARD_DATA, _describe_transposed, arrays, options, out, isa, schedule, algorithm
     )
@@ -109,10 +112,12 @@ def _describe(
     dilation: PerAxis,
     groups: int,
     post: Sequence[chains.Step],
+    precision: str,
 ) -> Conv:
     x = arrays["x"]
     shape = geometry(("x", "w"), x.shape, arrays["w"].shape, stride, padding, dilation, groups)
-    return completed(Conv(*shape, layout_of(x), batch=x.shape[0]), arrays, post)
+    problem = Conv(*shape, layout_of(x), batch=x.shape[0])
+    return completed(problem, arrays, post).with_precision(precision)
 
 
 def _describe_transposed(
@@ -123,6 +128,7 @@ def _describe_transposed(
     dilation: PerAxis,
     groups: int,
     post: Sequence[chains.Step],
+    precision: str,
 ) -> ConvBackwardData:
     x, w, groups = arrays["x"].shape, arrays["w"].shape, whole("groups", groups, 1)
     activations.check_rank("x", x)
@@ -136,7 +142,7 @@ def _describe_transposed(
     problem = ConvBackwardData(
         *(w[1] * groups, x[1], window, groups, layout_of(arrays["x"])), transposed=True, batch=x[0]
     )
-    return completed(problem, arrays, post)
+    return completed(problem, arrays, post).with_precision(precision)
 
 
 def _widened(axis: Axis, extra: int) -> Axis:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hlprims.engine.registry import Option, Primitive, register
 from hlprims.generators.job import Job
 from hlprims.ops.gemm.reference import blocked_gemm, gemm
-from hlprims.ops.options import POST, SCALES, with_last_place
+from hlprims.ops.options import POST, PRECISION, SCALES, in_integers, with_last_place
 from hlprims.problems import post as posts
 from hlprims.problems import scalar, types
 from hlprims.problems.blocked_gemm import BlockedGemm
@@ -35,6 +35,7 @@ def _parse(
     bias: bool,
     post: Sequence[str],
     scales: str,
+    precision: str,
 ) -> Gemm:
     if not set(transposed) <= set("aby"):
         raise ValueError(f"transposed must be some of the letters a, b and y, not {transposed!r}")
@@ -47,7 +48,7 @@ def _parse(
     dtypes = one_of("dtype", dtype, DTYPES), types.weight_type(dtype)
     a, b = map(Tensor, "ab", parse_shapes(text), ["plain"] * 2, dtypes)
     a, b = types.described(a, b, scales, len(b.shape) - 1 if len(b.shape) > 1 else None)
-    problem = Gemm.of(stored(a), stored(b), constant_b)
+    problem = Gemm.of(stored(a), stored(b), constant_b).with_precision(precision)
     problem = replace(problem, y=stored(problem.y))
     y, scale = problem.y, _number("beta", beta)
     c = Tensor("c", y.shape[-1:]) if bias else replace(y, name="c") if scale else None
@@ -71,6 +72,8 @@ def _parse_blocked(text: str, dtype: str, alpha: str, beta: str, blocks: str) ->
 @with_last_place
 def _tolerance(job: Job) -> float:
     assert isinstance(job.problem, Gemm)
+    if job.problem.rounded_to:
+        return in_integers(job, job.problem.k, max(abs(job.problem.alpha), 1))
     scales = (job.problem.alpha, job.problem.beta)
     exact = scalar.is_exact(job.problem.post) and all(float(v).is_integer() for v in scales)
     return 0 if exact else 1e-14 if job.problem.y.dtype == "float64" else 1e-5
@@ -96,6 +99,7 @@ GEMM = register(
             "bias": Option(False, "add a c that is one row"),
             "post": POST,
             "scales": SCALES,
+            "precision": PRECISION,
         },
         # Unless the problem says that b is constant, a kernel packs it at each call.
         weights=("b",),

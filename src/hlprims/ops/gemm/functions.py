@@ -31,6 +31,7 @@ def gemm(
     alpha: float = 1.0,
     beta: float = 0.0,
     post: Sequence[chains.Step] = (),
+    precision: str = "float32",
     out: Any = None,
     isa: str | None = None,
     schedule: Schedule = None,
@@ -41,9 +42,11 @@ def gemm(
     Leading axes broadcast and vectors are taken as in `np.matmul`; `c` broadcasts to the result,
     and may be `out`. Transposes and slices are read from the strides, without a copy. In a plan,
     `hp.constant(b)` is packed once, and `a` may have any number of rows at each call.
+    With a `precision` of "int16" or "int8", float32 is multiplied in that type: each row of `a` and
+    each column of `b` is scaled and rounded by itself.
     """
     arrays = _operands(a, b, c) | chains.operands(post)
-    options = (alpha, beta, post, isinstance(b, Constant))
+    options = (alpha, beta, post, isinstance(b, Constant), precision)
     return Request(GEMM, _describe, arrays, options, out, isa, schedule)
 
 
@@ -120,6 +123,7 @@ def _describe(
     beta: float,
     post: Sequence[chains.Step],
     constant_b: bool,
+    precision: str,
 ) -> Gemm:
     data_type("a", arrays["a"], DTYPES)
     tensors = {
@@ -127,7 +131,7 @@ def _describe(
         for name, array in arrays.items()
         if name in ("a", "b", "c", "out")
     }
-    problem = Gemm.of(tensors["a"], tensors["b"], constant_b)
+    problem = Gemm.of(tensors["a"], tensors["b"], constant_b).with_precision(precision)
     # A result that lies like c can later take its place.
     like = tensors.get("out") or tensors.get("c")
     if like and like.shape == problem.y.shape and (like.name == "out" or not like.has_gaps):
