@@ -18,7 +18,8 @@ def normal(*shape, seed=0):
 def parsed(signature, body, opset=17, **constants):
     """Lists are int64, and Python's floats float32."""
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": {opset}]> net {signature} {{ {body} }}'
+        f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
+        f"net {signature} {{ {body} }}"
     )
     for name, value in constants.items():
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)

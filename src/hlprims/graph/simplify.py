@@ -12,6 +12,7 @@ from hlprims.graph import (
     precision,
     quantization,
     requantization,
+    sharing,
 )
 from hlprims.graph.ir import Graph
 from hlprims.problems.checks import one_of
@@ -34,6 +35,7 @@ def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
         *[partial(precision.round_products, dtype=dtype)] * dtype.startswith("int"),
         fusion.fuse,
         folding.fold_rows,
+        sharing.share,
     ]
 
 

@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -43,10 +43,34 @@ def read(source: Any) -> tuple[onnx.ModelProto, Path | None]:
 def _parsed(data: bytes, name: str) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ValueError(f"{name} is a Git LFS pointer, and not the model: run `git lfs pull`")
+    if data[4:8] == b"ORTM":
+        raise UnsupportedError(
+            f"{name} is in ONNX Runtime's own format: give the .onnx file that it was made from"
+        )
     try:
         return onnx.load_model_from_string(data)
     except DecodeError:
         raise ValueError(f"{name} is truncated, or it is not an ONNX model") from None
+
+
+class Metadata(NamedTuple):
+    """Under ONNX Runtime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def metadata_of(model: onnx.ModelProto) -> Metadata:
+    graph, custom = model.graph, {entry.key: entry.value for entry in model.metadata_props}
+    texts = model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string
+    # That is what ONNX Runtime gives for a model with no version.
+    version = model.model_version if model.HasField("model_version") else 2**63 - 1
+    return Metadata(*texts, version, custom)
 
 
 def opset_of(owner: onnx.ModelProto | onnx.FunctionProto, default: int = 0) -> int:

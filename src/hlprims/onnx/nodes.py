@@ -176,6 +176,11 @@ def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
     ]
     if any("QLinear" in operator or "Integer" in operator for operator in lacking):
         lines.append("\nFor int8, use quantize_static with its default format, QuantFormat.QDQ")
+    if any(layout in operator.lower() for operator in lacking for layout in ("nchwc", "nhwc")):
+        lines.append(
+            "\nONNX Runtime has laid this file out for one processor. Give the original, or "
+            "optimise it at ORT_ENABLE_EXTENDED"
+        )
     if lines:
         lines.append("\nhlprims.onnx.register makes a primitive of your own stand for an operator")
         raise UnsupportedError(f"hlprims lacks these operators, at these nodes:{''.join(lines)}")

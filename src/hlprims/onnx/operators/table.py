@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import UnsupportedError, Value
@@ -76,6 +77,13 @@ def operator(name: str, before: int = 0) -> Callable[[Function], Function]:
 def operator_of(name: str, opset: int) -> Operator:
     before, early = _EARLY.get(name, (0, OPERATORS[name]))
     return early if opset < before else OPERATORS[name]
+
+
+def standard(name: str, *inputs: Value | None, **attributes: Any) -> Sequence[Value]:
+    """Apply the newest form of one of ONNX's own operators. `outputs=` asks for more than one."""
+    outputs = attributes.pop("outputs", ["y"])
+    context = {"opset": onnx.defs.onnx_opset_version(), "outputs": outputs, "is_half": False}
+    return OPERATORS[name](inputs, attributes, **context)
 
 
 def known(value: Any, name: str = "input") -> NDArray[Any]:
