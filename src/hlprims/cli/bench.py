@@ -50,7 +50,8 @@ def _check_seconds(seconds: float) -> None:
 def _run_model(arguments: argparse.Namespace) -> int:
     _check_seconds(arguments.seconds)
     model = models.read(arguments)
-    results = race(model, str(arguments.file), arguments.dtype, arguments.seconds)
+    with models.for_peers(arguments) as path:
+        results = race(model, path, arguments.dtype, arguments.seconds)
     if arguments.json:
         _print_json(models.WORD, results={name: r._asdict() for name, r in results.items()})
         return 0

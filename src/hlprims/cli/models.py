@@ -1,8 +1,10 @@
 """The arguments that name an ONNX file and its shapes, which several commands share."""
 
 import argparse
+import contextlib
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hlprims.engine import schedule_text
@@ -26,6 +28,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=1x3x224x224",
         help="the sizes that the file leaves free; compile also takes ranges, as in 1..8x1..256",
+    )
+    add(
+        "--value",
+        action="append",
+        metavar="NAME",
+        help="a value of the graph to compute, in place of its own outputs; it may be repeated",
     )
     add("--dtype", choices=DTYPES, default="float32", help="that of a float model's products")
     add("--algorithm", choices=["auto", "direct", "winograd"], default="auto")
@@ -51,7 +59,7 @@ def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
         set_num_threads(arguments.threads)
     given = dict(map(_shape, arguments.shape))
     schedules = _schedules(getattr(arguments, "schedule", ()))
-    source = OnnxSource(arguments.file)
+    source = OnnxSource(arguments.file, arguments.value)
     inputs = with_shared_sizes(source.inputs, with_shapes(source.inputs, given))
     if free := [i for i in inputs if not (i.is_bounded() if takes_ranges else i.is_fixed())]:
         what = "a number or a range such as 1..8" if takes_ranges else "one number"
@@ -62,6 +70,22 @@ def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
     return Model(
         source, shapes, arguments.dtype, arguments.algorithm, is_eager=False, schedules=schedules
     )
+
+
+@contextlib.contextmanager
+def for_peers(arguments: argparse.Namespace) -> Iterator[str]:
+    """Yield the path of a file that has the same outputs as the model."""
+    if not arguments.value:
+        yield str(arguments.file)
+        return
+    import onnx
+
+    from hlprims.onnx.selection import selected
+
+    with tempfile.TemporaryDirectory() as folder:
+        part, path = selected(onnx.load(arguments.file), arguments.value), f"{folder}/part.onnx"
+        onnx.save(part, path, save_as_external_data=True)
+        yield path
 
 
 def _schedules(texts: Sequence[str]) -> Schedules:

@@ -8,6 +8,7 @@ if importlib.util.find_spec("onnx") is None:
 from hlprims.graph.ir import UnsupportedError
 from hlprims.graph.model import Model
 from hlprims.onnx.registered import register
+from hlprims.onnx.session import InferenceSession
 from hlprims.onnx.source import compile
 
-__all__ = ["Model", "UnsupportedError", "compile", "register"]
+__all__ = ["InferenceSession", "Model", "UnsupportedError", "compile", "register"]

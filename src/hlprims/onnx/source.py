@@ -18,6 +18,7 @@ from hlprims.onnx.nodes import Body, Node, Reader, Stored
 from hlprims.onnx.operators import OPERATORS, operator_of
 from hlprims.onnx.operators.control import Subgraph
 from hlprims.onnx.operators.table import Fixed, Known
+from hlprims.onnx.selection import selected
 from hlprims.problems import guards
 from hlprims.problems.scalar import STORED_DTYPES
 
@@ -31,6 +32,7 @@ def compile(
     dtype: str = "float32",
     algorithm: str = "auto",
     *,
+    outputs: Sequence[str] | None = None,
     schedules: Mapping[str, Any] | str | None = None,
 ) -> Model:
     """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
@@ -39,15 +41,18 @@ def compile(
     or None for any. With `dtype="bfloat16"` the products are in that type, and
     inputs and outputs stay float32. `algorithm` is that of the convolutions. `schedules` has
     what `schedule=` takes, by the names of layers in the report, or is "source" for all layers.
+    `outputs` names any of the graph's values, in place of its own outputs.
     """
-    return Model(OnnxSource(source), shapes, dtype, algorithm, schedules=schedules)
+    return Model(OnnxSource(source, outputs), shapes, dtype, algorithm, schedules=schedules)
 
 
 class OnnxSource(Source):
     defaults: dict[str, onnx.ValueInfoProto]
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, outputs: Sequence[str] | None = None) -> None:
         model, path = files.read(source)
+        self.metadata = files.metadata_of(model)
+        model = model if outputs is None else selected(model, outputs)
         reader = Reader(model, path)
         self.body, self.store = reader.body(), reader.store
         listed, weights = model.graph.input, self.body.constants

@@ -309,6 +309,12 @@ static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *set_own_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
+    long count = PyLong_AsLong(argument);
+    if (count == -1 && PyErr_Occurred()) return NULL;
+    return PyLong_FromLong(hlp_set_own_threads((int)count));
+}
+
 static PyObject *lend_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
     unsigned long start, member;
     int size;
@@ -342,6 +348,7 @@ static PyMethodDef functions[] = {
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"lend_team", lend_team, METH_VARARGS, NULL},
     {"load", load, METH_VARARGS, NULL},
+    {"set_own_threads", set_own_threads, METH_O, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"unbind", unbind, METH_O, NULL},
     {"usable_cores", usable_cores, METH_VARARGS, NULL},

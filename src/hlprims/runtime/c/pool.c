@@ -57,6 +57,7 @@ static struct {
 } pool;
 
 static _Thread_local hlp_team lent;
+static _Thread_local int own_threads;
 
 #ifdef __x86_64__
 static void relax(void) { __builtin_ia32_pause(); }
@@ -169,6 +170,17 @@ void hlp_set_threads(int count) {
     pthread_mutex_unlock(&pool.owner);
 }
 
+int hlp_set_own_threads(int count) {
+    int before = own_threads;
+    own_threads = count;
+    return before;
+}
+
+static int threads_of_caller(void) {
+    int threads = own_threads ? own_threads : hlp_get_threads();
+    return lent.size && lent.size < threads ? lent.size : threads;
+}
+
 void hlp_lend_team(hlp_team team) {
     if (!pool.forked) lent = team; /* an OpenMP team hangs in the child of a fork */
 }
@@ -200,15 +212,14 @@ static int run_alone(void *call, hlp_task task, int first, int count, uint8_t *c
 }
 
 int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *closure) {
-    int threads = hlp_get_threads();
-    if (lent.size && lent.size < threads) threads = lent.size;
+    int threads = threads_of_caller();
     if (!task) return threads;
     if (count < 2 || threads < 2 || pool.shares || pthread_mutex_trylock(&pool.owner) != 0)
         return run_alone(call, task, first, count, closure);
     if (!lent.size) {
-        if (pool.workers >= threads) stop_workers();
+        threads = threads_of_caller(); /* The pool may have shrunk before we held it. */
         if (pool.workers < threads - 1) start_workers(threads - 1);
-        threads = pool.workers + 1;
+        if (pool.workers < threads - 1) threads = pool.workers + 1;
     }
 
     pool.task = task;

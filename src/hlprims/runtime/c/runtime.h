@@ -64,6 +64,8 @@ void hlp_unbind(int thread);
 enum { HLP_MAX_THREADS = 1024 };
 int hlp_get_threads(void);
 void hlp_set_threads(int count);
+/* Give the calling thread's loops a count of their own, or the pool's for 0. Return the old one. */
+int hlp_set_own_threads(int count);
 
 /* OpenMP's GOMP_parallel and omp_get_thread_num, and how many threads to ask it for. */
 typedef struct {
