@@ -119,10 +119,11 @@ def doubling(count):
     return parsed(signature, body, most=6, go=True, limit=100.0)
 
 
-def test_a_loop_tells_how_much_it_wrote(bundled):
-    net = bundled(doubling("most"))
+@pytest.mark.parametrize("count", ["most", ""])
+def test_a_loop_tells_how_much_it_wrote(bundled, count):
+    net = bundled(doubling(count))
     for top in (90, 10, 0.01):
-        agree(net, doubling("most"), x=np.float32([0, top, -1]))
+        agree(net, doubling(count), x=np.float32([0, top, -1]))
 
 
 def test_data_choose_among_programs(bundled):
@@ -135,9 +136,7 @@ def test_data_choose_among_programs(bundled):
         net.run({"x": np.float32([1, 1, 0, 0, 0])})
 
 
-def test_what_has_no_bound_or_no_plan_for_a_range_is_refused_by_name(bundled, tmp_path):
-    with pytest.raises(UnsupportedError, match="size of the output 'all' depends on data"):
-        bundled(doubling(""))
+def test_what_has_no_plan_for_a_range_is_refused_by_name(bundled, tmp_path):
     body = """
         s = Shape(x)  f = Cast<to = 1>(s)  r = Sqrt(f)  n = Cast<to = 7>(r)  y = Resize(x, , , n)"""
     model = parsed("(float[1, 1, H, 4] x) => (float[1, 1, P, Q] y)", body)

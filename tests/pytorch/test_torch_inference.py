@@ -117,7 +117,8 @@ def test_buffers_are_reused_but_not_while_they_are_needed():
         return m.conv(m.conv(y) + kept)
 
     fast = checked(pointwise(forward), maps())
-    assert [arena.nbytes for arena in fast._resources.arenas] == [3 * maps().nbytes]
+    (workspace,) = fast._resources.workspaces
+    assert len(workspace.view(0)) // maps().nbytes == 3
 
 
 def test_operations_in_place_keep_their_meaning():

@@ -1,7 +1,7 @@
 """Plans a model until all the sizes of its bundle have a program, or a reason to have none."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from hlprims.bundles import regions
@@ -17,6 +17,8 @@ from hlprims.schedules.targets import TARGETS
 
 MAX_PLANS = 100
 MAX_BYTES = 1 << 46
+MAX_RESERVED = 256 << 20
+"""A value whose size depends on data gets the most that it can need, unless that is more."""
 
 
 class Axis(NamedTuple):
@@ -58,6 +60,12 @@ class Coverage:
             point = regions.outside(self._regions, self._box)
         if not self.programs[targets[0]]:
             raise self._errors[0]
+        programs = list(itertools.chain(*self.programs.values()))
+        self.lent = {i for p in programs for i, o in enumerate(p.outputs) if is_unbounded(o.block)}
+        """The outputs that stay in an instance's memory, since no caller could make room."""
+        for program in programs:
+            _lend(program, self.lent)
+            _reserve(program, planner)
         layers = [
             call.label for each in self.programs[own_target(targets)] for call in each.calls()
         ]
@@ -83,7 +91,7 @@ class Coverage:
         else:
             shapes, asked = sketch.shapes, sketch.guards
             for programs, program in zip(self.programs.values(), made, strict=True):
-                programs.append(_with_fixed_arena(program, planner))
+                programs.append(program)
         flat = list(itertools.chain(*shapes))
         if (is_first and asked.has_pins) or len(self._regions) == MAX_PLANS:
             free = [(a, size) for a, size in zip(self.axes, flat, strict=True) if a.sizes[1:]]
@@ -124,8 +132,18 @@ class Coverage:
         return [-1] if left is None else left
 
 
-def _with_fixed_arena(program: Program, planner: Planner) -> Program:
-    """Give each block of the arena the most room that it can need, so that no run needs more."""
+def is_unbounded(block: Block) -> bool:
+    return dims.stage(block.nbytes) > 0 and dims.bounds(block.nbytes)[1] > MAX_RESERVED
+
+
+def _lend(program: Program, lent: Collection[int]) -> None:
+    slots = itertools.count(len(program.inputs))
+    for i, output in enumerate(program.outputs):
+        output.block.slot = None if i in lent else next(slots)
+
+
+def _reserve(program: Program, planner: Planner) -> None:
+    """Give each block that has a bound the most that it can need, so that no run needs more."""
     pairs = zip(program.outputs, planner.source.outputs, strict=True)
     titles: dict[Block, str] = {o.block: f"the output {each.name!r}" for o, each in pairs}
     for step in every_step(program.steps):
@@ -134,15 +152,8 @@ def _with_fixed_arena(program: Program, planner: Planner) -> Program:
             titles.setdefault(
                 operand.block, f"a value of {origins[0][0]!r}" if origins else "a value"
             )
-    for block, title in titles.items():
-        most = dims.bounds(block.nbytes)[1]
-        if dims.stage(block.nbytes) and most >= MAX_EXTENT:
-            raise UnsupportedError(
-                f"a bundle reserves its memory beforehand, but the size of {title} depends on "
-                "data, and nothing keeps it below 2 GiB"
-            )
-        if most > MAX_BYTES:
+    for block, title in (pair for pair in titles.items() if not is_unbounded(pair[0])):
+        if (most := dims.bounds(block.nbytes)[1]) > MAX_BYTES:
             raise UnsupportedError(f"at the largest of these sizes, {title} takes {most} bytes")
         if block.is_in_arena:
             block.nbytes = most
-    return program

@@ -28,10 +28,13 @@ class BundledModel:
             ctypes.CDLL(library),
             (*manifests.MODEL_LOADER_FUNCTIONS, "clone", "destroy", "error"),
         )
-        create, self._run, share_pool, self._clone, self._destroy, self._error = (
+        create, run, share_pool, self._clone, self._destroy, self._error = (
             code[f"{manifest.name}_{name}"] for name in names
         )
         self._error.restype = ctypes.c_char_p
+        # The older function ignores the poll, which C's calling conventions allow.
+        run = getattr(code, f"{manifest.name}_{manifests.POLLING_RUN}", run)
+        self._run = ctypes.cast(run, ctypes.c_void_p).value or 0
         self._is_fixed = all(each.is_fixed() for each in (*self.inputs, *self.outputs))
         if not self._is_fixed:
             self._set_shapes, self._shape = (
@@ -58,13 +61,13 @@ class BundledModel:
             if not self._is_fixed:
                 shapes = [np.array(array.shape, np.int64) for array in given]
                 self._check(self._set_shapes(instance, _addresses(shapes)))
-            results = [np.empty(*each) for each in self._results(instance)]
-            self._check(self._run(instance, _addresses(given + results)))
-            # Where data decide a size, only the start of the array has been written.
-            return [
-                room if room.shape == shape else np.ndarray(shape, dtype, room).copy()
-                for room, (shape, dtype) in zip(results, self._results(instance), strict=True)
-            ]
+            # For an output with no bound, the bundle writes an address.
+            limits = list(self._results(instance))
+            rooms = [np.empty(1, np.uintp) if -1 in n else np.empty(n, t) for n, t in limits]
+            arrays = _addresses(given + rooms)
+            self._check(_native.run_bundle(self._run, instance.value or 0, arrays.data))
+            parts = zip(rooms, limits, self._results(instance), strict=True)
+            return [_written(room, -1 in most, *result) for room, (most, _), result in parts]
         finally:
             self._idle.append(instance)
 
@@ -89,6 +92,15 @@ class BundledModel:
             if code == _BAD_WEIGHTS:
                 raise manifests.damaged(self._folder, message)
             raise _ERRORS.get(code, RuntimeError)(message)
+
+
+def _written(room: NDArray[Any], is_lent: bool, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    """Where data decide a size, only the start of the array has been written."""
+    if is_lent:
+        result = np.empty(shape, dtype)
+        ctypes.memmove(result.ctypes.data, room.item(), result.nbytes)
+        return result
+    return room if room.shape == shape else np.ndarray(shape, dtype, room).copy()
 
 
 def _addresses(arrays: Sequence[NDArray[Any]]) -> Any:

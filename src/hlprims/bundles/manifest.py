@@ -28,6 +28,8 @@ NAME_KEY = "hlprims_bundle"
 LOADER_FUNCTIONS = ("format1_call", "format1_packed_bytes", "format1_share_pool")
 MODEL_LOADER_FUNCTIONS = ("format2_create", "format2_run", "format2_share_pool")
 RANGE_LOADER_FUNCTIONS = ("format3_set_shapes", "format3_shape")
+POLLING_RUN = "format3_run"
+"""A loader prefers it to `format2_run`, where a library has it."""
 MAX_BYTES = 64 << 20
 
 _SIZE_KEYS = ("label", "example", "least", "most", "empties", "follows")

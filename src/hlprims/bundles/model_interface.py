@@ -1,21 +1,29 @@
 """The C functions of a model's bundle."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hlprims.bundles import folder
 from hlprims.bundles.interface import C_TYPES, Function
 from hlprims.bundles.tables import braces
 from hlprims.graph.named import Named, text_of
 
+LENDING = """
 
-def functions(name: str, inputs: Sequence[Named], outputs: Sequence[Named]) -> list[Function]:
+A run sets each pointer to a pointer to where that output lies in the instance, until the
+next run. Its size has no bound: {name}_result has -1 for it before a run, and the size after."""
+
+
+def functions(
+    name: str, inputs: Sequence[Named], outputs: Sequence[Named], lent: Collection[int]
+) -> list[Function]:
     model, ports = f"{name}_model", dict[str, Named]()
     for side, named in (("input", inputs), ("output", outputs)):
         ports |= {f"{side}{number}": port for number, port in enumerate(named)}
+    pointers = dict.fromkeys(ports, "{} *") | {f"output{i}": "const {} **" for i in lent}
+    pointers |= {f"input{i}": "const {} *" for i in range(len(inputs))}
     arrays = [
-        f"{'const ' * key.startswith('input')}{C_TYPES.get(p.dtype, f'{p.dtype}_t')} *{key}"
-        for key, p in ports.items()
+        pointers[k].format(C_TYPES.get(p.dtype, f"{p.dtype}_t")) + k for k, p in ports.items()
     ]
     # With these two escaped, a name can neither open a comment nor end it, nor be a trigraph.
     escapes = str.maketrans({"*": "\\u002a", "?": "\\u003f"})
@@ -64,9 +72,11 @@ def functions(name: str, inputs: Sequence[Named], outputs: Sequence[Named]) -> l
             "int",
             f"{name}_run",
             [f"{model} *model", *arrays],
-            f"hlp_run_model(model, (void *[]){braces(*(f'(void *){key}' for key in ports))})",
-            "Compute the outputs, with no allocation. Arrays are dense and in C order, and an\n"
-            f"output may not overlap another.\n{listing}",
+            f"hlp_run_model(model, (void *[]){braces(*(f'(void *){k}' for k in ports))}, NULL)",
+            "Compute the outputs. It allocates only for sizes that have no bound. Arrays are\n"
+            f"dense and in C order, and an output may not overlap another.\n{listing}"
+            + LENDING.format(name=name)
+            * bool(lent),
         ),
         Function(
             "void", f"{name}_destroy", [f"{model} *model"], "hlp_destroy(model)", "It may be NULL."

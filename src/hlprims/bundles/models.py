@@ -1,15 +1,14 @@
 """Writes the C tables that describe a model to `templates/model.c`."""
 
-import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from hlprims.bundles import folder, manifest, model_interface, spec, tables, toolchain, weights
 from hlprims.bundles.contents import Contents
-from hlprims.bundles.coverage import Axis, Coverage, Refusal
+from hlprims.bundles.coverage import Axis, Coverage, Refusal, is_unbounded
 from hlprims.bundles.tables import braces, listed
 from hlprims.engine.assembler import Code, value_of
 from hlprims.engine.memory import CACHE_LINE
@@ -36,15 +35,17 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
         # A target with no kernel of its own is left out, since another's serve its CPUs.
         if not any(_served(programs) == _served(other) for other in built.values()):
             built[target] = programs
-    writer = _Writer(tables.named(job for each in built.values() for job in _jobs(each)))
+    results = list(zip(*([o.tensor for o in p.outputs] for p in built[targets[0]]), strict=True))
+    inputs, outputs = planner.inputs, list(map(_output, planner.source.outputs, results))
+    lent = {i: [-1 if n is None else n for n in outputs[i].shape or ()] for i in coverage.lent}
+    writer = _Writer(tables.named(job for each in built.values() for job in _jobs(each)), lent)
     variants = [
         writer.variant(built[t]) if t in built else "{0}" for t in tables.all_targets([*built])
     ]
     refusals = list(map(writer.refusal, coverage.refusals))
-    results = list(zip(*([o.tensor for o in p.outputs] for p in built[targets[0]]), strict=True))
-    inputs, outputs = planner.inputs, list(map(_output, planner.source.outputs, results))
     largest = [[n[-1] if isinstance(n, range) else n for n in each.shape or ()] for each in inputs]
-    largest += ([max(dims.bounds(n)[1] for n in axis) for axis in _axes(each)] for each in results)
+    for i, each in enumerate(results):
+        largest.append(lent.get(i, [max(dims.bounds(n)[1] for n in axis) for axis in _axes(each)]))
     ports, stored = [*inputs, *outputs], writer.stored
     network = braces(
         len(inputs),
@@ -53,8 +54,10 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
         len(coverage.axes),
         sum(map(len, largest)),
         writer.most_sizes,
+        writer.most_rooms,
         listed("hlp_port", map(_port, ports, largest)),
         listed("size_t", (str(np.dtype(port.dtype).itemsize) for port in ports)),
+        listed("char", (str(int(i in lent)) for i in range(-len(inputs), len(outputs)))),
         listed("hlp_axis", map(_axis, coverage.axes)),
         listed("hlp_refusal", [*refusals, "{0}"]),
         listed("size_t", (str(len(block)) for block in stored.blocks)),
@@ -71,8 +74,8 @@ def of_model(model: Buildable, name: str, targets: Sequence[str]) -> Contents:
         "model.h",
         f"{types}{declarations}const hlp_network hlp_the_network = {network};\n",
         [*toolchain.MODEL_PARTS, *(toolchain.BUILTINS / f"{each}.c" for each in builtins)],
-        model_interface.functions(name, inputs, outputs),
-        (*manifest.MODEL_LOADER_FUNCTIONS, *manifest.RANGE_LOADER_FUNCTIONS),
+        model_interface.functions(name, inputs, outputs, lent),
+        (*manifest.MODEL_LOADER_FUNCTIONS, *manifest.RANGE_LOADER_FUNCTIONS, manifest.POLLING_RUN),
         "network.h",
         manifest.of_model(folder.paths(name).weights, inputs, outputs),
         stored.content(),
@@ -102,8 +105,10 @@ def _output(named: Named, tensors: Sequence[Tensor]) -> Named:
 
 
 class _Writer:
-    def __init__(self, symbols: tables.Symbols) -> None:
-        self.symbols, self.stored, self.most_sizes = symbols, weights.Weights(), 0
+    def __init__(self, symbols: tables.Symbols, lent: Mapping[int, Sequence[int]]) -> None:
+        """`lent` has the shapes of those outputs, with -1 for each size that varies."""
+        self.symbols, self.stored, self._lent = symbols, weights.Weights(), lent
+        self.most_sizes = self.most_rooms = 0
         self.builtins: set[str] = set()
 
     def variant(self, programs: Sequence[Program]) -> str:
@@ -121,7 +126,8 @@ class _Writer:
         slot = len(programs[0].arrays) + 1
         codes = [Code(program, lambda block: (slot, offsets[block])) for program in programs]
         operands = (o for program in programs for call in program.calls() for o in call.operands)
-        sizes = (dims.bounds(o.tensor.nbytes)[1] for o in operands if o.block not in offsets)
+        bounded = (o for o in operands if not (o.block in offsets or is_unbounded(o.block)))
+        sizes = (min(dims.bounds(n)[1] for n in (o.tensor.nbytes, o.block.nbytes)) for o in bounded)
         return "\n" + braces(
             listed("hlp_case", [*map(self._case, programs, codes), "{0}"]),
             len(constants),
@@ -139,10 +145,15 @@ class _Writer:
 
     def _case(self, program: Program, code: Code) -> str:
         self.most_sizes = max(self.most_sizes, len(code.stages))
-        sizes = list(itertools.chain(*(tensor.shape for tensor in program.arrays)))
-        limits = (dims.bounds(size)[1] if dims.stage(size) else size for size in sizes)
+        self.most_rooms = max(self.most_rooms, code.rooms)
+        sizes = [size for tensor in program.inputs for size in tensor.shape]
+        limits = sizes[:]
+        for i, shape in enumerate(output.tensor.shape for output in program.outputs):
+            sizes += shape
+            limits += self._lent.get(i, [dims.bounds(n)[1] if dims.stage(n) else n for n in shape])
         terms = (_words([*map(code.term, each), 0]) for each in (sizes, limits))
-        return braces(*terms, self._program(code))
+        places = _words([*(word for output in code.outputs for word in output[:2]), 0])
+        return braces(*terms, places, self._program(code))
 
     def _packing(self, call: Call) -> str:
         ends = [o._replace(block=Block(o.block.nbytes, i)) for i, o in enumerate(call.operands)]
@@ -173,7 +184,7 @@ def _head(version: int, size: int, first: int, second: int) -> str:
 
 
 def _port(port: Named, shape: Sequence[int]) -> str:
-    size = math.prod(shape) * np.dtype(port.dtype).itemsize
+    size = 0 if -1 in shape else math.prod(shape) * np.dtype(port.dtype).itemsize
     return braces(_literal(port.name), _literal(port.dtype), len(shape), _words(shape), size)
 
 

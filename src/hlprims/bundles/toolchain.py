@@ -12,11 +12,8 @@ from hlprims.runtime.linker import run_tool
 TEMPLATES = Path(__file__).parent / "templates"
 _RUNTIME = Path(runtime.__file__).parent / "c"
 BUILTINS = _RUNTIME / "builtins"
-KERNEL_PARTS = (TEMPLATES / "dispatch.c", _RUNTIME / "scratch.c", _RUNTIME / "executor.c")
-MODEL_PARTS = (
-    *(TEMPLATES / f"{part}.c" for part in ("model", "shapes", "stacks")),
-    _RUNTIME / "executor.c",
-)
+KERNEL_PARTS = (TEMPLATES / "dispatch.c", _RUNTIME / "scratch.c")
+MODEL_PARTS = tuple(TEMPLATES / f"{part}.c" for part in ("model", "shapes", "stacks"))
 
 
 def compiler() -> list[str]:
@@ -52,7 +49,7 @@ def link(
     flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", f"-I{_RUNTIME}", f"-I{TEMPLATES}"]
     flags += [f"-D{old}={new}" for old, new in renamed.items()]
     run(*cc, *flags, "-c", "-Dhalide_do_par_for=hlp_own_pool", _RUNTIME / "pool.c")
-    common = [_RUNTIME / part for part in ("cpu.c", "errors.c", "print.c")]
+    common = [_RUNTIME / f"{part}.c" for part in ("cpu", "errors", "executor", "print", "rooms")]
     sources = [folder / "tables.c", TEMPLATES / "bundle.c", *parts, *common]
     run(*cc, *flags, "-r", "-nostdlib", "-o", "whole.o", *sources, "pool.o", "@objects")
 

@@ -1,7 +1,8 @@
 """Orders a program's blocks in its one arena, once for all sizes.
 
 Each block lies on top of the highest of the blocks that it must be above. So at any size one pass,
-from the bottom up, gives every offset.
+from the bottom up, gives every offset. A block whose size depends on data lies in a room instead:
+memory that holds one block at a time, and grows by itself. So no offset changes during a run.
 """
 
 import bisect
@@ -27,7 +28,7 @@ def ordered(program: Program) -> Order:
         dict[Block, int](),
     )
     alive: list[Block] = []
-    for block, is_born in _events(program):
+    for block, is_born in _events(program, in_rooms=False):
         if not is_born:
             del alive[bisect.bisect_left(alive, start[block], key=start.__getitem__)]
             continue
@@ -45,11 +46,25 @@ def ordered(program: Program) -> Order:
     return {block: below[block] for block in sorted(start, key=start.__getitem__)}
 
 
+def rooms(program: Program) -> dict[Block, int]:
+    """Give each block the smallest free room that typically holds it, or else the largest."""
+    found, sizes, free = dict[Block, int](), dict[int, int](), list[tuple[int, int]]()
+    for block, is_born in _events(program, in_rooms=True):
+        if not is_born:
+            bisect.insort(free, (sizes[found[block]], found[block]))
+            continue
+        size = dims.generic(block.nbytes)
+        place = min(bisect.bisect_left(free, (size, 0)), len(free) - 1)
+        held, room = free.pop(place) if free else (0, len(sizes) + 1)
+        found[block], sizes[room] = room, max(held, size)
+    return found
+
+
 def verify(program: Program, order: Order) -> None:
     """Prove that blocks which are alive together do not overlap, whatever their sizes."""
     rank, alive = {block: i for i, block in enumerate(order)}, list[Block]()
     above = {(b, lower) for b in order for lower in order[b] if rank[lower] < rank[b]}
-    for block, is_born in _events(program):
+    for block, is_born in _events(program, in_rooms=False):
         place = bisect.bisect_left(alive, rank[block], key=rank.__getitem__)
         if not is_born:
             del alive[place]  # Its neighbours are still apart, by way of it.
@@ -60,7 +75,7 @@ def verify(program: Program, order: Order) -> None:
                 raise AssertionError("two blocks of the arena are alive together, and may overlap")
 
 
-def _events(program: Program) -> Iterator[tuple[Block, bool]]:
+def _events(program: Program, in_rooms: bool) -> Iterator[tuple[Block, bool]]:
     """Yield each block when it comes to life, and again when it dies."""
     first, last, clock = dict[Block, int](), dict[Block, int](), itertools.count()
     loops: list[tuple[int, int, set[Block]]] = []
@@ -85,5 +100,6 @@ def _events(program: Program) -> Iterator[tuple[Block, bool]]:
         # What enters a loop or leaves it must last through every iteration.
         for block in (block for block in used if first[block] < start or last[block] > end):
             first[block], last[block] = min(first[block], start), max(last[block], end)
-    events = [(first[b], False, b) for b in first] + [(last[b], True, b) for b in first]
+    blocks = [block for block in first if block.is_in_room == in_rooms]
+    events = [(first[b], False, b) for b in blocks] + [(last[b], True, b) for b in blocks]
     return ((block, not dies) for _, dies, block in sorted(events, key=lambda event: event[:2]))

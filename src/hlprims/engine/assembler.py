@@ -1,12 +1,13 @@
 """A program as the 64-bit words that `runtime/c/executor.c` runs, in Python and in bundles.
 
-The words are where the body starts, the bytes of the arena, and then two lists of instructions. The
-first works out all sizes and offsets from those of the arrays, and checks the guards. The second is
-the body. A term is twice a number, or one more than twice a place in the table of sizes.
+The words are where the body starts, the bytes of the arena, the count of rooms, and then two lists
+of instructions. The first works out all sizes and offsets from those of the arrays, and checks the
+guards. The second is the body. A term is twice a number, or one more than twice a place in the
+table of sizes.
 
     ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM   place, term, term
     GUARD         term                        Stop if it is negative
-    FIT           place, term                 If the term is larger, grow that room and start again
+    FIT           timer, room, term           Make the room hold so many bytes, for that call
     JUMP_UNLESS   term, word
     LOAD          place, bytes, slot, offset
     STORE, STORE32   term, slot, offset
@@ -14,9 +15,6 @@ the body. A term is twice a number, or one more than twice a place in the table 
                   threads; for each operand its slot, offset, type, bits and rank, and each axis's
                   extent and stride, innermost first; and last, whether denormals count as 0
     FAIL          text
-
-A block whose size a step must tell has a room of its own in the table, which only grows. So no
-offset changes while a program runs.
 """
 
 import enum
@@ -47,7 +45,7 @@ from hlprims.problems.dims import Atom, Dim
 from hlprims.problems.tensor import round_up
 
 NO_SLOT = -1
-"""With this, an operand's offset is its address."""
+"""With this, an operand's offset is its address. The rooms' slots count down from here."""
 _HALIDE_TYPE_CODES = {"i": 0, "f": 2}  # all else is unsigned, as are the floats of 16 bits
 
 Op = enum.IntEnum(
@@ -70,10 +68,8 @@ class Code:
         """Their terms. Those that the arrays give come first."""
         self._located, self._arena = located, len(program.arrays)
         self._terms: dict[Hashable, int] = {}
-        self._sizes, self._fits = (
-            defaultdict[int, list[int]](list),
-            defaultdict[int, list[int]](list),
-        )
+        self._sizes, self._rooms = defaultdict[int, list[int]](list), arena.rooms(program)
+        self.rooms = max(self._rooms.values(), default=0)
         for size in (*program.symbols, *(n for tensor in program.arrays for n in tensor.shape)):
             for atom in dims.symbols(size):
                 self._atom(atom)
@@ -88,14 +84,14 @@ class Code:
         """The terms of each one's shape, and of its strides in bytes."""
         # The first pass finds the sizes that each stage needs, and the second puts them in place.
         for _ in range(2):
-            self.words = [0, self.arena_bytes, *self._sizes[0], Op.END]
+            self.words = [0, self.arena_bytes, self.rooms, *self._sizes[0], Op.END]
             self.words[0], self._timers, self._bound = len(self.words), 0, {0}
             self._emit(program.steps)
             self.outputs = [
-                (self._address(output)[1], list(map(self.term, output.tensor.geometry[0])))
+                (*self._address(output), list(map(self.term, output.tensor.geometry[0])))
                 for output in program.outputs
             ]
-            """The terms of each one's offset and shape."""
+            """Each one's slot, and the terms of its offset and its shape."""
             self.words.append(Op.END)
 
     def term(self, size: int) -> int:
@@ -145,20 +141,12 @@ class Code:
         starts, ends = dict[Block, int](), dict[Block, int]()
         for block, lower in order.items():
             starts[block] = self._reduced(Op.MAXIMUM, [ends[each] for each in lower])
-            size = self._room(round_up(block.nbytes, CACHE_LINE))
+            size = self.term(round_up(block.nbytes, CACHE_LINE))
             ends[block] = self._apply(Op.ADD, starts[block], size)
         covered = {each for lower in order.values() for each in lower}
         return starts, self._reduced(
             Op.MAXIMUM, [*{ends[b]: None for b in order if b not in covered}]
         )
-
-    def _room(self, nbytes: int) -> int:
-        stage, needed = dims.stage(nbytes), self.term(nbytes)
-        if stage and (Op.FIT, nbytes) not in self._terms:
-            self._terms[Op.FIT, nbytes] = room = self._place(0)
-            self._sizes[0] += Op.MAXIMUM, room // 2, room, 2 * max(dims.generic(nbytes), 0)
-            self._fits[stage] += Op.FIT, room // 2, needed
-        return self._terms[Op.FIT, nbytes] if stage else needed
 
     def _address(self, operand: Operand) -> tuple[int, int]:
         """Prove that an operand fits its block, or else have that checked at each size."""
@@ -175,6 +163,9 @@ class Code:
                 raise AssertionError(f"{tensor} does not fit its block")
             else:
                 self._guard(spare)
+        if block in self._rooms:
+            self.words += Op.FIT, self._timers, self._rooms[block], self.term(block.nbytes)
+            return NO_SLOT - self._rooms[block], self.term(offset)
         if block.is_in_arena:
             return self._arena, self._apply(Op.ADD, self._offsets[block], self.term(offset))
         slot, start = self._located(block) if block.slot is None else (block.slot, 0)
@@ -206,7 +197,7 @@ class Code:
                         else:
                             words += Op.ADD, place, self.term(source), 0
                     for stage in {*map(dims.stage, symbols)}:
-                        words += *self._sizes[stage], *self._fits[stage]
+                        words += self._sizes[stage]
                         self._bound.add(stage)
                 case Branch(condition, then, otherwise):
                     to_otherwise = self._jump_unless(condition)

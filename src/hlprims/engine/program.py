@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.problems import dims
 from hlprims.problems.tensor import Tensor
 
 
@@ -40,6 +41,11 @@ class Block:
     @property
     def is_in_arena(self) -> bool:
         return self.slot is None and not self.is_constant
+
+    @property
+    def is_in_room(self) -> bool:
+        """Whether it is one of the arena's that lie apart, since a step must tell their sizes."""
+        return self.is_in_arena and dims.stage(self.nbytes) > 0
 
 
 class Operand(NamedTuple):

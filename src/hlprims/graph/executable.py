@@ -1,6 +1,5 @@
 """A program that is ready to run: its kernels loaded, and its constants packed."""
 
-import contextlib
 import functools
 import math
 import operator
@@ -32,6 +31,7 @@ SAMPLED_BYTES = 256
 ALIGNED_BYTES = 64 << 10
 """A smaller output gains less from starting on a cache line than it costs to put it there."""
 UNBOUND = -(2**63)
+"""In the table of sizes, a symbol that no step has bound yet."""
 
 
 class Resources:
@@ -39,7 +39,7 @@ class Resources:
 
     def __init__(self) -> None:
         self.constants = weakref.WeakValueDictionary[Hashable, Array]()
-        self.arenas: list[Array] = []
+        self.workspaces: list[_native.Workspace] = []
         """One for each call that has run at the same time as others."""
 
     def packed(self, blocks: Sequence[Block]) -> dict[Block, Array]:
@@ -93,6 +93,8 @@ class Executable:
         self.constant_bytes = sum({id(a): a.nbytes for a in constants.values()}.values())
         self._native, code = binding.linked(program, constants)
         self._symbols, self._table = code.symbols, array("q", bytes(8 * len(code.stages)))
+        for atom, term in code.symbols.items():
+            self._table[term // 2] = UNBOUND if atom.stage else 0
         self._made = [
             (tensor.numpy_dtype, terms)
             for tensor, terms in zip(program.arrays, code.arrays, strict=True)
@@ -102,8 +104,8 @@ class Executable:
             for place, (each, terms) in enumerate(zip(program.outputs, code.outputs, strict=True))
             if each.block.slot is None
         ]
-        self._arenas = resources.arenas
-        self._latest: tuple[array[int] | None, int, list[Callable[[], Array]]] = None, 0, []
+        self._workspaces = resources.workspaces
+        self._latest: tuple[array[int] | None, list[Callable[[], Array]]] = None, []
 
     def __call__(
         self,
@@ -114,23 +116,11 @@ class Executable:
     ) -> list[Array] | None:
         """Return None unless the program is for such arrays. `seconds` gets each layer's time."""
         sizes = array("q", symbols) + self._table[len(symbols) :] if symbols else self._table[:]
-        try:
-            return self._run(sizes, inputs, outputs, seconds)
-        except RuntimeError as error:
-            marks = np.zeros(len(self.layers))  # A second run tells which layer fails.
-            with contextlib.suppress(RuntimeError):
-                self._run(sizes, inputs, outputs, marks)
-            failed = (self.layers[i].origins[:1] for i in np.flatnonzero(marks < 0))
-            where = "".join(f"{o.operation} {o.layer!r}: " for each in failed for o in each)
-            raise RuntimeError(f"{where}{error}") from None
+        return self._run(sizes, inputs, outputs, seconds)
 
     def bound_sizes(self, inputs: Sequence[Array]) -> dict[str, int]:
         """Return the values that a run gives to symbols, as far as it gets."""
-        table, sizes = self._table, self._table[:]
-        for term in self._symbols.values():
-            sizes[term // 2] = UNBOUND
-        self._run(sizes, inputs, None, None)
-        self._table = table
+        self._run(sizes := self._table[:], inputs, None, None)
         values = ((atom.text, value_of(term, sizes)) for atom, term in self._symbols.items())
         return {name: value for name, value in values if value != UNBOUND}
 
@@ -167,36 +157,33 @@ class Executable:
     ) -> list[Array] | None:
         # A model leaves the caches cold, where each step in Python costs microseconds. So all that
         # follows from the sizes is kept, and a program that has none is measured only once.
-        known, nbytes, makers = self._latest
+        known, makers = self._latest
         if sizes or known is None:
-            if (nbytes := self._native.measure(sizes, *inputs)) < 0:
+            if self._native.measure(sizes, *inputs) < 0:
                 return None
             if sizes != known:
                 makers = [_maker(sizes, *each) for each in self._made]
-                self._latest = sizes[:], nbytes, makers
+                self._latest = sizes[:], makers
         results = [*(map(operator.call, makers) if outputs is None else outputs)]
         try:
-            arena = self._arenas.pop()
+            workspace = self._workspaces.pop()
         except IndexError:
-            arena = _memory(nbytes)
+            workspace = _native.Workspace()
         try:
-            while True:
-                arena = arena if len(arena) >= nbytes else _memory(nbytes)
-                if (
-                    ran := self._native.run_in(sizes, arena, seconds, *inputs, *results)
-                ) is not None:
-                    break
-                # A size that depends on data has outgrown its block. Later calls keep the room.
-                self._table = sizes[:]
-                if (nbytes := self._native.measure(sizes, *inputs)) < 0:
-                    return None
-            for place, dtype, offset, terms in self._in_arena if ran else ():
+            if not self._native.run_in(sizes, workspace, seconds, *inputs, *results):
+                return None
+            for place, dtype, slot, offset, terms in self._in_arena:
                 shape = [value_of(term, sizes) for term in terms]
                 start = value_of(offset, sizes) if all(shape) else 0
-                results.insert(place, np.ndarray(shape, dtype, arena, start).copy())
+                results.insert(place, np.ndarray(shape, dtype, workspace.view(slot), start).copy())
+            return results
+        except (MemoryError, RuntimeError, ValueError) as error:
+            if not 0 <= (failed := workspace.failed_call()) < len(self.layers):
+                raise
+            where = "".join(f"{o.operation} {o.layer!r}: " for o in self.layers[failed].origins[:1])
+            raise type(error)(f"{where}{error}") from None
         finally:
-            self._arenas.append(arena)
-        return results if ran else None
+            self._workspaces.append(workspace)
 
 
 def _maker(

@@ -6,6 +6,14 @@ MAX_THREADS: int
 class Kernel:
     """A loaded pipeline. Its library is unloaded with the last reference."""
 
+class Workspace:
+    """The arena and the rooms of one run at a time. They grow and shrink as runs need."""
+
+    def view(self, slot: int, /) -> memoryview:
+        """Return the room of this slot, or else the arena. It is valid until the next run."""
+    def failed_call(self) -> int:
+        """Return the number of the call at which the latest run failed, or -1."""
+
 class Program:
     """An assembled program with its kernels. It keeps alive the constants that they read."""
 
@@ -23,9 +31,9 @@ class Program:
         """Run without the GIL, or return False if the arrays are not exactly as expected."""
     def measure(self, sizes: Any, /, *arrays: object) -> int:
         """Fill a table of int64 from the first arrays. Return the arena's bytes, or less than 0."""
-    def run_in(self, sizes: Any, arena: Any, seconds: Any, /, *arrays: object) -> bool | None:
-        """Run in the table that was measured and an arena of that size. `seconds`, unless None, has
-        a float64 for each call. Return None to be measured and run again, with more room."""
+    def run_in(self, sizes: Any, workspace: Workspace, seconds: Any, /, *arrays: object) -> bool:
+        """Like `run`, and leave in `sizes` those that depend on data. `seconds`, unless None, has
+        a float64 for each call. A long loop lets Python handle its signals."""
 
 def address(array: Any) -> int: ...
 def evict(array: Any) -> None:
@@ -45,6 +53,9 @@ def lend_team(start: int, member: int, size: int, /) -> None:
 def load(path: str | PathLike[str], symbol: str) -> Kernel: ...
 def set_own_threads(count: int, /) -> int:
     """Give this thread's calls a count of their own, or the pool's for 0. Return the old one."""
+
+def run_bundle(function: int, model: int, arrays: int, /) -> int:
+    """Call a model's bundle by these addresses, with a poll that lets Python handle its signals."""
 
 def set_threads(count: int) -> None: ...
 def unbind(process: int, /) -> None: ...

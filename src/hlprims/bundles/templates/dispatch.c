@@ -20,7 +20,7 @@ static int execute(const context *c, const hlp_program *program, void *const *ar
     for (int i = 0; i < program->given; i++) sizes[i] = c->sizes[i];
     if (hlp_measure(program, sizes) < 0)
         return hlp_fail(c->call, BAD_ARGUMENT, "these sizes together are past the kernel's limits");
-    int error = hlp_execute(program, sizes, arrays, c->call, NULL);
+    int error = hlp_execute(program, sizes, &(hlp_context){arrays, c->call});
     if (error == HLP_BAD_SIZES) return BAD_ARGUMENT;
     return !error ? OK : error == HLP_OUT_OF_MEMORY ? OUT_OF_MEMORY : KERNEL_FAILED;
 }

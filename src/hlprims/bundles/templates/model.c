@@ -24,6 +24,7 @@ struct hlp_model {
     hlp_shapes shapes;
     weights *packed;
     char *arena;
+    hlp_rooms rooms;
     atomic_uint runner; /* the generation of the process that is running it, or 0 */
 };
 
@@ -39,9 +40,13 @@ static char *allocate(size_t bytes) {
     return memory;
 }
 
-static int execute(hlp_model *model, const hlp_program *program, void *const *memory, hlp_call *call) {
+static hlp_context context_of(hlp_model *model, void *const *memory, hlp_poll *poll) {
+    return (hlp_context){memory, &model->stacks.call, &model->rooms, poll};
+}
+
+static int execute(hlp_model *model, const hlp_program *program, hlp_context context, hlp_call *call) {
     model->stacks.call = (hlp_call)NEW_CALL;
-    int error = hlp_execute(program, model->shapes.sizes, memory, &model->stacks.call, NULL);
+    int error = hlp_execute(program, model->shapes.sizes, &context);
     if (!error || error == HLP_BROKEN_GUARD) return error;
     return hlp_fail(call, error == HLP_OUT_OF_MEMORY ? OUT_OF_MEMORY : KERNEL_FAILED, "%s",
                     model->stacks.call.message);
@@ -74,8 +79,9 @@ static int read_blocks(hlp_model *model, FILE *file, char *block, hlp_call *call
         add_to_sums(sums, (const uint32_t *)block, bytes / sizeof(uint32_t));
         for (; next < end && next->stored == i; next++) {
             void *memory[] = {block, model->packed->memory + next->offset};
-            int error = next->packing.code ? execute(model, &next->packing, memory, call)
-                                           : (memcpy(memory[1], block, bytes), OK);
+            int error = next->packing.code
+                            ? execute(model, &next->packing, context_of(model, memory, NULL), call)
+                            : (memcpy(memory[1], block, bytes), OK);
             if (error) return error;
         }
     }
@@ -104,8 +110,9 @@ static int load(hlp_model *model, const char *path, hlp_call *call) {
 static int open_model(const hlp_variant *variant, hlp_model **made, hlp_call *call) {
     hlp_model *model = *made = calloc(1, sizeof(hlp_model));
     if (model && hlp_open_shapes(&model->shapes) && (model->arena = allocate(variant->arena_bytes)) &&
-        hlp_open_stacks(&model->stacks, variant->scratch_bytes))
-        return model->variant = variant, OK;
+        hlp_open_stacks(&model->stacks, variant->scratch_bytes) &&
+        (model->rooms.room = calloc(NETWORK.rooms + 1, sizeof(hlp_room))))
+        return model->variant = variant, model->rooms.count = NETWORK.rooms + 1, OK;
     return hlp_fail(call, OUT_OF_MEMORY, "out of memory for an instance");
 }
 
@@ -147,6 +154,8 @@ void hlp_destroy(hlp_model *model) {
     }
     hlp_close_stacks(&model->stacks);
     hlp_close_shapes(&model->shapes);
+    hlp_free_rooms(&model->rooms);
+    free(model->rooms.room);
     free(model->arena);
     free(model);
 }
@@ -154,7 +163,7 @@ void hlp_destroy(hlp_model *model) {
 static int check_arrays(const hlp_port *port, void *const *arrays, hlp_call *call) {
     for (int i = 0; i < NETWORK.inputs + NETWORK.outputs; i++) {
         uintptr_t start = (uintptr_t)arrays[i];
-        if (port[i].bytes && (!start || start % NETWORK.element_bytes[i]))
+        if ((port[i].bytes || NETWORK.is_lent[i]) && (!start || start % NETWORK.element_bytes[i]))
             return hlp_fail(call, BAD_ARGUMENT, "%s is %s", port[i].name,
                             start ? "not aligned for its type" : "null");
         for (int k = 0; k < i && i >= NETWORK.inputs && port[i].bytes; k++) {
@@ -189,28 +198,44 @@ const hlp_port *hlp_result(const hlp_model *model, int index) {
     return is_known ? &model->shapes.port[NETWORK.inputs + index] : NULL;
 }
 
-static int run(hlp_model *model, void *const *arrays, hlp_call *call) {
+static void lend_outputs(const hlp_case *ran, const int64_t *sizes, const hlp_context *context,
+                         void *const *arrays) {
+    const int64_t *place = ran->places;
+    for (int i = NETWORK.inputs; i < NETWORK.inputs + NETWORK.outputs; i++, place += 2) {
+        if (!NETWORK.is_lent[i]) continue;
+        const char *start = hlp_slot(context, place[0]);
+        *(const void **)arrays[i] = start ? start + hlp_term(place[1], sizes) : NULL;
+    }
+}
+
+static int run(hlp_model *model, void *const *arrays, hlp_poll *poll, hlp_call *call) {
     hlp_shapes *shapes = &model->shapes;
     if (!shapes->are_set) return hlp_fail(call, BAD_ARGUMENT, "the inputs' shapes have not been set");
     hlp_bound_outputs(shapes, model->variant->cases);
     if (check_arrays(shapes->port, arrays, call)) return BAD_ARGUMENT;
-    int ports = NETWORK.inputs + NETWORK.outputs;
+    int ports = NETWORK.inputs + NETWORK.outputs, slot = 0, error = HLP_BROKEN_GUARD;
     void *memory[ports + 2];
-    memcpy(memory, arrays, ports * sizeof(void *));
-    memory[ports] = model->arena;
-    memory[ports + 1] = model->packed->memory;
+    for (int i = 0; i < ports; i++)
+        if (!NETWORK.is_lent[i]) memory[slot++] = arrays[i];
+    memory[slot] = model->arena;
+    memory[slot + 1] = model->packed->memory;
+    hlp_context context = context_of(model, memory, poll);
     /* A size that depends on data may show, on the way, that another program is the right one. */
-    for (const hlp_case *each = model->variant->cases; each->axes; each++) {
-        int error = hlp_holds(shapes, each) ? execute(model, &each->program, memory, call) : HLP_BROKEN_GUARD;
-        if (!error) hlp_settle_outputs(shapes, each);
-        if (error != HLP_BROKEN_GUARD) return error;
-    }
-    return hlp_fail(call, KERNEL_FAILED, "the model cannot take the sizes that follow from these data");
+    const hlp_case *each = model->variant->cases;
+    for (; each->axes; each++)
+        if (hlp_holds(shapes, each) && (error = execute(model, &each->program, context, call)) != HLP_BROKEN_GUARD)
+            break;
+    hlp_trim(&model->rooms);
+    if (error == HLP_BROKEN_GUARD)
+        return hlp_fail(call, KERNEL_FAILED,
+                        "the sizes that follow from these data are too large, negative, or do not fit together");
+    if (!error) hlp_settle_outputs(shapes, each), lend_outputs(each, shapes->sizes, &context, arrays);
+    return error;
 }
 
-int hlp_run_model(hlp_model *model, void *const *arrays) {
+int hlp_run_model(hlp_model *model, void *const *arrays, hlp_poll *poll) {
     hlp_call call = NEW_CALL;
-    return hlp_report("run", &call, occupy(model, &call) ?: release(model, run(model, arrays, &call)));
+    return hlp_report("run", &call, occupy(model, &call) ?: release(model, run(model, arrays, poll, &call)));
 }
 
 const void *hlp_port_at(int index, int first, int count) {
@@ -232,7 +257,11 @@ int hlp_format2_create(const char *name, const char *path, hlp_model **model) {
     return close_if_failed("create", model, &call, error);
 }
 
-int hlp_format2_run(hlp_model *model, void *const *arrays) { return hlp_run_model(model, arrays); }
+int hlp_format2_run(hlp_model *model, void *const *arrays) { return hlp_run_model(model, arrays, NULL); }
+
+int hlp_format3_run(hlp_model *model, void *const *arrays, hlp_poll *poll) {
+    return hlp_run_model(model, arrays, poll);
+}
 
 int hlp_format3_set_shapes(hlp_model *model, const int64_t *const *given) {
     return hlp_set_shapes(model, given);

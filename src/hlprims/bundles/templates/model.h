@@ -19,10 +19,12 @@ typedef struct {
     hlp_program packing; /* from slot 0 to slot 1, or with no code if it is a plain copy */
 } hlp_constant;
 
-/* A program, whose slots are the inputs, the outputs, the arena and the packed weights. */
+/* A program, whose slots are the inputs, the outputs that are not lent, the arena and the packed
+ * weights. */
 typedef struct {
     const int64_t *axes;   /* the term of each; null at the end of a list */
     const int64_t *limits; /* the same, but with the most that it can be where data decide */
+    const int64_t *places; /* each output's slot, and the term of its offset */
     hlp_program program;
 } hlp_case;
 
@@ -56,9 +58,10 @@ typedef struct {
 
 typedef struct {
     int inputs, outputs, blocks, input_axes, axes;
-    int sizes;                   /* in the longest table of any program */
+    int sizes, rooms;            /* the most that any program has */
     const hlp_port *port;        /* each at its largest */
     const size_t *element_bytes; /* of each port */
+    const char *is_lent;         /* whether it stays in the instance, and the caller gets its address */
     const hlp_axis *axis;
     const hlp_refusal *refusal;
     const size_t *block_bytes;
@@ -104,7 +107,7 @@ int hlp_create(const char *weights, hlp_model **model);
 int hlp_clone(const hlp_model *model, hlp_model **clone);
 int hlp_set_shapes(hlp_model *model, const int64_t *const *given);
 const hlp_port *hlp_result(const hlp_model *model, int index);
-int hlp_run_model(hlp_model *model, void *const *arrays);
+int hlp_run_model(hlp_model *model, void *const *arrays, hlp_poll *poll);
 void hlp_destroy(hlp_model *model);
 const void *hlp_port_at(int index, int first, int count);
 

@@ -10,7 +10,8 @@ static void count_bytes(hlp_shapes *shapes) {
     for (int i = 0; i < NETWORK.inputs + NETWORK.outputs; i++) {
         hlp_port *port = &shapes->port[i];
         port->bytes = NETWORK.element_bytes[i];
-        for (int axis = 0; axis < port->rank; axis++) port->bytes *= port->shape[axis];
+        for (int axis = 0; axis < port->rank; axis++)
+            port->bytes *= port->shape[axis] < 0 ? 0 : port->shape[axis];
     }
 }
 

@@ -2,17 +2,19 @@
 #include "float_mode.h"
 #include "runtime.h"
 
+#include <inttypes.h>
 #include <time.h>
 
 enum { END, ADD, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, GUARD, FIT, JUMP_UNLESS, LOAD, STORE, CALL, FAIL,
        STORE32 };
-enum { BODY, ARENA_BYTES, HEAD }; /* the first words of the code */
+
+static const double POLL_SECONDS = 0.1;
 
 #define NEXT hlp_term(*word++, sizes)
 
-static double now(void) {
+static double now(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
@@ -25,15 +27,15 @@ static int compute(int operation, int64_t a, int64_t b, int64_t *result) {
     }
 }
 
-static char *address(const int64_t *word, const int64_t *sizes, void *const *memory) {
-    uintptr_t base = word[0] == HLP_NO_SLOT ? 0 : (uintptr_t)memory[word[0]];
-    return (char *)(base + hlp_term(word[1], sizes));
+static char *address(const int64_t *word, const int64_t *sizes, const hlp_context *context) {
+    return (char *)((uintptr_t)hlp_slot(context, word[0]) + hlp_term(word[1], sizes));
 }
 
 /* A kernel whose last result is empty has nothing to do. */
 static int run_kernel(const hlp_program *program, const int64_t *word, const int64_t *sizes,
-                      void *const *memory, hlp_call *call) {
+                      const hlp_context *context) {
     static const _Alignas(64) char nothing[64]; /* Halide refuses null, even for an empty array. */
+    hlp_call *call = context->call;
     hlp_pipeline pipeline = program->pipelines[word[0]];
     int count = word[1], first = 1 + word[3], is_empty = 0;
     int32_t threads = halide_do_par_for(call, NULL, 0, 0, NULL);
@@ -44,7 +46,7 @@ static int run_kernel(const hlp_program *program, const int64_t *word, const int
     arguments[1] = &threads;
     word += 4;
     for (int i = 0; i < count; i++) {
-        buffers[i] = (hlp_buffer){.host = address(word, sizes, memory), .type = {word[2], word[3], 1},
+        buffers[i] = (hlp_buffer){.host = address(word, sizes, context), .type = {word[2], word[3], 1},
                                   .dimensions = word[4], .dim = dim};
         arguments[first + i] = &buffers[i];
         word += 5;
@@ -62,60 +64,74 @@ static int run_kernel(const hlp_program *program, const int64_t *word, const int
 
 /* The pool's workers take their mode from this thread. */
 static int run_flushing(const hlp_program *program, const int64_t *word, const int64_t *sizes,
-                        void *const *memory, hlp_call *call) {
+                        const hlp_context *context) {
     unsigned callers_mode = get_float_mode();
     set_float_mode(callers_mode | FLUSH_DENORMALS);
-    int error = run_kernel(program, word, sizes, memory, call);
+    int error = run_kernel(program, word, sizes, context);
     set_float_mode(callers_mode);
     return error;
 }
 
-static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *const *memory,
-               hlp_call *call, double *seconds) {
-    int lacks_room = 0;
+static int fit(hlp_context *context, int room, int64_t bytes) {
+    if (bytes <= INT32_MAX) return hlp_fit(context->rooms, room, bytes > 0 ? bytes : 0, context->call);
+    return hlp_fail(context->call, HLP_BAD_SIZES,
+                    "these data make a value too large: %" PRId64 " bytes, where the limit is 2 GiB", bytes);
+}
+
+/* The coarse clock is cheap enough to read at every iteration. */
+static int is_interrupted(hlp_poll *poll, double *due) {
+    double time = now(CLOCK_MONOTONIC_COARSE), was_due = *due;
+    if (time < was_due) return 0;
+    *due = time + POLL_SECONDS;
+    return was_due && poll();
+}
+
+static int run(const hlp_program *program, int64_t start, int64_t *sizes, hlp_context *context) {
+    double due = 0;
     for (const int64_t *word = program->code + start;;) {
         int operation = *word++;
-        /* All the blocks that one step has made too small grow before the program starts again. */
-        if (lacks_room && operation != FIT) return HLP_NO_ROOM;
         switch (operation) {
         case END: return 0;
         case GUARD:
             if (NEXT < 0) return HLP_BROKEN_GUARD;
             break;
         case FIT: {
-            int64_t *room = &sizes[*word++], bytes = NEXT;
-            if (bytes <= *room) break;
-            if (__builtin_mul_overflow(bytes, 2, room)) return HLP_BROKEN_GUARD;
-            lacks_room = 1;
+            int error = fit(context, word[1], hlp_term(word[2], sizes));
+            if (error) return context->failed_call = word[0], error;
+            word += 3;
             break;
         }
-        case JUMP_UNLESS:
-            word = hlp_term(word[0], sizes) > 0 ? word + 2 : program->code + word[1];
+        case JUMP_UNLESS: {
+            const int64_t *next = hlp_term(word[0], sizes) > 0 ? word + 2 : program->code + word[1];
+            if (next < word && context->poll && is_interrupted(context->poll, &due))
+                return hlp_fail(context->call, HLP_INTERRUPTED, "it was interrupted");
+            word = next;
             break;
+        }
         case LOAD: {
-            const char *number = address(word + 2, sizes, memory);
+            const char *number = address(word + 2, sizes, context);
             sizes[word[0]] = word[1] == 1 ? *number != 0 : *(const int64_t *)number;
             word += 4;
             break;
         }
         case STORE:
         case STORE32: {
-            void *number = address(word + 1, sizes, memory);
+            void *number = address(word + 1, sizes, context);
             if (operation == STORE) *(int64_t *)number = hlp_term(word[0], sizes);
             else *(int32_t *)number = hlp_term(word[0], sizes);
             word += 3;
             break;
         }
         case CALL: {
-            double before = seconds ? now() : 0;
+            double *seconds = context->seconds, before = seconds ? now(CLOCK_MONOTONIC) : 0;
             int flushes = word[word[0] - 1];
-            int error = (flushes ? run_flushing : run_kernel)(program, word + 2, sizes, memory, call);
-            if (seconds) seconds[word[1]] = error ? -1 : seconds[word[1]] + now() - before;
-            if (error) return error == HLP_OUT_OF_MEMORY ? error : HLP_ERROR;
+            int error = (flushes ? run_flushing : run_kernel)(program, word + 2, sizes, context);
+            if (seconds) seconds[word[1]] += now(CLOCK_MONOTONIC) - before;
+            if (error) return context->failed_call = word[1], error == HLP_OUT_OF_MEMORY ? error : HLP_ERROR;
             word += word[0];
             break;
         }
-        case FAIL: return hlp_fail(call, HLP_BAD_SIZES, "%s", (const char *)word);
+        case FAIL: return hlp_fail(context->call, HLP_BAD_SIZES, "%s", (const char *)word);
         default: {
             int64_t *result = &sizes[*word++], a = NEXT, b = NEXT;
             if (compute(operation, a, b, result)) return HLP_BROKEN_GUARD;
@@ -125,11 +141,11 @@ static int run(const hlp_program *program, int64_t start, int64_t *sizes, void *
 }
 
 int64_t hlp_measure(const hlp_program *program, int64_t *sizes) {
-    int error = run(program, HEAD, sizes, NULL, NULL, NULL);
-    return error ?: hlp_term(program->code[ARENA_BYTES], sizes);
+    int error = run(program, HLP_HEAD, sizes, &(hlp_context){0});
+    return error ?: hlp_term(program->code[HLP_ARENA_BYTES], sizes);
 }
 
-int hlp_execute(const hlp_program *program, int64_t *sizes, void *const *memory, hlp_call *call,
-                double *seconds) {
-    return run(program, program->code[BODY], sizes, memory, call, seconds);
+int hlp_execute(const hlp_program *program, int64_t *sizes, hlp_context *context) {
+    context->failed_call = -1;
+    return run(program, program->code[HLP_BODY], sizes, context);
 }

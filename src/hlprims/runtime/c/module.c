@@ -5,11 +5,7 @@
  *
  * Use none of the Py_RETURN macros: since Python 3.12 they take no reference, which 3.11 needs.
  */
-#define _GNU_SOURCE
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
-
-#include "runtime.h"
+#include "module.h"
 
 #include <dlfcn.h>
 #include <string.h>
@@ -18,8 +14,6 @@ enum { MAX_ARRAYS = 2048 };
 enum { INPUT, IN_PLACE_INPUT, OUTPUT };
 
 static PyObject *dtype_name, *data_name, *shape_name;
-
-PyObject *hlp_describe_dlpack(PyObject *module, PyObject *capsule);
 
 static void unload(PyObject *kernel) { dlclose(PyCapsule_GetContext(kernel)); }
 
@@ -53,7 +47,7 @@ typedef struct {
     int arrays;
     expectation *expected;
     hlp_program program;
-    int64_t *measured, arena_bytes; /* from the last `run`; the bytes are negative if it has none */
+    int64_t *measured, arena_bytes; /* the latest; the bytes are negative if there is none */
 } Program;
 
 static void *address_of(PyObject *array) {
@@ -188,16 +182,14 @@ static int64_t measure_if_new(Program *self, int64_t *sizes) {
 
 /* Measure the program at the sizes of its first arrays, and hold them if they are as expected. */
 static int64_t accept(Program *self, PyObject *const *arrays, int count, Py_buffer *views,
-                      int64_t *sizes, int owns_table) {
+                      int64_t *sizes) {
     int held = 0;
     for (; held < count && acquire(arrays[held], &self->expected[held], &views[held]); held++)
         for (int axis = 0; axis < views[held].ndim; axis++) {
             int64_t term = self->expected[held].shape[axis];
             if (term & 1 && term >> 1 < self->program.given) sizes[term >> 1] = views[held].shape[axis];
         }
-    int64_t bytes = held < count ? HLP_BROKEN_GUARD
-                    : owns_table ? measure_if_new(self, sizes)
-                                 : hlp_measure(&self->program, sizes);
+    int64_t bytes = held < count ? HLP_BROKEN_GUARD : measure_if_new(self, sizes);
     int fits = bytes >= 0;
     for (int i = 0; i < count && fits; i++) fits = has_layout(&views[i], &self->expected[i], sizes);
     if (fits && outputs_stand_alone(self, views, count)) return bytes;
@@ -206,27 +198,43 @@ static int64_t accept(Program *self, PyObject *const *arrays, int count, Py_buff
     return HLP_BROKEN_GUARD;
 }
 
-/* With no arena, it takes one from the scratch. */
+static int execute_in_scratch(Program *self, int64_t *sizes, hlp_context *context, void **arena,
+                              int64_t bytes) {
+    if (!(*arena = bytes ? halide_malloc(context->call, bytes) : NULL) && bytes)
+        return hlp_fail(context->call, HLP_OUT_OF_MEMORY, "out of memory for packed weights");
+    int error = hlp_execute(&self->program, sizes, context);
+    if (bytes) halide_free(context->call, *arena);
+    return error;
+}
+
+static int execute_in_rooms(Program *self, int64_t *sizes, hlp_context *context, void **arena,
+                            int64_t bytes) {
+    int error = hlp_fit(context->rooms, 0, bytes, context->call);
+    *arena = context->rooms->room[0].memory;
+    error = error ?: hlp_execute(&self->program, sizes, context);
+    /* A program that was the wrong one says nothing of what the right one will need. */
+    if (error != HLP_BROKEN_GUARD) hlp_trim(context->rooms);
+    return error;
+}
+
 static PyObject *run(Program *self, PyObject *const *arrays, Py_ssize_t count, int64_t *sizes,
-                     void *arena, double *seconds) {
+                     Workspace *space, double *seconds) {
     Py_buffer views[self->arrays + 1];
     if (count != self->arrays) return Py_NewRef(Py_False);
-    int64_t bytes = accept(self, arrays, count, views, sizes, !arena);
+    int64_t bytes = accept(self, arrays, count, views, sizes);
     if (bytes < 0) return Py_NewRef(Py_False);
     void *memory[count + 1];
     for (int i = 0; i < count; i++) memory[i] = views[i].buf;
 
     hlp_call call = {ATOMIC_FLAG_INIT, ""};
+    hlp_context context = {memory, &call, space ? &space->rooms : NULL, hlp_handle_signals, seconds, -1};
     PyThreadState *thread = PyEval_SaveThread();
-    memory[count] = arena || !bytes ? arena : halide_malloc(&call, bytes);
-    int error = memory[count] || !bytes
-                    ? hlp_execute(&self->program, sizes, memory, &call, seconds)
-                    : hlp_fail(&call, HLP_OUT_OF_MEMORY, "out of memory for packed weights");
-    if (memory[count] != arena) halide_free(&call, memory[count]);
+    int error = (space ? execute_in_rooms : execute_in_scratch)(self, sizes, &context, &memory[count], bytes);
     PyEval_RestoreThread(thread);
     release(views, count);
+    if (space) space->failed_call = context.failed_call;
     if (!error || error == HLP_BROKEN_GUARD) return PyBool_FromLong(!error);
-    if (error == HLP_NO_ROOM) return Py_NewRef(Py_None);
+    if (error == HLP_INTERRUPTED) return NULL;
     return PyErr_Format(error == HLP_OUT_OF_MEMORY ? PyExc_MemoryError
                         : error == HLP_BAD_SIZES   ? PyExc_ValueError
                                                    : PyExc_RuntimeError,
@@ -240,10 +248,13 @@ static PyObject *program_run(Program *self, PyObject *const *arrays, Py_ssize_t 
 }
 
 static PyObject *program_run_in(Program *self, PyObject *const *given, Py_ssize_t count) {
-    void *own[3] = {0}; /* the sizes, the arena and the seconds */
-    for (int i = 0; i < 3 && i < count; i++)
-        if (given[i] != Py_None && !(own[i] = address_of(given[i]))) return NULL;
-    return run(self, given + 3, count - 3, own[0], own[1], own[2]);
+    if (count < 3 || Py_TYPE(given[1]) != hlp_workspace_type)
+        return PyErr_Format(PyExc_TypeError, "it takes sizes, a workspace and seconds");
+    Workspace *space = (Workspace *)given[1];
+    space->failed_call = -1;
+    void *sizes = address_of(given[0]), *seconds = given[2] == Py_None ? NULL : address_of(given[2]);
+    if (PyErr_Occurred() || !hlp_open_rooms(&space->rooms, 1 + self->program.code[HLP_ROOMS])) return NULL;
+    return run(self, given + 3, count - 3, sizes, space, seconds);
 }
 
 static PyObject *program_measure(Program *self, PyObject *const *given, Py_ssize_t count) {
@@ -251,7 +262,7 @@ static PyObject *program_measure(Program *self, PyObject *const *given, Py_ssize
     int64_t *sizes = address_of(given[0]);
     if (!sizes) return NULL;
     Py_buffer views[count];
-    int64_t bytes = accept(self, given + 1, count - 1, views, sizes, 0);
+    int64_t bytes = accept(self, given + 1, count - 1, views, sizes);
     if (bytes >= 0) release(views, count - 1);
     return PyLong_FromLongLong(bytes);
 }
@@ -349,6 +360,7 @@ static PyMethodDef functions[] = {
     {"lend_team", lend_team, METH_VARARGS, NULL},
     {"load", load, METH_VARARGS, NULL},
     {"set_own_threads", set_own_threads, METH_O, NULL},
+    {"run_bundle", hlp_run_bundle, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"unbind", unbind, METH_O, NULL},
     {"usable_cores", usable_cores, METH_VARARGS, NULL},
@@ -363,7 +375,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     data_name = PyUnicode_InternFromString("data");
     shape_name = PyUnicode_InternFromString("shape");
     PyObject *module = PyModule_Create(&definition), *program = PyType_FromSpec(&program_spec);
+    hlp_workspace_type = (PyTypeObject *)PyType_FromSpec(&hlp_workspace_spec);
     if (!module || !program || PyModule_AddObjectRef(module, "Program", program) != 0 ||
+        PyModule_AddObjectRef(module, "Workspace", (PyObject *)hlp_workspace_type) != 0 ||
         PyModule_AddObjectRef(module, "Kernel", (PyObject *)&PyCapsule_Type) != 0 ||
         PyModule_AddIntConstant(module, "MAX_THREADS", HLP_MAX_THREADS) != 0)
         Py_CLEAR(module);

@@ -40,8 +40,8 @@ typedef struct {
 
 /* Halide's codes, where it has one. */
 enum { HLP_ERROR = -1, HLP_OUT_OF_MEMORY = -11 };
-/* The program is not for these sizes; it needs a larger arena; it has said why no program is. */
-enum { HLP_BROKEN_GUARD = -100, HLP_NO_ROOM = -101, HLP_BAD_SIZES = -102 };
+/* The program is not for these sizes; its poll has stopped it; it has said why no program is. */
+enum { HLP_BROKEN_GUARD = -100, HLP_INTERRUPTED = -101, HLP_BAD_SIZES = -102 };
 
 /* Record the call's first error, and return `code`. */
 int hlp_fail(hlp_call *call, int code, const char *format, ...)
@@ -86,14 +86,50 @@ int halide_do_par_for(void *call, hlp_task task, int first, int count, uint8_t *
 typedef int (*hlp_pipeline)(void **arguments);
 
 /* engine/assembler.py describes the code. The first `given` of its table of `sizes` are those of the
- * caller's arrays. The caller gives the table too, which starts as zeros and is kept between runs. */
+ * caller's arrays. The caller gives the table too. */
 typedef struct {
     const int64_t *code;
     const hlp_pipeline *pipelines;
     int given, sizes;
 } hlp_program;
 
-enum { HLP_NO_SLOT = -1 };
+enum { HLP_BODY, HLP_ARENA_BYTES, HLP_ROOMS, HLP_HEAD }; /* the first words of the code */
+enum { HLP_NO_SLOT = -1 }; /* room i has the slot HLP_NO_SLOT - i, from 1 on */
+
+/* Holds blocks whose sizes depend on data, one after another in time. */
+typedef struct {
+    char *memory;
+    size_t bytes, needed; /* the second is the most that this run has asked for */
+} hlp_room;
+
+typedef struct {
+    hlp_room *room;
+    int count;
+} hlp_rooms;
+
+/* Make a room hold so many bytes. It keeps what it has, though perhaps at another address. */
+int hlp_fit(hlp_rooms *rooms, int index, size_t bytes, hlp_call *call);
+/* After a run, give back what only earlier and far larger ones needed. */
+void hlp_trim(hlp_rooms *rooms);
+void hlp_free_rooms(hlp_rooms *rooms);
+
+/* A long loop calls it about ten times a second, and stops unless it returns 0. */
+typedef int hlp_poll(void);
+
+/* What a run works with. All but the first two may be null, if the program has no rooms. */
+typedef struct {
+    void *const *memory; /* by slot: the arrays, and then the arena */
+    hlp_call *call;
+    hlp_rooms *rooms;
+    hlp_poll *poll;
+    double *seconds; /* each call's time is added to its element */
+    int failed_call; /* the number of the call that failed or had no room, or else -1 */
+} hlp_context;
+
+static inline char *hlp_slot(const hlp_context *context, int64_t slot) {
+    if (slot == HLP_NO_SLOT) return NULL;
+    return slot < 0 ? context->rooms->room[HLP_NO_SLOT - slot].memory : context->memory[slot];
+}
 
 static inline int64_t hlp_term(int64_t term, const int64_t *sizes) {
     return term & 1 ? sizes[term >> 1] : term >> 1;
@@ -103,11 +139,8 @@ static inline int64_t hlp_term(int64_t term, const int64_t *sizes) {
  * HLP_BROKEN_GUARD. */
 int64_t hlp_measure(const hlp_program *program, int64_t *sizes);
 
-/* Run a program that has been measured. `memory` has the arrays and then the arena. After
- * HLP_NO_ROOM, measure and run it again. Each call's time is added to `seconds`, unless it is null,
- * and one that fails gets -1. */
-int hlp_execute(const hlp_program *program, int64_t *sizes, void *const *memory, hlp_call *call,
-                double *seconds);
+/* Run a program that has been measured. */
+int hlp_execute(const hlp_program *program, int64_t *sizes, hlp_context *context);
 
 void *halide_malloc(void *call, size_t bytes);
 void halide_free(void *call, void *memory);
