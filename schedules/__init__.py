@@ -22,6 +22,7 @@ from hlprims.schedules.custom import CustomSchedule
 from hlprims.schedules.elementwise.knobs import ElementwiseSchedule
 from hlprims.schedules.fusion.knobs import FusionSchedule
 from hlprims.schedules.gemm.dots import DotSchedule
+from hlprims.schedules.gemm.low_bit import LowBitPanelSchedule, LowBitSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
 from hlprims.schedules.pool.direct import DirectPoolSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
@@ -49,6 +50,8 @@ __all__ = [
     "ElementwiseSchedule",
     "FusionSchedule",
     "GemmSchedule",
+    "LowBitPanelSchedule",
+    "LowBitSchedule",
     "NormSchedule",
     "PlanarSchedule",
     "PolyphaseSchedule",

@@ -60,13 +60,14 @@ def checked_in_one_plan(signature, body, samples, opset=17, **constants):
     return compiled
 
 
-def quantized(model, samples, folder, data, per_channel):
+def quantized(model, samples, folder, data, per_channel, form=quantization.QuantFormat.QDQ):
     """Return what ONNX Runtime's quantiser makes of a model, with `data` as in its QuantType."""
     calls, path = iter(samples), folder / "quantized.onnx"
     reader = type("Reader", (), {"get_next": lambda _: next(calls, None)})()
+    data = quantization.QuantType[data]
     onnx.save(model, path)
     quantization.quantize_static(
-        path, path, reader, per_channel=per_channel, activation_type=quantization.QuantType[data]
+        path, path, reader, form, per_channel=per_channel, activation_type=data
     )
     return onnx.load(path)
 

@@ -25,7 +25,8 @@ def dynamic_recipe(name):
 def trials(recipe):
     """Yield trials from the least size up, all on the kernel of the first."""
     free = [size for size in symbolic(recipe.problem).ranges if not size.follows]
-    assert len(free) > 1, "it has no dynamic size but the batch"
+    is_by_rows = recipe.primitive == "low_bit_gemm"  # Its other sizes are those of its weights.
+    assert len(free) > 1 or is_by_rows, "it has no dynamic size but the batch"
     job = job_for(recipe)
     for turn, extras in enumerate([(0,), (1, 0, 2), (0, 2, 1, 5), (2, 52, 33, 70)]):
         problem = recipe.problem.resized(

@@ -54,12 +54,15 @@ def fold_rows(graph: Graph) -> None:
 
 def lift_over_reshapes(graph: Graph) -> None:
     """Some models make a product's rows a stack again before its activation or its residual."""
+    tall = {value for value in graph.values() if isinstance(value.op, Gemm | kernels.LowBitGemm)}
     for value, node in graph.nodes():
         sources = (v.node.inputs[0] for v in node.reads if v.node and isinstance(v.op, Reshape))
         rows = (math.prod(value.shape[:-1]), *value.shape[-1:])
-        is_product = any(isinstance(v.op, Gemm) and v.shape == rows for v in sources)
+        is_product = any(v in tall and v.shape == rows for v in sources)
         if isinstance(node.op, kernels.Elementwise) and is_product:
             _on_rows(value, node, [])
+            if value.node and value.node is not node:
+                tall.update(value.node.inputs)
 
 
 def _on_rows(value: Value, node: Node, weights: list[Value]) -> None:

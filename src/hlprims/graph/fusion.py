@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlprims.graph.ir import Graph, Link, Node, Value
+from hlprims.graph.ir import Graph, Link, Node, Value, constant
 from hlprims.graph.kinds.kernels import Elementwise, Kernel
 from hlprims.problems.scalar import computed_type, is_light
 
@@ -40,6 +40,18 @@ def fuse(graph: Graph, may_fuse: Callable[[Value, Value], bool] = lambda *_: Tru
             for read in source.node.reads:
                 readers[read].discard(source)
                 readers[read].add(value)
+
+
+def pass_scales(graph: Graph) -> None:
+    """Make a lone number's factor an operand, or each layer's scale would have its own kernel."""
+    for value, node in graph.nodes():
+        if isinstance(node.op, Elementwise) and value.size == 1 and value.dtype == "float32":
+            node.chain = [
+                link._replace(numbers=(), operand=constant(link.numbers[0], np.float32))
+                if link.name == "mul" and link.numbers
+                else link
+                for link in node.chain
+            ]
 
 
 def _are_post_ops(source: Value, result: Value) -> bool:

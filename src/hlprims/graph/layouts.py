@@ -20,7 +20,7 @@ ON_MAPS = (*WINDOWS, kernels.RoiAlign)
 """These know only the named layouts, and are fastest on channels-last."""
 _KEEP_LAYOUT = (kernels.Softmax, kernels.LayerNorm, kernels.GroupNorm)
 _FREE = (kernels.Elementwise, kernels.Broadcast, Concat, *_KEEP_LAYOUT)
-_BY_ROWS = (kernels.Gemm, kernels.Attention, kernels.LayerNorm)
+_BY_ROWS = (kernels.Gemm, kernels.LowBitGemm, kernels.Attention, kernels.LayerNorm)
 
 
 def plain(rank: int) -> Order:

@@ -78,6 +78,7 @@ def narrow(graph: Graph) -> None:
         elif (
             value in angles
             or not all(link.is_post_op for link in node.chain)
+            or isinstance(node.op, kernels.LowBitGemm)
             or value.scale
             or any(read.scale for read in node.reads)
         ):

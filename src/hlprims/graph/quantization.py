@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hlprims.graph import matching, ops
 from hlprims.graph.ir import Alias, Graph, Link, Node, Retype, Value, name_nodes
 from hlprims.graph.kinds.kernels import (
     AvgPool,
@@ -21,8 +22,12 @@ from hlprims.graph.kinds.kernels import (
 from hlprims.graph.kinds.memory import Concat, Dequantize, Quantize
 from hlprims.problems import types
 
+_WIDENED = matching.node("cast", matching.Pattern("x"))
+_POOLED = matching.node("cast", matching.node(MaxPool, _WIDENED).named("pooled")).named("y")
+
 
 def keep_bytes(graph: Graph) -> None:
+    matching.rewrite(graph, _POOLED, _pooled_bytes)
     _make_unsigned(graph)
     for value, node in graph.nodes():
         match node.op:
@@ -35,6 +40,15 @@ def keep_bytes(graph: Graph) -> None:
                 value.node = Node(Retype(), [made])  # To any other reader these are just integers.
             case _ if node.inputs:
                 _read_bytes(value, node)
+
+
+def _pooled_bytes(x: Value, pooled: Value, y: Value) -> Value | None:
+    """Plain bytes, as between QLinear operators, are pooled as numbers with a scale of 1."""
+    if not (x.dtype == y.dtype in types.BYTES and pooled.dtype == "float32" and pooled.op):
+        return None
+    made = ops.quantize(ops.apply(pooled.op, ops.dequantize(x, 1, 0)), 1, 0, y.dtype)
+    name_nodes([made], *(pooled.node.origins if pooled.node else ()))
+    return made
 
 
 def _retyped(integers: Value, scale: tuple[float, int]) -> Value:

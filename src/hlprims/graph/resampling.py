@@ -15,7 +15,7 @@ from hlprims.graph.kinds.kernels import Resize
 from hlprims.problems import guards
 from hlprims.problems.checks import one_of
 from hlprims.problems.resize import COORDINATES, MAX_SIDE, MODES, ROUNDINGS, ratio_of
-from hlprims.problems.types import FLOATS
+from hlprims.problems.types import BYTES, FLOATS
 
 Array = NDArray[Any]
 MAX_TAPS = 256
@@ -46,6 +46,8 @@ class Resampling:
         if not all(0 < size <= MAX_SIDE for axis, size in sizes.items() if size != x.shape[axis]):
             raise ValueError(f"a size must be from 1 to {MAX_SIDE}, not {list(sizes.values())}")
         axes = [a for a, size in sizes.items() if size != x.shape[a] or scales.get(a, 1) != 1]
+        if axes and x.dtype in BYTES and x.data is None:
+            return ops.quantize(self.apply(ops.dequantize(x, 1, 0), sizes, scales), 1, 0, x.dtype)
         if axes and self.mode != "nearest" and "int" in x.dtype:
             wide, ends = (
                 "float32" if np.dtype(x.dtype).itemsize <= 2 else "float64",

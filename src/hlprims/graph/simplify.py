@@ -8,6 +8,7 @@ from hlprims.graph import (
     algorithms,
     folding,
     fusion,
+    low_bit,
     patterns,
     precision,
     quantization,
@@ -22,6 +23,7 @@ DTYPES = ("float32", "bfloat16", "int16", "int8")
 
 def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
     return [
+        low_bit.keep_codes,
         activations.recognise,
         patterns.recognise,
         folding.fold_pads,
@@ -34,6 +36,7 @@ def passes(dtype: str, algorithm: str) -> list[Callable[[Graph], None]]:
         *[precision.narrow] * (one_of("dtype", dtype, DTYPES) == "bfloat16"),
         *[partial(precision.round_products, dtype=dtype)] * dtype.startswith("int"),
         fusion.fuse,
+        fusion.pass_scales,
         folding.fold_rows,
         sharing.share,
     ]

@@ -174,8 +174,6 @@ def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
         + f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
         for operator, names in lacking.items()
     ]
-    if any("QLinear" in operator or "Integer" in operator for operator in lacking):
-        lines.append("\nFor int8, use quantize_static with its default format, QuantFormat.QDQ")
     if any(layout in operator.lower() for operator in lacking for layout in ("nchwc", "nhwc")):
         lines.append(
             "\nONNX Runtime has laid this file out for one processor. Give the original, or "

@@ -13,6 +13,7 @@ from hlprims.ops.attention.functions import attention
 from hlprims.ops.conv.functions import conv, conv_transpose
 from hlprims.ops.elementwise.functions import elementwise
 from hlprims.ops.gemm.functions import gemm
+from hlprims.ops.low_bit_gemm.functions import low_bit_gemm
 from hlprims.ops.norm.functions import group_norm, layer_norm
 from hlprims.ops.pool.functions import avg_pool, max_pool
 from hlprims.ops.reduce.functions import reduce
@@ -116,6 +117,15 @@ class Gemm(Kernel):
     primitive, takes_chain = gemm, True
     beta: float = 0
     precision: str = "float32"
+
+
+@dataclass(frozen=True)
+class LowBitGemm(Kernel):
+    primitive, takes_chain = low_bit_gemm, True
+    bits: int
+    block: int
+    has_zero_points: bool
+    rounds_a: bool
 
 
 @dataclass(frozen=True)

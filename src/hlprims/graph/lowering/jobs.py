@@ -14,6 +14,7 @@ from hlprims.problems.attention import FEW_QUERIES, Attention
 from hlprims.problems.conv import DataPass
 from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
+from hlprims.problems.low_bit_gemm import FEW_ROWS, LowBitGemm
 from hlprims.problems.problem import Problem
 from hlprims.problems.sizes import examples, standardized
 from hlprims.problems.tensor import Digit, Tensor
@@ -82,9 +83,9 @@ class Jobs:
     def _cases(self, problem: Problem) -> tuple[int, list[Problem]]:
         """Return examples to plan for. Of two, the first serves where the size is above 0."""
         example = at_sizes(problem, dims.generic)
-        if isinstance(problem, Attention) and isinstance(problem.queries, Dim):
-            few = [example.resized({"l": count}) for count in (FEW_QUERIES + 1, FEW_QUERIES)]
-            return problem.queries - FEW_QUERIES, few
+        label, rows, few = _rows(problem)
+        if isinstance(rows, Dim):
+            return rows - few, [example.resized({label: count}) for count in (few + 1, few)]
         # A picture's size is easier to guess than a recording's.
         if isinstance(example, DataPass) and {"ih", "iw"} <= {*example.dynamic}:
             example = replace(example, is_usual_size=not self.any_size)
@@ -102,9 +103,9 @@ class Jobs:
         problem = example.canonical() if PRIMITIVES[recipe.primitive].is_built_in else example
         target, own = self.target, self._own
         outline = _outline(standardized(problem), problem.dynamic)
-        is_few = isinstance(problem, Attention) and problem.queries <= FEW_QUERIES
+        _, rows, few = _rows(problem)
         asked = recipe.primitive, recipe.algorithm, recipe.schedule, recipe.pitches, name
-        key = (*asked, outline, problem.has_long_sums, is_few, tuple(constants))
+        key = (*asked, outline, problem.has_long_sums, rows <= few, tuple(constants))
 
         def settled(key: Hashable, posed: Recipe) -> tuple[Recipe, Job, Job]:
             if key not in self._known:
@@ -135,6 +136,13 @@ class Jobs:
             origin = "source" if first.schedule == "source" else "given"
         layer = Layer((), whole, job.algorithm, condition, schedule=origin)
         return Choice(job.resized(recipe.problem), compiled, layer)
+
+
+def _rows(problem: Problem) -> tuple[str, int, int]:
+    """Where a few rows have a kernel of their own, return their label, count and limit."""
+    if isinstance(problem, Attention):
+        return "l", problem.queries, FEW_QUERIES
+    return ("mb", problem.rows, FEW_ROWS) if isinstance(problem, LowBitGemm) else ("", 0, 0)
 
 
 def _axes(problem: Problem) -> list[tuple[str, int]]:

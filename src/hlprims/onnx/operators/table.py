@@ -41,7 +41,7 @@ class Operator:
         self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **context: Any
     ) -> Sequence[Value]:
         asked = {name: value for name, value in context.items() if name in self.parameters}
-        bound = self.signature.bind(*inputs, **attributes, **asked)
+        bound = self.signature.bind(*inputs, **{**asked, **attributes})
         for name, value in bound.arguments.items():
             parameter = self.parameters[name]
             is_needed = (
@@ -72,6 +72,20 @@ def operator(name: str, before: int = 0) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def with_attributes_of(name: str) -> Callable[[Function], Function]:
+    """Declare that a function's `**attributes` are those of another operator."""
+
+    def declare(function: Function) -> Function:
+        own = dict(inspect.signature(function).parameters)
+        del own["attributes"]
+        others = OPERATORS[name].parameters.values()
+        more = [p for p in others if p.kind is p.KEYWORD_ONLY and p.name not in (*own, "opset")]
+        function.__signature__ = inspect.Signature([*own.values(), *more])  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 
 def operator_of(name: str, opset: int) -> Operator:

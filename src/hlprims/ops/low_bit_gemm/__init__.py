@@ -1,0 +1,1 @@
+"""The product by weights of a few bits, for models."""
