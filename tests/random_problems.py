@@ -9,7 +9,7 @@ from support import LAYOUTS, runnable
 
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
-from hlprims.problems import sizes
+from hlprims.problems import grid_sample, sizes
 from hlprims.problems.resize import COORDINATES, ROUNDINGS
 from hlprims.problems.winograd import unsupported_reason
 from hlprims.schedules import PolyphaseSchedule
@@ -32,8 +32,9 @@ OPTIONS = {
     "axis": ["0", "1", "-1", "-1", "2", "0,2", "2,3", "1,2"],
     "groups": ["2", "3", "4", "8", "32"],
     "kind": ["sum", "mean", "max", "min"],
-    "mode": ["nearest", "linear"],
-    "coordinates": COORDINATES,
+    "mode": ["nearest", "linear", "cubic"],
+    "padding": grid_sample.PADDINGS,
+    "coordinates": [*COORDINATES, *grid_sample.COORDINATES],
     "rounding": ROUNDINGS,
     "sampling_ratio": ["1", "2"],
     "divisor": ["include_padding", "exclude_padding", "window"],
@@ -114,6 +115,9 @@ def text_and_algorithm(rng, name):
             f"i{k}{rng.randint(1, 20)}o{k}{rng.randint(1, 40)}" for k in "dhw"[rng.randint(0, 2) :]
         )
         return maps + "".join(sides), "auto"
+    if name == "grid_sample":
+        sides = "".join(f"i{k}{rng.randint(1, 9)}" for k in "dhw"[rng.randint(0, 2) :])
+        return maps + sides + f"g{rng.randint(1, 3)}ow{rng.randint(1, 200)}", "auto"
     if name == "take":
         return "{}x{}x{}:{}".format(
             *some(1, 3), *some(1, 50), rng.choice([1, channels(rng)]), *some(1, 50)

@@ -37,6 +37,7 @@ TEXTS = (
     "13x9:9x21",
     "2x5x4x3",
     "2x5x4:3",
+    "mb2g2ic5ih9iw11ow21",
 )
 
 every_primitive = pytest.mark.parametrize("name", PRIMITIVES)

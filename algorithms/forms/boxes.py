@@ -64,7 +64,7 @@ class Boxes:
         for number in (image, *corners):
             # A comparison of floats may be turned round, which would let NaN through.
             is_valid &= hl.reinterpret(hl.Int(32), number) & EXPONENT != EXPONENT
-        complaint = hl.Expr("no such image, or a corner that is not finite, in row"), box
+        complaint = hl.Expr("is no image, or a corner is not finite, in row"), box
         is_valid = hl.strict_float(is_valid) | ~self.listed(box)
         self.images = func("images", [box], hl.require(is_valid, hl.i32(image), *complaint))
         self.across, self.down = (

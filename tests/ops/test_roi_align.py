@@ -18,6 +18,7 @@ def test_boxes_in_and_around_the_image(layout, ratio):
     turn = LAYOUTS.index(layout) + int(ratio)
     options = {"layout": layout, "sampling_ratio": ratio, "unaligned": bool(turn % 2)}
     options |= {"spatial_scale": "0.5", "dtype": "bfloat16" if turn == 3 else "float32"}
+    options |= {"method": "max" if turn in (0, 3, 4) else "bilinear"}
     trial = trial_of("roi_align", "mb2ic20ih9iw12oh3ow2rois40", X86[turn % 3], **options)
     rois = trial.arrays["rois"].copy()
     rois[10:, 1:] = np.random.default_rng(0).uniform(-30, 50, (30, 4))
@@ -52,7 +53,7 @@ def test_bad_arguments(arguments, message):
         hp.roi_align(RAMP, **{"rois": [[0, 0, 0, 1, 1]], "output_size": 2} | arguments)
 
 
-@pytest.mark.parametrize(("image", "corner"), [(2, 3), (-2, 3), (0, np.nan), (0, -np.inf)])
+@pytest.mark.parametrize(("image", "corner"), [(2, 3), (-1, 3), (0, np.nan), (0, -np.inf)])
 def test_a_model_refuses_a_wrong_box(image, corner):
     """Only the kernel sees these boxes, as in a call from C."""
     signature = "(float[2, 3, 6, 6] x, float[2, 4] boxes, int64[2] images) => (float[2, 3, 1, 1] y)"
@@ -62,6 +63,6 @@ def test_a_model_refuses_a_wrong_box(image, corner):
     agree(compiled, model, x=x, boxes=boxes, images=images)
     images[1], boxes[1, 3] = image, corner
     with pytest.raises(
-        RuntimeError, match="no such image, or a corner that is not finite, in row 1"
+        RuntimeError, match=f"{image} is no image, or a corner is not finite, in row 1"
     ):
         compiled.run({"x": x, "boxes": boxes, "images": images})

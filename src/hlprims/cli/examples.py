@@ -22,6 +22,7 @@ _PROBLEMS = (
     "128x384:384x1536",
     "1x64x56x56",
     "1x30522x384:128",
+    "g8ic32ih80iw80ow1200",
 )
 """Each primitive shows the first of these that it can read."""
 

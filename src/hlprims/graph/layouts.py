@@ -16,7 +16,7 @@ FEW_CHANNELS = 4
 TURNED_READ = 0.5
 """What a kernel that must transpose an input on the way pays, as a share of a separate copy."""
 WINDOWS = (kernels.Convolution, kernels.Pool, kernels.Resize)
-ON_MAPS = (*WINDOWS, kernels.RoiAlign)
+ON_MAPS = (*WINDOWS, kernels.Roi)
 """These know only the named layouts, and are fastest on channels-last."""
 _KEEP_LAYOUT = (kernels.Softmax, kernels.LayerNorm, kernels.GroupNorm)
 _FREE = (kernels.Elementwise, kernels.Broadcast, Concat, *_KEEP_LAYOUT)
@@ -43,7 +43,7 @@ class Layouts:
 
     def choose(self, value: Value, sources: Sequence[View]) -> Order | None:
         """Return the order for a result, or None to leave that to its primitive."""
-        if isinstance(op := value.op, kernels.Convolution | kernels.RoiAlign):
+        if isinstance(op := value.op, kernels.Convolution | kernels.Roi):
             return channels_last(value.ndim)
         if isinstance(op, ON_MAPS):
             return channels_last(value.ndim) if sources and sources[0].order[-1] == 1 else None

@@ -94,7 +94,7 @@ def narrow(graph: Graph) -> None:
             count = (
                 len(node.inputs) if isinstance(node.op, Concat) else PRODUCTS.get(type(node.op), 1)
             )
-            dtype = node.inputs[0].dtype if isinstance(node.op, kernels.RoiAlign) else "bfloat16"
+            dtype = node.inputs[0].dtype if isinstance(node.op, kernels.Roi) else "bfloat16"
             node.inputs[:count] = [cast(v, dtype, node) for v in node.inputs[:count]]
             value.dtype = dtype
             if node.chain and value in logits:

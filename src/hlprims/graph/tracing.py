@@ -77,6 +77,11 @@ class UserOperator:
         return list(map(_result, made if isinstance(made, tuple | list) else [made]))
 
 
+def call(primitive: Callable[..., Any], *inputs: Value, **options: Any) -> list[Value]:
+    """Return the results of one of our primitives that no pass needs to know."""
+    return UserOperator(primitive)(inputs, options) or []
+
+
 def _restored(function: bytes) -> UserOperator:
     return UserOperator(pickle.loads(function))
 

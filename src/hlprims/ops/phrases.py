@@ -1,6 +1,7 @@
 """The words that follow a problem's shapes in its text, and the options that they stand for."""
 
 from hlprims.engine.problem_text import PHRASES, Phrases
+from hlprims.problems import grid_sample
 from hlprims.problems.pool import DIVISORS
 from hlprims.problems.reduce import KINDS
 from hlprims.problems.resize import COORDINATES, ROUNDINGS
@@ -70,6 +71,12 @@ PHRASES.update(
         "by [0-9.x]+": {"by_scale": "true"},
     },
     take={r"(\w+) (int32|int64)": {"dtype": r"\1", ".index_type": r"\2"}, **_TYPE},
+    grid_sample={
+        **_MAPS,
+        **_any("mode", *grid_sample.TAPS),
+        **_any("padding", *grid_sample.PADDINGS),
+        **_any("coordinates", *grid_sample.COORDINATES),
+    },
     reorder=_MAPS,
     quantize={
         **_MAPS,

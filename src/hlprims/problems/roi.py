@@ -120,7 +120,7 @@ class RoiPool(Problem):
 
 @dataclass(frozen=True)
 class RoiAlign(RoiPool):
-    """Each bin is the mean of a grid of bilinear samples."""
+    """Each bin is the mean of a grid of bilinear samples, or with "max" their largest term."""
 
     method: str = "bilinear"
     sampling_ratio: int = 0
@@ -134,7 +134,11 @@ class RoiAlign(RoiPool):
 
     def __str__(self) -> str:
         words = [f"sampling_ratio={self.sampling_ratio}", *["aligned"] * self.aligned]
-        return super().__str__().replace(self.method, " ".join(words))
+        return (
+            super()
+            .__str__()
+            .replace(self.method, " ".join([*["max"] * (self.method == "max"), *words]))
+        )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Take(Problem):
 
     def __post_init__(self) -> None:
         one_of("the type of the indices", self.index_type, INDEX_TYPES)
-        if not self.items:
+        if self.items == 0:
             raise ValueError("there are no items to take")
         self.check_sizes()
 

@@ -20,7 +20,7 @@ from hlprims.ops.reduce.functions import reduce
 from hlprims.ops.reorder.functions import copy
 from hlprims.ops.resize import functions as resizing
 from hlprims.ops.resize.entry import RESIZE
-from hlprims.ops.roi.functions import roi_align
+from hlprims.ops.roi.functions import roi_align, roi_pool
 from hlprims.ops.softmax.functions import softmax
 from hlprims.ops.take.functions import take
 from hlprims.problems import guards, scalar
@@ -172,12 +172,23 @@ class Resize(Kernel):
 
 
 @dataclass(frozen=True)
-class RoiAlign(Kernel):
-    primitive = roi_align
-    output_size: tuple[int, int]
+class Roi(Kernel):
+    output_size: PerAxis
     spatial_scale: float
+
+
+@dataclass(frozen=True)
+class RoiPool(Roi):
+    primitive = roi_pool
+    edges: str
+
+
+@dataclass(frozen=True)
+class RoiAlign(Roi):
+    primitive = roi_align
     sampling_ratio: int
     aligned: bool
+    method: str = "bilinear"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from hlprims.graph.ops.arithmetic import (
 from hlprims.graph.ops.control import branch, loop, non_zero
 from hlprims.graph.ops.layers import batch_norm, convolve, layer_norm, matmul
 from hlprims.graph.ops.nodes import apply, check_folded, literal
+from hlprims.graph.ops.ordering import suppress, top_k, unique
 from hlprims.graph.ops.rearranging import (
     arange,
     concat,
@@ -35,6 +36,7 @@ from hlprims.graph.ops.rearranging import (
     transpose,
     unsqueeze,
 )
+from hlprims.graph.ops.scattering import scatter
 from hlprims.graph.ops.settings import size_in, sizes_in
 
 __all__ = [
@@ -67,15 +69,19 @@ __all__ = [
     "quantize",
     "reduce",
     "reshape",
+    "scatter",
     "size_in",
     "sizes_in",
     "split",
     "stack",
+    "suppress",
     "swap",
     "take",
     "tile",
+    "top_k",
     "transpose",
     "unary",
+    "unique",
     "unsqueeze",
     "where",
 ]

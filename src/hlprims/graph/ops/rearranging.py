@@ -208,8 +208,8 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     axis, places = axis_of(axis, x.ndim), elements_of(indices)
     before, items, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
-    if 0 in indices.shape:
-        return expand(constant(0, x.dtype), shape)
+    if 0 in indices.shape or (items == 0 and guards.agree([indices.size], [0])):
+        return expand(constant(0, x.dtype), guards.simplified(shape))
     if places is not None and (places.size == 1 or (places.size and places.dtype != object)):
         first, (low, high) = places.item(0), np.array([places.min(), places.max()]).tolist()
         if not -items <= low <= high < items:

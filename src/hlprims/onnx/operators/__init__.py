@@ -4,6 +4,7 @@ from hlprims.onnx.operators import (
     arithmetic,
     attention,
     control,
+    detection,
     early,
     fused,
     fused_attention,
@@ -16,6 +17,7 @@ from hlprims.onnx.operators import (
     quantized,
     recurrent,
     resize,
+    sampling,
     shapes,
 )
 from hlprims.onnx.operators.table import OPERATORS, operator_of
@@ -25,6 +27,7 @@ __all__ = [
     "arithmetic",
     "attention",
     "control",
+    "detection",
     "early",
     "fused",
     "fused_attention",
@@ -38,5 +41,6 @@ __all__ = [
     "quantized",
     "recurrent",
     "resize",
+    "sampling",
     "shapes",
 ]

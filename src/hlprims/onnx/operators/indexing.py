@@ -1,14 +1,14 @@
-"""Operators that pick elements by their indices. All come down to `take`."""
+"""Operators that read or write elements by their indices, and those that find indices."""
 
+import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from hlprims.graph import ops
-from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops.arithmetic import along
-from hlprims.onnx.operators.table import Fixed, known, operator
-from hlprims.problems.checks import axis_of
+from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.problems import guards
+from hlprims.problems.checks import axis_of, one_of
 
 
 @operator("Gather")
@@ -18,9 +18,14 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @operator("GatherElements")
 def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return ops.take(ops.reshape(x, [x.size]), _elements(x, indices, axis), 0)
+
+
+def _elements(x: Value, indices: Value, axis: int) -> Value:
+    """Return the element that each index names, among all of them."""
     places = _indices(indices.shape)
     places[axis_of(axis, x.ndim)] = indices
-    return ops.take(ops.reshape(x, [x.size]), ops.flat_indices(places, x.shape), 0)
+    return ops.flat_indices(places, x.shape)
 
 
 def _indices(shape: Sequence[int]) -> list[Value]:
@@ -38,21 +43,70 @@ def _rows(shape: tuple[int, ...], indices: Value, batch_dims: int = 0) -> Value:
 
 @operator("GatherND")
 def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    rows = ops.reshape(x, (-1, *x.shape[batch_dims + indices.shape[-1] :]))
+    covered = batch_dims + indices.shape[-1]
+    rows = ops.reshape(x, (math.prod(x.shape[:covered]), *x.shape[covered:]))
     return ops.take(rows, _rows(x.shape, indices, batch_dims), 0)
 
 
+@operator("Scatter")
+@operator("ScatterElements")
+def _scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    axis = axis_of(axis, x.ndim)
+    if indices.ndim != x.ndim or not guards.agree(indices.shape, updates.shape):
+        raise ValueError(
+            f"{indices.shape} indices and {updates.shape} updates do not suit {x.shape}"
+        )
+    if all(x.shape[other] == indices.shape[other] for other in range(x.ndim) if other != axis):
+        return ops.scatter(x, indices, updates, axis, reduction)
+    old, places, new = (ops.reshape(v, [v.size]) for v in (x, _elements(x, indices, axis), updates))
+    return ops.reshape(ops.scatter(old, places, new, 0, reduction), x.shape)
+
+
 @operator("ScatterND")
-def _scatter_nd(x: Value, indices: Fixed, updates: Value, *, reduction: str = "none") -> Value:
-    """This is how exporters write an assignment to a slice."""
-    if reduction != "none":
-        raise UnsupportedError(f"its reduction is {reduction!r}")
-    old, new = (ops.reshape(v, (-1, *x.shape[indices.shape[-1] :])) for v in (x, updates))
-    sources = np.arange(int(old.shape[0]))
-    sources[known(_rows(x.shape, constant(indices, np.int64))).ravel()] = int(
-        old.shape[0]
-    ) + np.arange(int(new.shape[0]))
-    return ops.reshape(ops.take(ops.concat([old, new], 0), constant(sources), 0), x.shape)
+def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    """This is also how exporters write an assignment to a slice."""
+    *listed, covered = indices.shape
+    count, row = math.prod(listed), x.shape[covered:]
+    if covered > x.ndim or not guards.agree(updates.shape, (*listed, *row)):
+        raise ValueError(
+            f"{indices.shape} indices and {updates.shape} updates do not suit {x.shape}"
+        )
+    old = ops.reshape(x, (math.prod(x.shape[:covered]), math.prod(row)))
+    places = ops.reshape(_rows(x.shape, indices), (count, 1))
+    new = ops.reshape(updates, (count, math.prod(row)))
+    return ops.reshape(ops.scatter(old, places, new, 0, reduction), x.shape)
+
+
+@operator("TensorScatter")
+def _tensor_scatter(
+    cache: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    axis = axis_of(axis, cache.ndim)
+    places = along(ops.arange(update.shape[axis]), axis, cache.ndim)
+    if write_indices:
+        places = ops.binary("add", along(write_indices, 0, cache.ndim), places)
+    if one_of("mode", mode, ("linear", "circular")) == "circular":
+        places = ops.binary("mod", places, cache.shape[axis])
+    return ops.scatter(cache, places, update, axis, counts_back=False)
+
+
+@operator("TopK")
+def _top_k(x: Value, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    if k.size != 1:
+        raise ValueError(f"k must be a single number, and not of shape {k.shape}")
+    return ops.top_k(x, ints(k)[0], axis, bool(largest))
+
+
+@operator("Unique")
+def _unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    return ops.unique(ops.reshape(x, [x.size]) if axis is None else x, axis or 0, bool(sorted))
 
 
 @operator("NonZero")

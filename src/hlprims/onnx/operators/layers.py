@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.graph import ops
+from hlprims.graph import ops, tracing
 from hlprims.graph.einsum import einsum
-from hlprims.graph.ir import UnsupportedError, Value
-from hlprims.graph.kinds.kernels import AvgPool, ConvTranspose, MaxPool, RoiAlign
+from hlprims.graph.ir import Value, constant
+from hlprims.graph.kinds.kernels import AvgPool, ConvTranspose, MaxPool
 from hlprims.graph.ops import binary
-from hlprims.onnx.operators.table import operator
+from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.ops.pool.functions import max_pool
 from hlprims.problems.checks import one_of
 
 Ints = Sequence[int]
@@ -90,13 +91,42 @@ def _max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Value:
+    outputs: Sequence[str],
+) -> list[Value]:
     window = _window(x, auto_pad, pads, strides, dilations)
+    window |= {"kernel": tuple(kernel_shape), "ceil_mode": bool(ceil_mode)}
     wide = ops.cast(x, "float32") if x.dtype in ("uint8", "int8") else x
-    return ops.cast(
-        ops.apply(MaxPool(kernel=tuple(kernel_shape), ceil_mode=bool(ceil_mode), **window), wide),
-        x.dtype,
-    )
+    if not any(outputs[1:]):
+        return [ops.cast(ops.apply(MaxPool(**window), wide), x.dtype)]
+    y, places = tracing.call(max_pool, wide, **window, return_indices=True)
+    batch, channels, *size = x.shape
+    if storage_order:  # The first axis of a plane is then the fastest.
+        rest, places = places, constant(0)
+        for side in reversed(size):
+            places = binary("add", binary("mul", places, side), binary("mod", rest, side))
+            rest = binary("div", rest, side)
+    starts = ops.arange(batch * channels, 0, math.prod(size))
+    starts = ops.reshape(starts, (batch, channels, *[1] * len(size)))
+    return [ops.cast(y, x.dtype), binary("add", places, starts)]
+
+
+@operator("MaxUnpool")
+def _max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Known = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = _window(x, "", pads, strides, ())
+    axes = x.shape[2:], kernel_shape, strides or [1] * (x.ndim - 2), window["padding"]
+    sides = ((n - 1) * stride + k - sum(pair) for n, k, stride, pair in zip(*axes, strict=True))
+    shape = ints(output_shape) or (*x.shape[:2], *sides)
+    zeros = ops.expand(constant(0, x.dtype), [math.prod(shape)])
+    places, values = (ops.reshape(each, [x.size]) for each in (indices, x))
+    return ops.reshape(ops.scatter(zeros, places, values, 0, counts_back=False), shape)
 
 
 @operator("AveragePool")
@@ -150,37 +180,6 @@ def _global_max_pool(x: Value) -> Value:
 def _global_lp_pool(x: Value, *, p: int = 2) -> Value:
     powers = binary("pow", ops.unary("abs", x), p)
     return binary("pow", ops.reduce(powers, "sum", range(2, x.ndim), keepdims=True), 1 / p)
-
-
-@operator("RoiAlign")
-def _roi_align(
-    x: Value,
-    boxes: Value,
-    images: Value,
-    *,
-    coordinate_transformation_mode: str = "",
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1,
-    opset: int,
-) -> Value:
-    if mode != "avg":
-        raise UnsupportedError(f"its mode is {mode!r}, and only 'avg' is supported")
-    aligned = opset >= 16 and coordinate_transformation_mode != "output_half_pixel"
-    rois = ops.concat([ops.unsqueeze(ops.cast(images, boxes.dtype), [1]), boxes], 1)
-    size = output_height, output_width
-    return ops.apply(
-        RoiAlign(
-            output_size=size,
-            spatial_scale=spatial_scale,
-            sampling_ratio=sampling_ratio,
-            aligned=aligned,
-        ),
-        x,
-        rois,
-    )
 
 
 @operator("MatMul")

@@ -35,7 +35,11 @@ def _sample(roi: RoiPool, rng: Random) -> Sample:
 
 def _tolerance(job: Job) -> float:
     assert isinstance(job.problem, RoiPool)
-    return rounding(job) if job.problem.method == "bilinear" else 0
+    return (
+        rounding(job)
+        if job.problem.method == "bilinear" or isinstance(job.problem, RoiAlign)
+        else 0
+    )
 
 
 ROI_POOL = register(
@@ -68,6 +72,7 @@ ROI_ALIGN = register(
             "sampling_ratio": Option(
                 "0", "samples along a side of a bin, or 0 to go by its length"
             ),
+            "method": Option("bilinear", "bilinear, or max for the largest term of any sample"),
             "unaligned": Option(False, "leave out the shift by half an element"),
         },
         sample=_sample,

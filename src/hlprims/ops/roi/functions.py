@@ -72,6 +72,7 @@ def roi_align(
     spatial_scale: float = 1.0,
     sampling_ratio: int = 0,
     aligned: bool = True,
+    method: str = "bilinear",
     out: Any = None,
     isa: str | None = None,
     schedule: Schedule = None,
@@ -80,8 +81,9 @@ def roi_align(
 
     `x`, `rois` and the result are as in `roi_pool`. A bin has `sampling_ratio` samples along each
     side, or with 0 as many as it is long. `aligned` shifts the boxes by half an element.
+    `method="max"` is ONNX's mode of that name: the largest weighted neighbour of any sample.
     """
-    options = (output_size, spatial_scale, sampling_ratio, aligned)
+    options = (output_size, spatial_scale, sampling_ratio, aligned, method)
     return Request(ROI_ALIGN, _align, {"x": x, "rois": rois}, options, out, isa, schedule)
 
 
@@ -91,8 +93,9 @@ def _align(
     spatial_scale: float,
     ratio: int,
     aligned: bool,
+    method: str,
 ) -> RoiAlign:
-    pool = _forward(arrays, output_size, spatial_scale, "bilinear", "exact", False)
+    pool = _forward(arrays, output_size, spatial_scale, method, "exact", False)
     given = {each.name: getattr(pool, each.name) for each in fields(pool)}
     return RoiAlign(**given, sampling_ratio=ratio, aligned=flag("aligned", aligned))
 

@@ -86,19 +86,31 @@ def _weights(span: Array, size: int, count: int) -> Array:
 def roi_align(roi: RoiAlign, arrays: Arrays) -> tuple[Array]:
     y = np.zeros(roi.outputs[0].shape)
     for box, image, spans in _boxes(arrays["rois"]):
-        down, across = (_means(roi, *axis) for axis in zip(spans, roi.size, roi.bins, strict=True))
-        y[box] = down @ arrays["x"][image].astype(np.float64) @ across.T
+        down, across = (_tents(roi, *axis) for axis in zip(spans, roi.size, roi.bins, strict=True))
+        maps = arrays["x"][image].astype(np.float64)
+        if not (down.size and across.size):
+            continue
+        if roi.method == "bilinear":
+            y[box] = down.mean(1) @ maps @ across.mean(1).T
+            continue
+        for i, j in np.ndindex(roi.bins):
+            y[box, :, i, j] = np.max([_largest(maps, a, b) for a in down[i] for b in across[j]], 0)
     return (y,)
 
 
-def _means(roi: RoiAlign, span: Array, size: int, bins: int) -> Array:
-    """Return the matrix that gives the mean of each bin's samples from `size` elements."""
+def _largest(maps: Array, down: Array, across: Array) -> Array:
+    """A sample has four terms, of which those that lie on no element are 0."""
+    weights = np.outer(down, across)
+    terms = (maps * weights)[:, weights > 0]
+    return np.asarray(terms.max(1, initial=-np.inf if terms.shape[1] == 4 else 0))
+
+
+def _tents(roi: RoiAlign, span: Array, size: int, bins: int) -> Array:
+    """Return the weight of each of `size` elements, in each sample of each bin."""
     start, end = span.astype(np.float64) * float(np.float32(roi.spatial_scale)) - 0.5 * roi.aligned
     length = end - start if roi.aligned else max(end - start, 1)
-    count = roi.sampling_ratio or math.ceil(length / bins)
-    if count < 1:
-        return np.zeros((bins, size))
+    count = max(roi.sampling_ratio or math.ceil(length / bins), 0)
     samples = start + (np.arange(bins * count) + 0.5) * length / (bins * count)
     tents = (1 - np.abs(samples.clip(0, size - 1)[:, None] - np.arange(size))).clip(0)
     tents[(samples < -1) | (samples > size)] = 0
-    return np.asarray(tents.reshape(bins, count, size).mean(1))
+    return np.asarray(tents.reshape(bins, count, size))

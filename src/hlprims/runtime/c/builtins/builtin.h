@@ -14,3 +14,12 @@
 #define ITEM_BYTES(index) ((size_t)ARRAY(index)->type.bits / 8)
 /* The axes count from the outermost, as in NumPy. */
 #define SIZE(index, axis) ((int64_t)ARRAY(index)->dim[ARRAY(index)->dimensions - 1 - (axis)].extent)
+
+enum { SIGNED, UNSIGNED, FLOAT }; /* the codes of types */
+
+/* A copy of a size that the compiler knows is one instruction, and any other a call. */
+static inline void copy_item(void *to, const void *from, size_t bytes) {
+    if (bytes == 4) memcpy(to, from, 4);
+    else if (bytes == 8) memcpy(to, from, 8);
+    else memcpy(to, from, bytes);
+}

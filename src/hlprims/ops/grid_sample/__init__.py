@@ -1,0 +1,1 @@
+"""Sampling maps at any points, for models."""
