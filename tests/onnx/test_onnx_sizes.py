@@ -215,3 +215,14 @@ def test_a_kernel_for_small_maps_takes_large_ones(monkeypatch):
     compiled = planned_once(model, monkeypatch)
     for h, w in [(1, 1), (200, 300), (1600, 700)]:
         agree(compiled, model, 1e-4, x=normal(1, 32, h, w))
+
+
+def test_a_table_fixes_a_strided_result_and_not_its_input():
+    """So do the positions of Whisper's encoder."""
+    body = """c = Conv<strides = [2], pads = [1, 1]>(x, w)  y = Add(c, table)
+              p = MaxPool<kernel_shape = [3], strides = [2], pads = [1, 1]>(x)  z = Add(p, table)"""
+    weights = {"w": normal(4, 4, 3), "table": normal(4, 15)}
+    model = parsed("(float[1, 4, T] x) => (float[] y, float[] z)", body, **weights)
+    compiled = hlprims.onnx.compile(model)
+    for length in (30, 29):
+        agree(compiled, model, x=normal(1, 4, length))

@@ -16,7 +16,7 @@ from hlprims.problems.dims import Dim
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.low_bit_gemm import FEW_ROWS, LowBitGemm
 from hlprims.problems.problem import Problem
-from hlprims.problems.sizes import examples, standardized
+from hlprims.problems.sizes import examples, standardized, symbolic
 from hlprims.problems.tensor import Digit, Tensor
 from hlprims.schedules.targets import Target
 
@@ -69,6 +69,10 @@ class Jobs:
         problem, full = recipe.problem, recipe.problem.with_dynamic_sizes()
         axes = _axes(problem)
         free = {label for label, size in axes if isinstance(size, Dim)}
+        if free and not free >= {*full.dynamic} - {*problem.dynamic}:
+            # A guard may fix a window's output, and leave its input a remainder of the stride.
+            formulas = symbolic(at_sizes(full, dims.generic)).formulas
+            free |= {k for k, n in formulas.items() if free & {s.text for s in dims.symbols(n)}}
         if self.any_size:
             dynamic = full.dynamic
         elif isinstance(problem, Gemm) and not free:
