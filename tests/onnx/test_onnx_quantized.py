@@ -92,8 +92,8 @@ def n_bits(bits, block, zero_points, level=0, terms=72, columns=20, **more):
     given = {"packed": packed, "float": normal(columns, blocks) + 7}
     body = f"""p = ms.MatMulNBits<K = {terms}, N = {columns}, bits = {bits}, block_size = {block},
         accuracy_level = {level}>(x, b, scales, zeros, {"g_idx" * bool(more)}, bias)
-        y = Relu(p)"""
-    signature = f"(float[B, T, {terms}] x) => (float[B, T, {columns}] y)"
+        r = Relu(p)  y = Add(r, skip)"""
+    signature = f"(float[B, T, {terms}] x, float[B, T, {columns}] skip) => (float[B, T, N] y)"
     return contrib(signature, body, **weights, zeros=given[zero_points], **more)
 
 
@@ -101,16 +101,17 @@ def n_bits(bits, block, zero_points, level=0, terms=72, columns=20, **more):
 def test_weights_of_four_bits_serve_any_rows_and_take_post_ops(form):
     compiled = compile(model := n_bits(*form))
     for rows in ((1, 1), (2, 7), (3, 1)):
-        agree(compiled, model, x=normal(*rows, 72))
-    assert compiled.run({"x": normal(1, 0, 72)})[0].shape == (1, 0, 20)
-    assert [k.split()[0] for k in kernels(compiled) if "relu" in k] == ["low_bit_gemm"]
+        agree(compiled, model, x=normal(*rows, 72), skip=normal(*rows, 20))
+    assert compiled.run({"x": normal(1, 0, 72), "skip": normal(1, 0, 20)})[0].shape == (1, 0, 20)
+    assert [k.split()[0] for k in kernels(compiled) if "relu add" in k] == ["low_bit_gemm"]
 
 
 def test_blocks_whose_terms_are_scattered():
-    owners, x = np.random.default_rng(0).permutation(72).astype(np.int32), normal(1, 1, 72)
-    checked(n_bits(4, 16, "float", g_idx=owners // 16), x=x)
+    owners = np.random.default_rng(0).permutation(72).astype(np.int32)
+    inputs = {"x": normal(1, 1, 72), "skip": normal(1, 1, 20)}
+    checked(n_bits(4, 16, "float", g_idx=owners // 16), **inputs)
     with pytest.raises(UnsupportedError, match="does not give each block 16 terms"):
-        compile(n_bits(4, 16, "float", g_idx=owners % 5)).run({"x": x})
+        compile(n_bits(4, 16, "float", g_idx=owners % 5)).run(inputs)
 
 
 @pytest.mark.parametrize("kind", [0, 1])

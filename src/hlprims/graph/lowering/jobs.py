@@ -89,7 +89,10 @@ class Jobs:
         example = at_sizes(problem, dims.generic)
         label, rows, few = _rows(problem)
         if isinstance(rows, Dim):
-            return rows - few, [example.resized({label: count}) for count in (few + 1, few)]
+            # A residual has the same rows, under a label of its own.
+            alike = (k for k, n in examples(problem).items() if k.endswith(f"_{label}") and n != 1)
+            labels = [label, *alike]
+            return rows - few, [example.resized(dict.fromkeys(labels, n)) for n in (few + 1, few)]
         # A picture's size is easier to guess than a recording's.
         if isinstance(example, DataPass) and {"ih", "iw"} <= {*example.dynamic}:
             example = replace(example, is_usual_size=not self.any_size)
