@@ -97,7 +97,7 @@ def source_directives() -> Iterator[str]:
         for isa, label in ISAS.items():
             target = TARGETS[isa]
             if "layout" in primitive.options:
-                options = options | {"layout": f"blocked{target.source_block}"}
+                options = options | {"layout": f"blocked{target.block}"}
             problem = primitive.problem(text, **options)
             job = primitive.untuned(problem, target, "auto", "source", primitive.weights)
             source = directives.written(job, directives.recorded(job)[1])

@@ -1,9 +1,19 @@
 """The first import of Halide, which must not be cut short."""
 
-import importlib
+import importlib.metadata
 import signal
 import sys
 import threading
+
+
+def halide_version() -> str:
+    try:
+        return importlib.metadata.version("halide")
+    except importlib.metadata.PackageNotFoundError:
+        raise RuntimeError(
+            "compiling a kernel needs Halide 21, which is not installed. It has no wheel for Linux "
+            "on Arm: for such a machine, build a bundle on x86-64 and use hp.load"
+        ) from None
 
 
 def import_halide() -> None:

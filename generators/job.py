@@ -29,6 +29,9 @@ class Job:
     """Where the knobs came from, for people to read."""
     tuned: bool = field(default=False, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "problem", self.target.as_run(self.problem))
+
     def __str__(self) -> str:
         return (
             f"{type(self.problem).__name__} {self.problem}, {self.algorithm} for {self.target.name}"

@@ -13,6 +13,7 @@ import halide as hl
 from hlprims.algorithms.base import Inputs, Stages
 from hlprims.generators import sse4a, storage
 from hlprims.generators.job import FusedJob, Job
+from hlprims.generators.lanes import by_lane
 from hlprims.problems import dims
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.problem import Problem
@@ -185,11 +186,14 @@ def compiled(pipeline: Pipeline, name: str, kind: str) -> tuple[bytes, bytes]:
     _check_allocations(statement, pipeline.job)
     if kind == "stmt":
         return statement, statement
-    if pipeline.job.target.avoids_sse4a or b"prefetch(" in statement:
-        text = sse4a.removed(_output(module, "assembly").decode())
+    target, machine = pipeline.job.target, pipeline.job.target.architecture
+    if target.avoids_sse4a or machine.multiplies_by_lane or b"prefetch(" in statement:
+        text = _output(module, "assembly").decode()
+        text = by_lane(text) if machine.multiplies_by_lane else sse4a.removed(text)
         # Halide's only prefetch skips L2, so a line that is fetched far ahead would be lost.
-        code = text.replace("\tprefetchnta", "\tprefetcht1").encode()
-        code = linker.assemble(code) if kind == "object" else code
+        code = text.replace(*machine.prefetches).encode()
+        if kind == "object":
+            code = linker.assemble(code, machine.name, machine.assembler_flags)
     else:
         code = _output(module, kind)
     if kind == "object":

@@ -143,12 +143,12 @@ def nearest_target(given: hl.Target) -> Target:
         features.add("avx512_zen4")
     if features & {"avx512", "avx512_knl", "avxvnni"}:
         features.add("avx2")
+    if any(re.match("armv8[4-9]a", feature) for feature in features):
+        features.add("arm_dot_prod")
+    own = [t for t in TARGETS.values() if hl.Target(t.features).arch == given.arch]
     # Halide's features imply earlier ones without naming them, so a target goes by its newest.
-    suited = [t for t in TARGETS.values() if t.features.rpartition("-")[2] in features]
-    oldest = (
-        t for t in TARGETS.values() if bool(t.cpu_features) == (given.arch == hl.TargetArch.X86)
-    )
-    return suited[-1] if suited and suited[-1].cpu_features else next(oldest)
+    suited = [t for t in own if t.features.rpartition("-")[2] in features]
+    return (suited or own[:1] or [TARGETS["generic"]])[-1]
 
 
 def _value(key: str, text: str, option: Option) -> Any:

@@ -15,12 +15,20 @@ EXPOSED = 0.8
 """The share of a fetch that the first tile's own arithmetic does not hide."""
 
 
+def product(pack: int, target: Target) -> int:
+    """Return the time to multiply a pack. Only half the pipes widen the product of a lone term."""
+    terms = target.terms_apart(pack)
+    return 1 if terms == 1 else 2 * terms
+
+
 def step(tile: Tile, target: Target, fetch: float = 0) -> float:
     """Return the time of one step of the micro-kernel, whose vectors take `fetch` each to arrive.
 
     The slowest of four things sets it: the arithmetic, the loads, the latency of a sum, and memory.
     """
-    arithmetic = tile.broadcasts * (tile.vectors + target.broadcast_cost)
+    arithmetic = tile.broadcasts * (
+        tile.vectors * product(tile.pack, target) + target.broadcast_cost
+    )
     loads = tile.broadcasts + tile.vectors
     return max(arithmetic, loads, target.chains, fetch * tile.vectors) + loads * LOAD
 

@@ -38,7 +38,7 @@ class Tile:
     def registers(self, target: Target) -> int:
         """Count the sums, the shorter side of the outer product, and one value of the longer."""
         sums = self.broadcasts * self.vectors
-        held = sums + min(self.broadcasts, self.vectors) + 1
+        held = sums + (min(self.broadcasts, self.vectors) + 1) * target.terms_apart(self.pack)
         # A float64 sum takes a second register, and a product two more while it is converted.
         return held + target.spare_registers(self.pack) + (sums + 2) * self.is_long
 
@@ -69,17 +69,12 @@ class Tile:
 def factors_of(problem: Problem, target: Target) -> Factors:
     """Return the form in which the target multiplies the problem's numbers exactly and fastest."""
     data, weights = problem.factors
-    if problem.rounded_to == "int8" and isinstance(problem, Gemm):
-        # Without a dot product of bytes, int16 is as fast. A long sum of bytes could overflow.
-        is_short = "k" not in problem.dynamic and problem.k <= types.MAX_QUANTIZED_TERMS
-        return FACTORS["int8" if 4 in target.fused_packs and is_short else "int16"]
     if problem.rounded_to:
-        return FACTORS["int16"]
+        return target.byte_factors if target.rounds_to_bytes(problem) else FACTORS["int16"]
     if data.dtype in types.BYTES:
         # Before VNNI the only dot product of bytes saturates, so they are widened.
-        return FACTORS[
-            "int8" if 4 in target.fused_packs and types.is_symmetric(weights) else "int16"
-        ]
+        is_dot = 4 in target.fused_packs and types.is_symmetric(weights)
+        return target.byte_factors if is_dot else FACTORS["int16"]
     # A convolution takes a long sum in float64, which no dot product adds to.
     is_wide = problem.has_long_sums and not isinstance(problem, Gemm)
     if data.dtype == "bfloat16" and (data.dtype not in target.own_types or is_wide):
@@ -89,9 +84,7 @@ def factors_of(problem: Problem, target: Target) -> Factors:
 
 def is_factor(dtype: str, terms: int, factors: Factors) -> bool:
     """Whether data can be multiplied where it lies: it has the right type, and whole packs."""
-    return (
-        dtype == {"int8": "uint8"}.get(factors.dtype, factors.dtype) and terms % factors.pack == 0
-    )
+    return dtype == factors.data and terms % factors.pack == 0
 
 
 def fitting(
@@ -116,6 +109,7 @@ def schedule(
     steps: Sequence["hl.RVar"],
     unroll: int = 1,
     pack: "hl.RVar | None" = None,
+    target: Target | None = None,
     apart: int = 1,
     passes: int = 1,
     ragged: bool = False,
@@ -127,9 +121,9 @@ def schedule(
     first. The first is unrolled `unroll` times. With several `passes`, interleaved tiles each run
     the whole reduction in turn. A `ragged` tile may have fewer broadcasts than it has room for.
 
-    A `pack` of steps is one dot product, unless its terms are kept `apart` in so many lanes of
-    their own. Those are added up at the end, and a vector then has `lanes` x `apart` numbers.
-    Each iteration issues its share of any `prefetch`.
+    A `pack` of steps is the `target`'s dot product, unless its terms are kept `apart` in so many
+    lanes of their own. Those are added up at the end, and a vector then has `lanes` x `apart`
+    numbers. Each iteration issues its share of any `prefetch`.
     """
     import halide as hl
 
@@ -172,7 +166,8 @@ def schedule(
     is_tall = tile.vectors <= tile.broadcasts
     product = [vector, row, *others] if is_tall else [row, *others, vector]
     update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *[first] * ragged)
-    _as_dot_product(update, tile, pack)
+    if pack is not None:
+        _as_dot_product(update, tile, pack, target)
     if prefetch:
         _fetch_ahead(prefetch, sums, steps[0])
     return sums
@@ -187,6 +182,7 @@ def schedule_dots(
     broadcasts: "hl.Var",
     steps: "hl.RVar",
     pack: "hl.RVar",
+    target: Target,
 ) -> None:
     """Keep a tile whose lanes lie along the reduction, so that both sides load vectors."""
     axes = (lanes, vectors, broadcasts)
@@ -195,7 +191,7 @@ def schedule_dots(
     update = sums.update().reorder(pack, *axes, steps)
     for stage in (sums, update):
         stage.vectorize(lanes).unroll(vectors).unroll(broadcasts)
-    _as_dot_product(update, tile, pack)
+    _as_dot_product(update, tile, pack, target)
 
 
 def _fetch_ahead(prefetch: "Prefetch", sums: "hl.Func", loop: "hl.RVar") -> None:
@@ -211,7 +207,9 @@ def _fetch_ahead(prefetch: "Prefetch", sums: "hl.Func", loop: "hl.RVar") -> None
     ahead.prefetch(**named, strategy=hl.PrefetchBoundStrategy.NonFaulting)
 
 
-def _as_dot_product(update: "hl.Stage", tile: Tile, pack: "hl.RVar | None") -> None:
-    # Halide turns a sum that is vectorised within the lanes into a dot-product instruction.
-    if tile.pack > 1 and pack is not None:
+def _as_dot_product(update: "hl.Stage", tile: Tile, pack: "hl.RVar", target: Target | None) -> None:
+    if target and target.terms_apart(tile.pack) > 1:
+        update.unroll(pack)
+    elif tile.pack > 1:
+        # Halide turns a sum that is vectorised within the lanes into a dot-product instruction.
         update.atomic().vectorize(pack)

@@ -12,13 +12,14 @@ from hlprims.engine.registry import PRIMITIVES
 from hlprims.problems import grid_sample, sizes
 from hlprims.problems.resize import COORDINATES, ROUNDINGS
 from hlprims.problems.winograd import unsupported_reason
+from hlprims.runtime import cpu
 from hlprims.schedules import PolyphaseSchedule
-from hlprims.schedules.targets import TARGETS
 
 MAX_FLOPS = 2e8
 MAX_BYTES = 4 << 20
 """These keep the NumPy reference quicker than the compiler."""
 
+ISAS = [*cpu.isas_of("x86_64"), "avx2", "avx512_bf16"]
 OPTIONS = {
     "layout": [*LAYOUTS, *LAYOUTS, "cba", "bac", "dbca", "acbd"],
     "to": [*LAYOUTS, *LAYOUTS, "cab", "badc"],
@@ -188,7 +189,7 @@ def draw(name, seed):
             break
     if name == "conv" and not PolyphaseSchedule.unsupported_reason(problem.canonical()):
         algorithm = rng.choice([algorithm, "polyphase", "polyphase"])
-    recipe, target = Recipe(name, problem, algorithm), rng.choice([*TARGETS, "avx2", "avx512_bf16"])
+    recipe, target = Recipe(name, problem, algorithm), rng.choice(ISAS)
     job = runnable(recipe.job(PRIMITIVES[name].weights, host_target(target)))
     if rng.random() < 0.2:
         job = dataclasses.replace(job, knobs=other_knobs(rng, job), origin="at random")

@@ -26,7 +26,7 @@ def as_factors(inputs: In, problem: Problem, factors: Factors) -> In:
     """Give the data and the weights of a product the form in which they are multiplied.
 
     The data loses its zero point, so that padding is 0. Only bytes that stay bytes have no room for
-    that. They are made unsigned, and `zero_point` says what the sums must make up for.
+    that. They get the dot product's signedness, and `zero_point` says what the sums must make up.
     Floats that are rounded need their rows for that, and so are left to `row_scales.py`.
     """
     views = dict(inputs.views)
@@ -36,11 +36,12 @@ def as_factors(inputs: In, problem: Problem, factors: Factors) -> In:
         if tensor.dtype not in BYTES:
             value = converted(value, factors.dtype)
         elif factors.dtype == "int8":
-            value = hl.u8(value) ^ 0x80 if is_data and tensor.dtype == "int8" else value
+            if is_data and tensor.dtype != factors.data:
+                value = hl.cast(halide_type(factors.data), hl.u8(value) ^ 0x80)
         elif factors.dtype == "float32" and is_data and tensor.has_zero_point:
             # A byte in the low bits of a large float needs no conversion, only a subtraction.
             bits = hl.u32(hl.u8(value)) ^ (0x4B000000 | 0x80 * (tensor.dtype == "int8"))
-            zero = from_bits(hl.u32(zero_point(tensor, inputs)) | 0x4B000000)
+            zero = from_bits(hl.u32(_zero_as("uint8", tensor, inputs)) | 0x4B000000)
             value = hl.strict_float(from_bits(bits) - zero)
         else:
             value = hl.cast(halide_type(factors.dtype), value)
@@ -75,9 +76,13 @@ def centred(value: hl.Expr, tensor: Tensor, inputs: Inputs, channel: hl.Expr = 0
 
 
 def zero_point(data: Tensor, inputs: Inputs) -> hl.Expr:
-    """Return the unsigned byte that stands for 0."""
+    """Return the byte that stands for 0 in a dot product."""
+    return _zero_as(inputs.factors.data, data, inputs)
+
+
+def _zero_as(dtype: str, data: Tensor, inputs: Inputs) -> hl.Expr:
     given = hl.i32(parameter(inputs, data, 1)) if data.has_zero_point else hl.i32(0)
-    return given + 128 * (data.dtype != "uint8")
+    return given + 128 * ((dtype == "uint8") - (data.dtype == "uint8"))
 
 
 def product(a: hl.Expr, b: hl.Expr, inputs: Inputs, is_long: bool = False) -> hl.Expr:

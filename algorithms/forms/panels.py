@@ -103,13 +103,13 @@ def paneled(
 
 
 def _scaled_rows(name: str, problem: Gemm, inputs: Inputs) -> ScaledRows:
-    """Those of b are its columns. A dot product of bytes takes a unsigned."""
-    batch, dtype = batch_axes(problem), inputs.factors.dtype
+    """Those of b are its columns."""
+    batch = batch_axes(problem)
 
     def element(term: hl.Expr) -> hl.Expr:
         return inputs[name][*((term, line) if name == "a" else (line, term)), *batch]
 
-    dtype = "uint8" if (name, dtype) == ("a", "int8") else dtype
+    dtype = inputs.factors.data if name == "a" else inputs.factors.dtype
     count = inputs.extent(problem.a, -1)
     return row_scales.scaled_rows(name, element, (line, *batch), count, dtype)
 

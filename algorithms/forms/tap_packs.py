@@ -55,7 +55,8 @@ def offsets(problem: DataPass, inputs: Windowed, weight: hl.Expr) -> hl.Func | N
     if not types.has_offsets(problem.factors[0], inputs.factors):
         return None
     total = func("offsets", (c,), 0)
-    total[c] += dtypes.product(weight, hl.u8(_kept_zero(problem, inputs)), inputs)
+    zero = hl.cast(dtypes.halide_type(inputs.factors.data), _kept_zero(problem, inputs))
+    total[c] += dtypes.product(weight, zero, inputs)
     return total
 
 

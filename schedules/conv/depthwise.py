@@ -198,11 +198,11 @@ class DepthwiseSchedule(Knobs):
 
     @classmethod
     def source(cls, problem: DataPass, target: Target) -> Self:
-        pixels, blocks = target.depthwise.source
+        pixels, blocks = target.source_blocking().depthwise
         pixels = min(max(pixels // problem.phases, 1), problem.forward.window[-1].out)
         blocks = min(blocks, (target.registers - 1) // (pixels * problem.phases))
         unrolls = problem.window[-1].kernel <= MAX_UNROLLED_KERNEL
-        passes = target.source_block // target.lanes
+        passes = target.block // target.lanes
         return cls(pixels, blocks, passes, unroll_columns=unrolls)._with_tasks(problem, target)
 
     def _with_ring(self, problem: DataPass, target: Target) -> Self:

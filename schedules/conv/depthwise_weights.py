@@ -157,7 +157,7 @@ class DepthwiseWeightsSchedule(TapTiles):
         _, columns = cls._fitting(problem, target.registers)
         tile = cls(1, columns, even_part(problem.window[-1].out, MAX_PIXELS))
         # SSE4.1 holds both halves of a block, if their sums fit.
-        halves, room = target.source_block // target.lanes, target.registers - OPERANDS
+        halves, room = target.block // target.lanes, target.registers - OPERANDS
         tile = replace(tile, vectors=largest_divisor(halves, room // tile.sums(problem)))
         tile, span = tile._with_tasks(problem, target), halves // tile.vectors
         # Threads go to the blocks of channels first, and then to the batch.

@@ -187,8 +187,8 @@ class ConvSchedule(Knobs):
     @classmethod
     def source(cls, problem: DataPass, target: Target) -> Self:
         conv, factors = problem.forward, microkernel.factors_of(problem, target)
-        block, count = target.source_block, ceil_div(conv.group_outputs, target.source_block)
-        blocks, pixels = max((b, p) for p, b in target.conv.source if count % b == 0)
+        block, count = target.block, ceil_div(conv.group_outputs, target.block)
+        blocks, pixels = max((b, p) for p, b in target.source_blocking().conv if count % b == 0)
         tile = cls(min(pixels, _width(conv)), blocks, passes=block // target.lanes)
         tile = tile._with_reduction(problem, factors, target)
         tile = tile._with_tasks(problem, factors, target)

@@ -245,12 +245,13 @@ class ConvWeightsSchedule(WeightTiles):
 
         A task is one block of input channels by one of output channels, over all the pixels.
         """
-        sums, width = SOURCE_WIDTH * target.conv_weights.source_inputs, problem.window[-1].kernel
+        source = target.source_blocking()
+        sums, width = SOURCE_WIDTH * source.conv_weights_inputs, problem.window[-1].kernel
         whole_rows = width <= sums
         step = 1 << (sums // (width if whole_rows else 1)).bit_length() - 1
-        step = min(step, target.source_block, problem.group_inputs)
+        step = min(step, target.block, problem.group_inputs)
         knobs = cls(1, step, swap=True, whole_rows=whole_rows)._with_tasks(problem, target)
-        block = target.source_block
+        block = target.block
         return replace(knobs, inputs=block, outputs=block, shares=1, lots=1)
 
     def _may_store_tiles(self, conv: ConvBackwardWeights) -> bool:

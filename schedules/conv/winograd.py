@@ -395,7 +395,8 @@ def direct_cost(conv: ConvGeometry, target: Target, pack: int = 1) -> float:
         2 * 4 * target.lanes * ceil_div(conv.in_channels, pack) * windows.taps(conv.window)
     )
     is_prefetched = isinstance(conv, DataPass) and cost.has_room_ahead(panel_bytes, target)
-    return cost.streamed(cost.best(target) * conv.batch * real * weights, fetch, is_prefetched)
+    arithmetic = cost.best(target) * cost.product(pack, target) * conv.batch * real * weights
+    return cost.streamed(arithmetic, fetch, is_prefetched)
 
 
 def _stays_in_l2(nbytes: int, target: Target) -> bool:

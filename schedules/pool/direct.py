@@ -25,7 +25,7 @@ class DirectPoolSchedule(Knobs):
     @staticmethod
     def block(pool: Pool, target: Target) -> tuple[int, int]:
         """Return the lanes of a vector, and the vectors of a task, which are computed in turn."""
-        channels = CHANNEL_BLOCKS.get(pool.layout, min(pool.channels, target.source_block))
+        channels = CHANNEL_BLOCKS.get(pool.layout, min(pool.channels, target.block))
         lanes = min(target.lanes, channels)
         return lanes, channels // lanes
 
@@ -43,20 +43,27 @@ class DirectPoolSchedule(Knobs):
 
     @classmethod
     def default(cls, problem: Pool, target: Target) -> Self:
-        blocking, row = target.pool, problem.window[-1]
+        if target.source:
+            return cls.source(problem, target)
+        return cls._with_pixels(target.pool.pixels, problem)
+
+    @classmethod
+    def source(cls, problem: Pool, target: Target) -> Self:
+        source = target.source_blocking()
         if isinstance(problem, MaxPool):
-            inference, with_indices, backward = blocking.source_max
+            inference, with_indices, backward = source.max_pool
             forward = with_indices if problem.indices else inference
         else:
-            forward, backward = blocking.source_avg
+            forward, backward = source.avg_pool
         pixels = backward if problem.backward else forward
-        pixels -= blocking.source_bfloat16_fewer * (problem.dtype == "bfloat16")
+        pixels -= source.bfloat16_fewer * (problem.dtype == "bfloat16")
+        return cls._with_pixels(pixels, problem)
+
+    @classmethod
+    def _with_pixels(cls, pixels: int, problem: Pool) -> Self:
+        row = problem.window[-1]
         if problem.has_long_sums and not problem.backward:
             pixels //= 2  # A sum in float64 takes two registers.
         # Unrolled, the gathers of plain data or a test at each tap would take long to compile.
         is_cheap = problem.layout != "plain" and "ow" not in problem.dynamic
         return cls(min(pixels, row.out), unroll_columns=is_cheap and row.kernel <= MAX_UNROLL)
-
-    @classmethod
-    def source(cls, problem: Pool, target: Target) -> Self:
-        return cls.default(problem, target)

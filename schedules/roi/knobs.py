@@ -94,8 +94,8 @@ class RoiSchedule(Knobs):
 
     @classmethod
     def source(cls, problem: RoiPool, target: Target) -> Self:
-        block = CHANNEL_BLOCKS.get(problem.layout, target.source_block)
-        blocks = min(target.roi.source_blocks, ceil_div(problem.channels, block))
+        block = CHANNEL_BLOCKS.get(problem.layout, target.block)
+        blocks = min(target.source_blocking().roi_blocks, ceil_div(problem.channels, block))
         return cls(blocks, passes=ceil_div(block, target.lanes), boxes=1)
 
 

@@ -12,11 +12,11 @@ __all__ = ["TARGETS", "Target"]
 def _discover() -> list[Target]:
     names = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
     found = [m.TARGET for m in map(importlib.import_module, names) if hasattr(m, "TARGET")]
-    found.sort(key=lambda target: (len(target.cpu_features), target.name))
-    for target in found:
-        cpu.add_isa(target.name, target.cpu_features, target.wins_on, target.bases)
+    found.sort(key=lambda t: (t.architecture.name, len(t.cpu_features), t.name))
+    for t in found:
+        cpu.add_isa(t.name, t.architecture.name, t.cpu_features, t.wins_on, t.bases)
     return found
 
 
 TARGETS = {target.name: target for target in _discover()}
-"""The one that asks the most of a CPU comes last. It is the best, if it has its `wins_on`."""
+"""Of an architecture's, the one that asks the most comes last. It is the best, given `wins_on`."""

@@ -1,13 +1,17 @@
 """What a target's file states: its machine, and its schedule of every primitive.
 
 The loop nests are shared. A rule picks among the numbers here by the problem's sizes, and asks
-nothing else of a target. `source` is always the blocking of the kernel that we re-express.
+nothing else of a target.
 """
 
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from hlprims.problems.gemm import Gemm as GemmProblem
 from hlprims.problems.problem import Problem
+from hlprims.problems.tensor import CHANNEL_BLOCKS
+from hlprims.problems.types import FACTORS, MAX_QUANTIZED_TERMS, Factors
+from hlprims.schedules.targets.architectures import Architecture
 
 Tiles: TypeAlias = tuple[tuple[int, int], ...]
 """The largest tiles of the micro-kernel, as broadcasts by vectors. A rule may take fewer
@@ -24,16 +28,12 @@ class Conv:
     """The most input channels in an iteration of the inner loop."""
     planar_tiles: Tiles
     """For plain data: output channels by vectors along ow."""
-    source: Tiles
-    """Pixels by blocks of channels."""
 
 
 @dataclass(frozen=True)
 class ConvWeights:
     tiles: Tiles
     """Channels of one side by vectors of the other."""
-    source_inputs: int
-    """Input channels in a step, for a kernel that is three wide."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,6 @@ class Depthwise:
     """For the weights' gradient, the most pixels in an iteration."""
     unrolled_taps: int
     """A kernel of up to so many taps is unrolled both ways."""
-    source: tuple[int, int]
-    """Pixels by blocks of channels."""
 
 
 @dataclass(frozen=True)
@@ -76,18 +74,11 @@ class Gemm:
 class Pool:
     pixels: int
     """The most outputs along a row that share their loads."""
-    source_max: tuple[int, int, int]
-    """Pixels: in inference, with indices, and backward."""
-    source_avg: tuple[int, int]
-    """Pixels: forward and backward."""
-    source_bfloat16_fewer: int = 0
-    """The pixels given up to convert bfloat16 without an instruction for it."""
 
 
 @dataclass(frozen=True)
 class Roi:
     vectors: int
-    source_blocks: int
 
 
 @dataclass(frozen=True)
@@ -109,8 +100,28 @@ class Streams:
 
 
 @dataclass(frozen=True)
+class Source:
+    """The blocking of the kernels that we re-express, whose layout has the target's `block`."""
+
+    conv: Tiles
+    """Pixels by blocks of channels."""
+    conv_weights_inputs: int
+    """Input channels in a step, for a kernel that is three wide."""
+    depthwise: tuple[int, int]
+    """Pixels by blocks of channels."""
+    max_pool: tuple[int, int, int]
+    """Pixels: in inference, with indices, and backward."""
+    avg_pool: tuple[int, int]
+    """Pixels: forward and backward."""
+    roi_blocks: int
+    bfloat16_fewer: int = 0
+    """The pixels that pooling gives up to convert bfloat16 without an instruction for it."""
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
+    architecture: Architecture = field(repr=False)
     features: str
     """Halide's target string. Every feature is spelled out, since it implies none."""
     cpu_features: frozenset[str] = field(repr=False)
@@ -131,8 +142,6 @@ class Target:
     """The time to stream a vector from each. In a network, weights come from memory."""
     chains: int
     """The independent sums that keep the arithmetic busy through its latency."""
-    source_block: int
-    """The channels in a block of the source kernels' layout."""
 
     # A kernel is known by the knobs that these led to, so they are no part of its key.
     conv: Conv = field(repr=False)
@@ -144,6 +153,7 @@ class Target:
     roi: Roi = field(repr=False)
     attention: Attention = field(repr=False)
     streams: Streams = field(repr=False)
+    source: Source | None = field(default=None, repr=False)
 
     base: "Target | None" = field(default=None, repr=False)
     own_types: tuple[str, ...] = ()
@@ -155,19 +165,51 @@ class Target:
 
     def serving(self, problem: Problem) -> "Target":
         """Return the target whose kernel this one runs for the problem."""
+        problem = self.as_run(problem)
         is_own = any((problem.rounded_to or t.dtype) in self.own_types for t in problem.factors)
         if is_own or not self.base:
             return self
         machine = {name: getattr(self, name) for name in ("l1_bytes", "l2_bytes", "memory_fetch")}
         return replace(self.base, **machine).serving(problem)
 
+    def rounds_to_bytes(self, problem: Problem) -> bool:
+        """Without a dot product of bytes, int16 is as fast. A long sum of bytes could overflow."""
+        if not (problem.rounded_to == "int8" and isinstance(problem, GemmProblem)):
+            return False
+        is_short = "k" not in problem.dynamic and problem.k <= MAX_QUANTIZED_TERMS
+        return 4 in self.fused_packs and is_short
+
+    def as_run(self, problem: Problem) -> Problem:
+        """Return the problem without a precision that would be no faster than float32."""
+        if not problem.rounded_to or self.terms_apart(2) == 1 or self.rounds_to_bytes(problem):
+            return problem
+        return replace(problem, precision="float32")  # type: ignore[call-arg]
+
+    def source_blocking(self) -> Source:
+        if not self.source:
+            raise ValueError(f'{self.name} has no source kernels; leave out schedule="source"')
+        return self.source
+
     @property
     def bases(self) -> tuple[str, ...]:
         return (self.base.name, *self.base.bases) if self.base else ()
 
     @property
+    def block(self) -> int:
+        """The channels in a block of the narrowest blocked layout that fills a vector."""
+        return min(size for size in CHANNEL_BLOCKS.values() if size >= self.lanes)
+
+    @property
+    def byte_factors(self) -> Factors:
+        return FACTORS["int8"]._replace(byte_data=self.architecture.byte_data)
+
+    @property
     def fma(self) -> bool:
         return 1 in self.fused_packs
+
+    def terms_apart(self, pack: int) -> int:
+        """Count the multiply-adds of a pack. Without a dot product, each term has its own."""
+        return 1 if pack in self.fused_packs or self.architecture.multiplies_pairs else pack
 
     def spare_registers(self, pack: int = 1) -> int:
         """A product that is not fused with its sum needs a register, and a packed one two."""

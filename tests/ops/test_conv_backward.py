@@ -42,7 +42,7 @@ def test_source_schedule(name, isa):
 def test_source_steps_over_input_channels_as_onednn_does(isa, inputs):
     _, job = job_of("conv_backward_weights", "ic64ih14oc64kh3ph1", isa, schedule="source")
     assert (job.knobs.channels, job.knobs.swap, job.knobs.whole_rows) == (inputs, True, True)
-    assert job.knobs.tasks(job.problem) == (64 // job.target.source_block) ** 2
+    assert job.knobs.tasks(job.problem) == (64 // job.target.block) ** 2
 
 
 @pytest.mark.parametrize("name", PASSES)

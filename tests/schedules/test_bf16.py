@@ -16,7 +16,7 @@ from hlprims.runtime import cpu, linker
 
 SAPPHIRE_RAPIDS = cpu.ISAS["avx512_bf16"]
 ZEN_4 = SAPPHIRE_RAPIDS | {"amd"}
-EVERY = tuple(cpu.ISAS)
+EVERY = cpu.isas_of("x86_64")
 CHOICES = [
     (ZEN_4, EVERY, "", "avx512_bf16"),
     (ZEN_4, EVERY, "avx512", "avx512"),

@@ -157,6 +157,7 @@ def _accumulate(
         steps=steps,
         unroll=min(knobs.unroll, depth // knobs.pack),
         pack=pack,
+        target=target,
         apart=knobs.pack,
         passes=knobs.passes,
         ragged=True,

@@ -348,6 +348,7 @@ def _multiply(
         steps=[stages.channels.x],
         unroll=knobs.unroll,
         pack=pack,
+        target=target,
         prefetch=stages.prefetch,
     )
 

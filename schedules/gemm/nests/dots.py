@@ -79,6 +79,7 @@ def nest(
         broadcasts=long,
         steps=k.y,
         pack=k.x,
+        target=target,
     )
 
     if short_side.dense:

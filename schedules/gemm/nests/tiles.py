@@ -329,6 +329,7 @@ def _multiply(nest: _Nest, tile: hl.Func, steps: Size) -> None:
         steps=along,
         unroll=math.gcd(knobs.unroll, length),
         pack=terms.x,
+        target=nest.target,
         prefetch=nest.stages.prefetch,
     )
 

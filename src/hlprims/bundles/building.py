@@ -26,7 +26,7 @@ def build(
     folder: str | os.PathLike[str],
     *,
     name: str | None = None,
-    targets: Sequence[str] = specs.DEFAULT_TARGETS,
+    targets: Sequence[str] | None = None,
 ) -> Path:
     """Write a bundle of a whole model, or with a kernel for each plan, and return its folder.
 
@@ -36,6 +36,8 @@ def build(
 
     Kernels are named by the keys of `plans`, or for a list conv0, conv1 and so on. They come with
     no weights, so a kernel takes all of its plan's arrays, the constants too.
+
+    `targets` are by default those of this machine's architecture, or of a cross compiler in CC.
     """
     folder, targets = Path(folder), specs.targets_from(targets)
     name = name_for(folder) if name is None else name

@@ -43,6 +43,12 @@ def choose_target(manifest: Manifest, isa: str | None) -> str:
         raise RuntimeError(
             f"the bundle {manifest.name} is for {manifest.targets[0]}, which hlprims lacks"
         )
+    if (machine := cpu.machine_of(manifest.targets[0])) != cpu.MACHINE:
+        raise RuntimeError(
+            f"the bundle {manifest.name} was built for {machine}, and this machine is "
+            f"{cpu.MACHINE}; load it there, or build it again for one of "
+            f"{', '.join(cpu.usable_isas())}"
+        )
     raise RuntimeError(
         f"the bundle {manifest.name} needs {manifest.targets[0]}, "
         f"but this CPU and HLPRIMS_MAX_ISA allow at most {cpu.usable_isas()[-1]}"

@@ -21,6 +21,7 @@ from hlprims.problems.problem import Problem
 from hlprims.problems.roi import RoiPool
 from hlprims.problems.sizes import Size, symbolic
 from hlprims.problems.tensor import Digit, Quantization, Tensor
+from hlprims.runtime import cpu
 
 FILE = "manifest.json"
 KERNELS_FORMAT, MODEL_FORMAT, RANGE_FORMAT = 1, 2, 3
@@ -132,7 +133,9 @@ class Manifest:
 
 def format1_targets(built: Sequence[str]) -> list[str]:
     """Return the targets as the C of format 1 numbers them, which its manifest does not say."""
-    return list(dict.fromkeys(["generic", "sse41", "avx2", "avx512", *built]))
+    first = ["generic", "sse41", "avx2", "avx512"]
+    is_x86 = not set(built).isdisjoint(cpu.isas_of("x86_64"))
+    return list(dict.fromkeys([*first * is_x86, *built]))
 
 
 def of_kernels(kernels: Sequence[Kernel]) -> dict[str, Any]:

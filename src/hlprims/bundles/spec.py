@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from hlprims.bundles import toolchain
 from hlprims.engine import records, schedule_text
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
@@ -18,7 +19,6 @@ from hlprims.problems.sizes import symbolic
 from hlprims.runtime import cpu
 from hlprims.schedules.targets import TARGETS
 
-DEFAULT_TARGETS = ("sse41", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 MAX_KERNELS = 2000
 MAX_NAME = 63
 MAX_FILE_BYTES = 4 << 20
@@ -100,11 +100,18 @@ def check_name(name: str) -> None:
 
 
 def targets_from(given: Any) -> tuple[str, ...]:
-    """Return the targets without repeats, the best last."""
+    """Return the targets without repeats, the best last. None means those of the compiler."""
+    if given is None:
+        machine = one_of("the C compiler's architecture", toolchain.default_machine(), cpu.MACHINES)
+        return tuple(isa for isa in cpu.isas_of(machine) if TARGETS[isa].cpu_features)
     if not isinstance(given, list | tuple) or not given:
         raise ValueError(f'targets must be a list such as ["avx2", "avx512"], not {given!r}')
     named = {one_of("a target", target, cpu.ISAS) for target in given}
-    return tuple(isa for isa in cpu.ISAS if isa in named)
+    targets = tuple(isa for isa in cpu.ISAS if isa in named)
+    if len(kinds := {cpu.machine_of(isa): isa for isa in targets}) > 1:
+        mix = " and ".join(f"{isa} is for {machine}" for machine, isa in kinds.items())
+        raise ValueError(f"a bundle is for one architecture, but {mix}; build one for each")
+    return targets
 
 
 def own_target(targets: Sequence[str]) -> str:
@@ -140,7 +147,7 @@ def read(path: Path) -> Spec:
 @dataclass(frozen=True)
 class _File:
     name: str | None = None
-    targets: tuple[str, ...] = DEFAULT_TARGETS
+    targets: tuple[str, ...] | None = None
     kernel: tuple[dict[str, Any], ...] = ()
 
 

@@ -34,7 +34,7 @@ def named(jobs: Iterable[Job]) -> Symbols:
 
 def all_targets(built: Sequence[str]) -> list[str]:
     """Those that were not built are listed too, since HLPRIMS_MAX_ISA may name one."""
-    return format1_targets([*built, *cpu.ISAS])
+    return format1_targets([*built, *cpu.isas_of(cpu.machine_of(built[0]))])
 
 
 def preamble(built: Sequence[str], names: Symbols) -> str:

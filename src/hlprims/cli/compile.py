@@ -21,13 +21,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=list(cpu.ISAS),
         type=str.lower,
-        help=f"may be repeated (default: {', '.join(spec.DEFAULT_TARGETS)})",
+        help="may be repeated (default: all but generic, for this machine or the compiler in CC)",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     name = building.name_for(arguments.output) if arguments.name is None else arguments.name
-    targets = spec.targets_from(arguments.target or spec.DEFAULT_TARGETS)
+    targets = spec.targets_from(arguments.target)
     model = models.read(arguments, takes_ranges=True)
     bundle = of_model(model, name, targets)
     build.write(

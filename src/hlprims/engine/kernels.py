@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +9,9 @@ from dataclasses import dataclass, field
 
 from hlprims.engine import cache
 from hlprims.generators import digests
-from hlprims.generators.importing import import_halide
+from hlprims.generators.importing import halide_version, import_halide
 from hlprims.generators.job import FusedJob, Job
-from hlprims.runtime import _native, linker, locks
-from hlprims.schedules.targets import TARGETS, Target
+from hlprims.runtime import _native, cpu, linker, locks
 
 _OUR_DIGEST = digests.as_imported(Job)
 _compiling: dict[str, threading.RLock] = {}
@@ -39,7 +37,7 @@ def compile_all(jobs: Iterable[Job]) -> Iterator[Job]:
 
         def build(part: Job) -> object:
             # Another architecture's code can be compiled here, but neither linked nor loaded.
-            if _is_native(part.target):
+            if part.target.architecture.name == cpu.MACHINE:
                 return _load(part, workers.emit)
             return workers.emit(part, cache.ENTRY_POINT)
 
@@ -92,10 +90,6 @@ def _parts(job: Job) -> dict[str, Job]:
     return {_key(part): part for part in map(Job.nominal, job.with_packings())}
 
 
-def _is_native(target: Target) -> bool:
-    return target.features.startswith(TARGETS["generic"].features)
-
-
 def _emit_here(job: Job, name: str) -> bytes:
     with locks.no_fork:  # Halide and the loop nests are imported on the way.
         import_halide()
@@ -112,5 +106,5 @@ def _key(job: Job) -> str:
 @functools.cache
 def _toolchain() -> str:
     with locks.no_fork:  # This imports a parser.
-        halide = importlib.metadata.version("halide")
+        halide = halide_version()
     return f"{_OUR_DIGEST} {halide} {os.environ.get('HL_LLVM_ARGS')}"

@@ -119,7 +119,7 @@ class Primitive:
         if isinstance(given, str):
             one_of("schedule", given, ("source",))
 
-        nominal, target = problem.planned(), target.serving(problem)
+        nominal, target = target.as_run(problem).planned(), target.serving(problem)
         able = self.able(nominal, algorithm, None if isinstance(given, str | None) else kind)
         # A source kernel's blocking, or a user's function, goes to the first general schedule.
         preferred = (
@@ -166,7 +166,7 @@ class Primitive:
         self, entry: tuning_log.Entry, problem: Problem, target: Target, algorithm: str
     ) -> Job:
         """Return the job of a log's entry, or say why it no longer makes one."""
-        nominal, target = problem.planned(), target.serving(problem)
+        nominal, target = target.as_run(problem).planned(), target.serving(problem)
         able = {kind.__name__: kind for kind in self.able(nominal, entry.algorithm)}
         chosen = able[one_of("schedule", entry.schedule, able)]
         knobs = entry.restored(chosen, nominal, target)

@@ -31,6 +31,12 @@ class Factors(NamedTuple):
     pack: int
     """The products that one instruction adds into a lane. A pack is as wide as its sum."""
     sums: str
+    byte_data: str = "uint8"
+    """For bytes, the type of the data. The weights are signed."""
+
+    @property
+    def data(self) -> str:
+        return self.byte_data if self.dtype == "int8" else self.dtype
 
 
 FACTORS = {
@@ -41,14 +47,15 @@ FACTORS = {
         Factors("bfloat16", 2, "float32"),
         Factors("int32", 1, "int32"),
         Factors("int16", 2, "int32"),
-        Factors("int8", 4, "int32"),  # Unsigned data by signed weights.
+        Factors("int8", 4, "int32"),
     )
 }
 
 
 def has_offsets(data: Tensor, factors: Factors) -> bool:
     """Whether the data keeps a zero point as it is multiplied, which the sums must make up for."""
-    return factors.dtype == "int8" and (data.has_zero_point or data.dtype != "uint8")
+    is_shifted = (data.dtype == "uint8") != (factors.data == "uint8")
+    return factors.dtype == "int8" and (data.has_zero_point or is_shifted)
 
 
 def precision_for(

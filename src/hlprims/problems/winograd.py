@@ -254,7 +254,7 @@ class FilterTransform(Problem):
     def _outputs(self) -> tuple[Tensor, ...]:
         step = -1 if self.backward else 1
         patch = (side + taps(axis) - 1 for side, axis in zip(self.tile, self.axes, strict=True))
-        dtype, pack, _ = factors_for(self.source.dtype, self.rounded_to)
+        dtype, pack, *_ = factors_for(self.source.dtype, self.rounded_to)
         inputs = round_up(self.channels, pack) + pack if self.rounded_to else self.channels
         shape = (self.source.shape[self.backward], inputs, *patch)
         return (Tensor("y", shape, self.layout, dtype, self.source.labels[::step]),)

@@ -9,7 +9,9 @@ from pathlib import Path
 from hlprims.problems.checks import one_of
 from hlprims.runtime import _native
 
-_BITS = (
+MACHINE = platform.machine()
+
+_CPUID = (
     {
         "sse3": 0,
         "ssse3": 9,
@@ -44,15 +46,18 @@ _BITS = (
     {"lzcnt": 5},
     {"amd": 0},
 )
-"""Where each feature is, in the words that `hlp_cpu_features` returns."""
+_HWCAP = ({"asimd": 1, "asimddp": 20},)
+_BITS = {"x86_64": _CPUID, "aarch64": _HWCAP}
+"""Where each feature of an architecture is, in the words that `hlp_cpu_features` returns."""
+MACHINES = tuple(_BITS)
 
-FEATURES = frozenset(
+FEATURES = frozenset({MACHINE}) | {
     name
-    for word, bits in zip(_native.cpu_features(), _BITS, strict=True)
+    for word, bits in zip(_native.cpu_features(), _BITS.get(MACHINE, ()), strict=False)
     for name, bit in bits.items()
     if word >> bit & 1
-)
-"""Those of this CPU."""
+}
+"""Those of this CPU. Its architecture counts as one."""
 
 ISAS: dict[str, frozenset[str]] = {}
 """The features that each target needs, the best last. Each is added by `add_isa`."""
@@ -62,13 +67,25 @@ _WINS: dict[str, tuple[frozenset[str], frozenset[str]]] = {}
 
 
 def add_isa(
-    name: str, features: frozenset[str], wins_on: Collection[str] = (), bases: Collection[str] = ()
+    name: str,
+    machine: str,
+    features: frozenset[str],
+    wins_on: Collection[str] = (),
+    bases: Collection[str] = (),
 ) -> None:
     if name in ISAS:
         raise ValueError(f"two targets are named {name!r}")
     for feature in (*features, *wins_on):
-        one_of(f"a CPU feature of {name}", feature, [known for bits in _BITS for known in bits])
-    ISAS[name], _WINS[name] = features, (frozenset(wins_on), frozenset(bases))
+        one_of(f"a CPU feature of {name}", feature, [k for bits in _BITS[machine] for k in bits])
+    ISAS[name], _WINS[name] = features | {machine}, (frozenset(wins_on), frozenset(bases))
+
+
+def machine_of(isa: str) -> str:
+    return next(machine for machine in MACHINES if machine in ISAS[isa])
+
+
+def isas_of(machine: str) -> tuple[str, ...]:
+    return tuple(isa for isa, needed in ISAS.items() if machine in needed)
 
 
 def wanted_features(isa: str, among: Collection[str]) -> frozenset[str]:
@@ -78,18 +95,19 @@ def wanted_features(isa: str, among: Collection[str]) -> frozenset[str]:
 
 
 def feature_words(features: Collection[str]) -> list[int]:
-    return [sum(1 << bit for name, bit in bits.items() if name in features) for bits in _BITS]
+    (words,) = (words for machine, words in _BITS.items() if machine in features)
+    return [sum(1 << bit for name, bit in bits.items() if name in features) for bits in words]
 
 
 def usable_isas() -> tuple[str, ...]:
-    """Return the instruction sets that CPUID and HLPRIMS_MAX_ISA allow, the newest last."""
+    """Return the instruction sets that this CPU and HLPRIMS_MAX_ISA allow, the newest last."""
     return _within(FEATURES, os.environ.get("HLPRIMS_MAX_ISA", ""))
 
 
 @functools.lru_cache(maxsize=16)
 def _within(features: frozenset[str], cap: str) -> tuple[str, ...]:
     if cap := cap.strip().lower():
-        features &= ISAS[one_of("HLPRIMS_MAX_ISA", cap, ISAS)]
+        features &= ISAS[one_of("HLPRIMS_MAX_ISA", cap, isas_of(MACHINE))]
     return tuple(isa for isa, needed in ISAS.items() if needed <= features)
 
 
@@ -109,10 +127,14 @@ def _best(among: tuple[str, ...], features: frozenset[str], cap: str) -> str | N
 def choose_isa(isa: str | None) -> str:
     """Return the best instruction set, or the one asked for if it can run here."""
     if isa is None:
-        return best_isa(tuple(ISAS)) or "generic"
+        if best := best_isa(tuple(ISAS)):
+            return best
+        raise RuntimeError(f"hlprims has no target for this {MACHINE} CPU")
     if isa not in (usable := usable_isas()):
         one_of("isa", isa, ISAS)
         cause = "HLPRIMS_MAX_ISA rules it out" if ISAS[isa] <= FEATURES else "this CPU lacks it"
+        if machine_of(isa) != MACHINE:
+            cause = f"it is for {machine_of(isa)}, and this machine is {MACHINE}"
         raise ValueError(f"isa {isa!r} cannot run: {cause}; use one of {', '.join(usable)}")
     return isa
 
@@ -134,10 +156,19 @@ def cache_bytes(level: int) -> int | None:
 def model() -> str:
     """Return the CPU's name, with the numbers that tell generations of one name apart."""
     try:
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        return model_in(Path("/proc/cpuinfo").read_text())
     except OSError:
-        lines = []
-    facts = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
-    if "model name" not in facts or "cpu family" not in facts:
-        return platform.machine()
-    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+        return MACHINE
+
+
+def model_in(cpuinfo: str) -> str:
+    """An Arm CPU has no name, and its cores may be of several kinds."""
+    parts = set()
+    for core in cpuinfo.split("\n\n"):
+        lines = (line.partition(":") for line in core.splitlines())
+        facts = {key.strip(): value.strip() for key, _, value in lines}
+        if facts.keys() >= {"model name", "cpu family", "model"}:
+            return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+        if facts.keys() >= {"CPU implementer", "CPU part"}:
+            parts.add(f"implementer {facts['CPU implementer']}, part {facts['CPU part']}")
+    return f"Arm ({'; '.join(sorted(parts))})" if parts else MACHINE

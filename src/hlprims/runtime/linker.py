@@ -1,13 +1,15 @@
 """Turns a pipeline's object file into a library that the runtime can load."""
 
 import ctypes
+import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from hlprims.runtime import _native, locks
+from hlprims.runtime import _native, cpu, locks
 from hlprims.runtime.files import scratch_folder
 
 _DIRECTIVES = {
@@ -46,10 +48,38 @@ def link(object_code: bytes) -> bytes:
     return _output_of("linking", command, object_code)
 
 
-def assemble(assembly: bytes) -> bytes:
-    if not shutil.which("as"):
-        raise RuntimeError("this kernel needs an assembler, and there is no `as`; install binutils")
-    return _output_of("assembling", ["as", "kernel"], assembly)
+def assemble(assembly: bytes, machine: str = cpu.MACHINE, flags: Sequence[str] = ()) -> bytes:
+    return _output_of("assembling", [binutil("as", machine), *flags, "kernel"], assembly)
+
+
+def tool_name(tool: str, machine: str) -> str:
+    return tool if machine == cpu.MACHINE else f"{machine}-linux-gnu-{tool}"
+
+
+def binutil(tool: str, machine: str) -> str:
+    """Return the path of `as` or its like, for that machine's code."""
+    name = tool_name(tool, machine)
+    if path := shutil.which(name):
+        return path
+    # A cross compiler of another name knows where its own are.
+    if name != tool and os.path.isabs(own := ask_compiler(f"-print-prog-name={tool}")):
+        return own
+    package = "binutils" if name == tool else f"binutils for {machine}"
+    raise RuntimeError(f"this code needs `{name}`, which is not on PATH; install {package}")
+
+
+def given_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", ""))
+
+
+def ask_compiler(question: str) -> str:
+    """Return what the compiler in CC prints for this flag, or nothing if there is none."""
+    command = given_compiler()
+    if not (command and shutil.which(command[0])):
+        return ""
+    quiet = subprocess.DEVNULL
+    with locks.spawn([*command, question], stdout=subprocess.PIPE, stderr=quiet) as compiler:
+        return compiler.communicate()[0].decode(errors="replace").strip()
 
 
 def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:

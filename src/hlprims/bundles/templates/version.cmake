@@ -10,3 +10,8 @@ endif()
 if(CMAKE_SIZEOF_VOID_P AND NOT CMAKE_SIZEOF_VOID_P EQUAL 8)
   set(PACKAGE_VERSION_UNSUITABLE TRUE)
 endif()
+# A bundle for another architecture is passed over, wherever the compiler names its own.
+if(CMAKE_LIBRARY_ARCHITECTURE AND NOT CMAKE_LIBRARY_ARCHITECTURE MATCHES "^@machine@-")
+  set(PACKAGE_VERSION "${PACKAGE_VERSION} (for @machine@)")
+  set(PACKAGE_VERSION_UNSUITABLE TRUE)
+endif()

@@ -20,7 +20,7 @@ DIRECT = 1
 
 def layouts(isa: str) -> list[str]:
     """Return oneDNN's layouts for activations. With "any" it may mix them, as in a first layer."""
-    return ["channels_last", f"blocked{TARGETS[isa].source_block}", "any"]
+    return ["channels_last", f"blocked{TARGETS[isa].block}", "any"]
 
 
 def filter_shape(conv: ConvGeometry) -> tuple[int, ...]:

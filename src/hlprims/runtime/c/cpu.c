@@ -29,6 +29,10 @@ hlp_features hlp_cpu_features(void) {
     if ((saved & ZMM_STATE) != ZMM_STATE) w[1] &= ~bit_AVX512F;
     return (hlp_features){{w[0], w[1], w[2], w[3], w[4], vendor == signature_AMD_ebx}};
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+hlp_features hlp_cpu_features(void) { return (hlp_features){{getauxval(AT_HWCAP)}}; }
 #else
 hlp_features hlp_cpu_features(void) { return (hlp_features){{0}}; }
 #endif

@@ -62,7 +62,8 @@ static _Thread_local int own_threads;
 #ifdef __x86_64__
 static void relax(void) { __builtin_ia32_pause(); }
 #elif defined(__aarch64__)
-static void relax(void) { __asm__ volatile("yield"); }
+/* `yield` takes no time on a core with one thread, and `isb` waits about as `pause` does. */
+static void relax(void) { __asm__ volatile("isb"); }
 #else
 static void relax(void) {}
 #endif

@@ -1,4 +1,4 @@
-/* What a compiled pipeline needs around it: threads, scratch memory, errors and CPUID.
+/* What a compiled pipeline needs around it: threads, scratch memory, errors and the CPU's features.
  *
  * Pipelines are compiled with no_runtime, and these files stand in for Halide's own runtime,
  * which aborts on errors and whose pool neither shrinks nor survives a fork.
@@ -47,8 +47,8 @@ enum { HLP_BROKEN_GUARD = -100, HLP_INTERRUPTED = -101, HLP_BAD_SIZES = -102 };
 int hlp_fail(hlp_call *call, int code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* The words of CPUID that hold the features which targets need, and one for the vendor. cpu.py
- * names their bits. */
+/* The words that hold the features which targets need: on x86 those of CPUID and one for the vendor,
+ * and on Arm HWCAP. cpu.py names their bits. */
 enum { HLP_FEATURE_WORDS = 6 };
 typedef struct {
     uint32_t word[HLP_FEATURE_WORDS];
