@@ -17,7 +17,7 @@ from hlprims.graph.planner import Planner, Shape, Sketch, Source
 from hlprims.graph.scheduling import Layer, Schedules
 from hlprims.graph.simplify import DTYPES
 from hlprims.problems.checks import one_of
-from hlprims.runtime import locks
+from hlprims.runtime import _native, locks
 
 Array = NDArray[Any]
 MAX_EXECUTABLES = 64
@@ -82,6 +82,7 @@ class Model(Buildable):
 
     def run(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Return the outputs in the graph's order, for arrays by the names of the inputs."""
+        _native.forget_entropy()
         # The runtime checks the arrays itself. What it declines is checked again, to say why.
         if isinstance(inputs, dict) and inputs.keys() == self._names:
             given = [*map(inputs.__getitem__, self._names)]

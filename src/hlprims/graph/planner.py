@@ -114,18 +114,22 @@ class Planner:
             return
         self._takes_symbols = True
         yield made[0]
-        for other in (_consistent(made[0], each) for each in shapes[1:]):
-            if all(sketch.values_at(other) is None for sketch in made):
+        for pair in zip(shapes[1:], self.guess(least=2)[1:], strict=True):
+            other, double = (_consistent(made[0], each) for each in pair)
+            # Where 2 is too few as well, 1 is no case of its own, but just an input that is short.
+            is_special = made[0].values_at(double) is not None
+            if is_special and all(sketch.values_at(other) is None for sketch in made):
                 with contextlib.suppress(TypeError, ValueError):
                     made.append(self._sketched(other, 2, Guards()))
                     yield made[-1]
 
-    def guess(self) -> list[list[Shape]]:
+    def guess(self, least: int = 1) -> list[list[Shape]]:
         """Return usual shapes, and then those with one item, one token, or both."""
         if any(each.shape is None for each in self.inputs):
             return []
-        is_single = itertools.product((False, True), repeat=2)
-        return [[_guess(each, *which) for each in self.inputs] for which in is_single]
+        batches = {each.shape[0] for each in self.inputs if each.shape and each.shape[1:]}
+        usual = itertools.product((GUESSED_BATCH, least), (GUESSED_LENGTH, least))
+        return [[_guess(each, batches, *sizes) for each in self.inputs] for sizes in usual]
 
     def program(
         self,
@@ -235,14 +239,13 @@ class Planner:
         return " and ".join(axes.values())
 
 
-def _guess(named: Named, is_one_item: bool, is_one_token: bool) -> Shape:
+def _guess(named: Named, batches: Collection[Any], items: int, tokens: int) -> Shape:
+    """A vector is taken for a sequence, unless it is as long as another input's batch."""
     assert named.shape is not None
     rank, sizes = len(named.shape), []
     for axis, stated in enumerate(named.shape):
-        if axis == 0 and rank > 1:
-            size = 1 if is_one_item else GUESSED_BATCH
-        else:
-            size = GUESSED_SIDE if rank > 3 else 1 if is_one_token else GUESSED_LENGTH
+        is_batch = axis == 0 and (rank > 1 or (stated is not None and stated in batches))
+        size = items if is_batch else GUESSED_SIDE if rank > 3 else tokens
         if isinstance(stated, range):
             size = stated[min(max(-((stated.start - size) // stated.step), 0), len(stated) - 1)]
         sizes.append(stated if isinstance(stated, int) else size)

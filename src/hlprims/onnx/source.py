@@ -193,7 +193,7 @@ def _settings(body: Body, inputs: Mapping[str, str]) -> set[str]:
     needed, conditions = set[str](), set[str]()
     for node in reversed(list(body.every_node())):
         for found in (needed, conditions):
-            if node.operator not in ("Shape", "Size") and found.intersection(node.outputs):
+            if node.operator not in ("Shape", "Size") and found & ({*node.outputs} - {""}):
                 found.update(node.inputs[:1] if node.operator == "CastLike" else node.reads)
         if node.operator in OPERATORS:
             function = operator_of(node.operator, node.opset)

@@ -154,6 +154,11 @@ def settled(work: Callable[[], Result]) -> Result:
                 return result
 
 
+def is_given(condition: int) -> bool:
+    """Tell whether a size is already known to be at least 0. It leaves no guard."""
+    return dims.bounds(condition)[0] >= 0 or condition in current().conditions
+
+
 def equal(a: int, b: int) -> bool:
     return a == b or (not dims.are_fixed((a, b)) and current().equal(a, b))
 

@@ -143,7 +143,7 @@ def ratio_of(scale: float) -> Fraction:
 
 def _exact(scale: float) -> Fraction | None:
     """Return the ratio by which sizes follow in 32-bit integers, if there is one."""
-    if (1 / scale).is_integer():
+    if scale < 1 and scale == 1 / round(1 / scale):
         return Fraction(1, round(1 / scale))
     return Fraction(scale) if Fraction(scale).denominator <= 64 else None
 
@@ -154,5 +154,5 @@ def _scaled(x: Tensor, scales: tuple[float, ...]) -> tuple[int, ...]:
 
 def scaled_size(size: int, scale: float) -> int:
     """A float's product is exact, and so stays an expression, only if the scale is a short one."""
-    above, below = float(scale).as_integer_ratio()
-    return size * above // below if below <= 256 else math.floor(int(size) * scale)
+    above, below = ((scale > 0 and _exact(scale)) or float(scale)).as_integer_ratio()
+    return size * above // below if below <= 256 or above == 1 else math.floor(int(size) * scale)

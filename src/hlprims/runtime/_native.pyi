@@ -46,6 +46,9 @@ def describe_dlpack(
     """Return the device's type, the address, the type's code, bits and lanes, the shape, the
     strides in elements (none if they are C's), and whether the memory is read-only."""
 
+def forget_entropy() -> None:
+    """Have this thread's next run draw other random numbers."""
+
 def get_threads() -> int: ...
 def lend_team(start: int, member: int, size: int, /) -> None:
     """Run this thread's loops through GOMP_parallel and omp_get_thread_num, until size is 0."""

@@ -220,6 +220,7 @@ static int run(hlp_model *model, void *const *arrays, hlp_poll *poll, hlp_call *
     memory[slot] = model->arena;
     memory[slot + 1] = model->packed->memory;
     hlp_context context = context_of(model, memory, poll);
+    hlp_entropy = 0;
     /* A size that depends on data may show, on the way, that another program is the right one. */
     const hlp_case *each = model->variant->cases;
     for (; each->axes; each++)

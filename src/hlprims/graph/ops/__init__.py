@@ -36,6 +36,7 @@ from hlprims.graph.ops.rearranging import (
     transpose,
     unsqueeze,
 )
+from hlprims.graph.ops.scanning import running_sums
 from hlprims.graph.ops.scattering import scatter
 from hlprims.graph.ops.settings import size_in, sizes_in
 
@@ -69,6 +70,7 @@ __all__ = [
     "quantize",
     "reduce",
     "reshape",
+    "running_sums",
     "scatter",
     "size_in",
     "sizes_in",

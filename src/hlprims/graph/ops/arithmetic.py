@@ -142,7 +142,7 @@ def reduce(x: Value, kind: str, axes: Sequence[int] | None, keepdims: bool) -> V
     kept = [1 if a in over else n for a, n in enumerate(x.shape) if keepdims or a not in over]
     if all(x.shape[axis] == 1 for axis in over):
         return reshape(x, kept)
-    if unsure := [a for a in over if dims.stage(x.shape[a]) and dims.bounds(x.shape[a])[0] < 1]:
+    if unsure := [a for a in over if dims.stage(n := x.shape[a]) and not guards.is_given(n - 1)]:
         # Data may leave such an axis empty, so it gets an element that changes nothing.
         inner, count = kind.replace("mean", "sum"), math.prod(x.shape[axis] for axis in over)
         x = pad(x, [(0, int(a in unsure)) for a in range(x.ndim)], fill=_of_nothing(inner, x.dtype))

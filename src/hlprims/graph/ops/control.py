@@ -1,6 +1,7 @@
 """Sizes that depend on data, branches and loops."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -91,7 +92,7 @@ def loop(
         (between, (goes_on,)), (within, _) = state(0, (1, 0, 1)), state(0)
         pairs = zip(with_sizes(shapes, axes, within.sizes), carried, strict=True)
         own = [Value(shape, value.dtype) for shape, value in pairs]
-        graph = _closed(lambda values: body(within.iterations, values), own, given)  # noqa: B023
+        graph = _closed(partial(body, within.iterations), own, given, within.iterations)
         changed = _differing_axes(own, graph.outputs[: len(own)], "its body takes and gives")
         if set(changed) <= set(axes):
             break
@@ -119,10 +120,10 @@ def _computed(values: Sequence[Value]) -> list[Value]:
     return [value for value in values if value.known is None]
 
 
-def _closed(case: Case, own: Sequence[Value], given: Sequence[Value]) -> Graph:
+def _closed(case: Case, own: Sequence[Value], given: Sequence[Value], *iteration: int) -> Graph:
     """What is known is shared with the graph around, and all else comes in as an input."""
     inside = [Value(v.shape, v.dtype) if v.known is None else v for v in given]
-    with collecting_effects() as effects:
+    with collecting_effects(*iteration) as effects:
         return Graph([*own, *_computed(inside)], case([*own, *inside]), effects)
 
 

@@ -1,6 +1,7 @@
 """The steps that bind symbols, which each graph collects while it is built."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ class Scope:
     effects: list[Value] = field(default_factory=list)
     sizes: dict[Value, NDArray[Any]] = field(default_factory=dict)
     """The elements of the values that have been read as sizes."""
+    iterations: tuple[int, ...] = ()
+    """The counter of each loop that the graph lies in."""
+    draws: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers the random nodes of the whole model."""
 
 
 _SCOPE = ContextVar[Scope]("that of the graph that is being built")
@@ -30,8 +35,10 @@ current_scope = _SCOPE.get
 
 
 @contextlib.contextmanager
-def collecting_effects() -> Iterator[list[Value]]:
-    token = _SCOPE.set(scope := Scope())
+def collecting_effects(*iteration: int) -> Iterator[list[Value]]:
+    outer = _SCOPE.get(Scope())
+    scope = Scope(iterations=(*outer.iterations, *iteration), draws=outer.draws)
+    token = _SCOPE.set(scope)
     try:
         yield scope.effects
     finally:

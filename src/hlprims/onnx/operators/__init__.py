@@ -15,10 +15,12 @@ from hlprims.onnx.operators import (
     norms,
     qlinear,
     quantized,
+    random,
     recurrent,
     resize,
     sampling,
     shapes,
+    signals,
 )
 from hlprims.onnx.operators.table import OPERATORS, operator_of
 
@@ -39,8 +41,10 @@ __all__ = [
     "operator_of",
     "qlinear",
     "quantized",
+    "random",
     "recurrent",
     "resize",
     "sampling",
     "shapes",
+    "signals",
 ]

@@ -264,15 +264,4 @@ operator("ArgMin")(partial(_place_of, "min"))
 
 @operator("CumSum")
 def _cum_sum(x: Value, axis: Fixed, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    """Each step doubles the length of the sums."""
-    along, way = axis_of(int(axis.item()), x.ndim), -1 if reverse else 1
-
-    def shifted(x: Value, by: int) -> Value:
-        start = by * (way < 0)
-        pads = [(by - start, start) if axis == along else (0, 0) for axis in range(x.ndim)]
-        return ops.cut(ops.pad(x, pads), along, slice(start, start + x.shape[along]))
-
-    x = shifted(x, 1) if exclusive else x
-    for step in range(ops.doublings(x.shape[along])):
-        x = binary("add", x, shifted(x, 1 << step))
-    return x
+    return ops.running_sums(x, int(axis.item()), bool(exclusive), bool(reverse))

@@ -272,7 +272,7 @@ def _looped(
 
 def _ends(lengths: Value | None, steps: int, batch: int) -> list[Value]:
     """Return the lengths as a column, or nothing if every sequence is known to be whole."""
-    known = lengths and elements_of(lengths)
+    known = elements_of(lengths) if lengths else None
     if not lengths or (known is not None and all(n == steps for n in known.flat)):
         return []
     if not guards.agree(lengths.shape, [batch]):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -81,11 +82,16 @@ def _resize(
 
 def _scaled(x: Value, how: Resampling, axes: Sequence[int], scales: Fixed) -> Value:
     """The scales are float32, in which 0.7 times 10 is 7. They stand for the shortest decimals."""
-    pairs = list(zip(axes, scales.astype(np.float32), strict=True))
-    sizes = {axis: _size(x.shape[axis], scale) for axis, scale in pairs}
-    return how.apply(x, sizes, {axis: float(str(scale)) for axis, scale in pairs})
+    pairs = zip(axes, scales.astype(np.float32), strict=True)
+    found = {axis: _size_and_scale(x.shape[axis], scale) for axis, scale in pairs}
+    return how.apply(x, *({axis: pair[i] for axis, pair in found.items()} for i in range(2)))
 
 
-def _size(size: int, scale: np.float32) -> int:
-    is_short = float(256 * scale).is_integer()
-    return scaled_size(size, float(scale)) if is_short else int(scale * np.float32(int(size)))
+def _size_and_scale(size: int, scale: np.float32) -> tuple[Any, Any]:
+    if float(256 * scale).is_integer():
+        return scaled_size(size, float(scale)), float(scale)
+    # If 1 / n was rounded up, float32's product has the same floor as a division by n.
+    divisor = round(1 / float(scale)) if 0 < scale < 1 else 1
+    if scale == np.float32(1 / divisor) and float(scale) > 1 / divisor and size < 2**23 - 1:
+        return size // divisor, 1 / divisor
+    return int(scale * np.float32(int(size))), float(str(scale))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlprims.graph import ops
-from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops.effects import is_negative, renamed
 from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.problems import dims, guards
@@ -72,15 +72,6 @@ def _size(x: Value) -> Value:
 @operator("Identity")
 def _identity(x: Value) -> Value:
     return x
-
-
-@operator("Dropout")
-def _dropout(
-    x: Value, ratio: Value | float | None = None, training_mode: Fixed = False, *, seed: int = 0
-) -> list[Value]:
-    if training_mode:
-        raise UnsupportedError("it is in training mode")
-    return [x, ops.expand(constant(True), x.shape)]
 
 
 @operator("Reshape")

@@ -12,6 +12,8 @@ static const double POLL_SECONDS = 0.1;
 
 #define NEXT hlp_term(*word++, sizes)
 
+_Thread_local uint64_t hlp_entropy;
+
 static double now(clockid_t clock) {
     struct timespec time;
     clock_gettime(clock, &time);

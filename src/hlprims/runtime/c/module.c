@@ -307,6 +307,11 @@ static PyObject *unbind(PyObject *Py_UNUSED(module), PyObject *argument) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *forget_entropy(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    hlp_entropy = 0;
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *get_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyLong_FromLong(hlp_get_threads());
 }
@@ -356,6 +361,7 @@ static PyMethodDef functions[] = {
     {"evict", evict, METH_O, NULL},
     {"cpu_features", cpu_features, METH_NOARGS, NULL},
     {"describe_dlpack", hlp_describe_dlpack, METH_O, NULL},
+    {"forget_entropy", forget_entropy, METH_NOARGS, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"lend_team", lend_team, METH_VARARGS, NULL},
     {"load", load, METH_VARARGS, NULL},

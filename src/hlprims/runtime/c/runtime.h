@@ -142,6 +142,10 @@ int64_t hlp_measure(const hlp_program *program, int64_t *sizes);
 /* Run a program that has been measured. */
 int hlp_execute(const hlp_program *program, int64_t *sizes, hlp_context *context);
 
+/* What random nodes without a seed draw from, or 0 until one needs it. A model's call clears it. A run
+ * that starts again in another plan keeps it, since a second draw would favour what suits a plan. */
+extern _Thread_local uint64_t hlp_entropy;
+
 void *halide_malloc(void *call, size_t bytes);
 void halide_free(void *call, void *memory);
 
