@@ -12,6 +12,8 @@ from hlprims.schedules.targets import Target
 
 OPERANDS = 2
 """The registers for the two factors of a product."""
+SHORT_BLOCK = 64
+"""The last block is scored whole, and for one query a step of the running softmax costs little."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class AttentionRowSchedule(Knobs):
     @classmethod
     def default(cls, problem: Attention, target: Target) -> Self:
         most, vectors = target.attention.row_vectors, ceil_div(problem.v.shape[-1], target.lanes)
-        return cls(most, largest_divisor(vectors, most))
+        return cls(most, largest_divisor(vectors, most), SHORT_BLOCK)
 
     def check(self, problem: Attention, target: Target) -> None:
         sums = max(self.keys, self.vectors)

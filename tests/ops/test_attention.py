@@ -109,6 +109,11 @@ def test_the_products_stay_in_registers(isa):
     assert len(tiles) >= 2 and not any(loop.spills for loop in tiles)
 
 
+def test_a_free_count_of_queries_keeps_the_dot_products_in_registers():
+    loops = inner_loops("attention", "1x4x1x64:1x2x99x64", "avx512", dynamic=True)
+    assert any(loop.fmas == 8 and not loop.stores for loop in loops)
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 

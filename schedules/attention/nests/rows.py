@@ -44,6 +44,9 @@ def nest(
         out.split(d, d, lane, lanes, GUARD).vectorize(lane), [lane, d], [i, *stages.stack]
     )
     stages.query.compute_at(out, task).vectorize(d, lanes, GUARD)
+    # Where their count is free, Halide cannot see that a task has one query, and strides by it.
+    for func in (stages.query, stages.state):
+        func.bound_extent(i, 1)
 
     def by_vectors(stage: hl.Func | hl.Stage) -> None:
         stage.split(d, tile, vector, knobs.vectors * lanes, ROUND_UP).split(
@@ -62,10 +65,11 @@ def nest(
         stage.split(d, vector, lane, lanes).vectorize(lane).unroll(vector)
     weighted.update().reorder(lane, vector, *weighted.rvars())
 
-    stages.scores.compute_at(each_block).split(j, tile, j, knobs.keys, ROUND_UP).unroll(j)
+    stages.scores.compute_at(each_block).split(j, tile, j, knobs.keys, ROUND_UP).vectorize(j)
     products, (term,) = stages.products.compute_at(stages.scores, tile), stages.products.rvars()
     partial = products.update().split(term, term, within, lanes, GUARD).rfactor(within, lane)
-    products.unroll(j).update().atomic().vectorize(within).unroll(j)
+    # Adding the lanes of all the keys together takes a third of the shuffles.
+    products.vectorize(j).update().atomic().reorder(within, j).vectorize(within).vectorize(j)
     partial.compute_at(stages.scores, tile).reorder_storage(lane, j).vectorize(lane).unroll(j)
     partial.update().reorder(lane, j, term).vectorize(lane).unroll(j)
 
