@@ -158,3 +158,44 @@ def test_a_mask_may_select_nothing():
     compiled = hlprims.onnx.compile(model)
     for x in normal(6, 4), -abs(normal(6, 4)), normal(0, 4):
         agree(compiled, model, x=x)
+
+
+def test_a_branch_keeps_an_index_in_range():
+    body = loop(
+        "y",
+        "count, , x",
+        f"""{GOES_ON}  n = Size(x)  inside = Less(i, n)  new = If(inside) <
+        then_branch = a () => (float[] t) {{ g = Gather(x, i)  t = Add(old, g) }},
+        else_branch = b () => (float[] e) {{ e = Identity(old) }}>""",
+    )
+    samples = [{"x": np.float32([1, 2, 4]), "count": np.array(count)} for count in (2, 9)]
+    checked_on("(float[N] x, int64 count) => (float[] y)", body, samples)
+
+
+def test_branches_of_two_ranks_have_a_plan_each():
+    body = """n = NonZero(x)  count = Size(n)  is = Equal(count, one)  y = If(is) <
+        then_branch = a () => (int64[] t) { t = Squeeze(n, last) },
+        else_branch = b () => (int64[] e) { e = Identity(n) }>"""
+    model = parsed("(float[3] x) => (int64[] y)", body, last=[1], **NUMBERS)
+    compiled = hlprims.onnx.compile(model)
+    for x in ([1, 1, 0], [0, 1, 0], [0, 0, 0], [0, 0, 1]):
+        agree(compiled, model, x=np.float32(x))
+
+
+def test_compress():
+    body = "y = Compress<axis = 1>(x, keep)  z = Compress(x, keep)"
+    masks = [1, 0, 1], [0, 0], [1, 1, 0, 1], [0, 1, 0, 0, 1, 1]
+    samples = [{"x": normal(2, 4), "keep": np.array(mask, bool)} for mask in masks]
+    model = parsed("(float[2, 4] x, bool[K] keep) => (float[] y, float[] z)", body)
+    compiled = hlprims.onnx.compile(model)
+    for inputs in samples:
+        agree(compiled, model, **inputs)
+
+
+def test_a_cache_grows_along_an_inner_axis():
+    step = f"""{GOES_ON}  top = ReduceMax<axes = [1]>(old)  more = Add(top, top)
+        new = Concat<axis = 1>(old, more)"""
+    samples = [{"x": normal(batch, 2, 4), "count": np.array(n)} for batch, n in [(3, 40), (1, 0)]]
+    checked_on(
+        "(float[B, T, 4] x, int64 count) => (float[] y)", loop("y", "count, , x", step), samples
+    )

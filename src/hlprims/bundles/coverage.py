@@ -98,7 +98,8 @@ class Coverage:
             pinned = [a.title for a, size in free if dims.are_fixed([asked.simplified(size)])]
             what = " and of ".join(pinned) or "a value whose size depends on data"
             if pinned or asked.stages or not free:
-                raise UnsupportedError(f"the model needs another plan for each size of {what}")
+                why = f", because of {planner.obstacle}" * bool(planner.obstacle)
+                raise UnsupportedError(f"the model needs another plan for each size of {what}{why}")
             if len(self._regions) == MAX_PLANS:
                 raise UnsupportedError(f"these ranges of sizes need over {MAX_PLANS} plans")
         self._regions.append(self._region(flat, asked))

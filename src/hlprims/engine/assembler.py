@@ -107,6 +107,10 @@ class Code:
             self._terms[size] = self._reduced(Op.ADD, products)
         return self._terms[size]
 
+    @functools.cached_property
+    def _scratch(self) -> int:
+        return self._place(0)
+
     def _reduced(self, op: Op, terms: Sequence[int]) -> int:
         return functools.reduce(functools.partial(self._apply, op), terms or [0])
 
@@ -154,11 +158,14 @@ class Code:
         sizes = (block.nbytes, offset, *tensor.extents, *tensor.strides)
         if not self._bound.issuperset(map(dims.stage, sizes)):
             raise AssertionError(f"{tensor} is used before a step has told its sizes")
-        for spare in (offset, block.nbytes - offset - tensor.span) if 0 not in tensor.shape else ():
-            if dims.bounds(spare)[0] >= 0:
+        ends = [(offset, 0), (block.nbytes, offset + tensor.span)] * (0 not in tensor.shape)
+        for larger, smaller in ends:
+            if dims.bounds(spare := larger - smaller)[0] >= 0:
                 continue
-            if dims.stage(spare):  # It need hold only here, and not in each iteration before.
-                self.words += Op.GUARD, self.term(spare)
+            if dims.stage(spare):
+                # It need hold only here. A loop may have bound one side anew since the other.
+                self.words += Op.ADD, self._scratch // 2, self.term(larger), self.term(-smaller)
+                self.words += Op.GUARD, self._scratch
             elif dims.typical(spare) < 0 and all(map(dims.typical, tensor.shape)):
                 raise AssertionError(f"{tensor} does not fit its block")
             else:

@@ -26,6 +26,11 @@ class UnsupportedError(ValueError):
     """An operation has no translation. The message says why."""
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """Return an error as it was raised, before the nodes around it added their names."""
+    return first_cause(error.__cause__) if error.__cause__ else error
+
+
 class Origin(NamedTuple):
     """A front end's operation."""
 

@@ -16,6 +16,7 @@ from hlprims.graph.named import checked_inputs, describe, with_shapes, with_shar
 from hlprims.graph.planner import Planner, Shape, Sketch, Source
 from hlprims.graph.scheduling import Layer, Schedules
 from hlprims.graph.simplify import DTYPES
+from hlprims.problems import guards
 from hlprims.problems.checks import one_of
 from hlprims.runtime import _native, locks
 
@@ -110,19 +111,21 @@ class Model(Buildable):
             key, given = self._call(inputs)
             ready = self._run(key, given)[0]
         layers = ready.layers_at(given)
-        rows = report.rows_of(layers.values())
+        rows, obstacle = report.rows_of(layers.values()), self._planner.obstacle
         seconds = [] if inputs is None else ready.time(given)[list(layers)].tolist()
         return (
             f"{report.table(rows, seconds)}\n"
             f"{len(rows)} kernels, {ready.constant_bytes / 1e6:.1f} MB of packed weights, "
             f"an arena of {ready.arena_bytes(given) / 1e6:.1f} MB"
+            + f"; it is planned for each size, because of {obstacle}"
+            * bool(obstacle)
         )
 
     def __repr__(self) -> str:
         return describe(self.inputs, self.outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._source, self._shapes, *self._options, True, self._schedules)
+        return type(self), (self._source, self._shapes, *self._options, True, self._schedules)
 
     def _profile(self, inputs: Mapping[str, Any]) -> list[tuple[Layer, float]]:
         key, given = self._call(inputs)
@@ -132,7 +135,7 @@ class Model(Buildable):
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[_Key, list[Array]]:
         """Return the key of a call's plan, and its arrays in order."""
-        source, wanted, settings = self._source, self.inputs, []
+        source, wanted, settings = self._source, tuple(self._planner.inputs), []
         names = inputs if source.defaults and isinstance(inputs, Mapping) else ()
         if overridden := tuple(sorted(name for name in names if name in source.defaults)):
             source = source.taking(overridden)
@@ -156,7 +159,8 @@ class Model(Buildable):
             if found:
                 self._latest = self._latest if key.overridden else (key, [a.shape for a in given])
                 return found
-            ready = self._planned(key, given, observed)
+            with guards.spelling_out(observed):
+                ready = self._planned(key, given, observed)
             if not (found := _tried([_Plan(key, ready)], key, given)):
                 if observed:  # It was made for these very inputs.
                     with self._lock:
@@ -180,7 +184,7 @@ class Model(Buildable):
         if key == _USUAL:
             return self._planner
         source = self._source.taking(key.overridden)
-        inputs = [*self.inputs, *source.inputs[len(self.inputs) :]]
+        inputs = [*self._planner.inputs, *source.inputs[len(self._planner.inputs) :]]
         dtypes = {each.name: each.dtype for each in inputs}
         settings = {
             name: np.ndarray(shape, dtypes[name], data) for name, shape, data in key.settings
@@ -201,11 +205,11 @@ class Model(Buildable):
 
     def _latest_plan(self) -> tuple[Executable, list[Array]]:
         key, shapes = self._latest_call()
-        given = [np.empty(s, each.dtype) for s, each in zip(shapes, self.inputs, strict=True)]
+        given = [np.empty(s, i.dtype) for s, i in zip(shapes, self._planner.inputs, strict=True)]
         return self._planned(key, given), given
 
     def _latest_call(self) -> tuple[_Key, Sequence[Shape]]:
-        if all(each.is_fixed() for each in self.inputs) and not self._source.settings:
+        if all(each.is_fixed() for each in self._planner.inputs) and not self._source.settings:
             return _USUAL, self._planner.guess()[0]
         if self._latest is None:
             raise ValueError(
@@ -215,11 +219,12 @@ class Model(Buildable):
 
     def _bundle_planner(self) -> Planner:
         # A flag that chooses a branch needs no plan of its own, since a program has branches.
+        given = self._planner.inputs
         if names := [
-            i.name for i in self.inputs if i.name in self._source.settings and i.dtype != "bool"
+            i.name for i in given if i.name in self._source.settings and i.dtype != "bool"
         ]:
             raise UnsupportedError(f"a bundle's shapes cannot depend on the values in {names[0]!r}")
-        inputs = with_shared_sizes(self._source.inputs, self.inputs)
+        inputs = with_shared_sizes(self._source.inputs, given)
         for i, each in enumerate(inputs):
             if not each.is_bounded():
                 shape = self._latest_call()[1][i]

@@ -82,12 +82,18 @@ class Planner:
         self._options = dtype, algorithm
         self._jobs: dict[tuple[bool, Target | None], Jobs] = {}
         self._takes_symbols: bool | None = None
+        self.obstacle = ""
+        """Why the model has had to be planned for single sizes, if it has."""
 
     def sketch(self, shapes: Sequence[Shape], observed: Mapping[str, int] | None = None) -> Sketch:
         """Sizes of 0 and 1 are compiled in, since they often take another way through a model."""
+        obstacle = self.obstacle
         if self._takes_symbols is not False and not self._is_fixed:
-            with contextlib.suppress(TypeError, ValueError):
+            try:
                 made = self._sketched(shapes, 2, Guards(observed=observed))
+            except (TypeError, ValueError) as error:
+                obstacle = str(error)  # If it is the model's fault, numbers will meet it too.
+            else:
                 self._takes_symbols = True
                 return made
         try:
@@ -98,6 +104,7 @@ class Planner:
             raise ValueError(f"{error}; this follows from {blame}") from error
         # Some size passes through a value, such as a float, that no expression follows.
         self._takes_symbols, made.guards.has_pins = bool(self._takes_symbols), not self._is_fixed
+        self.obstacle = obstacle
         return made
 
     def foreseen(self) -> Iterator[Sketch]:
@@ -189,6 +196,7 @@ class Planner:
     def _sketched(self, shapes: Sequence[Shape], least: int, asked: Guards) -> Sketch:
         """Where the model cannot take the guess for a size that data will tell, try others."""
         before, guesses, tried = asked.saved(), dict[str, int](), Counter[str]()
+        errors: list[ValueError] = []
         while True:
             try:
                 with asked.recording():
@@ -196,10 +204,13 @@ class Planner:
                         self._symbols(shapes, least, asked), self.settings
                     )
                     return Sketch(simplify(graph, *self._options), asked)
-            except ValueError:
+            except ValueError as error:
                 blamed = {atom.text for atom in asked.unseen(asked.latest)}
-                if not (left := [name for name in blamed if tried[name] < len(OTHER_GUESSES)]):
+                if not blamed or isinstance(error, UnsupportedError):
                     raise
+                errors.append(error)
+                if not (left := [name for name in blamed if tried[name] < len(OTHER_GUESSES)]):
+                    raise errors[0] from errors[0].__cause__  # The last guess was the oddest.
             guesses |= {name: OTHER_GUESSES[tried[name]] for name in left}
             tried.update(left)
             vars(asked).update(before, guesses=guesses)

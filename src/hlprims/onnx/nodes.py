@@ -21,6 +21,7 @@ from hlprims.onnx.registered import REGISTERED, qualified
 MAX_NODES = 100_000
 MAX_NAMED = 5
 """The nodes that a refusal names for each operator."""
+LOOPS = ("Loop", "Scan", "SequenceMap")
 HINTS = {"consumed_inputs", "output_sequence"}
 """Attributes of the first opsets that change no result."""
 
@@ -107,7 +108,7 @@ class Reader:
         attributes = {a.name: self._attribute(a) for a in node.attribute if a.name not in HINTS}
         # Outputs with no name are left out, except where they are counted.
         outputs = list(node.output)
-        while outputs and not outputs[-1] and node.op_type not in ("Split", "Loop"):
+        while outputs and not outputs[-1] and node.op_type not in ("Split", *LOOPS):
             outputs.pop()
         operator, opset = qualified(node.op_type, node.domain), self.opsets.get(node.domain, 0)
         ends, own = (list(node.input), outputs), REGISTERED.get(operator)
@@ -131,7 +132,7 @@ class Reader:
 
 def _check(node: onnx.NodeProto, opset: int) -> None:
     # The checker would look for a tensor's external data, and for a branch's outer names.
-    if node.op_type in ("Constant", "If", "Loop") or not onnx.defs.has(node.op_type, opset):
+    if node.op_type in ("Constant", "If", *LOOPS) or not onnx.defs.has(node.op_type, opset):
         return
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}

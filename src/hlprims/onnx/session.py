@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from hlprims.graph.model import Model
-from hlprims.graph.named import Named
+from hlprims.onnx.ends import End
 from hlprims.onnx.files import Metadata
-from hlprims.onnx.source import OnnxSource
+from hlprims.onnx.source import OnnxSource, model_of
 from hlprims.problems.checks import one_of, whole
 from hlprims.runtime._native import MAX_THREADS, set_own_threads
 
@@ -42,10 +41,10 @@ class InferenceSession:
         self._options = sess_options or SimpleNamespace(intra_op_num_threads=0)
         threads = whole("intra_op_num_threads", self._options.intra_op_num_threads, 0)
         self._threads, self._source = min(threads, MAX_THREADS), OnnxSource(path_or_bytes)
-        self._places = {each.name: place for place, each in enumerate(self._source.outputs)}
+        self._places = {end.tensor.name: place for place, end in enumerate(self._source.given)}
         before = set_own_threads(self._threads)
         try:
-            self.model = Model(self._source, None, "float32", "auto")
+            self.model = model_of(self._source)(self._source, None, "float32", "auto")
         finally:
             set_own_threads(before)
 
@@ -74,13 +73,13 @@ class InferenceSession:
             raise
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_described, self._source.inputs))
+        return list(map(_described, self._source.taken))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_described, self._source.outputs))
+        return list(map(_described, self._source.given))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_described, self._every_input()[len(self._source.inputs) :]))
+        return list(map(_described, self._every_input()[len(self._source.taken) :]))
 
     def get_modelmeta(self) -> Metadata:
         return self._source.metadata
@@ -102,22 +101,25 @@ class InferenceSession:
 
     enable_fallback = disable_fallback
 
-    def _every_input(self) -> Sequence[Named]:
-        return self._source.taking(self._source.defaults).inputs
+    def _every_input(self) -> Sequence[End]:
+        return self._source.taking(self._source.defaults).taken
 
     def _as_arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """A list takes its input's type, and an OrtValue gives up its array."""
-        wanted = self._every_input() if self._source.defaults else self._source.inputs
-        dtypes, arrays = {each.name: each.dtype for each in wanted}, dict(feed)
+        wanted = self._every_input() if self._source.defaults else self._source.taken
+        dtypes, arrays = {end.tensor.name: end.tensor.dtype for end in wanted}, dict(feed)
+        sequences = [end.tensor.name for end in wanted if end.is_sequence]
         for name, value in feed.items():
-            if isinstance(value, list | tuple | int | float):
+            if isinstance(value, list | tuple | int | float) and name not in sequences:
                 arrays[name] = np.asarray(value, dtypes.get(name))
             elif type(value).__name__ == "OrtValue":
                 arrays[name] = value.numpy()
         return arrays
 
 
-def _described(named: Named) -> NodeArg:
+def _described(end: End) -> NodeArg:
+    named = end.tensor
     code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(named.dtype)) if named.dtype else 0
     element = onnx.TensorProto.DataType.Name(code).lower()
-    return NodeArg(named.name, f"tensor({element})", list(named.shape or ()))
+    shape = () if end.is_sequence else named.shape or ()
+    return NodeArg(named.name, end.wrapped(f"tensor({element})"), list(shape))

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, name_nodes
 from hlprims.graph.model import Model
-from hlprims.graph.named import Named
 from hlprims.graph.ops.effects import collecting_effects, current_scope
 from hlprims.graph.planner import Source
-from hlprims.onnx import files, halves
+from hlprims.onnx import ends, files, halves
+from hlprims.onnx.ends import end_of
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
 from hlprims.onnx.operators import OPERATORS, operator_of
+from hlprims.onnx.operators.containers import Thing, tensor, tensors_of
 from hlprims.onnx.operators.control import Subgraph
 from hlprims.onnx.operators.table import Fixed, Known
 from hlprims.onnx.selection import selected
 from hlprims.problems import guards
-from hlprims.problems.scalar import STORED_DTYPES
 
 MAX_FOLDED_BYTES = 8 << 30
 """Of all the constants that are worked out from others, beyond twice the weights."""
@@ -43,7 +43,34 @@ def compile(
     what `schedule=` takes, by the names of layers in the report, or is "source" for all layers.
     `outputs` names any of the graph's values, in place of its own outputs.
     """
-    return Model(OnnxSource(source, outputs), shapes, dtype, algorithm, schedules=schedules)
+    read = OnnxSource(source, outputs)
+    return model_of(read)(read, shapes, dtype, algorithm, schedules=schedules)
+
+
+def model_of(source: "OnnxSource") -> type[Model]:
+    return Model if all(end.is_plain for end in (*source.taken, *source.given)) else _ListModel
+
+
+class _ListModel(Model):
+    """A sequence is a list of arrays, and an empty optional is None."""
+
+    def __init__(self, source: "OnnxSource", *arguments: Any, **options: Any) -> None:
+        super().__init__(source, *arguments, **options)
+        self._taken, self._given, shaped = (
+            source.taken,
+            source.given,
+            {i.name: i for i in self.inputs},
+        )
+        self.inputs = tuple(shaped[e.tensor.name] if e.is_plain else e.named for e in self._taken)
+        self.outputs = tuple(end.named for end in self._given)
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        results = iter(self._run(*self._call(inputs))[1])
+        return [end.result(results) for end in self._given]
+
+    def _call(self, inputs: Mapping[str, Any]) -> Any:
+        is_mapping = isinstance(inputs, Mapping)
+        return super()._call(ends.arrays_for(self._taken, inputs) if is_mapping else inputs)
 
 
 class OnnxSource(Source):
@@ -56,25 +83,28 @@ class OnnxSource(Source):
         reader = Reader(model, path)
         self.body, self.store = reader.body(), reader.store
         listed, weights = model.graph.input, self.body.constants
-        self.inputs = [_named(each) for each in listed if each.name not in weights]
-        self.outputs = list(map(_named, model.graph.output))
+        self.taken = [end_of(each) for each in listed if each.name not in weights]
+        self.inputs = ends.ports_of(self.taken)
         halves.mark(self.body, found := {i.name for i in self.inputs if i.dtype == "float16"})
-        self.outputs = [
-            each._replace(dtype="float16") if each.name in found and not each.dtype else each
-            for each in self.outputs
-        ]
+        self.given = list(map(end_of, model.graph.output))
+        for i, end in enumerate(self.given):
+            if end.tensor.name in found and not end.tensor.dtype:
+                self.given[i] = end._replace(tensor=end.tensor._replace(dtype="float16"))
+        self.outputs = ends.ports_of(self.given)
         if missing := self.body.reads - {each.name for each in self.inputs}:
             raise ValueError(f"nothing in the model computes {min(missing, key=str)!r}")
         # A part of the ModelProto would keep all of it in memory, and a copy does not.
         self.defaults = {each.name: copy.deepcopy(each) for each in listed if each.name in weights}
         cases = (body for node in self.body.every_node() for body in node.branches)
         self.branched = {node.name for body in cases for node in body.nodes}
-        self._needed = _settings(self.body, {each.name: each.dtype for each in self.inputs})
+        plain = {end.tensor.name: end.tensor.dtype for end in self.taken if end.is_plain}
+        self._needed = _settings(self.body, plain)
         self.settings = [each.name for each in self.inputs if each.name in self._needed]
 
     def taking(self, names: Collection[str]) -> Self:
         other = copy.copy(self)
-        other.inputs = [*self.inputs, *(_named(self.defaults[name]) for name in names)]
+        other.taken = [*self.taken, *(end_of(self.defaults[name]) for name in names)]
+        other.inputs = ends.ports_of(other.taken)
         other.settings = [each.name for each in other.inputs if each.name in self._needed]
         kept = {name: each for name, each in self.body.constants.items() if name not in names}
         other.body = replace(self.body, constants=kept)
@@ -86,19 +116,12 @@ class OnnxSource(Source):
         inputs = [Value(shape, each.dtype) for each, shape in zip(self.inputs, shapes, strict=True)]
         values = {each.name: value for each, value in zip(self.inputs, inputs, strict=True)}
         values |= {name: constant(array) for name, array in settings.items()}
-        values = {name: halves.held(value) for name, value in values.items()}
+        held = map(halves.held, values.values())
+        things = {end.tensor.name: end.read(held) for end in self.taken}
         with collecting_effects() as effects:
-            outputs = _Translation(self.store.arrays()).body(self.body, values)
-        outputs = [
-            halves.stored(value) if each.dtype == "float16" else value
-            for each, value in zip(self.outputs, outputs, strict=True)
-        ]
-        for each, value in zip(self.outputs, outputs, strict=True):
-            if each.dtype not in ("", value.dtype):
-                raise ValueError(
-                    f"the output {each.name!r} is declared {each.dtype}, but is {value.dtype}"
-                )
-        return Graph(inputs, outputs, effects)
+            results = _Translation(self.store.arrays()).body(self.body, things)
+        pairs = zip(self.given, results, strict=True)
+        return Graph(inputs, [value for end, y in pairs for value in end.written(y)], effects)
 
 
 class _Translation:
@@ -106,7 +129,7 @@ class _Translation:
         self.weights = weights
         self.spare_bytes = MAX_FOLDED_BYTES + 2 * sum(array.nbytes for array in weights)
 
-    def body(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
+    def body(self, body: Body, values: MutableMapping[str, Thing]) -> list[Thing]:
         values.update({name: self._attribute(stored) for name, stored in body.constants.items()})
         effects = current_scope().effects
         for node in body.nodes:
@@ -116,19 +139,21 @@ class _Translation:
             except (ArithmeticError, IndexError, TypeError, ValueError) as error:
                 kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
                 raise kind(f"{node.operator} {node.name!r}: {error}") from error
-            name_nodes([*results, *effects[earlier:]], Origin(node.name, node.operator))
+            made = [value for result in results for value in tensors_of(result)]
+            name_nodes([*made, *effects[earlier:]], Origin(node.name, node.operator))
             values.update(zip(node.outputs, results, strict=False))
         return [values[name] for name in body.outputs]
 
-    def _node(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
+    def _node(self, node: Node, values: MutableMapping[str, Thing]) -> Sequence[Thing]:
         inputs = [values[name] if name else None for name in node.inputs]
         outer = sorted({name for body in node.branches for name in body.reads})
         attributes = {
             name: self._subgraph(each, outer) if isinstance(each, Body) else self._attribute(each)
             for name, each in node.attributes.items()
         }
-        results: Sequence[Value] | None
-        results = node.registered(inputs, _decoded(attributes)) if node.registered else None
+        results: Sequence[Thing] | None = None
+        if node.registered:
+            results = node.registered([x and tensor(x) for x in inputs], _decoded(attributes))
         if results is None:
             if node.operator not in OPERATORS:
                 raise UnsupportedError("its registered function declines this form")
@@ -139,9 +164,8 @@ class _Translation:
             )
         if any(node.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
-        self.spare_bytes -= sum(
-            v.data.nbytes for v in results if v.data is not None and v.data.base is None
-        )
+        folded = (v.data for v in results if isinstance(v, Value) and v.data is not None)
+        self.spare_bytes -= sum(array.nbytes for array in folded if array.base is None)
         if self.spare_bytes < 0:
             raise ValueError(
                 f"the model's folded constants pass the limit of {MAX_FOLDED_BYTES >> 30} GiB"
@@ -149,7 +173,7 @@ class _Translation:
         return results
 
     def _subgraph(self, body: Body, outer: Sequence[str]) -> Subgraph:
-        def translated(given: Sequence[Value]) -> list[Value]:
+        def translated(given: Sequence[Thing]) -> list[Thing]:
             own = dict(zip(body.inputs, given[: len(given) - len(outer)], strict=True))
             return self.body(body, dict(zip(outer, given[len(own) :], strict=True)) | own)
 
@@ -164,25 +188,6 @@ def _decoded(attributes: Mapping[str, Any]) -> dict[str, Any]:
         return item.decode(errors="replace") if isinstance(item, bytes) else item
 
     return {k: list(map(text, v)) if isinstance(v, list) else v for k, v in attributes.items()}
-
-
-def _named(info: onnx.ValueInfoProto) -> Named:
-    if not isinstance(info.name, str):
-        raise ValueError(f"the name {info.name!r} is not UTF-8, so the file is damaged")
-    if info.type.WhichOneof("value") not in (None, "tensor_type"):
-        raise UnsupportedError(f"{info.name!r} is not a tensor")
-    tensor = info.type.tensor_type
-    dtype = files.type_name(tensor.elem_type) if tensor.elem_type else ""
-    if dtype and dtype not in STORED_DTYPES:
-        raise UnsupportedError(
-            f"{info.name!r} is {dtype}; inputs and outputs may be {', '.join(STORED_DTYPES)}"
-        )
-    # Some exporters write a free size as -1.
-    sizes = (
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-        for d in tensor.shape.dim
-    )
-    return Named(info.name, tuple(sizes) if tensor.HasField("shape") else None, dtype)
 
 
 def _settings(body: Body, inputs: Mapping[str, str]) -> set[str]:

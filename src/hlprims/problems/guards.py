@@ -8,6 +8,7 @@ one expression from there on, so that shapes can be compared as they are written
 import contextlib
 import copy
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -116,6 +117,16 @@ class Guards:
     def record(self, condition: int) -> None:
         if dims.bounds(condition)[0] < 0:
             self.conditions[condition] = None
+
+
+@contextlib.contextmanager
+def spelling_out(observed: Mapping[str, int]) -> Iterator[None]:
+    """Have an error tell the numbers that a run has bound, and not their symbols."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (re.sub(r"size\d+_\d+", lambda m: str(observed.get(m[0], m[0])), str(error)),)
+        raise
 
 
 def current() -> Guards:

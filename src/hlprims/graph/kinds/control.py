@@ -3,7 +3,7 @@
 The value of such an effect has no elements. Each of its outputs is a `Result` that reads it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,6 +88,9 @@ class Loop(Effect):
     between: State
     within: State
     after: State
+    appended: Mapping[int, bool]
+    """The carried values that only grow at their end, of which the body gives just the new part.
+    Each with whether what it was at first is wanted. If not, that part is left unwritten."""
     outputs: Sequence[tuple[Shape, str]] = ()
 
     @property

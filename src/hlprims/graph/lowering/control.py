@@ -1,13 +1,14 @@
 """Lowers a graph's nodes in turn, with its branches and loops."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hlprims.engine import program
 from hlprims.engine.program import Block, Operand
 from hlprims.engine.views import View
 from hlprims.graph import layouts
-from hlprims.graph.ir import Alias, Graph, Node, Sizes, Value
+from hlprims.graph.ir import Alias, Graph, Node, Origin, Sizes, Value
 from hlprims.graph.kinds.control import Bind, Branch, Builtin, Loop, Result, State, with_sizes
 from hlprims.graph.kinds.kernels import Kernel
 from hlprims.graph.kinds.memory import Concat
@@ -73,7 +74,8 @@ def _branch(places: Places, node: Node, op: Branch) -> list[Place]:
     for case in op.cases:
         with steps.apart() as made:
             if isinstance(case, str):
-                made.append(program.Fail(case))
+                where = "".join(f"{o.operation} {o.layer!r}: " for o in node.origins[:1])
+                made.append(program.Fail(where + case))
             else:
                 results = _results(case, steps, given)
                 made.append(program.Bind(op.symbols, _free_sizes(results, op.free_axes)))
@@ -92,15 +94,25 @@ def _loop(places: Places, node: Node, op: Loop) -> list[Place]:
     )
     homes = list(map(Place.new, between))
 
-    def carry(values: Sequence[Place], iterations: int) -> None:
+    def carry(values: Sequence[Place], iterations: int, kept: Mapping[int, View]) -> None:
+        """What is `kept` stays in its home, and the value goes behind it."""
+        sizes = (
+            values[i].view.shape[axis] + (kept[i].shape[axis] if i in kept else 0)
+            for i, axis in op.free_axes
+        )
         symbols = [op.between.iterations, *op.between.sizes]
-        sources: list[int | Operand] = [iterations, *_free_sizes(values, op.free_axes)]
+        sources: list[int | Operand] = [iterations, *sizes]
         if op.goes_on is not None:
             symbols, sources = [*symbols, op.goes_on], [*sources, values[0].flat]
         steps.made.append(program.Bind(symbols, sources))
-        _move(steps, values, homes, node)
+        for i, (value, home) in enumerate(zip(values, homes, strict=True)):
+            if i in kept:
+                end = Place(home.block, replace(value.view, offset=kept[i].nbytes))
+                steps.builtin("move", [value.flat, end.flat], _copying(node))
+            elif op.appended.get(i, True):
+                _move(steps, [value], [home], node)
 
-    carry(first, 0)
+    carry(first, 0, {})
     index, stacks = op.within.iterations, []
     with steps.apart() as body:
         body.append(_renaming(op.within, op.between))
@@ -120,7 +132,7 @@ def _loop(places: Places, node: Node, op: Loop) -> list[Place]:
             if value.block in blocks and value != own:  # Another's move could overwrite it.
                 values[i] = _new(value.view.shape, value.view.dtype.name)
                 _move(steps, [value], values[i : i + 1], node)
-        carry(values, index + 1)
+        carry(values, index + 1, {i: within[i] for i in op.appended})
     left = [] if op.count is None else [op.count - op.between.iterations]
     condition = functools.reduce(dims.minimum, left, 1 if op.goes_on is None else op.goes_on)
     steps.made += program.Loop(condition, body), _renaming(op.after, op.between)
@@ -151,7 +163,10 @@ def _renaming(new: State, old: State) -> program.Bind:
 
 
 def _move(steps: Steps, sources: Sequence[Place], targets: Sequence[Place], node: Node) -> None:
-    origins = [origin._replace(operation="copy") for origin in node.origins[:1]]
     for source, target in zip(sources, targets, strict=True):
         if source.block is not target.block:
-            steps.builtin("move", [source.flat, target.flat], origins)
+            steps.builtin("move", [source.flat, target.flat], _copying(node))
+
+
+def _copying(node: Node) -> list[Origin]:
+    return [origin._replace(operation="copy") for origin in node.origins[:1]]

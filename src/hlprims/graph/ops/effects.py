@@ -1,16 +1,17 @@
 """The steps that bind symbols, which each graph collects while it is built."""
 
 import contextlib
+import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-from hlprims.graph.ir import Link, Value
-from hlprims.graph.kinds.control import Bind, Effect, Result
+from hlprims.graph.ir import Graph, Link, Value
+from hlprims.graph.kinds.control import Bind, Branch, Effect, Result
 from hlprims.graph.kinds.kernels import Elementwise
 from hlprims.graph.ops.nodes import apply
 from hlprims.problems import dims, guards
@@ -45,6 +46,19 @@ def collecting_effects(*iteration: int) -> Iterator[list[Value]]:
         _SCOPE.reset(token)
 
 
+def checkpoint() -> Callable[[], None]:
+    """Return a function that forgets the symbols, guards and effects that are made after this."""
+    asked, scope = guards.current(), current_scope()
+    saved, count, told = asked.saved(), len(scope.effects), dict(scope.sizes)
+
+    def undo() -> None:
+        vars(asked).update({name: copy.copy(value) for name, value in saved.items()})
+        del scope.effects[count:]
+        scope.sizes = dict(told)
+
+    return undo
+
+
 def effect(op: Effect, *inputs: Value) -> list[Value]:
     current_scope().effects.append(made := apply(op, *inputs))
     return [apply(Result(index), made) for index in range(len(op.outputs))]
@@ -67,13 +81,24 @@ def bind(
     return symbols
 
 
-def renamed(size: int, least: int = -dims.LARGEST, most: int = dims.LARGEST) -> int:
-    """Return a symbol in place of a long expression, whose ends the caller may know better."""
+def renamed(
+    size: int, least: int = -dims.LARGEST, most: int = dims.LARGEST, is_guessed: bool = False
+) -> int:
+    """Return a symbol in place of a long expression, whose ends the caller may know better.
+
+    A difference of two guesses says nothing, and so `is_guessed` anew.
+    """
     if not dims.stage(size):
         return size
-    (symbol,) = guards.current().bound((dims.typical(size), least, most))
+    (symbol,) = guards.current().bound((GUESSED if is_guessed else dims.typical(size), least, most))
     effect(Bind([symbol], [size]))
     return symbol
+
+
+def require(size: int, complaint: str) -> None:
+    """Fail a run that gets here with a negative size. A guard would hold for all of the run."""
+    if dims.bounds(size)[0] < 0:
+        effect(Branch(size + 1, (Graph([], []), complaint), [], []))
 
 
 def is_negative(size: int) -> int:

@@ -11,7 +11,7 @@ from hlprims.engine.arrays import Quantized
 from hlprims.graph.ir import Link, Node, Value, constant
 from hlprims.graph.kinds.kernels import Broadcast, Elementwise, Take
 from hlprims.graph.kinds.memory import Concat, Pad, Reshape, Slice, Transpose
-from hlprims.graph.ops.effects import is_negative, renamed
+from hlprims.graph.ops.effects import is_negative, renamed, require
 from hlprims.graph.ops.nodes import (
     Shape,
     apply,
@@ -210,6 +210,11 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     shape = (*before, *indices.shape, *after)
     if 0 in indices.shape or (items == 0 and guards.agree([indices.size], [0])):
         return expand(constant(0, x.dtype), guards.simplified(shape))
+    if places is not None and places.size == 1 and dims.stage(first := places.item()):
+        # Its sign may change from one iteration to the next, and a branch may keep it in range.
+        place = first + is_negative(first) * items
+        require(dims.minimum(place, items - 1 - place), f"an index is out of range for axis {axis}")
+        return reshape(_cut(x, axis, place, 1), shape)
     if places is not None and (places.size == 1 or (places.size and places.dtype != object)):
         first, (low, high) = places.item(0), np.array([places.min(), places.max()]).tolist()
         if not -items <= low <= high < items:
@@ -217,10 +222,6 @@ def take(x: Value, indices: Value, axis: int) -> Value:
         if places.dtype != object and (arrays := known_of([x], shape)):
             check_folded(shape, [x])
             return literal(arrays[0].take(places, axis), x.dtype)
-        if dims.stage(first):  # Its sign may change from one iteration to the next.
-            return reshape(
-                _cut(x, axis, first if dims.bounds(first)[0] >= 0 else first % items, 1), shape
-            )
         if (low >= 0) == (high >= 0) and np.all(np.diff(places.ravel().astype(object)) == 1):
             return reshape(_cut(x, axis, first + items * (low < 0), places.size), shape)
     rows = reshape(x, (math.prod(before), items, math.prod(after)))

@@ -19,6 +19,7 @@ from hlprims.onnx.operators import (
     recurrent,
     resize,
     sampling,
+    sequences,
     shapes,
     signals,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "recurrent",
     "resize",
     "sampling",
+    "sequences",
     "shapes",
     "signals",
 ]

@@ -7,7 +7,7 @@ from hlprims.graph import ops
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops.arithmetic import along
 from hlprims.onnx.operators.table import Known, ints, operator
-from hlprims.problems import guards
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import axis_of, one_of
 
 
@@ -112,6 +112,15 @@ def _unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value
 @operator("NonZero")
 def _non_zero(x: Value) -> Value:
     return ops.non_zero(x)
+
+
+@operator("Compress")
+def _compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    """As in ONNX Runtime, what the condition has beyond the axis is ignored."""
+    x, axis = (ops.reshape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    mask = ops.reshape(condition, [condition.size])
+    places = ops.non_zero(ops.cut(mask, 0, slice(dims.minimum(mask.size, x.shape[axis]))))
+    return ops.take(x, ops.reshape(places, places.shape[1:]), axis)
 
 
 @operator("Trilu")

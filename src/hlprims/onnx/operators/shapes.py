@@ -9,6 +9,7 @@ import numpy as np
 from hlprims.graph import ops
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops.effects import is_negative, renamed
+from hlprims.onnx.operators.containers import Thing
 from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import axes_of, axis_of, one_of
@@ -70,7 +71,7 @@ def _size(x: Value) -> Value:
 
 
 @operator("Identity")
-def _identity(x: Value) -> Value:
+def _identity(x: Thing) -> Thing:
     return x
 
 

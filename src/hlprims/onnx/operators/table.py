@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 
 from hlprims.graph.ir import UnsupportedError, Value
 from hlprims.graph.ops.nodes import elements_of
+from hlprims.graph.ops.sequences import Tensors
 from hlprims.graph.ops.settings import sizes_in
+from hlprims.onnx.operators.containers import Thing
 from hlprims.problems.dims import Dim
 
 Known = Annotated[Any, "an array, whose integers may be expressions of sizes, or None"]
@@ -38,23 +40,32 @@ class Operator:
         return [name for name, parameter in pairs if parameter.annotation is annotation]
 
     def __call__(
-        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **context: Any
+        self, inputs: Sequence[Thing | None], attributes: Mapping[str, Any], **context: Any
     ) -> Sequence[Value]:
         asked = {name: value for name, value in context.items() if name in self.parameters}
         bound = self.signature.bind(*inputs, **{**asked, **attributes})
         for name, value in bound.arguments.items():
             parameter = self.parameters[name]
             is_needed = (
-                parameter.annotation in (Value, Known, Fixed)
+                parameter.annotation in (Value, Known, Fixed, Tensors, Thing)
                 and parameter.default is parameter.empty
             )
             given = value if isinstance(value, tuple) else [value]
             if is_needed and any(each is None for each in given):
                 raise ValueError(f"its input {name} is missing")
+            _check_kinds(name, parameter.annotation, given)
             if read := {Known: known, Fixed: fixed}.get(parameter.annotation):
                 bound.arguments[name] = parameter.default if value is None else read(value, name)
         result = self.function(*bound.args, **bound.kwargs)
-        return [result] if isinstance(result, Value) else result
+        return [result] if isinstance(result, Thing) else result
+
+
+def _check_kinds(name: str, annotation: Any, given: Sequence[Any]) -> None:
+    """Only a parameter that says so takes a sequence or an optional."""
+    wanted, kind = (Tensors, "sequence") if annotation is Tensors else (Value, "tensor")
+    wrong = (each for each in given if isinstance(each, Thing) and not isinstance(each, wanted))
+    if annotation not in (Thing, Thing | None) and any(wrong):
+        raise ValueError(f"its input {name} must be a {kind}")
 
 
 OPERATORS: dict[str, Operator] = {}
