@@ -75,3 +75,27 @@ def test_a_size_that_the_first_guess_does_not_suit():
     body = "ones = Expand(unit, n)  y = Conv(ones, w)"
     model = parsed("(int64[1] n) => (float[] y)", body, unit=normal(1, 3, 1), w=normal(2, 3, 99))
     agree(hlprims.onnx.compile(model), model, n=np.array([120]))
+
+
+def test_a_picture_that_is_padded_as_torchvision_does():
+    """Its pads are turned round, and all later sizes must still be seen to be the same."""
+    body = """all = Concat<axis = 0>(first, n, first, n, first, first, first, first)
+        pairs = Reshape(all, two)  turned = Slice(pairs, less, least, first, less)
+        ends = Transpose(turned)  pads = Reshape(ends, less)  p = Pad(x, pads)  c = Conv(p, w)
+        sides = Shape<start = 2>(c)  shape = Concat<axis = 0>(less, sides)  r = Reshape(c, shape)
+        flat = Reshape(r, less)  count = Size(c)  places = Range(zero, count, one)
+        real = Cast<to = 1>(places)  y = Add(flat, real)"""
+    samples = [*feeds(normal(1, 2, 5, 6), [0], [3], [-1]), *feeds(normal(1, 2, 9, 4), [2])]
+    numbers = {"two": [-1, 2], "less": [-1], "least": [-(2**63)], "w": normal(2, 2, 1, 1)}
+    signature = "(float[1, 2, H, W] x, int64[1] n) => (float[] y)"
+    checked_in_one_plan(signature, body, samples, **numbers, **NUMBERS)
+
+
+def test_anchors_that_are_counted_from_the_pictures_size():
+    body = """p = MaxPool<kernel_shape = [1, 1], strides = [4, 4]>(x)  flat = Flatten(p)
+        sides = Shape<start = 2>(x)  cells = Div(sides, four)
+        shape = Concat<axis = 0>(second, cells)
+        grid = Expand(half, shape)  anchors = Flatten(grid)  y = Add(flat, anchors)"""
+    samples = [{"x": normal(1, 1, *sides)} for sides in ((8, 12), (32, 20))]
+    signature = "(float[1, 1, H, W] x) => (float[] y)"
+    checked_in_one_plan(signature, body, samples, four=[4], half=0.5, **NUMBERS)

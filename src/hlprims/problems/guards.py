@@ -90,6 +90,9 @@ class Guards:
         if difference.typical and not (is_required and solution and is_made_up):
             self.record(dims.maximum(difference, -difference) - 1)
             return False
+        if not solution and (multiple := self._as_multiple(difference)):
+            self._replace(dims.of_atom(multiple[0]) - multiple[1], dict([multiple]))
+            return self.equal(a, b)
         if not solution:
             # Not by `pinned`, since what stands for a symbol may hold it, as `2 * (a // 2)` does.
             atom, self.has_pins = max(dims.symbols(difference), key=lambda atom: atom.stage), True
@@ -97,6 +100,18 @@ class Guards:
             return self.equal(a, b)
         self._replace(difference, solution)
         return True
+
+    def _as_multiple(self, difference: Dim) -> tuple[Atom, int] | None:
+        """Quotients that round in different ways agree on a multiple of their largest divisor."""
+        quotients = filter(
+            None, (dims.affine(dims.of_atom(a)) for t in difference.terms for a in t)
+        )
+        divisors = {each.label: each.divisor for each in sorted(quotients, key=lambda q: q.divisor)}
+        for atom in dims.symbols(difference):
+            divisor = divisors.get(atom.text, 1)
+            if divisor > 1 and not atom.typical % divisor and atom not in self.replacements:
+                return atom, dims.of_atom(atom) // divisor * divisor
+        return None
 
     def _replace(self, difference: int, solution: dict[Atom, int]) -> None:
         self.record(difference)

@@ -93,9 +93,10 @@ class Jobs:
             alike = (k for k, n in examples(problem).items() if k.endswith(f"_{label}") and n != 1)
             labels = [label, *alike]
             return rows - few, [example.resized(dict.fromkeys(labels, n)) for n in (few + 1, few)]
-        # A picture's size is easier to guess than a recording's.
+        # A picture's size is easier to guess than a recording's, unless the model works it out.
         if isinstance(example, DataPass) and {"ih", "iw"} <= {*example.dynamic}:
-            example = replace(example, is_usual_size=not self.any_size)
+            is_computed = any(dims.stage(size) for _, size in _axes(problem)[2:4])
+            example = replace(example, is_usual_size=not (self.any_size or is_computed))
         return 1, [example]
 
     def _choice(

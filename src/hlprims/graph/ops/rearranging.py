@@ -164,6 +164,15 @@ def pad(x: Value, pads: Sequence[tuple[int, int]], mode: str = "constant", fill:
     shape = [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]
     if math.prod(shape) > MAX_EXTENT or not all(0 <= size <= MAX_EXTENT for size in shape):
         raise ValueError(f"the padded shape {shape} is negative, or over {MAX_EXTENT} elements")
+    padded = _padded(x, shape, pads, mode, fill)
+    for axis, size in enumerate(shape):
+        # Pads whose signs only the data tell leave a long expression, for each later layer to bear.
+        if any(dims.stage(end) and dims.bounds(end)[0] < 0 for end in pads[axis]):
+            padded = _cut(padded, axis, 0, renamed(size, 0, MAX_EXTENT))
+    return padded
+
+
+def _padded(x: Value, shape: Shape, pads: Sequence[tuple[int, int]], mode: str, fill: Any) -> Value:
     trims = [tuple(-_smaller(end, 0) for end in pair) for pair in pads]
     for axis, (before, after) in enumerate(trims):
         x = cut(x, axis, slice(before, -_smaller(after - x.shape[axis], 0)))

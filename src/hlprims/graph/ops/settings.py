@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.graph.ir import Value
-from hlprims.graph.kinds.kernels import Broadcast, function_of
+from hlprims.graph.kinds.kernels import Broadcast, Take, function_of
 from hlprims.graph.kinds.memory import Concat, Reshape, Slice, Transpose
 from hlprims.graph.ops.effects import bind, current_scope
 from hlprims.graph.ops.nodes import MAX_SIZES, elements_of
@@ -73,6 +73,8 @@ def _followed(x: Value, depth: int) -> NDArray[Any]:
             found = np.concatenate(list(given), axis)
         case Slice(axis, start, count, step) if dims.are_fixed([start]):
             found = next(given).take(start + step * np.arange(count), axis)
+        case Take() if (places := reads[1].data) is not None:
+            found = next(given).take(places, 1)
         case _ if (name := function_of(x)) in _FUNCTIONS:
             arguments = [*given, *map(_ratio_of, np.array(node.chain[-1].numbers, np.float32))]
             apply = np.frompyfunc(partial(_applied, name, x.dtype), len(arguments), 1)
