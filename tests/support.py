@@ -153,3 +153,10 @@ def python(code, check=True, timeout=120, **environment):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def product_types(compiled):
+    """Return the type of each convolution and matrix product, from an ONNX or PyTorch report."""
+    header, *rows, _ = compiled.report().splitlines()
+    cells = (row[header.index("type") :].split() for row in rows)
+    return [each[0] for each in cells if each[1:] and each[1].startswith(("conv", "gemm"))]

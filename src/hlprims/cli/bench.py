@@ -5,13 +5,15 @@ import dataclasses
 import json
 import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from hlprims.cli import models, problems
 from hlprims.cli.display import print_table
 from hlprims.engine.progress import progress
 from hlprims.engine.registry import Primitive
+from hlprims.graph.simplify import DTYPES
 from hlprims.measure.bench import Timing, bench, bench_sequence
-from hlprims.measure.models import race, sample_inputs
+from hlprims.measure.models import Result, race, sample_inputs
 from hlprims.measure.peers import Peer, peers_of
 from hlprims.measure.trial import Trial
 from hlprims.runtime import cpu
@@ -19,6 +21,7 @@ from hlprims.runtime.threads import get_num_threads
 
 JSON_VERSION = 1
 MAX_SEQUENCE = 10_000
+CALIBRATED = "int8, calibrated"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +40,7 @@ def _add_model_flags(command: argparse.ArgumentParser) -> None:
     models.add_schedules(command)
     add = command.add_argument
     add("--seconds", type=float, default=1, help="per contender (default: 1)")
+    add("--inputs", type=Path, metavar="FILE.npz", help="samples to time and to compare on")
     add("--layers", action="store_true", help="also time each layer")
     add("--json", action="store_true", help="print JSON in place of the table")
     command.set_defaults(run=_run_model)
@@ -49,23 +53,46 @@ def _check_seconds(seconds: float) -> None:
 
 def _run_model(arguments: argparse.Namespace) -> int:
     _check_seconds(arguments.seconds)
-    model = models.read(arguments)
+    file, is_all = models.File(arguments), arguments.dtype == models.ALL
+    given = arguments.inputs or arguments.calibration
+    samples = file.samples(given) if given else []
+    calibration = file.samples(arguments.calibration) if arguments.calibration else None
+    ours = {dtype: file.model(dtype) for dtype in DTYPES} if is_all else {}
+    if not is_all:
+        name = CALIBRATED if calibration else arguments.dtype
+        ours[name] = file.model(arguments.dtype, calibration)
+    elif samples:
+        ours[CALIBRATED] = file.model("int8", calibration or samples)
+    samples = samples or [sample_inputs(next(iter(ours.values())))]
     with models.for_peers(arguments) as path:
-        results = race(model, path, arguments.dtype, arguments.seconds)
+        results = race(ours, path, samples, arguments.seconds)
     if arguments.json:
-        _print_json(models.WORD, results={name: r._asdict() for name, r in results.items()})
+        named: dict[str, object] = {}
+        for each in results:
+            named[each.engine + f", {each.dtype}" * (each.engine in named)] = each._asdict()
+        _print_json(models.WORD, results=named)
         return 0
-    if arguments.layers:
-        print(model.report(sample_inputs(model)), end="\n\n")
-    ours, rows = results["hlprims"].seconds or 1, []
-    for name, (seconds, difference, failure) in results.items():
-        figures = [f"{seconds * 1e3:.2f}", f"{seconds / ours:.2f}x"] if seconds else ["-", "-"]
-        rows.append(
-            [name, *figures, failure or ("" if difference is None else f"{difference:.1e}")]
-        )
+    for model in ours.values() if arguments.layers else ():
+        print(model.report(samples[0]), end="\n\n")
     print(f"{cpu.model()}, {cpu.choose_isa(None)}, {get_num_threads()} thread(s)")
-    print_table(["engine", ">ms", ">our speed-up", "difference from ours"], rows)
+    _print_results(results, is_all)
+    if is_all and not given:
+        print("The inputs are made up. --inputs gives true errors, and int8 with calibration.")
+    elif is_all and not (arguments.inputs and arguments.calibration):
+        print("Calibration saw these same samples. --inputs and --calibration may name two files.")
     return 0
+
+
+def _print_results(results: Sequence[Result], is_all: bool) -> None:
+    first, rows = results[0].seconds or 1, []
+    for engine, dtype, seconds, difference, failure in results:
+        ratio = seconds and (first / seconds if is_all else seconds / first)
+        figures = [f"{seconds * 1e3:.2f}", f"{ratio:.2f}x"] if seconds else ["-", "-"]
+        remark = failure or ("" if difference is None else f"{difference:.1e}")
+        rows.append([engine, dtype, *figures, remark])
+    of_types = ">speed over our float32", "error against float32"
+    headers = of_types if is_all else (">our speed-up", "difference from ours")
+    print_table(["engine", "type", ">ms", *headers], rows)
 
 
 def run(arguments: argparse.Namespace) -> int:

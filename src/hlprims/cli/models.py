@@ -7,15 +7,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hlprims.cli import sample_files
 from hlprims.engine import schedule_text
 from hlprims.graph.model import Model
 from hlprims.graph.named import Named, with_shapes, with_shared_sizes
+from hlprims.graph.samples import calibrated
 from hlprims.graph.scheduling import Schedules
 from hlprims.graph.simplify import DTYPES
+from hlprims.measure.peers.engines import Inputs
 from hlprims.runtime.threads import set_num_threads
 
 WORD = "onnx"
 """It stands in a primitive's place, and may be left out before a file that ends in .onnx."""
+ALL = "all"
 _SIZE = r"([0-9]{1,10})(?:\.\.([0-9]{1,10})(?::([1-9][0-9]{0,9}))?)?"
 
 
@@ -35,7 +39,14 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a value of the graph to compute, in place of its own outputs; it may be repeated",
     )
-    add("--dtype", choices=DTYPES, default="float32", help="that of a float model's products")
+    dtypes = [*DTYPES, *[ALL] * command.prog.startswith("hlprims bench")]
+    add("--dtype", choices=dtypes, default="float32", help="that of a float model's products")
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FILE.npz",
+        help="samples of the inputs, with which --dtype int8 keeps convolutions in bytes",
+    )
     add("--algorithm", choices=["auto", "direct", "winograd"], default="auto")
 
 
@@ -49,26 +60,41 @@ def add_schedules(command: argparse.ArgumentParser) -> None:
     )
 
 
-def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
-    """Return the model, with a number or a range for each size."""
-    try:
-        from hlprims.onnx.source import OnnxSource
-    except ModuleNotFoundError as error:
-        raise RuntimeError(str(error)) from None
-    if getattr(arguments, "threads", None) is not None:
-        set_num_threads(arguments.threads)
-    given = dict(map(_shape, arguments.shape))
-    schedules = _schedules(getattr(arguments, "schedule", ()))
-    source = OnnxSource(arguments.file, arguments.value)
-    inputs = with_shared_sizes(source.inputs, with_shapes(source.inputs, given))
-    if free := [i for i in inputs if not (i.is_bounded() if takes_ranges else i.is_fixed())]:
-        what = "a number or a range such as 1..8" if takes_ranges else "one number"
-        raise ValueError(
-            f"some sizes are free; give {what} for each N in: {' '.join(map(_flag, free))}"
+class File:
+    """The file that the arguments name, with a number or a range for each size."""
+
+    def __init__(self, arguments: argparse.Namespace, takes_ranges: bool = False) -> None:
+        try:
+            from hlprims.onnx.source import OnnxSource
+        except ModuleNotFoundError as error:
+            raise RuntimeError(str(error)) from None
+        if getattr(arguments, "threads", None) is not None:
+            set_num_threads(arguments.threads)
+        given, self._algorithm = dict(map(_shape, arguments.shape)), arguments.algorithm
+        self._schedules = _schedules(getattr(arguments, "schedule", ()))
+        self._source = source = OnnxSource(arguments.file, arguments.value)
+        self._inputs = inputs = with_shared_sizes(source.inputs, with_shapes(source.inputs, given))
+        if free := [i for i in inputs if not (i.is_bounded() if takes_ranges else i.is_fixed())]:
+            what = "a number or a range such as 1..8" if takes_ranges else "one number"
+            raise ValueError(
+                f"some sizes are free; give {what} for each N in: {' '.join(map(_flag, free))}"
+            )
+
+    def samples(self, path: Path) -> Sequence[Inputs]:
+        return sample_files.read(path, self._inputs)
+
+    def model(self, dtype: str, calibration: Sequence[Inputs] | None = None) -> Model:
+        source, shapes = self._source, {each.name: each.shape for each in self._inputs}
+        precision = calibrated(Model, source, shapes, dtype, calibration)
+        return Model(
+            source, shapes, precision, self._algorithm, is_eager=False, schedules=self._schedules
         )
-    shapes = {each.name: each.shape for each in inputs}
-    return Model(
-        source, shapes, arguments.dtype, arguments.algorithm, is_eager=False, schedules=schedules
+
+
+def read(arguments: argparse.Namespace, takes_ranges: bool = False) -> Model:
+    file = File(arguments, takes_ranges)
+    return file.model(
+        arguments.dtype, arguments.calibration and file.samples(arguments.calibration)
     )
 
 

@@ -9,15 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlprims.engine.recipe import Recipe
-from hlprims.graph import algorithms, report
+from hlprims.graph import algorithms, report, simplify
 from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import UnsupportedError
 from hlprims.graph.named import checked_inputs, describe, with_shapes, with_shared_sizes
 from hlprims.graph.planner import Planner, Shape, Sketch, Source
 from hlprims.graph.scheduling import Layer, Schedules
-from hlprims.graph.simplify import DTYPES
 from hlprims.problems import guards
-from hlprims.problems.checks import one_of
 from hlprims.runtime import _native, locks
 
 Array = NDArray[Any]
@@ -63,13 +61,13 @@ class Model(Buildable):
         self,
         source: Source,
         shapes: Mapping[str, Any] | None,
-        dtype: str,
+        dtype: simplify.Precision,
         algorithm: str,
         is_eager: bool = True,
         schedules: Any = None,
     ):
         self.inputs, self.outputs = with_shapes(source.inputs, shapes or {}), tuple(source.outputs)
-        self._options = one_of("dtype", dtype, DTYPES), algorithms.checked(algorithm)
+        self._options = simplify.checked(dtype), algorithms.checked(algorithm)
         self._source, self._shapes, self._resources = source, shapes, Resources()
         self._schedules, self._is_checked = Schedules.of(schedules), False
         self._planner = Planner(source, self.inputs, *self._options, {}, self._schedules)
@@ -117,6 +115,7 @@ class Model(Buildable):
             f"{report.table(rows, seconds)}\n"
             f"{len(rows)} kernels, {ready.constant_bytes / 1e6:.1f} MB of packed weights, "
             f"an arena of {ready.arena_bytes(given) / 1e6:.1f} MB"
+            f"{report.remark(layers.values(), self._options[0])}"
             + f"; it is planned for each size, because of {obstacle}"
             * bool(obstacle)
         )

@@ -15,7 +15,7 @@ from hlprims.graph.ir import Graph, UnsupportedError
 from hlprims.graph.lowering import Jobs, lower
 from hlprims.graph.named import Named
 from hlprims.graph.scheduling import Schedules
-from hlprims.graph.simplify import simplify
+from hlprims.graph.simplify import Precision, simplify
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.guards import Guards
@@ -72,7 +72,7 @@ class Planner:
         self,
         source: Source,
         inputs: Sequence[Named],
-        dtype: str,
+        dtype: Precision,
         algorithm: str,
         settings: Settings,
         schedules: Schedules | None = None,

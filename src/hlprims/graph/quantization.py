@@ -81,12 +81,11 @@ def _bytes_of(value: Value) -> Value | None:
 
 def _read_bytes(value: Value, node: Node) -> None:
     source = _bytes_of(node.inputs[0])
+    node.chain = [
+        k._replace(operand=k.operand and (_bytes_of(k.operand) or k.operand)) for k in node.chain
+    ]
     if node.op == Elementwise():
         node.inputs = [source or node.inputs[0]]
-        node.chain = [
-            k._replace(operand=k.operand and (_bytes_of(k.operand) or k.operand))
-            for k in node.chain
-        ]
     elif source and isinstance(node.op, Convolution | Gemm) and _has_exact_sums(node):
         weights = node.inputs[1]
         assert weights.bytes
@@ -97,12 +96,12 @@ def _read_bytes(value: Value, node: Node) -> None:
             bytes=weights.bytes,
         )
         node.inputs[:2] = source, stored
-    elif source and _only_selects(node):
+    elif source and only_selects(node):
         moved = Value(value.shape, source.dtype, replace(node, inputs=[source]), scale=source.scale)
         value.node = Node(Elementwise(), [moved])
 
 
-def _only_selects(node: Node) -> bool:
+def only_selects(node: Node) -> bool:
     """Whether each result is one of the input's elements. A window on padding alone gives -inf."""
     if not isinstance(op := node.op, MaxPool):
         return isinstance(op, Alias) or (isinstance(op, Resize) and op.mode == "nearest")

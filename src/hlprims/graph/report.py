@@ -11,6 +11,9 @@ from hlprims.engine import problem_text
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.graph.scheduling import Layer, unknown
+from hlprims.graph.simplify import Precision, name_of
+from hlprims.problems.conv import DataPass
+from hlprims.problems.problem import Problem
 from hlprims.problems.sizes import examples
 from hlprims.schedules.custom import CustomSchedule
 
@@ -25,6 +28,8 @@ class Row(NamedTuple):
     """"hlprims", or the framework that runs it and why."""
     algorithm: str = ""
     schedule: str = ""
+    dtype: str = ""
+    """That of a product's factors, or else of the result."""
     problem: str = ""
     """As the command line takes it."""
 
@@ -62,10 +67,27 @@ def rows_of(layers: Iterable[Layer]) -> list[Row]:
             return Row(layer.name, work, "", "hlprims", layer.algorithm)
         operations = " + ".join(origin.operation for origin in layer.origins) or "copy"
         shapes = ",".join("x".join(map(str, tensor.shape)) for tensor in recipe.problem.outputs)
-        text = text_of(recipe, layer.algorithm)
-        return Row(layer.name, operations, shapes, "hlprims", layer.algorithm, layer.schedule, text)
+        how = layer.algorithm, layer.schedule, _type_of(recipe.problem)
+        return Row(
+            layer.name, operations, shapes, "hlprims", *how, text_of(recipe, layer.algorithm)
+        )
 
     return list(map(row, layers))
+
+
+def _type_of(problem: Problem) -> str:
+    return problem.rounded_to or (problem.factors or problem.outputs)[-1].dtype
+
+
+def remark(layers: Iterable[Layer], dtype: Precision) -> str:
+    """Return the end of a summary, which says why a model in int8 has wider convolutions."""
+    problems = (layer.recipe.problem for layer in layers if layer.recipe)
+    count = sum(isinstance(each, DataPass) and _type_of(each) != "int8" for each in problems)
+    if not count or name_of(dtype) != "int8":
+        return ""
+    if isinstance(dtype, str):
+        return "; without calibration, convolutions run in int16, or in float32 if that is as fast"
+    return f"; calibration left {count} of the convolutions wider than int8"
 
 
 def _text_of(recipe: Recipe, algorithm: str) -> str:
@@ -95,12 +117,13 @@ def table(rows: Sequence[Row], seconds: Sequence[float] = ()) -> str:
             "ms" * bool(len(seconds)),
             "algorithm",
             "schedule",
+            "type",
             "problem",
         ]
     ]
     lines += [[*row[:4], time, *row[4:]] for row, time in zip(rows, times, strict=True)]
     if len(seconds):
-        lines.append(["", "total", "", "", f"{sum(seconds) * 1e3:.3f}", "", "", ""])
+        lines.append(["", "total", "", "", f"{sum(seconds) * 1e3:.3f}", "", "", "", ""])
     # A model's names are text, whatever they hold.
     lines = [
         ["".join(c if c.isprintable() else "?" for c in cell) for cell in line] for line in lines

@@ -1,6 +1,7 @@
-"""Times a whole model beside the engines that are installed."""
+"""Times a whole model, in one type or several, beside the engines that are installed."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +10,19 @@ from numpy.typing import NDArray
 from hlprims.graph.model import Model
 from hlprims.measure import timing
 from hlprims.measure.peers import engines
-from hlprims.problems.types import FLOATS
+from hlprims.problems.types import BYTES, FLOATS
 from hlprims.runtime.threads import get_num_threads
+
+Outputs = Sequence[NDArray[Any]]
 
 
 class Result(NamedTuple):
-    seconds: float | None
+    engine: str
+    dtype: str
+    """The one that it ran in."""
+    seconds: float | None = None
     difference: float | None = None
-    """From our outputs, as a share of the largest of its own."""
+    """From the first contender's outputs, as `error` measures it."""
     failure: str = ""
 
 
@@ -31,25 +37,48 @@ def sample_inputs(model: Model) -> dict[str, NDArray[Any]]:
     return made
 
 
-def race(model: Model, path: str, dtype: str, seconds: float) -> dict[str, Result]:
-    """`path` is the model's file. Ours is the first result."""
-    inputs, threads = sample_inputs(model), get_num_threads()
-    ours = model.run(inputs)
-    runs: dict[str, engines.Run] = {"hlprims": lambda: model.run(inputs)}
-    results = {"hlprims": Result(None)}
-    for name, start in engines.installed().items():
+def race(
+    ours: Mapping[str, Model], path: str, samples: Sequence[engines.Inputs], seconds: float
+) -> list[Result]:
+    """`ours` has the file at `path` in some types. The first sample is timed, and all compared."""
+    first, threads = next(iter(ours.values())), get_num_threads()
+    expected = list(map(first.run, samples))
+    runs: dict[Result, Callable[..., Outputs]] = {}
+    for dtype, model in ours.items():
+        difference = error(model.run, samples, expected) if model is not first else None
+        runs[Result("hlprims", dtype, difference=difference)] = model.run
+    failed = []
+    for name, dtype in engines.contenders(is_narrow=[*ours] != ["float32"]):
         try:
-            run = start(path, inputs, threads, dtype)
-            results[name], runs[name] = Result(None, _difference(ours, run())), run
-        except Exception as error:  # Each engine has its own kinds.
-            results[name] = Result(None, failure=" ".join(str(error).split())[:200])
-    for name, time in zip(
-        runs, timing.best_times(list(runs.values()), seconds, threads > 1), strict=True
-    ):
-        results[name] = results[name]._replace(seconds=time)
+            run = engines.installed()[name](path, samples[0], threads, dtype)
+            runs[Result(name, dtype, difference=error(run, samples, expected))] = run
+        except Exception as cause:  # Each engine has its own kinds.
+            failed.append(Result(name, dtype, failure=" ".join(str(cause).split())[:200]))
+    calls = [functools.partial(run, samples[0]) for run in runs.values()]
+    times = timing.best_times(calls, seconds, threads > 1)
+    results = [*(r._replace(seconds=t) for r, t in zip(runs, times, strict=True)), *failed]
+    factors = (each for layer in first.layers.values() for each in layer.problem.factors)
+    if "int8" not in next(iter(ours)) and any(each.dtype in BYTES for each in factors):
+        return [r._replace(dtype=f"the file's int8, and {r.dtype}") for r in results]
     return results
 
 
-def _difference(ours: Sequence[NDArray[Any]], theirs: Sequence[NDArray[Any]]) -> float:
-    pairs = ((a.astype(float), b.astype(float)) for a, b in zip(ours, theirs, strict=True))
-    return float(np.max([abs(a - b).max(initial=0) / abs(b).max(initial=1e-30) for a, b in pairs]))
+def error(
+    run: Callable[..., Outputs], samples: Sequence[engines.Inputs], expected: Sequence[Outputs]
+) -> float:
+    """Return the norm of the difference over that of the answer, for the worst output of floats.
+
+    It is infinite if the shapes differ, as they may where they depend on the data.
+    """
+    squares = np.zeros((2, len(expected[0])))
+    for sample, outputs in zip(samples, expected, strict=True):
+        for i, pair in enumerate(zip(run(sample), outputs, strict=True)):
+            found, wanted = (np.asarray(each, float) for each in pair)
+            if found.shape != wanted.shape:
+                return np.inf
+            differs = (found != wanted) & ~(np.isnan(found) & np.isnan(wanted))
+            parts = found[differs] - wanted[differs], wanted[np.isfinite(wanted)]
+            squares[:, i] += [np.square(part).sum() for part in parts]
+    errors = np.sqrt(squares[0] / np.maximum(squares[1], 1e-300))
+    are_floats = ["float" in output.dtype.name for output in expected[0]]
+    return float((errors[are_floats] if any(are_floats) else errors).max(initial=0))

@@ -1,7 +1,7 @@
 """Translates an ONNX graph into ours."""
 
 import copy
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from hlprims.graph.ir import Graph, Origin, UnsupportedError, Value, constant, n
 from hlprims.graph.model import Model
 from hlprims.graph.ops.effects import collecting_effects, current_scope
 from hlprims.graph.planner import Source
+from hlprims.graph.samples import calibrated
 from hlprims.onnx import ends, files, halves
 from hlprims.onnx.ends import end_of
 from hlprims.onnx.nodes import Body, Node, Reader, Stored
@@ -34,17 +35,21 @@ def compile(
     *,
     outputs: Sequence[str] | None = None,
     schedules: Mapping[str, Any] | str | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Model:
     """Return a model that is ready to run, from an ONNX file's path, its bytes or a `ModelProto`.
 
     `shapes` gives sizes that the file leaves free, by the input's name: each an int, a `range`,
-    or None for any. With `dtype="bfloat16"` the products are in that type, and
-    inputs and outputs stay float32. `algorithm` is that of the convolutions. `schedules` has
+    or None for any. `dtype` is that of the products: "float32", "bfloat16", "int16" or "int8".
+    Inputs and outputs stay float32. `algorithm` is that of the convolutions. `schedules` has
     what `schedule=` takes, by the names of layers in the report, or is "source" for all layers.
     `outputs` names any of the graph's values, in place of its own outputs.
+    For convolutions to run in int8, `calibration` gives samples of the inputs, which are read once.
     """
     read = OnnxSource(source, outputs)
-    return model_of(read)(read, shapes, dtype, algorithm, schedules=schedules)
+    kind = model_of(read)
+    precision = calibrated(kind, read, shapes, dtype, calibration)
+    return kind(read, shapes, precision, algorithm, schedules=schedules)
 
 
 def model_of(source: "OnnxSource") -> type[Model]:

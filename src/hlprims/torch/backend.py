@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from hlprims.graph import algorithms
 from hlprims.torch import caches, hooks, tensors
 from hlprims.torch.capture import CaptureError
-from hlprims.torch.inference import TO_TRAIN, Optimized, without_gradient
+from hlprims.torch.inference import TO_TRAIN, Optimized, dtype_name, without_gradient
 
 
 def backend(
@@ -26,7 +26,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` chooses among Inductor's settings, and has no effect here."""
-    algorithm, frozen = _settings(**options or {})
+    algorithm, frozen, dtype = _settings(**options or {})
     _refuse_training(graph)
     inputs = graph.graph.find_nodes(op="placeholder")
     fixed = [i for i, value in enumerate(examples) if _is_weight(value)]
@@ -52,7 +52,7 @@ def backend(
                 graph, dict(zip(fixed, weights, strict=True)), free, sizes, numbers, counts
             )
             module = Optimized(
-                bound, algorithm, frozen, dynamic=is_dynamic, follows_autocast=True, is_guarded=True
+                bound, algorithm, frozen, dtype, is_dynamic, follows_autocast=True, is_guarded=True
             )
             modules[key] = module, addresses
         if module is None:
@@ -71,15 +71,20 @@ def backend(
     return run
 
 
-def _settings(algorithm: str = "auto", freeze: bool = False, **others: Any) -> tuple[str, bool]:
+def _settings(
+    algorithm: str = "auto", freeze: bool = False, dtype: Any = None, **others: Any
+) -> tuple[str, bool, str]:
+    if "calibration" in others:
+        raise ValueError("the back end takes no calibration, but hlprims.torch.optimize does")
     if others:
         warnings.warn(
-            f"hlprims ignores the options {', '.join(others)}; its own are algorithm and freeze",
+            f"hlprims ignores the options {', '.join(others)}; "
+            "its own are algorithm, dtype and freeze",
             stacklevel=1,
         )
     if not isinstance(freeze, bool):
         raise TypeError(f"freeze must be True or False, not {freeze!r}")
-    return algorithms.checked(algorithm), freeze
+    return algorithms.checked(algorithm), freeze, dtype_name(dtype)
 
 
 def _enter_autocast(*settings: Any) -> Any:

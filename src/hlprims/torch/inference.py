@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from hlprims.engine.recipe import Recipe
-from hlprims.graph import algorithms, report
+from hlprims.graph import algorithms, report, samples, simplify
 from hlprims.graph.executable import Resources
 from hlprims.graph.ir import Graph
 from hlprims.graph.lowering import Jobs
@@ -20,14 +20,13 @@ from hlprims.graph.model import MAX_EXECUTABLES, Buildable
 from hlprims.graph.named import Named
 from hlprims.graph.planner import Planner, Source
 from hlprims.graph.scheduling import ScheduleError, Schedules
-from hlprims.graph.simplify import DTYPES
 from hlprims.ops.arguments import flag
-from hlprims.problems.checks import one_of
 from hlprims.runtime import locks
 from hlprims.torch import caches, hooks, state, tensors, weights
 from hlprims.torch.capture import Capture, distinct
 from hlprims.torch.nodes import arguments, example, is_fixed, name_of
 from hlprims.torch.program import Program, Settings, Sized, planning, whole_graph
+from hlprims.torch.samples import call_for
 from hlprims.torch.threads import serial_after_fork, torch_threads
 
 MAX_CAPTURES = 16
@@ -47,16 +46,19 @@ def optimize(
     dtype: torch.dtype | str | None = None,
     dynamic: bool = False,
     schedules: Mapping[str, Any] | str | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> "Optimized":
     """Return a module that computes what `model` does, for inference, on hlprims' kernels.
 
     `args` and `kwargs` are an example of a call; an `ExportedProgram` may bring its own. The model
     is copied, so it is left as it is and later changes to it have no effect. State outside it, such
     as a global, is followed. Other batch sizes use the same kernels, and with `dynamic=True` so do
-    other sizes of any kind. `algorithm` is that of the convolutions. With `dtype=torch.bfloat16` a
-    float32 model's products are in that type, and its results stay float32. If this is called under
-    autocast, the module follows autocast. `schedules` has what `schedule=` takes, by the names of
-    layers in the report, or is "source" for all layers.
+    other sizes of any kind. `algorithm` is that of the convolutions. With a `dtype` of
+    `torch.bfloat16`, `torch.int16` or `torch.int8`, a float32 model's products are in that type,
+    and its results stay float32. For convolutions to run in int8, `calibration` gives samples of
+    the arguments, as a `DataLoader` does. If this is called under autocast, the module follows
+    autocast. `schedules` has what `schedule=` takes, by the names of layers in the report, or is
+    "source" for all layers.
     """
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple such as (example,), not {type(args).__name__}")
@@ -76,18 +78,24 @@ def optimize(
                 f"{f'model.{name}' if name else 'the model'} is in training mode: "
                 f"call model.eval() first, or, {TO_TRAIN}"
             )
-    narrow = one_of("dtype", str(dtype or "float32").removeprefix("torch."), DTYPES)
-    with torch.inference_mode(False), serial_after_fork():
-        own = state.copied(model).requires_grad_(False)
-        optimized = Optimized(
-            own,
-            algorithm,
-            True,
-            narrow,
-            flag("dynamic", dynamic),
-            bool(tensors.autocast_type()),
-            schedules=schedules,
-        )
+    modes = flag("dynamic", dynamic), bool(tensors.autocast_type())
+
+    def module_for(precision: simplify.Precision, algorithm: str, schedules: Any) -> Optimized:
+        with torch.inference_mode(False), serial_after_fork():
+            own = state.copied(model).requires_grad_(False)
+            return Optimized(own, algorithm, True, precision, *modes, schedules=schedules)
+
+    precision: simplify.Precision = dtype_name(dtype)
+    if calibration is not None:
+        observer = samples.observer_for(dtype_name(dtype))
+        observed = module_for(observer, "direct", None)
+
+        def run(sample: Any) -> None:
+            given, named = call_for(sample, model, args, kwargs or {})
+            observed(*given, **named)
+
+        precision = samples.observe(observer, calibration, run)
+    optimized = module_for(precision, algorithm, schedules)
     leaves, structure, objects = _flattened(args, dict(kwargs or {}))
     optimized._prepare(leaves, structure, objects)
     if dynamic:
@@ -101,6 +109,10 @@ def optimize(
     programs = (program for variant in optimized._variants for program in variant.programs)
     optimized._schedules.check(k for program in programs for k in program.layers(at_any_size=True))
     return optimized
+
+
+def dtype_name(dtype: torch.dtype | str | None) -> str:
+    return str(simplify.checked(str(dtype or "float32").removeprefix("torch.")))
 
 
 def _at_the_other_batch(leaves: Sequence[Any]) -> list[Any]:
@@ -163,7 +175,7 @@ class Optimized(nn.Module, Buildable):
         model: nn.Module,
         algorithm: str = "auto",
         frozen: bool = True,
-        dtype: str = "float32",
+        dtype: simplify.Precision = "float32",
         dynamic: bool = False,
         follows_autocast: bool = False,
         is_guarded: bool = False,

@@ -17,13 +17,14 @@ from torch.fx import Node, map_arg
 
 from hlprims.engine import program
 from hlprims.graph import report
+from hlprims.graph.calibration import Observer
 from hlprims.graph.executable import Executable, Resources, compile_kernels
 from hlprims.graph.ir import Graph, UnsupportedError, Value
 from hlprims.graph.layouts import Order, plain
 from hlprims.graph.lowering import Jobs, lower
 from hlprims.graph.report import Row
 from hlprims.graph.scheduling import Layer
-from hlprims.graph.simplify import simplify
+from hlprims.graph.simplify import Precision, simplify
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
 from hlprims.problems.guards import Guards
@@ -39,7 +40,7 @@ Values = dict[Node, Any]
 
 
 class Settings(NamedTuple):
-    dtype: str
+    dtype: Precision
     algorithm: str
 
 
@@ -86,10 +87,13 @@ class _Operation:
 class _Kernels:
     """A segment."""
 
-    def __init__(self, ready: Executable, reads: Sequence[Node], results: Sequence[Node]) -> None:
+    def __init__(
+        self, ready: Executable, reads: Sequence[Node], results: Sequence[Node], dtype: Precision
+    ) -> None:
         self.ready, self.reads = ready, reads
+        self._observer = dtype if isinstance(dtype, Observer) else None
         self._orders = {n: tuple(t.order) for n, t in zip(reads, ready.inputs, strict=True)}
-        pairs = zip(results, ready.outputs, strict=True)
+        pairs = zip(results, ready.outputs, strict=not self._observer)
         self._results = {node: (tuple(port.order), port.dtype) for node, port in pairs}
 
     def __call__(self, values: Values, sized: Sized, seconds: list[float] | None) -> None:
@@ -98,8 +102,12 @@ class _Kernels:
         made = {n: tensors.empty_as(sized.shapes[n], *form) for n, form in self._results.items()}
         times = None if seconds is None else np.zeros(len(self.ready.layers))
         outputs = list(map(tensors.array_of, made.values()))
-        if self.ready(given, outputs, times, sized.sizes.free) is None:
+        results = self.ready(given, None if self._observer else outputs, times, sized.sizes.free)
+        if results is None:
             raise RuntimeError("the runtime declined arrays that had been checked")
+        if self._observer:
+            for output, result in zip(outputs, self._observer.record(results), strict=True):
+                output[...] = result
         values.update(made)
         if seconds is not None and times is not None:
             seconds += times[list(self.ready.layers_with(sized.symbols))].tolist()
@@ -116,7 +124,7 @@ class Program:
         resources: Resources,
         jobs: Callable[[bool], Jobs],
     ) -> None:
-        self.capture = capture
+        self.capture, self._dtype = capture, settings.dtype
         symbols = [dims.symbol(f"size{i}", n, 2, MAX_EXTENT) for i, n in enumerate(free)]
         # Axes that PyTorch has found equal share one of its symbols.
         shared = dict(zip((size.node.expr for size in capture.symbols), symbols, strict=True))
@@ -138,6 +146,7 @@ class Program:
                 Executable(replace(lowered[part][0], symbols=symbols), resources),
                 lowered[part][1],
                 part.results,
+                settings.dtype,
             )
             for part in parts
         ]
@@ -150,7 +159,8 @@ class Program:
         self._varying = {n for _, reads in lowered.values() for n in reads if n in sizes.varying}
         self._results = [node for part in lowered for node in part.results]
         # An expression of sizes reads as Python, which works it out many times faster than `dims`.
-        shapes = [each.tensor.shape for made, _ in lowered.values() for each in made.outputs]
+        ends = (made.outputs[: len(part.results)] for part, (made, _) in lowered.items())
+        shapes = [each.tensor.shape for outputs in ends for each in outputs]
         holds = " and ".join([*(f"{condition} >= 0" for condition in asked.conditions), "True"])
         self._shapes = compile(f"{shapes} if {holds} else None", "<sizes>", "eval")
         self.latest = Sized(sizes.at([-1]), {}, {}, {})
@@ -204,7 +214,8 @@ class Program:
             for origin in layer.origins
         )
         left = sum(len(step.rows) for step in self.steps if isinstance(step, _Operation))
-        return f"{mapped} operations in {len(layers)} kernels, {left} left to PyTorch"
+        remark = report.remark(layers, self._dtype)
+        return f"{mapped} operations in {len(layers)} kernels, {left} left to PyTorch{remark}"
 
     def _layers(self, step: _Kernels) -> Iterable[Layer]:
         return step.ready.layers_with(self.latest.symbols).values()
@@ -238,10 +249,11 @@ def _planned(
             plain(value.ndim) if n in sizes.known else orders.get(n) or traced_order(n) or ()
             for n, value in reads.items()
         ]
-        wanted = list(map(boundary.order, part.results))
+        observed = (plain(value.ndim) for value in graph.outputs[len(outputs) :])
+        wanted = [*map(boundary.order, part.results), *observed]
         made = lower(graph, jobs(guards.current().has_pins), given, wanted, names=names)
         names.update(call.label.name for call in made.calls())
-        pairs = zip(part.results, made.outputs, strict=True)
+        pairs = zip(part.results, made.outputs, strict=False)
         orders |= {node: tuple(port.tensor.order) for node, port in pairs}
         lowered[part] = made, list(reads)
     return partition, boundary, lowered
