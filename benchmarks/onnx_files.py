@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import models
@@ -54,7 +54,9 @@ def race(
     """An error is the norm of the difference from ONNX Runtime's answer to the float32 file."""
     model = hlprims.onnx.compile(path, {name: x.shape for name, x in inputs.items()}, dtype)
     runs = {"hlprims": functools.partial(model.run, inputs)}
-    runs |= {name: start(path, inputs, 1, dtype) for name, start in engines.installed().items()}
+    for name, own in engines.contenders(is_narrow=dtype != "float32"):
+        label = name if dtype == "float32" else f"{name} in {own}"
+        runs[label] = engines.installed()[name](path, inputs, 1, own)
     expected = engines.onnx_runtime(original or path, inputs, 1, "float32")()[0]
     errors = {
         name: float(np.linalg.norm(run()[0] - expected) / np.linalg.norm(expected))
@@ -68,11 +70,17 @@ def race(
 
 def quantized(path: str, x: Tensor, folder: str) -> str:
     """Return the path of what ONNX Runtime's quantiser makes, calibrated on noise like `x`."""
-    samples = iter([{"x": torch.randn_like(x).numpy()} for _ in range(4)])
-    reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
-    small, data = f"{folder}/int8.onnx", quantization.QuantType.QUInt8
-    quantization.quantize_static(path, small, reader, per_channel=True, activation_type=data)
+    samples = [{"x": torch.randn_like(x).numpy()} for _ in range(4)]
+    quantize(path, samples, small := f"{folder}/int8.onnx")
     return small
+
+
+def quantize(path: str, samples: Iterable[engines.Inputs], small: str, **options: Any) -> None:
+    rest, data = iter(samples), quantization.QuantType.QUInt8
+    reader = type("Reader", (), {"get_next": lambda _: next(rest, None)})()
+    quantization.quantize_static(
+        path, small, reader, per_channel=True, activation_type=data, **options
+    )
 
 
 def narrowed(name: str, folder: str) -> Iterator[dict[str, Any]]:

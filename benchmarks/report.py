@@ -32,6 +32,7 @@ OTHER_CASES = {
     "training": "ResNet-18's training step, batch 16",
     "compile": "`optimize` on ResNet-50, empty cache",
 }
+TRAINED = {"vit": "ViT-B/16", "minilm": "MiniLM", "decoder": "SmolLM2-135M, a token"}
 LOSS = 0.85
 """A layer below this is named on the page."""
 
@@ -54,6 +55,7 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
     )
     parts["serving"] = _table(["", "Ratio", "Milliseconds"], _serving(results))
     parts["real_files"] = _table(["", "Ratio", "Milliseconds", "Error"], _real_files(results))
+    parts["precisions"] = "\n\n".join(_precisions(results))
     cores = [f"{count} cores" for count in ceiling.CORES]
     parts["ceiling"] = _table(
         ["", *cores, f"What holds it down on {ceiling.EXPLAINED}: its gain, and share of the time"],
@@ -157,6 +159,43 @@ def _serving(results: Results) -> Iterable[list[str]]:
 def _real_files(results: Results) -> Iterable[list[str]]:
     for record in results.get("real files", []):
         yield [record["case"], *_ratio_and_times(record), f"{record['error']:.1e}"]
+
+
+def _precisions(results: Results) -> Iterable[str]:
+    """Yield a table of int16's ratios, and one of each type's time and error."""
+    native, capped = (results.get(name, []) for name in ("precisions", "precisions avx2"))
+    names, on_avx2 = NETWORKS | TRAINED, {record["case"]: record["results"] for record in capped}
+
+    def ours(found: Sequence[Results], dtype: str) -> Results:
+        return next((r for r in found if (r["engine"], r["dtype"]) == ("hlprims", dtype)), {})
+
+    def fastest_other(found: Sequence[Results], dtype: str) -> Results:
+        others = (r for r in found if r["engine"] != "hlprims" and r["dtype"] == dtype)
+        return min(others, key=lambda r: r["ms"], default={})
+
+    def gain(found: Sequence[Results], dtype: str) -> str:
+        peer = fastest_other(found, dtype)
+        return f"{peer['ms'] / ours(found, 'int16')['ms']:.2f} ({peer['engine']})" if peer else "-"
+
+    def of_int16(case: str, results: Sequence[Results]) -> list[str]:
+        share = ours(results, "int16")["error"] / ours(results, "bfloat16")["error"]
+        gains = (gain(results, dtype) for dtype in ("float32", "bfloat16"))
+        return [names[case], *gains, gain(on_avx2.get(case, []), "float32"), f"{share:.2f}"]
+
+    headers = ["Our int16", "Over the fastest other's float32", "Over its bfloat16"]
+    headers += ["Over its float32, both on AVX2", "Error over our bfloat16's"]
+    yield _table(headers, (of_int16(**record) for record in native))
+
+    def cell(found: Results) -> str:
+        return f"{found['ms']:.2f}, {found['error']:.1e}" if found else "-"
+
+    dtypes = dict.fromkeys(r["dtype"] for record in native for r in record["results"])
+    rows = (
+        [f"{names[record['case']]}: {side}", *(cell(pick(record["results"], t)) for t in dtypes)]
+        for record in native
+        for side, pick in (("hlprims", ours), ("the fastest other", fastest_other))
+    )
+    yield _table(["Milliseconds, and error", *dtypes], rows)
 
 
 def _ceilings(results: Results) -> Iterable[list[str]]:

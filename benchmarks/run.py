@@ -25,6 +25,8 @@ SCRIPTS = {
     "bundles": ["overhead", "benchmarks/bundles.py"],
     "files": ["files", "benchmarks/onnx_files.py"],
     "real files": ["real_files", "benchmarks/real_files.py"],
+    "precisions": ["precisions", "benchmarks/precisions.py"],
+    "precisions avx2": ["precisions", "benchmarks/precisions.py", "--avx2", "--types", "int16"],
     "serving": ["serving", "benchmarks/serving.py"],
     "ceiling": ["ceiling", "benchmarks/ceiling.py"],
     "accuracy": ["accuracy", "benchmarks/accuracy.py", "--json"],
