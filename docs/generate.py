@@ -16,6 +16,7 @@ from hlprims.generators import directives, pipeline
 from hlprims.generators.job import Job
 from hlprims.generators.loop_names import func_name, loop_name
 from hlprims.generators.recording import members
+from hlprims.onnx.operators import OPERATORS
 from hlprims.schedules.knobs import Knobs
 from hlprims.schedules.loops import axes_of
 from hlprims.schedules.targets import TARGETS
@@ -53,6 +54,26 @@ INDEXED = (
     r"(^|(?<=\. ))(I|It is i|(Both|These \w+) are i)ndexed[^.]*\. ?|,( and)? indexed `.*?`(?=\.)"
 )
 """What a field's docstring says of its variables, which have a column of their own."""
+
+OPERATOR_KINDS = {
+    "Products and pooling": ("layers",),
+    "Attention and recurrence": ("attention", "states", "recurrent"),
+    "Norms and losses": ("norms", "losses"),
+    "On each element": ("arithmetic",),
+    "On bits": ("bits",),
+    "Along axes": ("reductions",),
+    "Rearranging and constants": ("shapes",),
+    "By indices": ("indexing",),
+    "Resampling and [boxes](#detection)": ("resize", "sampling", "detection"),
+    "[Control](#sizes-that-depend-on-data)": ("control",),
+    "[Sequences](#sequences-and-optionals)": ("sequences",),
+    "[Sound](#sound)": ("signals",),
+    "[Random numbers](#random-numbers)": ("random",),
+    "[Quantisation](#quantised-files)": ("quantized", "integer", "qlinear"),
+    "Dropped from the standard": ("early",),
+    "[ONNX Runtime's own](#onnx-runtimes-own-operators)": ("fused", "fused_attention", "low_bit"),
+}
+"""The files of `hlprims.onnx.operators` that each row lists. Any other has a row of its own."""
 
 SOURCE_INTRODUCTION = """\
 # The source kernels as Halide directives
@@ -191,9 +212,24 @@ def _flags(name: str, text: str, options: dict[str, object]) -> str:
     return " ".join([name, text, *(flag.removesuffix(" True") for flag in flags)])
 
 
+def with_operators(page: str) -> str:
+    """Return the page on ONNX with its table of operators filled in."""
+    kinds = {file: kind for kind, files in OPERATOR_KINDS.items() for file in files}
+    rows: dict[str, list[str]] = {kind: [] for kind in OPERATOR_KINDS}
+    for name, operator in OPERATORS.items():
+        file = getattr(operator.function, "func", operator.function).__module__.split(".")[-1]
+        kind = kinds["fused"] if "com.microsoft" in name else kinds.get(file, file.title())
+        rows.setdefault(kind, []).append(name.split(".")[-1])
+    lines = (f"| {kind} | {', '.join(sorted(names))} |\n" for kind, names in rows.items())
+    table = "".join(["| Kind | Operators |\n|---|---|\n", *lines])
+    return re.sub(r"(?<=generate.py. -->\n)(\|.*\n)+", table, page)
+
+
 def pages() -> dict[Path, str]:
     parts = {"source-directives.md": source_directives(), "stages.md": stages()}
-    return {Path(__file__).parent / name: "\n".join([NOTICE, "", *parts[name]]) for name in parts}
+    texts = {name: "\n".join([NOTICE, "", *parts[name]]) for name in parts}
+    texts["onnx.md"] = with_operators(Path(__file__).with_name("onnx.md").read_text())
+    return {Path(__file__).with_name(name): text for name, text in texts.items()}
 
 
 if __name__ == "__main__":

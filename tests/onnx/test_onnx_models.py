@@ -2,10 +2,8 @@
 
 import gc
 import json
-import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -28,7 +26,6 @@ from support import integers
 from hlprims.cli import main
 from hlprims.engine import kernels as compiled_kernels
 from hlprims.onnx import UnsupportedError, compile, nodes
-from hlprims.onnx.operators import OPERATORS
 
 
 def encoder():
@@ -244,19 +241,11 @@ def test_an_input_that_is_a_shape_a_branch_and_outputs_that_compute_nothing():
 
 
 def test_every_missing_operator_is_named_at_once():
-    body = "[first] a = Det(x)  [second] b = Det(a)  [third] y = com.example.Magic(b)"
+    body = "[first] a = Odd(x)  [second] b = Odd(a)  [third] y = com.example.Magic(b)"
     with pytest.raises(
-        UnsupportedError, match=r"Det: 'first', 'second'\n  com.example.Magic: 'third'"
+        UnsupportedError, match=r"Odd: 'first', 'second'\n  com.example.Magic: 'third'"
     ):
         compile(parsed("(float[N, 2, 2] x) => (float y)", body))
-
-
-def test_the_manual_lists_every_operator():
-    text = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
-    rows = re.findall(
-        r"^\| .* \| (.*) \|$", text.split("| Kind | Operators |")[1].split("\n\n")[0], re.M
-    )
-    assert sorted(", ".join(rows).split(", ")) == sorted(OPERATORS)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ many there are.
 """
 
 import functools
+import math
 import re
 import warnings
 from pathlib import Path
@@ -62,6 +63,12 @@ def compare(found, expected, case):
         np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, atol)
     else:
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.fixture(autouse=True)
+def compiled_here(monkeypatch):
+    """The tests share the cores already, and new processes would take longer than the kernels."""
+    monkeypatch.setattr("hlprims.graph.executable.FEW_KERNELS", math.inf)
 
 
 def run(case):

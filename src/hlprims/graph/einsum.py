@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from hlprims.graph import ops
-from hlprims.graph.ir import UnsupportedError, Value
+from hlprims.graph.ir import Value
 from hlprims.problems import guards
 
 
@@ -18,6 +18,20 @@ class _Term(NamedTuple):
 
     def arranged(self, letters: str) -> Value:
         return ops.transpose(self.value, list(map(self.letters.index, letters)))
+
+    def diagonal(self) -> "_Term":
+        """Return it with one axis for each letter."""
+        letter = next((k for k in self.letters if self.letters.count(k) > 1), "")
+        if not letter:
+            return self
+        order = sorted(range(len(self.letters)), key=lambda axis: self.letters[axis] == letter)
+        turned = ops.transpose(self.value, order)
+        *others, rows, size = turned.shape
+        if not guards.agree([rows], [size]):
+            raise ValueError(f"the axes {letter!r} have sizes {rows} and {size}")
+        squares = ops.reshape(turned, (*others, size * size))
+        letters = "".join(self.letters[axis] for axis in order[:-1])
+        return _Term(letters, ops.take(squares, ops.arange(size, 0, size + 1), -1)).diagonal()
 
     def summed(self, kept: Collection[str]) -> "_Term":
         axes = [axis for axis, letter in enumerate(self.letters) if letter not in kept]
@@ -32,8 +46,6 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
         letters = letters.replace("...", "9876543210"[10 - (value.ndim - len(letters) + 3) :])
         if len(letters) != value.ndim:
             raise ValueError(f"{equation!r} does not fit an operand of shape {value.shape}")
-        if len(set(letters)) < len(letters):
-            raise UnsupportedError(f"{equation!r} takes a diagonal, and is no product")
         terms.append(_Term(letters, value))
     every = "".join(term.letters for term in terms)
     if not arrow:
@@ -41,13 +53,15 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     result = result.replace("...", _among("9876543210", every))
     if not set(result) <= set(every):
         raise ValueError(f"the result of {equation!r} has an axis that no operand has")
-    total = terms.pop(0)
+    total, *terms = (term.diagonal() for term in terms)
     while terms:
         total = _product(total, terms.pop(0), result + "".join(term.letters for term in terms))
     return total.summed(result).arranged(result)
 
 
 def _product(a: _Term, b: _Term, kept: str) -> _Term:
+    # An axis of 1 broadcasts, so the other side may as well be summed alone.
+    a, b = (t.summed(kept + "".join(k for k in t.letters if t.sizes(k) != [1])) for t in (a, b))
     a, b = a.summed(kept + b.letters), b.summed(kept + a.letters)
     shared = _among(a.letters, b.letters)
     batch = _among(shared, kept)

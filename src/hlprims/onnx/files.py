@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from hlprims.graph.ir import UnsupportedError
+from hlprims.graph.ops import check_folded
 from hlprims.problems.tensor import round_up
 
 DOMAINS = ("", "ai.onnx")
@@ -87,7 +88,9 @@ def type_name(code: int) -> str:
     return str(helper.tensor_dtype_to_np_dtype(code).name)
 
 
-def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None) -> NDArray[Any]:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _dense(tensor, model)
     dtype = type_name(tensor.data_type)
     if dtype == "object":
         raise UnsupportedError(f"the tensor {tensor.name!r} holds strings")
@@ -102,6 +105,21 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"the data of {tensor.name!r} does not fit its shape {tuple(tensor.dims)}")
+
+
+def _dense(tensor: onnx.SparseTensorProto, model: Path | None) -> NDArray[Any]:
+    """The indices are places in C order, or rows of coordinates."""
+    values, indices = (array_of(each, model) for each in (tensor.values, tensor.indices))
+    check_folded(shape := tuple(tensor.dims))
+    try:
+        dense = np.zeros(shape, values.dtype)
+        view = dense if indices.ndim == 2 else dense.reshape(-1)
+        view.flat[np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), view.shape)] = values
+        if values.shape == indices.shape[:1]:
+            return dense
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"the indices of {tensor.values.name!r} do not fit its values and its shape")
 
 
 def _external(tensor: onnx.TensorProto, model: Path | None, most_bytes: int) -> bytes:

@@ -1,6 +1,7 @@
 """An ONNX graph as plain Python, in order, with each node checked against what we can translate."""
 
 import graphlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,13 @@ MAX_NAMED = 5
 LOOPS = ("Loop", "Scan", "SequenceMap")
 HINTS = {"consumed_inputs", "output_sequence"}
 """Attributes of the first opsets that change no result."""
+DECLINED = {
+    r"String|Regex|TfIdf|Constant with value_string": "It computes on numbers, and not on strings",
+    r"ai\.onnx\.(preview\.)?training": "It runs models for inference, and not for training",
+    r"ai\.onnx\.ml": "It runs networks, and not the classical models of ai.onnx.ml",
+    r"ImageDecoder": "Decode the image first, and give the model its pixels",
+}
+"""What a refusal says of the operators that are left out on purpose."""
 
 
 @dataclass(frozen=True)
@@ -98,10 +106,9 @@ class Reader:
         return self._body(self.graph, self.nodes)
 
     def _body(self, graph: onnx.GraphProto, given: Iterable[onnx.NodeProto]) -> Body:
-        if graph.sparse_initializer:
-            raise UnsupportedError("the model has sparse initialisers")
         nodes, outputs = list(map(self._node, given)), [each.name for each in graph.output]
         constants = {tensor.name: self._stored(tensor) for tensor in graph.initializer}
+        constants |= {each.values.name: self._stored(each) for each in graph.sparse_initializer}
         return Body(constants, _needed(nodes, outputs), outputs)
 
     def _node(self, node: onnx.NodeProto) -> Node:
@@ -120,11 +127,11 @@ class Reader:
             return replace(
                 self._body(value, value.node), inputs=[each.name for each in value.input]
             )
-        if attribute.type == AttributeProto.TENSOR:
+        if attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR):
             return self._stored(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _stored(self, tensor: onnx.TensorProto) -> Stored:
+    def _stored(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Stored:
         array = files.array_of(tensor, self.path)
         is_half = array.dtype == np.float16
         return Stored(self.store.add(array.astype(np.float32) if is_half else array), is_half)
@@ -180,6 +187,9 @@ def _refuse_unknown(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
             "\nONNX Runtime has laid this file out for one processor. Give the original, or "
             "optimise it at ORT_ENABLE_EXTENDED"
         )
+    lines += [
+        f"\n{why}" for names, why in DECLINED.items() if any(map(re.compile(names).match, lacking))
+    ]
     if lines:
         lines.append("\nhlprims.onnx.register makes a primitive of your own stand for an operator")
         raise UnsupportedError(f"hlprims lacks these operators, at these nodes:{''.join(lines)}")

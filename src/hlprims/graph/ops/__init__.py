@@ -1,9 +1,11 @@
 """The operations that front ends build a graph from. Those on constants are done at once."""
 
 from hlprims.graph.ops.arithmetic import (
+    accumulate,
     arg_extreme,
     binary,
     cast,
+    checked_indices,
     dequantize,
     doublings,
     flat_indices,
@@ -36,11 +38,11 @@ from hlprims.graph.ops.rearranging import (
     transpose,
     unsqueeze,
 )
-from hlprims.graph.ops.scanning import running_sums
 from hlprims.graph.ops.scattering import scatter
 from hlprims.graph.ops.settings import size_in, sizes_in
 
 __all__ = [
+    "accumulate",
     "apply",
     "arange",
     "arg_extreme",
@@ -49,6 +51,7 @@ __all__ = [
     "branch",
     "cast",
     "check_folded",
+    "checked_indices",
     "concat",
     "convolve",
     "cut",
@@ -70,7 +73,6 @@ __all__ = [
     "quantize",
     "reduce",
     "reshape",
-    "running_sums",
     "scatter",
     "size_in",
     "sizes_in",

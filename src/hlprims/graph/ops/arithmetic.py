@@ -13,14 +13,22 @@ from hlprims.graph.ir import Link, UnsupportedError, Value, constant
 from hlprims.graph.kinds.kernels import Elementwise, Reduce
 from hlprims.graph.kinds.memory import Dequantize, Quantize
 from hlprims.graph.ops import sizes as of_sizes
-from hlprims.graph.ops.nodes import Shape, apply, check_folded, data_of, known_of, literal
-from hlprims.graph.ops.rearranging import arange, concat, expand, pad, reshape, split, take
+from hlprims.graph.ops.nodes import Shape, apply, builtin, check_folded, data_of, known_of, literal
+from hlprims.graph.ops.rearranging import arange, cut, expand, pad, reshape, take
 from hlprims.ops import scalar_reference
 from hlprims.problems import dims, guards, scalar
 from hlprims.problems.checks import axes_of, axis_of
 from hlprims.problems.types import FLOATS
 
 _STEPS = {"sum": "add", "mean": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_RUNNING: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "log_add_exp": np.logaddexp,
+}
+"""In the order of `runtime/c/builtins/accumulate.c`."""
 
 
 def unary(name: str, x: Value, *numbers: float) -> Value:
@@ -128,6 +136,12 @@ def flat_indices(indices: Sequence[Value], sizes: Shape) -> Value:
     return functools.reduce(functools.partial(binary, "add"), terms)
 
 
+def checked_indices(indices: Value, count: int) -> Value:
+    """Return them as int64, and fail the call unless each is from 0 and below `count`."""
+    indices = cast(indices, "int64")
+    return take(arange(count), where(binary("less", indices, 0), literal(count), indices), 0)
+
+
 def quantize(x: Value, scale: float, zero_point: int, dtype: str) -> Value:
     return apply(Quantize(scale, zero_point, dtype), x)
 
@@ -159,13 +173,33 @@ def reduce(x: Value, kind: str, axes: Sequence[int] | None, keepdims: bool) -> V
         return literal(getattr(np, kind)(arrays[0], over, keepdims=keepdims), x.dtype)
     if kind in ("max", "min") and np.dtype(x.dtype).itemsize <= 2:
         return cast(reduce(cast(x, "float32"), kind, over, keepdims), x.dtype)
-    # The rest are rare, and small. Each step halves an axis.
-    step, count = _STEPS[kind], math.prod(x.shape[axis] for axis in over)
+    y, count = widened(x), math.prod(x.shape[axis] for axis in over)
     for axis in over:
-        x = _halved(
-            _to_fixed_length(x, axis, _of_nothing(kind.replace("mean", "sum"), x.dtype)), axis, step
-        )
-    return reshape(binary("div", x, count) if kind == "mean" else x, kept)
+        y = cut(accumulate(y, _STEPS[kind], axis), axis, slice(-1, None))
+    return reshape(cast(binary("div", y, count) if kind == "mean" else y, x.dtype), kept)
+
+
+def accumulate(x: Value, step: str, axis: int, is_reversed: bool = False) -> Value:
+    """Return the running sums along an axis, or what another of `_RUNNING` makes of them."""
+    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    columns, way = reshape(widened(x), shape), -1 if is_reversed else 1
+    arrays = known_of([columns], shape) if step in ("add", "mul") else data_of([columns])
+    if arrays:
+        terms = arrays[0][:, ::way]
+        with np.errstate(all="ignore"):
+            totals = _RUNNING[step].accumulate(terms, 1, float if "float" in x.dtype else None)
+            y = literal(totals[:, ::way], columns.dtype)
+    else:
+        options = literal([[*_RUNNING].index(step), int(is_reversed)])
+        (y,) = builtin("accumulate", [columns, options], (shape, columns.dtype))
+    return cast(reshape(y, x.shape), x.dtype)
+
+
+def widened(x: Value) -> Value:
+    """Return the same numbers in one of the four types that builtins compute with."""
+    if x.dtype in ("float64", "uint64"):
+        return x
+    return cast(x, "float32" if "float" in x.dtype else "int64")
 
 
 def doublings(size: int) -> int:
@@ -173,19 +207,6 @@ def doublings(size: int) -> int:
     if dims.are_fixed([size]):
         return max(size - 1, 0).bit_length()
     return next(count for count in itertools.count(9, 3) if size <= 1 << count)
-
-
-def _to_fixed_length(x: Value, axis: int, fill: Any) -> Value:
-    size = x.shape[axis]
-    extra = 0 if dims.are_fixed([size]) else (1 << doublings(size)) - size
-    return pad(x, [(0, extra if each == axis else 0) for each in range(x.ndim)], fill=fill)
-
-
-def _halved(x: Value, axis: int, step: str) -> Value:
-    while (size := x.shape[axis]) > 1:
-        first, odd, second = split(x, axis, [size // 2, size % 2, size // 2])
-        x = concat([binary(step, first, second), odd], axis)
-    return x
 
 
 def _of_nothing(kind: str, dtype: str) -> Any:

@@ -4,19 +4,12 @@ import math
 
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.kinds.memory import Slice
-from hlprims.graph.ops.arithmetic import cast
+from hlprims.graph.ops.arithmetic import cast, widened
 from hlprims.graph.ops.nodes import apply, builtin, literal
 from hlprims.graph.ops.rearranging import reshape, swap, take, transpose
 from hlprims.graph.ops.settings import size_in
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT, axis_of
-
-
-def widened(x: Value) -> Value:
-    """Return the same numbers in one of the four types that builtins compute with."""
-    if x.dtype in ("float64", "uint64"):
-        return x
-    return cast(x, "float32" if "float" in x.dtype else "int64")
 
 
 def _entries(count: int) -> tuple[list[int], str]:

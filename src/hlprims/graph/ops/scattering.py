@@ -6,9 +6,8 @@ import numpy as np
 
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.kinds.kernels import Broadcast
-from hlprims.graph.ops.arithmetic import binary, cast
+from hlprims.graph.ops.arithmetic import binary, cast, widened
 from hlprims.graph.ops.nodes import builtin, known_of, literal
-from hlprims.graph.ops.ordering import widened
 from hlprims.graph.ops.rearranging import expand, reshape
 from hlprims.problems import guards
 from hlprims.problems.checks import one_of

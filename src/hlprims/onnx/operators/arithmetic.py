@@ -1,8 +1,8 @@
-"""Operators on each element, and reductions."""
+"""Operators on each element."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import ml_dtypes
@@ -11,9 +11,9 @@ from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops import binary, pointwise
 from hlprims.onnx.files import type_name
-from hlprims.onnx.operators.doubles import unary
-from hlprims.onnx.operators.table import Fixed, ints, operator
-from hlprims.problems.checks import axis_of, one_of
+from hlprims.onnx.operators.doubles import expm1, remainder, unary
+from hlprims.onnx.operators.table import operator
+from hlprims.problems.checks import one_of
 from hlprims.problems.scalar import TRIGONOMETRY
 from hlprims.problems.types import FLOATS
 
@@ -37,14 +37,14 @@ def _of_many(name: str, function: str) -> None:
         return binary("div", total, len(others) + 1) if name == "Mean" else total
 
 
-def _is_float(x: Value) -> bool:
+def is_float(x: Value) -> bool:
     return x.dtype in (*FLOATS, "float64")
 
 
-def _abs(x: Value) -> Value:
+def absolute(x: Value) -> Value:
     return (
         unary("abs", x)
-        if _is_float(x)
+        if is_float(x)
         else x
         if x.dtype.startswith("u")
         else binary("maximum", x, _neg(x))
@@ -69,10 +69,11 @@ for _name in ("Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Softplus", "Mish", "Hard
     _of_one(_name, partial(unary, _name.lower()))
 for _name in ("Floor", "Ceil", "Erf", "Log1p", *map(str.title, set(TRIGONOMETRY) - {"tanh"})):
     _of_one(_name, partial(pointwise, _name.lower()))
-_of_one("Relu", lambda x: unary("relu", x) if _is_float(x) else binary("maximum", x, 0))
-_of_one("Softsign", lambda x: binary("div", x, binary("add", _abs(x), 1)))
+_of_one("Relu", lambda x: unary("relu", x) if is_float(x) else binary("maximum", x, 0))
+_of_one("Softsign", lambda x: binary("div", x, binary("add", absolute(x), 1)))
 _of_one("Reciprocal", lambda x: unary("pow", x, -1))
-_of_one("Abs", _abs)
+_of_one("Expm1", expm1)
+_of_one("Abs", absolute)
 _of_one("Neg", _neg)
 _of_one("Sign", _sign)
 _of_one("IsNaN", _is_nan)
@@ -80,8 +81,6 @@ _of_one("Not", ops.logical_not)
 
 for _name in ("Add", "Sub", "Mul", "Div", "Equal", "Less", "And", "Or", "Xor"):
     _of_two(_name, partial(binary, _name.lower()))
-for _name in ("And", "Or", "Xor"):
-    _of_two(f"Bitwise{_name}", partial(binary, _name.lower()))
 _of_two("LessOrEqual", partial(binary, "less_equal"))
 _of_two("Greater", lambda a, b: binary("less", b, a))
 _of_two("GreaterOrEqual", lambda a, b: binary("less_equal", b, a))
@@ -92,16 +91,24 @@ for _name, _function in {"Sum": "add", "Mean": "add", "Max": "maximum", "Min": "
 
 @operator("Pow")
 def _pow(x: Value, exponent: Value) -> Value:
-    if _is_float(x):
+    if is_float(x):
         return binary("pow", x, ops.cast(exponent, x.dtype))
-    if x.data is None or exponent.data is None:
-        raise UnsupportedError(f"it raises floats and constants to a power, not {x.dtype}")
-    return constant(x.data**exponent.data, x.dtype)
+    real = ops.cast(binary("pow", *(ops.cast(v, "float64") for v in (x, exponent))), x.dtype)
+    # float64 would round a power of over 53 bits. Those that fit have an exponent of 6 bits.
+    whole, power = ops.cast(exponent, "int64"), constant(1, x.dtype)
+    for bit in reversed(range(6)):
+        power, is_set = (
+            binary("mul", power, power),
+            ops.cast(binary("and", whole, 1 << bit), "bool"),
+        )
+        power = ops.where(is_set, binary("mul", power, x), power)
+    is_small = binary("equal", ops.cast(binary("and", whole, 63), exponent.dtype), exponent)
+    return ops.where(is_small, power, real)
 
 
 @operator("Mod")
 def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return binary("fmod" if fmod else "mod", a, b)
+    return (remainder if a.dtype == "float64" else binary)("fmod" if fmod else "mod", a, b)
 
 
 @operator("IsInf")
@@ -141,7 +148,7 @@ def _rounded(x: Value, dtype: str) -> Value:
     return pointwise("cast", x, to=dtype) if dtype == "bfloat16" else ops.cast(x, dtype)
 
 
-def _largest(dtype: str) -> float:
+def largest_of(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
@@ -149,8 +156,8 @@ def _largest(dtype: str) -> float:
 def _clip(
     x: Value, min: Value | float | None = None, max: Value | float | None = None, *, is_half: bool
 ) -> Value:
-    if _is_float(x):
-        largest = _largest("float16" if is_half else x.dtype)
+    if is_float(x):
+        largest = largest_of("float16" if is_half else x.dtype)
         min, max = -largest if min is None else min, largest if max is None else max
         low, high = (end.number if isinstance(end, Value) else end for end in (min, max))
         if low is not None and high is not None and low <= high:
@@ -189,9 +196,18 @@ def _selu(x: Value, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Val
 
 @operator("Celu")
 def _celu(x: Value, *, alpha: float = 1) -> Value:
-    if alpha <= 0:
-        raise UnsupportedError(f"alpha must be positive, not {alpha}")
-    return binary("mul", unary("elu", binary("div", x, alpha)), alpha)
+    if not alpha:
+        raise ValueError("its alpha is 0")
+    if alpha > 0:
+        return binary("mul", unary("elu", binary("div", x, alpha)), alpha)
+    return ops.where(binary("less", 0, x), x, binary("mul", expm1(binary("div", x, alpha)), alpha))
+
+
+@operator("Shrink")
+def _shrink(x: Value, *, bias: float = 0, lambd: float = 0.5) -> Value:
+    real = x if is_float(x) else ops.cast(x, "float64")
+    y = ops.where(binary("less", lambd, real), binary("sub", real, bias), constant(0, real.dtype))
+    return ops.cast(ops.where(binary("less", real, -lambd), binary("add", real, bias), y), x.dtype)
 
 
 @operator("HardSigmoid")
@@ -209,59 +225,11 @@ def _gelu(x: Value, *, approximate: str = "none") -> Value:
     return unary("gelu", x, one_of("approximate", approximate, ("none", "tanh")) == "tanh")
 
 
-def _reduction(name: str, formula: Callable[[Value, Sequence[int]], Value]) -> None:
-    """The formula keeps the axes that it reduces."""
-
-    @operator(f"Reduce{name}")
-    def _(
-        x: Value, axes: Fixed = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Value:
-        over = [axis_of(axis, x.ndim) for axis in ints(axes)]
-        over = over if over or noop_with_empty_axes else list(range(x.ndim))
-        y = formula(x, over)
-        return (
-            y if keepdims else ops.reshape(y, [n for a, n in enumerate(y.shape) if a not in over])
-        )
+@operator("SwiGLU")
+def _swiglu(gate: Value, x: Value, *, alpha: float = 1) -> Value:
+    return binary("mul", _swish(gate, alpha=alpha), x)
 
 
-def _real_reduction(name: str, formula: Callable[[Value, Sequence[int]], Value]) -> None:
-    """Integers go through float64."""
-
-    def on_any(x: Value, axes: Sequence[int]) -> Value:
-        return ops.cast(formula(x if _is_float(x) else ops.cast(x, "float64"), axes), x.dtype)
-
-    _reduction(name, on_any)
-
-
-def _by(kind: str, x: Value, axes: Sequence[int]) -> Value:
-    return ops.reduce(x, kind, axes, keepdims=True)
-
-
-def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    largest = _largest(x.dtype)
-    top = unary("clip", _by("max", x, axes), -largest, largest)
-    return binary("add", unary("log", _by("sum", unary("exp", binary("sub", x, top)), axes)), top)
-
-
-for _name in ("Sum", "Mean", "Max", "Min", "Prod"):
-    _reduction(_name, partial(_by, _name.lower()))
-_reduction("L1", lambda x, axes: _by("sum", _abs(x), axes))
-_reduction("SumSquare", lambda x, axes: _by("sum", binary("mul", x, x), axes))
-_real_reduction("L2", lambda x, axes: unary("sqrt", _by("sum", unary("square", x), axes)))
-_real_reduction("LogSum", lambda x, axes: unary("log", _by("sum", x, axes)))
-_real_reduction("LogSumExp", _log_sum_exp)
-
-
-def _place_of(
-    kind: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Value:
-    return ops.arg_extreme(x, kind, axis, bool(keepdims), bool(select_last_index))
-
-
-operator("ArgMax")(partial(_place_of, "max"))
-operator("ArgMin")(partial(_place_of, "min"))
-
-
-@operator("CumSum")
-def _cum_sum(x: Value, axis: Fixed, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return ops.running_sums(x, int(axis.item()), bool(exclusive), bool(reverse))
+@operator("GeGLU")
+def _geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    return binary("mul", _gelu(gate, approximate=approximate), x)

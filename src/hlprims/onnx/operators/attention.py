@@ -1,24 +1,32 @@
 """Attention, and the rotary embedding of positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlprims.graph import ops
-from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.ir import Value, constant
 from hlprims.graph.kinds.kernels import Attention
 from hlprims.graph.ops import binary
-from hlprims.onnx.operators.table import operator
+from hlprims.onnx.operators.doubles import unary
+from hlprims.onnx.operators.table import operator, standard
 from hlprims.problems import guards
-from hlprims.problems.checks import MAX_EXTENT
+from hlprims.problems.checks import MAX_EXTENT, whole
+
+Modifier = Callable[[Sequence[Value]], Sequence[Value]]
+"""A subgraph. It takes the scores or the weights, and then the values around it."""
 
 
 def _heads(x: Value, count: int) -> Value:
     """Return (batch, heads, tokens, features), from that or from (batch, tokens, all features)."""
-    return x if x.ndim == 4 else ops.swap(ops.reshape(x, (*x.shape[:2], count, -1)), 1, 2)
+    if x.ndim == 4:
+        return x
+    features = x.shape[2] // whole("the number of heads", count, 1)
+    return ops.swap(ops.reshape(x, (*x.shape[:2], count, features)), 1, 2)
 
 
 def _like(y: Value, x: Value) -> Value:
-    return y if x.ndim == 4 else ops.reshape(ops.swap(y, 1, 2), (*x.shape[:2], -1))
+    shape = (*x.shape[:2], y.shape[1] * y.shape[3])
+    return y if x.ndim == 4 else ops.reshape(ops.swap(y, 1, 2), shape)
 
 
 @operator("Attention")
@@ -42,26 +50,85 @@ def _attention(
     right_window_size: int = -1,
     outputs: Sequence[str],
 ) -> list[Value]:
-    if softcap or lengths or any(outputs[3:]):
-        raise UnsupportedError("softcap, nonpad_kv_seqlen and qk_matmul_output are not supported")
+    if bool(past_key) != bool(past_value) or (past_key and lengths):
+        raise ValueError("it takes both past_key and past_value, or nonpad_kv_seqlen, or none")
     q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
-    past = past_key.shape[2] if past_key else 0
+    queries, past = q.shape[2], past_key.shape[2] if past_key else 0
     if past_key and past_value:
         k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
+    mask = ops.cast(mask, q.dtype) if mask and "int" in mask.dtype else mask
     if mask and not guards.agree(mask.shape[-1:], k.shape[2:3]) and mask.shape[-1] < k.shape[2]:
         short = [*[(0, 0)] * (mask.ndim - 1), (0, k.shape[2] - mask.shape[-1])]
         mask = ops.pad(mask, short, fill=_hidden(mask))
-    if (is_causal and past != 0) or max(left_window_size, right_window_size) >= 0:
-        keys, own = ops.arange(k.shape[2]), ops.unsqueeze(ops.arange(q.shape[2], past), [1])
-        right = 0 if is_causal else right_window_size if right_window_size >= 0 else MAX_EXTENT
-        seen = binary("less_equal", keys, binary("add", own, right))
-        if left_window_size >= 0:
-            seen = binary(
-                "and", seen, binary("less_equal", binary("sub", own, left_window_size), keys)
-            )
+    is_spelled_out = softcap > 0 or any(outputs[3:]) or "float64" in (q.dtype, v.dtype)
+    # The kernel's own causal mask starts from the top left.
+    is_triangle = bool(is_causal) and past == 0 and not (lengths or is_spelled_out)
+    keys, own, tests = ops.arange(k.shape[2]), ops.unsqueeze(ops.arange(queries, past), [1]), []
+    if lengths:
+        ends = ops.unsqueeze(lengths, [1, 2, 3])
+        own = binary("add", own, binary("sub", ends, queries))
+        tests.append(binary("less", keys, ends))
+    if (ahead := 0 if is_causal else right_window_size) >= 0 and not is_triangle:
+        tests.append(binary("less_equal", keys, binary("add", own, min(ahead, MAX_EXTENT))))
+    if left_window_size >= 0:
+        tests.append(binary("less_equal", binary("sub", own, keys), left_window_size))
+    for seen in tests:
         mask = ops.where(seen, mask, constant(_hidden(mask), mask.dtype)) if mask else seen
-    y = ops.apply(Attention(bool(is_causal) and past == 0, scale), q, k, v, mask)
-    return [_like(y, query), k, v]
+    if not is_spelled_out:
+        return [_like(ops.apply(Attention(is_triangle, scale), q, k, v, mask), query), k, v]
+    stages = _stages(_scores(q, k, scale), softcap, mask)
+    shown = stages[whole("qk_matmul_output_mode", qk_matmul_output_mode, 0, 3)]
+    y, shown = (ops.cast(each, q.dtype) for each in (_by_group(stages[-1], v), shown))
+    return [_like(y, query), k, v, shown]
+
+
+def _by_group(a: Value, b: Value) -> Value:
+    """Multiply matrices, where neighbouring heads of `a` share one of `b`."""
+    (batch, heads, rows, terms), groups = a.shape, b.shape[1]
+    wide = "float64" if a.dtype == "float64" else "float32"
+    stacked = ops.reshape(ops.cast(a, wide), (batch, groups, heads // groups * rows, terms))
+    return ops.reshape(ops.matmul(stacked, ops.cast(b, wide)), (batch, heads, rows, b.shape[3]))
+
+
+def _scores(q: Value, k: Value, scale: float | None) -> Value:
+    factor = int(q.shape[3]) ** -0.5 if scale is None else scale
+    return binary("mul", _by_group(q, ops.swap(k)), factor)
+
+
+def _stages(scores: Value, softcap: float, mask: Value | None) -> list[Value]:
+    """Return the scores as they are, capped, masked, and as weights."""
+    capped, zero = scores, constant(0, scores.dtype)
+    if softcap > 0:
+        capped = binary("mul", unary("tanh", binary("div", scores, softcap)), softcap)
+    if not mask:
+        return [scores, capped, capped, *standard("Softmax", capped)]
+    if mask.dtype == "bool":
+        mask = ops.where(mask, zero, constant(-math.inf, zero.dtype))
+    masked = binary("add", capped, mask := ops.cast(mask, scores.dtype))
+    sees_nothing = binary("equal", ops.reduce(mask, "max", [-1], True), -math.inf)
+    return [scores, capped, masked, ops.where(sees_nothing, zero, *standard("Softmax", masked))]
+
+
+@operator("ai.onnx.preview.FlexAttention")
+def _flex_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    prob_mod: Modifier | None = None,
+    scale: float | None = None,
+    score_mod: Modifier | None = None,
+    softmax_precision: int = 0,
+    around: Sequence[Value],
+) -> Value:
+    if not (score_mod or prob_mod):
+        return standard("Attention", q, k, v, scale=scale)[0]
+    scores = _scores(q, k, scale)
+    if softmax_precision:
+        (scores,) = standard("Cast", scores, to=softmax_precision)
+    (weights,) = standard("Softmax", *(score_mod([scores, *around]) if score_mod else [scores]))
+    (weights,) = prob_mod([weights, *around]) if prob_mod else [weights]
+    return ops.cast(_by_group(weights, v), q.dtype)
 
 
 def _hidden(mask: Value) -> float:

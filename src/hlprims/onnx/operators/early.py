@@ -1,4 +1,4 @@
-"""The first opsets' forms of some operators, in terms of the present ones."""
+"""The first opsets' forms of some operators, and those that they had on trial and then dropped."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,10 @@ import onnx
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
-from hlprims.onnx.operators.table import OPERATORS, Fixed, Known, operator
+from hlprims.graph.ops import binary
+from hlprims.graph.ops.arithmetic import along
+from hlprims.onnx.operators.doubles import unary
+from hlprims.onnx.operators.table import OPERATORS, Fixed, Known, operator, standard
 from hlprims.problems.checks import axis_of, one_of
 
 
@@ -60,3 +63,53 @@ def _upsample(
 ) -> Sequence[Value]:
     scales = np.array([1, 1, height_scale, width_scale])
     return OPERATORS["Upsample"]([x], {"scales": scales, "mode": mode})
+
+
+@operator("MeanVarianceNormalization", before=9)
+def _mean_variance_norm(
+    x: Value, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Sequence[Value]:
+    axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
+    if normalize_variance:
+        return standard("MeanVarianceNormalization", x, axes=axes)
+    return [binary("sub", x, ops.reduce(x, "mean", axes, True))]
+
+
+@operator("Affine")
+def _affine(x: Value, *, alpha: float = 1, beta: float = 0) -> Value:
+    return unary("linear", x, alpha, beta)
+
+
+@operator("ScaledTanh")
+def _scaled_tanh(x: Value, *, alpha: float = 1, beta: float = 1) -> Value:
+    return binary("mul", unary("tanh", binary("mul", x, beta)), alpha)
+
+
+@operator("ParametricSoftplus")
+def _parametric_softplus(x: Value, *, alpha: float = 1, beta: float = 1) -> Value:
+    return binary("mul", unary("softplus", binary("mul", x, beta)), alpha)
+
+
+@operator("Scale")
+def _scale(x: Value, *, scale: float = 1) -> Value:
+    return binary("mul", x, scale)
+
+
+@operator("ImageScaler")
+def _image_scaler(x: Value, *, bias: Sequence[float] = (0,), scale: float = 1) -> Value:
+    return binary("add", binary("mul", x, scale), along(constant(bias, x.dtype), 1, x.ndim))
+
+
+@operator("Crop")
+def _crop(x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
+    """`scale` is the height and the width that are left."""
+    left, top, right, bottom = border
+    height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    for axis, start, size in ((2, top, height), (3, left, width)):
+        x = ops.split(x, axis, [start, size, x.shape[axis] - start - size])[1]
+    return x
+
+
+@operator("DynamicSlice")
+def _dynamic_slice(x: Value, starts: Known, ends: Known, axes: Fixed = None) -> Sequence[Value]:
+    return standard("Slice", x, starts=starts, ends=ends, axes=axes)

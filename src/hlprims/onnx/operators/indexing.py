@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hlprims.graph import ops
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops.arithmetic import along
-from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.onnx.operators.table import Known, ints, operator, standard
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import axis_of, one_of
 
@@ -121,6 +121,44 @@ def _compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     mask = ops.reshape(condition, [condition.size])
     places = ops.non_zero(ops.cut(mask, 0, slice(dims.minimum(mask.size, x.shape[axis]))))
     return ops.take(x, ops.reshape(places, places.shape[1:]), axis)
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(
+    x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ValueError(f"its axes must be 0 and 1, not {batch_axis} and {time_axis}")
+    if not guards.agree(lengths.shape, [x.shape[batch_axis]]):
+        raise ValueError(f"it has lengths of shape {lengths.shape} for shape {x.shape}")
+    places, steps = _indices(x.shape[:2]), x.shape[time_axis]
+    last = ops.binary("sub", along(ops.checked_indices(lengths, steps + 1), batch_axis, 2), 1)
+    back = ops.binary("sub", last, places[time_axis])
+    places[time_axis] = ops.where(ops.binary("less", back, 0), places[time_axis], back)
+    rows = ops.reshape(x, (math.prod(x.shape[:2]), *x.shape[2:]))
+    return ops.take(rows, ops.binary("add", ops.binary("mul", places[0], x.shape[1]), places[1]), 0)
+
+
+@operator("OneHot")
+def _one_hot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Value:
+    (count,), axis = ints(depth), axis_of(axis, indices.ndim + 1)
+    if count < 0 or not guards.agree([values.size], [2]):
+        raise ValueError(f"it needs a depth from 0 and two values, not {count} and {values.size}")
+    given = ops.unsqueeze(ops.cast(indices, "int64"), [axis])
+    given = ops.where(ops.binary("less", given, 0), ops.binary("add", given, count), given)
+    off, on = ops.split(ops.reshape(values, [2]), 0, [1, 1])
+    return ops.where(
+        ops.binary("equal", along(ops.arange(count), axis, given.ndim), given), on, off
+    )
+
+
+@operator("EyeLike")
+def _eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    if x.ndim != 2:
+        raise ValueError(f"it needs a matrix, and not shape {x.shape}")
+    rows, columns = _indices(x.shape)
+    eye = ops.binary("equal", ops.binary("sub", columns, rows), k)
+    return standard("Cast", eye, to=dtype)[0] if dtype else ops.cast(eye, x.dtype)
 
 
 @operator("Trilu")

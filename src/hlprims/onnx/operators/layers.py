@@ -8,12 +8,19 @@ import numpy as np
 
 from hlprims.graph import ops, tracing
 from hlprims.graph.einsum import einsum
-from hlprims.graph.ir import Value, constant
-from hlprims.graph.kinds.kernels import AvgPool, ConvTranspose, MaxPool
+from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.kinds.kernels import AvgPool, Conv, ConvTranspose, MaxPool
+from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops import binary
-from hlprims.onnx.operators.table import Known, ints, operator
+from hlprims.graph.windows import fold
+from hlprims.onnx.operators.double_layers import apply
+from hlprims.onnx.operators.doubles import unary
+from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.ops.pool.functions import max_pool
+from hlprims.problems import guards
 from hlprims.problems.checks import one_of
+from hlprims.problems.types import BYTES
+from hlprims.problems.window import from_arguments, out_shape, taps
 
 Ints = Sequence[int]
 _AUTO_PADS = {"NOTSET": "", "": "", "VALID": "", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
@@ -41,7 +48,10 @@ def _conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    return ops.convolve(x, w, bias, groups=group, **_window(x, auto_pad, pads, strides, dilations))
+    window = _window(x, auto_pad, pads, strides, dilations)
+    if x.dtype == "float64":
+        return apply(Conv(groups=group, **window), x, w, bias)
+    return ops.convolve(x, w, bias, groups=group, **window)
 
 
 @operator("ConvTranspose")
@@ -75,7 +85,7 @@ def _conv_transpose(
         trimmed, extra = excess.clip(0), extra - excess.clip(max=0)
         before = trimmed // 2 if auto_pad == "SAME_UPPER" else trimmed - trimmed // 2
         window["padding"] = list(zip(before.tolist(), (trimmed - before).tolist(), strict=True))
-    return ops.apply(
+    return apply(
         ConvTranspose(groups=group, output_padding=tuple(extra.tolist()), **window), x, w, bias
     )
 
@@ -97,7 +107,7 @@ def _max_pool(
     window |= {"kernel": tuple(kernel_shape), "ceil_mode": bool(ceil_mode)}
     wide = ops.cast(x, "float32") if x.dtype in ("uint8", "int8") else x
     if not any(outputs[1:]):
-        return [ops.cast(ops.apply(MaxPool(**window), wide), x.dtype)]
+        return [ops.cast(apply(MaxPool(**window), wide), x.dtype)]
     y, places = tracing.call(max_pool, wide, **window, return_indices=True)
     batch, channels, *size = x.shape
     if storage_order:  # The first axis of a plane is then the fastest.
@@ -129,6 +139,25 @@ def _max_unpool(
     return ops.reshape(ops.scatter(zeros, places, values, 0, counts_back=False), shape)
 
 
+@operator("Col2Im")
+def _col_to_im(
+    x: Value,
+    image_shape: Known,
+    block_shape: Fixed,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    sizes, (batch, rows, blocks) = ints(image_shape), x.shape
+    options = _window(Value((batch, rows, *sizes), x.dtype), "", pads, strides, dilations)
+    window = from_arguments(sizes, ints(block_shape), **options)
+    counts = out_shape(window)
+    if any(count < 1 for count in counts) or not guards.agree_in_count([blocks], counts):
+        raise ValueError(f"an image of {tuple(sizes)} has {counts} blocks, and not {blocks}")
+    return fold(ops.reshape(x, (batch, rows // taps(window), taps(window), blocks)), window)
+
+
 @operator("AveragePool")
 def _average_pool(
     x: Value,
@@ -143,7 +172,7 @@ def _average_pool(
 ) -> Value:
     window = _window(x, auto_pad, pads, strides, dilations)
     divisor = "include_padding" if count_include_pad else "exclude_padding"
-    return ops.apply(
+    return apply(
         AvgPool(kernel=tuple(kernel_shape), ceil_mode=bool(ceil_mode), divisor=divisor, **window), x
     )
 
@@ -161,8 +190,8 @@ def _lp_pool(
     strides: Ints = (),
 ) -> Value:
     window = _window(x, auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
-    powers = binary("pow", ops.unary("abs", x), p)
-    means = ops.apply(AvgPool(kernel=tuple(kernel_shape), divisor="window", **window), powers)
+    powers = binary("pow", unary("abs", x), p)
+    means = apply(AvgPool(kernel=tuple(kernel_shape), divisor="window", **window), powers)
     return binary("pow", binary("mul", means, math.prod(kernel_shape)), 1 / p)
 
 
@@ -178,7 +207,7 @@ def _global_max_pool(x: Value) -> Value:
 
 @operator("GlobalLpPool")
 def _global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    powers = binary("pow", ops.unary("abs", x), p)
+    powers = binary("pow", unary("abs", x), p)
     return binary("pow", ops.reduce(powers, "sum", range(2, x.ndim), keepdims=True), 1 / p)
 
 
@@ -199,11 +228,41 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    y = ops.matmul(ops.swap(a) if transA else a, ops.swap(b) if transB else b)
+    y = ops.matmul(ops.swap(a) if transA and a.ndim > 1 else a, ops.swap(b) if transB else b)
+    if "int" in y.dtype and (alpha % 1 or beta % 1):
+        raise UnsupportedError(f"it scales {y.dtype} by {alpha} and {beta}, which must be whole")
     y = y if alpha == 1 else binary("mul", y, alpha)
     return binary("add", y, c if beta == 1 else binary("mul", c, beta)) if c and beta else y
 
 
 @operator("Einsum")
 def _einsum(*operands: Value, equation: str) -> Value:
-    return einsum(equation, operands)
+    """A product of bytes is int32, and here it wraps."""
+    wide = [ops.cast(each, "int32") if each.dtype in BYTES else each for each in operands]
+    return ops.cast(einsum(equation, wide), operands[0].dtype)
+
+
+@operator("GroupedMatMul")
+def _grouped_mat_mul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    """A loop over the pairs of a row and a group, so only the weights that are chosen are read."""
+    matrices = ops.swap(weights) if transB else weights
+    (count, _, width), (rows, each) = matrices.shape, groups.shape
+    if not guards.agree(x.shape, (rows, matrices.shape[1])):
+        raise ValueError(f"{x.shape} does not suit {weights.shape} weights and {rows} rows")
+    if not rows * each * width:
+        return ops.expand(constant(0, x.dtype), (rows, each, width))
+
+    def product(number: int, given: Sequence[Value]) -> list[Value]:
+        group = ops.size_in(ops.apply(Slice(0, number, 1), given[0]), 0, count - 1)
+        row, matrix = (
+            ops.apply(Slice(0, at, 1), v)
+            for at, v in ((number // each, given[1]), (group, given[2]))
+        )
+        return [ops.matmul(row, ops.reshape(matrix, matrix.shape[1:]))]
+
+    chosen = ops.checked_indices(groups, count)
+    (y,) = ops.loop(product, [], [ops.reshape(chosen, [rows * each]), x, matrices], rows * each)
+    y = ops.reshape(y, (rows, each, width))
+    return binary("add", y, ops.take(bias, chosen, 0)) if bias else y

@@ -6,9 +6,10 @@ from functools import partial
 
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value
-from hlprims.graph.kinds.kernels import GroupNorm, Softmax
+from hlprims.graph.kinds.kernels import GroupNorm, LayerNorm, Softmax
 from hlprims.graph.ops import binary
 from hlprims.onnx.files import type_name
+from hlprims.onnx.operators.double_layers import apply
 from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import operator
 from hlprims.problems.checks import axis_of
@@ -40,7 +41,7 @@ def _batch_norm(
 
 @operator("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return ops.apply(GroupNorm(groups=x.shape[1], eps=epsilon), x, scale, bias)
+    return apply(GroupNorm(groups=x.shape[1], eps=epsilon), x, scale, bias)
 
 
 @operator("GroupNormalization")
@@ -59,7 +60,7 @@ def _group_norm(
         scale, bias = (
             ops.reshape(ops.expand(ops.unsqueeze(v, [1]), shape), [-1]) for v in (scale, bias)
         )
-    return ops.apply(GroupNorm(groups=num_groups, eps=epsilon), x, scale, bias)
+    return apply(GroupNorm(groups=num_groups, eps=epsilon), x, scale, bias)
 
 
 @operator("LayerNormalization")
@@ -96,7 +97,7 @@ def _normalized(
     if 0 in x.shape:
         return x
     rows = ops.cast(x, "float32") if (x.dtype, type_name(stash)) == ("float64", "float32") else x
-    y = ops.cast(ops.layer_norm(rows, None, None, axis, eps, rms), scale.dtype)
+    y = ops.cast(apply(LayerNorm(axis, eps, rms), rows), scale.dtype)
     y = binary("mul", y, scale)
     return binary("add", y, bias) if bias else y
 

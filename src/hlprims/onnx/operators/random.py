@@ -83,7 +83,7 @@ def _multinomial(
         raise ValueError(f"it takes a row of classes for each item, and not shape {logits.shape}")
     (batch, classes), logits = logits.shape, ops.cast(logits, "float64")
     weights = unary("exp", binary("sub", logits, ops.reduce(logits, "max", [1], True)))
-    sums = ops.running_sums(weights, 1)
+    sums = ops.accumulate(weights, "add", 1)
     shares = random.uniform(random.key_of(seed), (batch, sample_size), "float64")
     sought = binary("mul", shares, ops.cut(sums, 1, slice(-1, None)))
     firsts = ops.reshape(ops.arange(batch, 0, classes), [batch, 1])

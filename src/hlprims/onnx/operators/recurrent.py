@@ -13,7 +13,7 @@ from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops import binary
 from hlprims.graph.ops.nodes import elements_of
 from hlprims.onnx.operators.doubles import unary
-from hlprims.onnx.operators.table import OPERATORS, Operator, operator
+from hlprims.onnx.operators.table import OPERATORS, operator
 from hlprims.problems import guards
 from hlprims.problems.checks import one_of
 
@@ -29,14 +29,8 @@ The first of those is the output."""
 _DIRECTIONS = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
 _OPERATORS = (
     *("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu"),
-    *("Softsign", "Softplus"),
+    *("Softsign", "Softplus", "Affine", "ScaledTanh"),
 )
-_RETIRED = {
-    "affine": Operator(lambda x, alpha=1, beta=0: unary("linear", x, alpha, beta)),
-    "scaledtanh": Operator(
-        lambda x, alpha=1, beta=1: binary("mul", unary("tanh", binary("mul", x, beta)), alpha)
-    ),
-}
 
 
 def by_transposed(x: Value, weights: Value) -> Value:
@@ -194,7 +188,7 @@ def _activations(
     names, ways = given or 2 * usual, len(_DIRECTIONS[one_of("direction", direction, _DIRECTIONS)])
     if len(names) not in (ways * len(usual), 2 * len(usual)):
         raise ValueError(f"it needs {ways * len(usual)} activations, not {len(names)}")
-    table = {name.lower(): OPERATORS[name] for name in _OPERATORS} | _RETIRED
+    table = {name.lower(): OPERATORS[name] for name in _OPERATORS}
     left, made = {"alpha": list(alphas), "beta": list(betas)}, list[Activation]()
     for name in names:
         function = table[one_of("an activation", name.decode(errors="replace").lower(), table)]
@@ -277,7 +271,4 @@ def _ends(lengths: Value | None, steps: int, batch: int) -> list[Value]:
         return []
     if not guards.agree(lengths.shape, [batch]):
         raise ValueError(f"it has lengths of shape {lengths.shape} for {batch} sequences")
-    # Looking them up checks their range, once a negative one has been put beyond it.
-    lengths = ops.cast(lengths, "int64")
-    places = ops.where(binary("less", lengths, 0), ops.literal(steps + 1), lengths)
-    return [ops.reshape(ops.take(ops.arange(steps + 1), places, 0), [batch, 1])]
+    return [ops.reshape(ops.checked_indices(lengths, steps + 1), [batch, 1])]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hlprims.graph.ir import UnsupportedError, Value
-from hlprims.graph.resampling import Resampling
+from hlprims.graph.ir import Value
+from hlprims.graph.resampling import CROP, Resampling
 from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.problems.checks import axis_of, one_of
 from hlprims.problems.resize import scaled_size
@@ -46,8 +46,6 @@ def _resize(
         if roi is None:
             raise ValueError("its input scales is missing")
         return _upsample(x, roi, mode=mode)  # Its second input was the scales.
-    if coordinate_transformation_mode == "tf_crop_and_resize":
-        raise UnsupportedError("its coordinates are tf_crop_and_resize")
     how = Resampling(
         mode,
         coordinate_transformation_mode,
@@ -57,6 +55,12 @@ def _resize(
         bool(exclude_outside),
     )
     resized = [axis_of(axis, x.ndim) for axis in axes] or range(x.ndim)
+    if coordinate_transformation_mode == CROP:
+        if roi is None or roi.size != 2 * len(resized):
+            raise ValueError(f"{CROP} needs a roi of {2 * len(resized)} numbers")
+        pairs = zip(resized, *roi.reshape(2, -1).tolist(), strict=True)
+        region = {axis: (start, end) for axis, start, end in pairs}
+        how = replace(how, region=region, fill=extrapolation_value)
     if not ints(sizes):
         if scales is None or not scales.size:
             raise ValueError("it has neither scales nor sizes")

@@ -19,6 +19,7 @@ from hlprims.problems.checks import axes_of, axis_of, one_of
 def _constant(
     *,
     value: Value | None = None,
+    sparse_value: Value | None = None,
     value_float: Known = None,
     value_floats: Known = None,
     value_int: Known = None,
@@ -28,7 +29,7 @@ def _constant(
     for given, dtype in [*((v, np.float32) for v in floats), *((v, np.int64) for v in whole)]:
         if given is not None:
             return constant(given, dtype)
-    if not isinstance(value, Value):
+    if not isinstance(value := value or sparse_value, Value):
         raise ValueError("it has no value")
     return value
 
@@ -188,6 +189,18 @@ def _pad(
     assert isinstance(value, Value)
     is_inside = ops.pad(ops.expand(constant(True), x.shape), pairs)
     return ops.where(is_inside, ops.pad(x, pairs), ops.reshape(value, ()))
+
+
+@operator("CenterCropPad")
+def _center_crop_pad(x: Value, shape: Known, *, axes: Sequence[int] = ()) -> Value:
+    """Whether it crops or pads is arithmetic, so that one plan serves both."""
+    pads = [(0, 0)] * x.ndim
+    for axis, size in zip(axes or range(x.ndim), ints(shape), strict=True):
+        own = x.shape[axis := axis_of(axis, x.ndim)]
+        kept = dims.minimum(own, size)
+        x = ops.split(x, axis, [(own - kept) // 2, kept, own - kept - (own - kept) // 2])[1]
+        pads[axis] = (size - kept) // 2, size - kept - (size - kept) // 2
+    return ops.filled(x, pads, 0)
 
 
 @operator("DepthToSpace")
