@@ -244,10 +244,14 @@ def test_samples_are_stacked_or_joined(tmp_path):
         ({"n": n, "a": a}, ()),
         ({"a": a.reshape(8, 3), "n": n}, ()),
         ({}, (a, n)),
+        ({}, (a[0], n[0], a[1:], n[1:])),
+        ({"a": np.asfortranarray(a), "n": n.astype(">i8")}, ()),
     ]:
         np.savez_compressed(path, *listed, **named)
         expected = [{"a": a[i], "n": i} for i in range(4)]
         np.testing.assert_equal(sample_files.read(path, INPUTS), expected)
+    np.save(alone := tmp_path / "a.npy", a)
+    np.testing.assert_equal(sample_files.read(alone, INPUTS[:1]), [{"a": each} for each in a])
 
 
 @pytest.mark.parametrize(

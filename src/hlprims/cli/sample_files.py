@@ -1,4 +1,4 @@
-"""Reads samples of a model's inputs from a file that `np.savez` wrote."""
+"""Reads samples of a model's inputs from a file that `np.savez` or `np.save` wrote."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +13,19 @@ Array = NDArray[Any]
 
 
 def read(path: Path, inputs: Sequence[Named]) -> list[dict[str, Array]]:
-    """It has an array for each input, by its name or in order."""
+    """It has an array for each input by its name, or unnamed ones for each input in turn."""
     arrays, names = _arrays(path), [each.name for each in inputs]
-    if list(arrays) == [f"arr_{i}" for i in range(len(names))]:
-        arrays = dict(zip(names, arrays.values(), strict=True))
-    if arrays.keys() != set(names):
+    is_unnamed = list(arrays) == [f"arr_{i}" for i in range(len(arrays))]
+    if arrays.keys() == set(names):
+        columns = [[arrays[name]] for name in names]
+    elif is_unnamed and names and len(arrays) % len(names) == 0:
+        columns = [[*arrays.values()][i :: len(names)] for i in range(len(names))]
+    else:
         raise ValueError(f"{path} has the arrays {list(arrays)}, but the model takes {names}")
-    parts = {each.name: _parts(arrays[each.name], each) for each in inputs}
+    parts = {
+        each.name: [part for array in column for part in _parts(array, each)]
+        for each, column in zip(inputs, columns, strict=True)
+    }
     counts = {name: len(each) for name, each in parts.items()}
     if not any(counts.values()):
         raise ValueError(f"{path} is empty: it needs at least one sample")
@@ -37,10 +43,12 @@ def read(path: Path, inputs: Sequence[Named]) -> list[dict[str, Array]]:
 def _arrays(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return {name: np.asarray(array) for name, array in archive.items()}
+            loaded = np.load(file, allow_pickle=False)
+            named = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else loaded
+            return {name: np.asarray(array) for name, array in named.items()}
         except Exception as error:  # The archive, its compression and each header have their own.
-            raise ValueError(f"{path} is damaged, or is no .npz file of numbers: {error}") from None
+            cause = str(error).split(". ")[0]  # NumPy goes on to advise unpickling it.
+            raise ValueError(f"{path} is damaged, or is no .npz file of numbers: {cause}") from None
 
 
 def _parts(array: Array, named: Named) -> list[Array]:
