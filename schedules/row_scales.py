@@ -19,20 +19,34 @@ GROUP = 8
 LONG_ROW = 16
 """A row of so many vectors is reduced several at a time, since its latency would show."""
 
-lane = hl.Var("lane")
+SHORT_ROW = 8
+"""One of so few is unrolled."""
+
+lane, neighbour = hl.vars("lane neighbour")
 
 
-def along(rows: ScaledRows, level: hl.LoopLevel, group: hl.Var, target: Target) -> None:
-    """Find the scales of some rows, neighbours along `group`, with vectors along each row."""
+def along(
+    rows: ScaledRows, level: hl.LoopLevel, group: hl.Var, target: Target, together: int = 1
+) -> None:
+    """Find the scales of some rows, neighbours along `group`, with vectors along each row.
+
+    Rows whose lanes are reduced `together` share the shuffles, which cost more than a short row's
+    arithmetic. So many must be there to read.
+    """
     count, within, term = rows.count, hl.RVar("within"), rows.terms.x
     lanes = target.lanes * (4 if isinstance(count, int) and count >= LONG_ROW * target.lanes else 1)
     while isinstance(count, int) and count % lanes and lanes > target.lanes // 2:
         lanes //= 2
-    for reduction in _by_groups(rows, level, group, GROUP):
+    steps = count // lanes if isinstance(count, int) and count % lanes == 0 else LONG_ROW
+    for reduction in _by_groups(rows, level, group, max(together, GROUP)):
         update = reduction.update().split(term, term, within, lanes, GUARD)
-        by_lane = update.rfactor(within, lane).compute_at(reduction, reduction.args()[0])
-        by_lane.vectorize(lane).update().reorder(lane, term).vectorize(lane)
-        reduction.update().atomic().vectorize(within).never_partition_all()
+        by_lane = update.rfactor(within, lane).reorder_storage(lane, group).reorder(lane, group)
+        by_lane.vectorize(lane).update().reorder(lane, term, group).vectorize(lane)
+        if steps <= SHORT_ROW:
+            by_lane.update().unroll(term)
+        update.split(group, group, neighbour, together, ROUND_UP).reorder(within, neighbour, group)
+        update.atomic().vectorize(within).vectorize(neighbour).never_partition_all()
+        by_lane.compute_at(reduction, group)
 
 
 def across(rows: ScaledRows, level: hl.LoopLevel, group: hl.Var, target: Target) -> None:

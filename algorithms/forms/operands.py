@@ -15,6 +15,7 @@ from hlprims.algorithms.forms.epilogue import scaled_channel
 from hlprims.algorithms.forms.prefetch import prefetching
 from hlprims.algorithms.forms.reversed_slide import interleaved
 from hlprims.algorithms.forms.row_scales import ScaledRows
+from hlprims.algorithms.forms.slide import Slide
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import Conv, DataPass
 from hlprims.problems.tensor import round_up
@@ -43,8 +44,9 @@ class Operands:
         """The input channels of a group."""
         padded = inputs.window.padded(_in_packs(inputs, problem, self.channels), c, n)
         self.padded = self.source = func("source", (x, y, z, c, n), padded)
-        self.rows = _scaled_pixels(self.padded, conv, self.channels) if problem.rounded_to else None
-        if self.rows:
+        self.rows = None
+        if problem.rounded_to:
+            self.rows = _scaled_pixels(self.padded, inputs.window.slides[0], conv, self.channels)
             group, within = (c // self.channels, c % self.channels) if conv.groups > 1 else (0, c)
             integer = self.rows.integers[within, x, y, z, group, n]
             self.source = func("rounded", (x, y, z, c, n), integer)
@@ -99,9 +101,12 @@ def in_group(conv: Conv) -> tuple[hl.Expr, hl.Expr]:
     return c % conv.group_outputs, hl.min(c // conv.group_outputs, conv.groups - 1)
 
 
-def _scaled_pixels(source: hl.Func, conv: Conv, channels: int) -> ScaledRows:
+def _scaled_pixels(source: hl.Func, row: Slide, conv: Conv, channels: int) -> ScaledRows:
+    """Scales are found in groups, the last of which may pass the end of the row."""
+    column = x if row.padded else hl.min(x, row.size - 1)
+
     def element(channel: hl.Expr) -> hl.Expr:
-        return source[x, y, z, g * channels + channel, n]
+        return source[column, y, z, g * channels + channel, n]
 
     return row_scales.scaled_rows("pixel", element, (x, y, z, g, n), channels, conv.precision)
 

@@ -270,7 +270,9 @@ class ConvSchedule(Knobs):
         pixel_bytes //= row_period(problem)
 
         # If all the weights stay in L2, a small band can meet them all while it is in cache.
-        band_bytes = target.l2_bytes // 4 if self.copy_input else target.l1_bytes // 2
+        # Rounding waits for memory unless it comes in short runs, between the products.
+        is_short = not self.copy_input or (conv.rounded_to and windows.taps(conv.window) == 1)
+        band_bytes = target.l1_bytes // 2 if is_short else target.l2_bytes // 4
         uses = math.prod(axis.out for axis in conv.window)
         is_resident = (
             filter_bytes * conv.out_channels <= target.l2_bytes // 2

@@ -182,7 +182,7 @@ def _add_taps(stages: ByTap, host: hl.Func, knobs: ConvSchedule, target: Target)
 def _round_pixels(rows: ScaledRows, target: Target) -> hl.Func:
     integers, group = row_scales.round_along(rows, target), hl.Var("group")
     integers.split(x, group, x, 2 * row_scales.GROUP, GUARD).never_partition([x, group])
-    row_scales.along(rows, hl.LoopLevel(integers, group), x, target)
+    row_scales.along(rows, hl.LoopLevel(integers, group), x, target, row_scales.GROUP)
     return integers
 
 

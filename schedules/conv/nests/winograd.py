@@ -182,7 +182,7 @@ def _round_patches(stages: WinogradStages, target: Target) -> hl.Func:
     assert stages.rows
     integers, (width, height) = row_scales.round_along(stages.rows, target), stages.patch.size
     integers.bound(a, 0, width).bound(b, 0, height).split(t, t, one_patch, 1)
-    row_scales.along(stages.rows, hl.LoopLevel(integers, one_patch), a, target)
+    row_scales.along(stages.rows, hl.LoopLevel(integers, one_patch), a, target, width)
     return integers
 
 
