@@ -44,8 +44,9 @@ def along(
         by_lane.vectorize(lane).update().reorder(lane, term, group).vectorize(lane)
         if steps <= SHORT_ROW:
             by_lane.update().unroll(term)
-        update.split(group, group, neighbour, together, ROUND_UP).reorder(within, neighbour, group)
-        update.atomic().vectorize(within).vectorize(neighbour).never_partition_all()
+        update.atomic().vectorize(within).reorder(within, group).never_partition_all()
+        if together > 1:
+            update.split(group, group, neighbour, together, ROUND_UP).vectorize(neighbour)
         by_lane.compute_at(reduction, group)
 
 

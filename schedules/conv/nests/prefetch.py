@@ -62,6 +62,7 @@ def next_block(
         matrix = matrix * points + point
 
     def position(ic: hl.Expr) -> Position:
-        return Position(matrix * channels + (block + 1) * steps, ic // pack)
+        stored = channels + bool(problem.rounded_to)  # The scales are one more step.
+        return Position(matrix * stored + (block + 1) * steps, ic // pack)
 
     return prefetch(inputs.buffers["w"], position, turns, steps, width, knobs.unroll)
