@@ -1,4 +1,4 @@
-"""Run the benchmarks, and rewrite the tables of docs/performance.md and the README's chart.
+"""Run the benchmarks, and rewrite the tables of the manual and the README's chart.
 
 Each result is kept in benchmarks/results.json as it arrives, so a run can be cut short.
 """
@@ -102,7 +102,8 @@ def main() -> None:
             results[table] = {"cpu": cpu.model()}  # one table never mixes two machines
         results[table][key] = figures
         RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
-    report.write_page(results, ROOT / "docs/performance.md")
+    for page in ("performance", "layer-performance"):
+        report.write_page(results, ROOT / f"docs/{page}.md")
     report.draw_chart(results, ROOT / "docs/speed.svg")
 
 
