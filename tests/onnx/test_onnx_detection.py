@@ -114,6 +114,19 @@ def test_a_scatter_with_fewer_columns_than_its_array():
     checked_in_one_plan(signature, "y = ScatterElements(x, at, new)", [inputs])
 
 
+def test_a_scatter_overwrites_only_what_nothing_reads_later():
+    body = """a = ScatterElements(x, at, new)  b = ScatterElements<reduction = "add">(a, at, new)
+        c = ScatterElements<reduction = "mul">(b, at, new)  d = ScatterElements(c, at, c)
+        y, z = Loop(twice, "", x) <body = step (int64 i, bool on, float[N, C] old)
+            => (bool more, float[N, C] next, float[N, C] item) {
+            more = Identity(on)  next = ScatterElements<reduction = "add">(old, at, new)
+            item = ScatterElements<reduction = "add">(d, at, next) }>"""
+    signature = """(float[N, C] x, int64[N, C] at, float[N, C] new)
+        => (float[N, C] y, float[2, N, C] z, float[N, C] b)"""
+    inputs = {"x": normal(4, 5), "at": integers(4, 4, 5), "new": normal(4, 5, seed=1)}
+    checked_in_one_plan(signature, body, [inputs], twice=2)
+
+
 @pytest.mark.parametrize("index", [4, -5, 2**62])
 @pytest.mark.parametrize("operator", ["ScatterElements", "ScatterND"])
 def test_a_scatter_checks_its_indices(operator, index):

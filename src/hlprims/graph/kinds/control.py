@@ -33,6 +33,8 @@ class Builtin(Effect):
 
     name: str
     outputs: Sequence[tuple[Shape, str]] = ()
+    in_place: bool = False
+    """Whether its first output may be the memory of its first input."""
 
 
 @dataclass(frozen=True)

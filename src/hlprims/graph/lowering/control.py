@@ -34,11 +34,8 @@ def lower_nodes(places: Places) -> None:
                 case Sizes(sizes):
                     places.settle(value, place := _new(value.shape, value.dtype))
                     places.steps.made.append(program.Store(place.flat, guards.simplified(sizes)))
-                case Builtin(name, outputs):
-                    given = [places.dense(each, node) for each in node.inputs]
-                    results[value] = [_new(*output) for output in outputs]
-                    operands = [place.whole for place in (*given, *results[value])]
-                    places.steps.builtin(name, operands, node.origins)
+                case Builtin():
+                    results[value] = _builtin(places, value, node, op)
                 case Bind(symbols, sources):
                     places.steps.made.append(program.Bind(symbols, _sources(places, node, sources)))
                 case Branch():
@@ -57,6 +54,16 @@ def lower_nodes(places: Places) -> None:
             layer = "".join(f"{name} {operation}: " for name, operation in node.origins[:1])
             raise ValueError(f"{layer}{error}") from error
         places.done.add(value)
+
+
+def _builtin(places: Places, value: Value, node: Node, op: Builtin) -> list[Place]:
+    given = [places.dense(each, node) for each in node.inputs]
+    made, blocks = [_new(*output) for output in op.outputs], [place.block for place in given]
+    is_whole = op.in_place and made[0].view.nbytes == blocks[0].nbytes
+    if is_whole and blocks.count(blocks[0]) == 1 and places.is_spare(blocks[0], value):
+        made[0] = made[0]._replace(block=blocks[0])
+    places.steps.builtin(op.name, [place.whole for place in (*given, *made)], node.origins)
+    return made
 
 
 def _sources(places: Places, node: Node, sources: Sequence[int]) -> Sequence[int | Operand]:

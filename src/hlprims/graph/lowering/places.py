@@ -47,6 +47,13 @@ class Places:
         is_alone = self._owners.get(place.block) is value
         return is_alone and all(r is reader or r in self.done for r in self.readers[value])
 
+    def is_spare(self, block: Block, reader: Value) -> bool:
+        """Like `is_last_use`, for a block in which any number of views and copies may lie."""
+        copies = ((value, place) for (value, _), place in self._copies.items())
+        held = {value for value, place in (*self._places.items(), *copies) if place.block is block}
+        is_ours = block.is_in_arena and held.isdisjoint(self.graph.inputs)
+        return is_ours and all(r is reader or r in self.done for v in held for r in self.readers[v])
+
     def alias(self, value: Value, node: Node) -> None:
         place = self.of(node.inputs[0])
         if isinstance(op := node.op, Transpose):

@@ -41,9 +41,13 @@ def apply(op: Op, *inputs: Value | None, chain: Sequence[Link] = ()) -> Value:
     return Value(shape, dtype, node, scale=scale)
 
 
-def builtin(name: str, inputs: Sequence[Value], *outputs: tuple[Shape, str]) -> list[Value]:
+def builtin(
+    name: str, inputs: Sequence[Value], *outputs: tuple[Shape, str], in_place: bool = False
+) -> list[Value]:
     """Call C for arrays of these shapes and types. Options are inputs, and scratch is an output."""
-    call = apply(Builtin(name, [(tuple(shape), dtype) for shape, dtype in outputs]), *inputs)
+    call = apply(
+        Builtin(name, [(tuple(shape), dtype) for shape, dtype in outputs], in_place), *inputs
+    )
     return [apply(Result(index), call) for index in range(len(outputs))]
 
 

@@ -56,7 +56,7 @@ def scatter(
         for v in (old, indices, new)
     )
     options = literal([_REDUCTIONS.index(reduction), int(counts_back)])
-    (y,) = builtin("scatter", [old, indices, new, options], (x.shape, old.dtype))
+    (y,) = builtin("scatter", [old, indices, new, options], (x.shape, old.dtype), in_place=True)
     return cast(y, x.dtype)
 
 
