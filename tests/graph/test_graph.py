@@ -15,7 +15,10 @@ from hlprims.graph.ir import Graph, Value, constant
 from hlprims.graph.kinds.kernels import Attention, Conv, LayerNorm, MaxPool, Softmax
 from hlprims.graph.lowering import Jobs, lower
 from hlprims.graph.ops import binary, unary
+from hlprims.graph.ops.effects import collecting_effects
 from hlprims.graph.simplify import simplify
+from hlprims.onnx.operators import OPERATORS
+from hlprims.problems import guards
 
 W = integers(8, 8, 3, 3)
 
@@ -168,6 +171,24 @@ def test_bfloat16_is_cast_once_at_each_end(x):
     graph = Graph([x], [conv(unary("relu", conv(x)))])
     precision.narrow(graph)
     assert [value.dtype for value in graph.values()] == ["bfloat16"] * 4 + ["float32"]
+
+
+@pytest.mark.parametrize("operator", ["GridSample", "MaxRoiPool", "NonMaxSuppression"])
+def test_bfloat16_spares_coordinates(operator):
+    maps, x = Value((1, 2, 4, 4), "float32"), Value((2, 6), "float32")
+    product = ops.matmul(x, constant(integers(6, 10)))
+    points, limits = ops.binary("add", product, 300), [constant(3), constant(0.5, "float32")]
+    inputs, options = {
+        "GridSample": ([maps, ops.reshape(points, (1, 2, 5, 2))], {}),
+        "MaxRoiPool": ([maps, ops.reshape(points, (4, 5))], {"pooled_shape": (2, 2)}),
+        "NonMaxSuppression": (
+            [ops.reshape(points, (1, 5, 4)), constant(integers(1, 1, 5)), *limits],
+            {},
+        ),
+    }[operator]
+    with guards.Guards().recording(), collecting_effects() as effects:
+        precision.narrow(Graph([maps, x], OPERATORS[operator](inputs, options), effects))
+    assert product.dtype == points.dtype == "float32"
 
 
 def test_bfloat16_spares_angles(x):

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_models import agree, checked, checked_in_one_plan, normal, parsed
+from onnx_models import agree, checked, checked_in_one_plan, normal, parsed, primitives
 from support import BEST
 
 import hlprims as hp
@@ -202,6 +202,14 @@ def test_grid_sample(mode, padding, corners, channels):
     signature = f"(float[N, {channels}, H, W] x, float[N, P, Q, 2] grid) => (float[N, C, P, Q] y)"
     options = f'mode = "{mode}", padding_mode = "{padding}", align_corners = {corners}'
     checked_in_one_plan(signature, f"y = GridSample<{options}>(x, grid)", samples, 20)
+
+
+def test_deformable_attention_samples_its_heads_where_they_lie():
+    body = """turned = Transpose<perm = [0, 2, 1]>(x)  maps = Reshape(turned, shape)
+        y = GridSample(maps, grid)"""
+    signature = "(float[2, 20, 24] x, float[6, 5, 4, 2] grid) => (float[6, 8, 5, 4] y)"
+    model = checked(parsed(signature, body, 20, shape=[6, 8, 4, 5]))
+    assert primitives(model)[0] == "grid_sample"
 
 
 def test_points_far_outside_read_only_padding():

@@ -6,9 +6,17 @@ from hlprims.graph import ops
 from hlprims.graph.ir import Alias, Graph, Link, Node, Op, Origin, Value, name_nodes
 from hlprims.graph.jumps import before_jumps, is_jump
 from hlprims.graph.kinds import kernels
-from hlprims.graph.kinds.control import Effect
-from hlprims.graph.kinds.kernels import Attention, Elementwise, Softmax, function_of
+from hlprims.graph.kinds.control import Builtin, Effect
+from hlprims.graph.kinds.kernels import (
+    Attention,
+    Broadcast,
+    Elementwise,
+    Softmax,
+    Take,
+    function_of,
+)
 from hlprims.graph.kinds.memory import Concat
+from hlprims.graph.kinds.traced import Traced
 from hlprims.problems.types import FLOATS
 
 PRODUCTS: dict[type[Op], int] = {
@@ -21,13 +29,19 @@ PRODUCTS: dict[type[Op], int] = {
 LEAST = -(2 - 2**-7) * 2.0**127
 
 
-def _angles(graph: Graph) -> set[Value]:
-    """Return what leads to a sine or a cosine, such as rotary positions. Eight bits will not do."""
+def _coordinates(graph: Graph) -> set[Value]:
+    """Return what leads to an angle, a box or a point to sample at. Eight bits will not do."""
     found: set[Value] = set()
     for value, node in reversed(list(graph.nodes())):
-        passes_on = isinstance(node.op, Alias | Concat | Elementwise | kernels.Broadcast)
+        passes_on = isinstance(op := node.op, Alias | Concat | Elementwise | Broadcast | Take)
         if (value in found and passes_on) or function_of(value) in ("sin", "cos", "tan"):
             found.update(node.reads)
+        elif isinstance(op, kernels.Roi):
+            found.add(node.inputs[1])
+        elif isinstance(op, Builtin) and op.name == "suppress":
+            found.add(node.inputs[0])
+        elif isinstance(op, Traced) and "grid" in op.names:
+            found.add(node.inputs[op.names.index("grid")])
     return found
 
 
@@ -44,7 +58,7 @@ def round_products(graph: Graph, dtype: str) -> None:
 
     One scale for a pixel's channels leaves bytes too coarse, so convolutions take int16.
     """
-    exact = before_jumps(graph) | _angles(graph)
+    exact = before_jumps(graph) | _coordinates(graph)
     for value, node in graph.nodes():
         if not isinstance(op := node.op, kernels.Convolution | kernels.Gemm):
             continue
@@ -69,20 +83,20 @@ def narrow(graph: Graph) -> None:
             )
         return casts[value, dtype]
 
-    logits, angles = _logits(graph), _angles(graph)
+    logits, coordinates = _logits(graph), _coordinates(graph)
     stated = {value: value.dtype for value in graph.values()}
     for value, node in graph.nodes():
         is_narrow = any(read.dtype == "bfloat16" for read in node.reads)
         if isinstance(node.op, Effect):
             node.inputs = [cast(v, stated.get(v, v.dtype), node) for v in node.inputs]
         elif (
-            value in angles
+            value in coordinates
             or not all(link.is_post_op for link in node.chain)
             or isinstance(node.op, kernels.LowBitGemm)
             or value.scale
             or any(read.scale for read in node.reads)
         ):
-            # Angles, comparisons and quantised steps see the numbers that the model wrote.
+            # Coordinates, comparisons and quantised steps see the numbers that the model wrote.
             is_cast = [link.name for link in node.chain[-1:]] == ["cast"]
             node.inputs = [v if is_cast else cast(v, "float32", node) for v in node.inputs]
             node.chain = [
