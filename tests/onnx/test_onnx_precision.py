@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import weakref
 import zipfile
 
@@ -109,6 +110,18 @@ def test_other_layers_and_what_must_stay_float():
     (x,) = samples(1, 1, 8, 6, 6, first=100)
     found, expected = (each[0] - x["x"] for each in (compiled.run(x), reference(model, x)))
     assert np.linalg.norm(found - expected) < 0.08 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("step", "left"), [("Relu(c)", ""), ("Clip(c, zero, one)", ""), ("Clip(c, half, one)", "clip")]
+)
+def test_an_activation_is_left_to_the_saturation_where_that_does_the_same(step, left):
+    signature = "(float[2, 16, 4, 4] x) => (float[2, 16, 4, 4] y)"
+    numbers = {"w": normal(16, 16, 1, 1) / 8, "zero": 0.0, "half": 0.5, "one": 1.0}
+    model = parsed(signature, f"c = Conv(x, w)  r = {step}  y = Conv(r, w)", **numbers)
+    compiled = compile(model, dtype="int8", calibration=samples(8, 2, 16, 4, 4))
+    assert re.findall("relu|clip", compiled.report()) == left.split()
+    assert error(compiled.run, model, samples(1, 2, 16, 4, 4, first=100)) < 0.03
 
 
 def test_the_bias_makes_up_for_rounded_weights():

@@ -114,6 +114,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_json(arguments.primitive, results=results)
     else:
         _print_report([str(case.layer) for case in cases], timings, list(peers))
+        _print_precision(cases, peers)
     return 0
 
 
@@ -134,7 +135,14 @@ def _run_sequence(
     else:
         rows = [[k, f"{s * 1e3:.2f}", f"{s / seconds['hlprims']:.2f}x"] for k, s in seconds.items()]
         print_table([f"{count} layers in sequence", ">ms", ">our speed-up"], rows)
+        _print_precision(cases, peers)
     return 0
+
+
+def _print_precision(cases: Sequence[problems.Case], peers: Mapping[str, Peer]) -> None:
+    ours = dict.fromkeys(case.recipe.problem.rounded_to or "float32" for case in cases)
+    if peers and ours.keys() - {"float32"}:
+        print(f"hlprims multiplied in {' or '.join(ours)}, and the peers in float32")
 
 
 def _print_json(primitive: str, **figures: object) -> None:

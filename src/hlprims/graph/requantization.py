@@ -40,7 +40,20 @@ def fold_scales(graph: Graph) -> None:
                 chain += _without_division(link)
             else:
                 chain.append(link)
-        node.chain = chain
+        node.chain = [*chain[:-2], chain[-1]] if _only_saturates(*chain[-2:]) else chain
+
+
+def _only_saturates(*links: Link) -> bool:
+    """Whether these are a ReLU or a clip, and a quantisation that has the same limits anyway."""
+    match links:
+        case [Link("relu", () | (0,)), Link("quantize", (1, zero_point, dtype))]:
+            low, high = 0, np.inf
+        case [Link("clip", (low, high)), Link("quantize", (1, zero_point, dtype))]:
+            pass
+        case _:
+            return False
+    ends = np.iinfo(dtype)
+    return bool(np.rint(low) + zero_point <= ends.min and np.rint(high) + zero_point >= ends.max)
 
 
 def _without_division(link: Link) -> list[Link]:
