@@ -36,7 +36,8 @@ def decode(pieces: list[Any], run: Run) -> Arrays:
 def smol(level: int, calls: int, tokens: int, folder: Path) -> Case:
     def write(path: str) -> None:
         source = made(folder / "smol.onnx", export)
-        weights_only(str(source), path, **IN_BYTES | {"accuracy_level": level})
+        options = IN_BYTES | {"accuracy_level": level, "op_types_to_quantize": ("MatMul", "Gather")}
+        weights_only(str(source), path, **options)
 
     tokenizer = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
     text = Path(hf_hub_download(SMOL, "README.md")).read_text().partition("## Model Summary")[2]

@@ -41,7 +41,7 @@ class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
 def static(form: Any, source: str, path: str) -> None:
     """Only the products are quantised, because the mask's huge term would swamp the scores."""
     options = {"activation_type": QuantType.QUInt8, "op_types_to_quantize": ["MatMul"]}
-    quantization.quantize_static(source, path, Samples(), form, per_channel=True, **options)
+    quantization.quantize_static(source, path, Samples(), form, **options)
 
 
 def fused_and_dynamic(source: str, path: str) -> None:
@@ -53,7 +53,7 @@ def weights_only(source: str, path: str, **options: Any) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     logging.disable(logging.INFO)
-    quantiser = MatMulNBitsQuantizer(source, op_types_to_quantize=("MatMul", "Gather"), **options)
+    quantiser = MatMulNBitsQuantizer(source, **options)
     quantiser.process()
     quantiser.model.save_model_to_file(path)
 
