@@ -13,37 +13,33 @@ from dataclasses import dataclass
 import halide as hl
 
 from hlprims.algorithms import scalar
-from hlprims.algorithms.base import Inputs, Stages, domain
-from hlprims.algorithms.forms import dtypes
-from hlprims.algorithms.forms.codes import Codes, Staged, block
-from hlprims.algorithms.forms.prefetch import prefetching
+from hlprims.algorithms.base import Inputs, Stages, domain, func
+from hlprims.algorithms.forms.codes import Codes, Products, Staged, block
 from hlprims.algorithms.gemm import i, j
 from hlprims.problems.low_bit_gemm import LowBitGemm
 
 
 def low_bit_gemm(problem: LowBitGemm, inputs: Inputs) -> "LowBitStages":
     parts, sums, result = hl.funcs("parts sums result")
-    codes, pack = Codes(problem, inputs), inputs.factors.pack
-    a, factors, b = codes.staged(), codes.factors(), domain(block=problem.blocks)
-    k = domain(k_unit=pack, k_phase=codes.phases, k_word=problem.words)
+    codes, b = Codes(problem, inputs), domain(block=problem.blocks)
+    a, factors = codes.staged(), codes.factors()
+    products = codes.products(a.terms, factors)
 
     # One zero point for all columns is taken off for free, by starting from its product.
-    shared = 0 if problem.has_zero_points else -(1 << problem.bits - 1)
-    starts = hl.Func("starts")
-    starts[block, i] = a.totals[block, i] * shared
-    term = a.terms[(block * problem.words + k.z) * pack + k.x, k.y, i]
-    code = factors[j * pack + k.x, k.y, k.z, block]
-    parts[j, i, block] = starts[block, i] if shared else dtypes.total(0, inputs)
-    parts[j, i, block] += dtypes.product(prefetching(code, k, inputs), term, inputs)
+    shared = 0 if problem.has_zero_points else codes.shift - (1 << problem.bits - 1)
+    starts = func("starts", (block, i), a.totals[block, i] * shared)
+    parts[j, i, block] = starts[block, i] if shared else hl.cast(a.totals.type(), 0)
+    parts[j, i, block] += products.value
 
     part, scale = hl.f32(parts[j, i, b.x]), codes.scale(j, b.x)
     if problem.has_zero_points:
-        part -= codes.zero_point(j, b.x) * hl.f32(a.totals[b.x, i])
+        part -= (codes.zero_point(j, b.x) - codes.shift) * hl.f32(a.totals[b.x, i])
     sums[j, i] = 0.0
     sums[j, i] += part * (scale * a.steps[b.x, i][0] if a.steps else scale)
 
     result[j, i] = scalar.apply(problem.post, hl.f32(sums[j, i]), (j, i), inputs, problem.y)
-    return LowBitStages((result,), a, starts if shared else a.totals, factors, parts, k, sums, b.x)
+    offsets = starts if shared else a.totals
+    return LowBitStages((result,), a, offsets, factors, products, parts, sums, b.x)
 
 
 @dataclass(frozen=True)
@@ -53,10 +49,9 @@ class LowBitStages(Stages):
     """What the product reads of `a`'s totals. Indexed `[block, i]`."""
     codes: hl.Func
     """Indexed `[unit, phase, word, block]`."""
+    products: Products
     parts: hl.Func
     """Indexed `[j, i, block]`."""
-    terms: hl.RDom
-    """The unit, the phase and the word within a block."""
     sums: hl.Func
     """Indexed `[j, i]`."""
     blocks: hl.RVar

@@ -111,6 +111,7 @@ def schedule(
     pack: "hl.RVar | None" = None,
     target: Target | None = None,
     apart: int = 1,
+    half: "hl.Var | None" = None,
     passes: int = 1,
     ragged: bool = False,
     prefetch: "Prefetch | None" = None,
@@ -123,7 +124,8 @@ def schedule(
 
     A `pack` of steps is the `target`'s dot product, unless its terms are kept `apart` in so many
     lanes of their own. Those are added up at the end, and a vector then has `lanes` x `apart`
-    numbers. Each iteration issues its share of any `prefetch`.
+    numbers. Sums of 16 bits have an axis for each `half` of a lane. Each iteration issues its share
+    of any `prefetch`.
     """
     import halide as hl
 
@@ -157,6 +159,9 @@ def schedule(
         sums.update().reorder(pack, lane, vector, row).atomic().vectorize(pack)
         sums, inside = terms.compute_at(sums, hl.Var.outermost()), [term]
         cut(sums, term)
+    elif half is not None:
+        inside.append(half)
+        cut(sums.bound(half, 0, 2), half)
     else:
         cut(sums)
 
@@ -166,7 +171,9 @@ def schedule(
     is_tall = tile.vectors <= tile.broadcasts
     product = [vector, row, *others] if is_tall else [row, *others, vector]
     update.reorder(*inside, lane, *product, unrolled, *steps, each_pass, *[first] * ragged)
-    if pack is not None:
+    if half is not None:
+        update.atomic(True).vectorize(pack)  # Halide cannot know that such sums never saturate.
+    elif pack is not None:
         _as_dot_product(update, tile, pack, target)
     if prefetch:
         _fetch_ahead(prefetch, sums, steps[0])

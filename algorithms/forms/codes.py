@@ -5,16 +5,20 @@ bytes. One shift and one mask then leave a code in each unit. That is a phase of
 """
 
 from dataclasses import dataclass
+from math import gcd
 
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, domain, func
 from hlprims.algorithms.forms import dtypes
+from hlprims.algorithms.forms.prefetch import prefetching
 from hlprims.algorithms.forms.quantizing import quantized
 from hlprims.problems.low_bit_gemm import WORD_BITS, LowBitGemm
 
-unit, phase, word, block, row = hl.vars("unit phase word block i")
+unit, phase, word, run, block, half, column, row = hl.vars("unit phase word run block half j i")
 
+SHORT_RUN = 32
+"""Half so many products of 4 bits by int8 add up to at most 30,480, which int16 holds."""
 MOST_STEPS = 127
 LEAST_TOP = 1e-35
 """A block of smaller numbers is rounded as if it held this, whose step is a normal number."""
@@ -28,6 +32,11 @@ class Codes:
     @property
     def phases(self) -> int:
         return WORD_BITS // self.problem.bits // self.inputs.factors.pack
+
+    @property
+    def shift(self) -> int:
+        """What a code loses, to fit a dot product that takes only signed bytes."""
+        return 128 * (self.problem.bits == 8 and self.inputs.factors.data == "int8")
 
     def scale(self, column: hl.Expr, block: hl.Expr) -> hl.Expr:
         return dtypes.from_bits(self._word(column, block, self.problem.words))
@@ -56,11 +65,34 @@ class Codes:
             kept = self._kept(phase)
             code = hl.f32(hl.i32((held >> place - kept) & (mask << kept)))
         else:
-            held = (held >> place) & mask * sum(1 << width * each for each in range(pack))
-            code = hl.extract_bits(
-                hl.UInt(8) if pack == 4 else hl.Int(16), held, unit % pack * width
-            )
+            ones = sum(1 << width * each for each in range(pack))
+            held = ((held >> place) & mask * ones) ^ hl.u32(self.shift) * ones
+            dtype = dtypes.halide_type(self.inputs.factors.data)
+            code = hl.extract_bits(dtype, held, unit % pack * width)
         return func("codes", (unit, phase, word, block), code)
+
+    def products(self, terms: hl.Func, codes: hl.Func) -> "Products":
+        """Return the products in a block, which x86 adds up in pairs if it has no VNNI.
+
+        That instruction gives int16, where the pairs of a short run can stay without saturating.
+        """
+        inputs, pack, words = self.inputs, self.inputs.factors.pack, self.problem.words
+        if inputs.factors.sums != "int16":
+            k = domain(k_unit=pack, k_phase=self.phases, k_word=words)
+            code = prefetching(codes[column * pack + k.x, k.y, k.z, block], k, inputs)
+            term = terms[(block * words + k.z) * pack + k.x, k.y, row]
+            return Products(dtypes.product(code, term, inputs), k)
+        runs = self.problem.block // gcd(self.problem.block, SHORT_RUN)
+        k, pairs = domain(k_unit=2, k_phase=self.phases, k_word=words // runs), hl.Func("pairs")
+        place, number = half * 2 + k.x, run * (words // runs) + k.z
+        code = prefetching(codes[column * pack + place, k.y, number, block], k, inputs)
+        product = dtypes.product(
+            code, terms[(block * words + number) * pack + place, k.y, row], inputs
+        )
+        here, each = (half, column, row, run, block), domain(half=2, run=runs)
+        pairs[here] = hl.i16(0)
+        pairs[here] = hl.saturating_add(pairs[here], product)
+        return Products(hl.i32(pairs[each.x, column, row, each.y, block]), k, pairs, each)
 
     def staged(self) -> "Staged":
         problem, pack, size = self.problem, self.inputs.factors.pack, self.problem.block
@@ -82,7 +114,7 @@ class Codes:
             whole = quantized(padded[k, row] * steps[k // size, row][1], 1.0, 0, "int8")
             padded = func("rounded", (k, row), whole)
 
-        sums = dtypes.halide_type(self.inputs.factors.sums)
+        sums = hl.Int(32) if problem.rounds_a else hl.Float(32)
         totals = func("totals", (block, row), hl.cast(sums, 0))
         totals[block, row] += hl.cast(sums, padded[block * size + term.x, row])
 
@@ -101,6 +133,17 @@ class Codes:
         The last would reach the sign, and so is shifted. It then needs no mask.
         """
         return hl.u32(hl.select(phase < self.phases - 1, phase * self.problem.bits, 0))
+
+
+@dataclass(frozen=True)
+class Products:
+    value: hl.Expr
+    terms: hl.RDom
+    """The unit, the phase and the word."""
+    pairs: hl.Func | None = None
+    """The sums in int16, if there are any. Indexed `[half, j, i, run, block]`."""
+    runs: hl.RDom | None = None
+    """The half and the run, over which a block then adds them up."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def by_a_session(source: str, path: str, level: str) -> None:
 
 
 def for_transformers(source: str, path: str, float16: bool = False, apart: bool = False) -> None:
-    """With `apart`, the projections stay outside the attention, which is then MultiHeadAttention."""
+    """With `apart`, the projections stay outside the attention, which is MultiHeadAttention."""
     from onnxruntime.transformers import fusion_options, optimizer
 
     options = fusion_options.FusionOptions("bert")

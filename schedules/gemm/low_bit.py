@@ -7,7 +7,9 @@ from typing import ClassVar, Self
 from hlprims.problems.gemm import Gemm
 from hlprims.problems.low_bit_gemm import FEW_ROWS, LEAST_BLOCK, LowBitGemm
 from hlprims.problems.tensor import Digit
-from hlprims.schedules.gemm.tiles import GemmSchedule, pack_of
+from hlprims.problems.types import Factors
+from hlprims.schedules import microkernel
+from hlprims.schedules.gemm.tiles import GemmSchedule
 from hlprims.schedules.knobs import Knobs, Packings, deferred
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.reorder.knobs import packing
@@ -15,6 +17,13 @@ from hlprims.schedules.targets import Target
 
 PANEL_VECTORS = 4
 """The columns that lie side by side. One row's sums and their parts then take 8 registers."""
+
+
+def factors_of(problem: LowBitGemm, target: Target) -> Factors:
+    """SSSE3 multiplies pairs of bytes into int16, which such small codes cannot saturate."""
+    usual = microkernel.factors_of(problem, target)
+    has_room = usual.dtype == "int16" and problem.bits <= 4
+    return Factors("int8", 4, "int16") if has_room and "ssse3" in target.cpu_features else usual
 
 
 def _packings(problem: LowBitGemm, target: Target) -> Packings:
@@ -42,11 +51,11 @@ class LowBitSchedule(Knobs):
             return cls(1, PANEL_VECTORS, prefetch=True)
         # The tallest tile unpacks least. Each row has a part and a sum, and all of them share a
         # word, its codes, a mask and a broadcast.
-        room = target.registers - 4 - target.spare_registers(pack_of(problem, target))
+        room = target.registers - 4 - target.spare_registers(factors_of(problem, target).pack)
         return cls(min(room // 2, max(rows for rows, _ in target.gemm.tiles)), 1)
 
     def tile(self, problem: LowBitGemm, target: Target) -> Tile:
-        return Tile(self.rows, self.vectors, pack_of(problem, target))
+        return Tile(self.rows, self.vectors, factors_of(problem, target).pack)
 
     def check(self, problem: LowBitGemm, target: Target) -> None:
         self.tile(problem, target).check(target, "rows")

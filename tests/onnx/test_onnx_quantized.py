@@ -7,7 +7,9 @@ from ml_dtypes import int4
 from onnx_models import agree, checked, kernels, normal, parsed, primitives, quantized
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat
+from support import BEST
 
+import hlprims as hp
 from hlprims.onnx import UnsupportedError, compile
 
 
@@ -104,6 +106,15 @@ def test_weights_of_four_bits_serve_any_rows_and_take_post_ops(form):
         agree(compiled, model, x=normal(*rows, 72), skip=normal(*rows, 20))
     assert compiled.run({"x": normal(1, 0, 72), "skip": normal(1, 0, 20)})[0].shape == (1, 0, 20)
     assert [k.split()[0] for k in kernels(compiled) if "relu add" in k] == ["low_bit_gemm"]
+
+
+def test_a_bundle_keeps_the_four_bits(tmp_path):
+    model = n_bits(4, 32, "packed", 4, terms=512, columns=64)
+    compiled = compile(model, {"x": (1, range(1, 9), 512)})
+    bundle = hp.load(hp.build(compiled, tmp_path / "net", targets=[BEST]))
+    assert (tmp_path / "net/share/net/weights.bin").stat().st_size < 512 * 64
+    for rows in (1, 8):
+        agree(bundle, model, x=normal(1, rows, 512), skip=normal(1, rows, 64))
 
 
 def test_blocks_whose_terms_are_scattered():

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
-from support import check, inner_loops
+from support import check, inner_loops, job_of, runnable
 
+import hlprims as hp
+from hlprims.engine.recipe import Recipe
 from hlprims.ops.low_bit_gemm.functions import low_bit_gemm
-from hlprims.schedules.targets import TARGETS
+
+LONG_BLOCKS = {"block": "128", "zero_points": True}
 
 
 def one_block(codes, scale):
@@ -14,9 +17,25 @@ def one_block(codes, scale):
     return np.concatenate([packed.view(np.uint32), np.float32([scale]).view(np.uint32)])[None]
 
 
-@pytest.mark.parametrize("isa", [name for name in TARGETS if "bf16" not in name])
-def test_rounded_rows_are_exact_on_every_target(isa):
-    check("low_bit_gemm", "13x40:40x21", isa, round_a=True, zero_points=isa == "avx2")
+@pytest.mark.parametrize(
+    ("isa", "rows", "options"),
+    [
+        ("generic", 1, {}),
+        ("sse41", 7, {"bits": "2", "block": "48"}),
+        ("avx2", 1, LONG_BLOCKS),
+        ("avx512_vnni", 13, {"bits": "8"}),
+    ],
+)
+def test_rounded_rows_are_exact(isa, rows, options):
+    check("low_bit_gemm", f"{rows}x136:136x21", isa, round_a=True, **options)
+
+
+def test_the_largest_products_do_not_saturate():
+    problem, job = job_of("low_bit_gemm", "1x136:136x21", "avx2", **LONG_BLOCKS, round_a=True)
+    blocks = np.tile(np.uint32([*[2**32 - 1] * 16, *np.float32([1, 0]).view(np.uint32)]), (21, 2))
+    plan = hp.Plan(Recipe("low_bit_gemm", problem), {}, runnable(job))
+    for end in (127, -127):
+        assert np.all(plan(np.full((1, 136), end, np.float32), blocks) == 136 * 15 * end)
 
 
 @pytest.mark.parametrize(("rows", "bits"), [(1, "2"), (1, "8"), (13, "4")])
@@ -32,7 +51,7 @@ def test_a_row_is_rounded_by_itself():
     assert not np.isfinite(y[2:4]).any()
 
 
-@pytest.mark.parametrize("isa", ["avx512_vnni"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512_vnni"])
 def test_a_single_row_stays_in_registers(isa):
     loops = inner_loops("low_bit_gemm", "1x256:256x128", isa, round_a=True)
     assert loops and not any(loop.spills for loop in loops)

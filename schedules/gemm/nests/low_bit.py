@@ -11,12 +11,13 @@
 The other nest is GEMM's, on a view of b that unpacks it.
 """
 
+import math
 from dataclasses import replace
 
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, Prefetch, ceil_div, func
-from hlprims.algorithms.forms.codes import Codes, block, phase, unit, word
+from hlprims.algorithms.forms.codes import SHORT_RUN, Codes, block, half, phase, run, unit, word
 from hlprims.algorithms.forms.panels import Paneled, micropanel, step
 from hlprims.algorithms.forms.prefetch import Position, prefetch
 from hlprims.algorithms.gemm import GemmStages, gemm, i, j
@@ -24,7 +25,12 @@ from hlprims.algorithms.low_bit_gemm import LowBitStages, low_bit_gemm
 from hlprims.problems.low_bit_gemm import LEAST_BLOCK, WORD_BITS, LowBitGemm
 from hlprims.schedules import loops, microkernel
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.gemm.low_bit import PANEL_VECTORS, LowBitPanelSchedule, LowBitSchedule
+from hlprims.schedules.gemm.low_bit import (
+    PANEL_VECTORS,
+    LowBitPanelSchedule,
+    LowBitSchedule,
+    factors_of,
+)
 from hlprims.schedules.gemm.nests import tiles
 from hlprims.schedules.gemm.nests.tiles import column_tile, lane, row, row_tile, vector
 from hlprims.schedules.knobs import PAGE, TASK_ELEMENTS, TASK_STEPS, largest_divisor
@@ -34,11 +40,10 @@ from hlprims.schedules.targets import Target
 
 AHEAD = PAGE // 4
 """The words that memory delivers while one fetch waits, with room to spare."""
-UNROLLED_TERMS = 32
 
 
 def _read(inputs: Inputs, knobs: LowBitSchedule, problem: LowBitGemm, target: Target) -> Inputs:
-    return replace(inputs, factors=microkernel.factors_of(problem, target))
+    return replace(inputs, factors=factors_of(problem, target))
 
 
 def _ahead(
@@ -49,6 +54,8 @@ def _ahead(
     share = ceil_div(problem.pitch * width, problem.words)
 
     def position(_unit: hl.Expr, _phase: hl.Expr, word: hl.Expr) -> Position:
+        if inputs.factors.sums == "int16":
+            word += run * (_run(problem) * problem.bits // WORD_BITS)
         start = (j // width * problem.blocks + block) * problem.pitch * width
         return Position(start + word * share + AHEAD, 0)
 
@@ -88,41 +95,60 @@ def _in_registers(
         stage.split(j, vector, lane, lanes).vectorize(lane).unroll(vector).unroll(i)
     update.reorder(lane, vector, i, stages.blocks)
 
-    parts, terms = stages.parts.compute_at(sums, stages.blocks), stages.terms
-    phases = WORD_BITS // problem.bits // tile.pack
+    stages.parts.compute_at(sums, stages.blocks)
+    _multiply(stages, problem, tile, target)
+    _stage_rows(stages, problem, tile)
+
+
+def _multiply(stages: LowBitStages, problem: LowBitGemm, tile: Tile, target: Target) -> None:
+    products, lanes, inner = stages.products, target.lanes, stages.parts
+    if products.pairs and (runs := products.runs):
+        microkernel.schedule(
+            inner, tile, lanes, vectors=j, broadcasts=[i], steps=[runs.y], pack=runs.x
+        )
+        inner = products.pairs.compute_at(inner, hl.RVar("unrolled"))
+    terms = products.terms
     microkernel.schedule(
-        parts,
+        inner,
         tile,
         lanes,
         vectors=j,
         broadcasts=[i],
         steps=[terms.y, terms.z],
-        unroll=phases,
+        unroll=_phases(problem, tile),
         pack=terms.x,
+        target=target,
+        half=half if products.pairs else None,
         prefetch=stages.prefetch,
     )
     if tile.pack > 1:
         # In a stage of their own, Halide sees that the units are the words as they stand.
-        codes = stages.codes.compute_at(parts, hl.RVar("unrolled"))
+        codes = stages.codes.compute_at(inner, hl.RVar("unrolled"))
         codes.split(unit, vector, lane, lanes * tile.pack).vectorize(lane).unroll(vector)
-    most = UNROLLED_TERMS * problem.bits // WORD_BITS
-    parts.update().unroll(terms.z, largest_divisor(problem.words, most))
-    _stage_rows(stages, problem, tile, phases)
+    inner.update().unroll(terms.z, _run(problem) * problem.bits // WORD_BITS)
 
 
-def _stage_rows(stages: LowBitStages, problem: LowBitGemm, tile: Tile, phases: int) -> None:
-    a, run = stages.a, largest_divisor(problem.block // LEAST_BLOCK, 2) * LEAST_BLOCK
+def _phases(problem: LowBitGemm, tile: Tile) -> int:
+    return WORD_BITS // problem.bits // tile.pack
+
+
+def _run(problem: LowBitGemm) -> int:
+    return math.gcd(problem.block, SHORT_RUN)
+
+
+def _stage_rows(stages: LowBitStages, problem: LowBitGemm, tile: Tile) -> None:
+    a, length, phases = stages.a, _run(problem), _phases(problem, tile)
     terms = a.terms.bound(phase, 0, phases).reorder(phase, unit)
     if tile.pack == 1:
         terms.reorder_storage(phase, unit).vectorize(phase).vectorize(unit, LEAST_BLOCK // phases)
     else:
-        terms.unroll(phase).vectorize(unit, run // phases)
+        terms.unroll(phase).vectorize(unit, length // phases)
     rooted, within = [terms, stages.offsets], hl.RVar("within")
     if stages.offsets is not a.totals:
         a.totals.compute_at(stages.offsets, i)
     if a.tops and a.steps:
         rooted += [
-            a.numbers.vectorize(a.numbers.args()[0], run),
+            a.numbers.vectorize(a.numbers.args()[0], length),
             a.steps.vectorize(block, 8, GUARD),
         ]
         a.tops.compute_at(a.steps, i)
@@ -130,7 +156,9 @@ def _stage_rows(stages: LowBitStages, problem: LowBitGemm, tile: Tile, phases: i
     stages.offsets.vectorize(block, together)
     for reduced in filter(None, [a.tops, a.totals]):
         (term,) = reduced.rvars()
-        update = reduced.update().split(term, term, within, run).split(block, block, lane, together)
+        update = (
+            reduced.update().split(term, term, within, length).split(block, block, lane, together)
+        )
         update.reorder(within, lane, term).atomic().vectorize(within).vectorize(lane)
     for each in rooted:
         # A tile that overhangs the last row must not compute on what the scratch held.
