@@ -69,7 +69,7 @@ OPERATOR_KINDS = {
     "[Sequences](#sequences-and-optionals)": ("sequences",),
     "[Sound](#sound)": ("signals",),
     "[Random numbers](#random-numbers)": ("random",),
-    "[Quantisation](#quantised-files)": ("quantized", "integer", "qlinear"),
+    "[Quantisation](#quantised-files)": ("quantized", "integer", "qlinear", "gguf"),
     "Dropped from the standard": ("early",),
     "[ONNX Runtime's own](#onnx-runtimes-own-operators)": ("fused", "fused_attention", "low_bit"),
 }

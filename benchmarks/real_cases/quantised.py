@@ -1,7 +1,8 @@
 """MiniLM after each of ONNX Runtime's quantisers.
 
 Two engines that round differently once go on to round differently everywhere. So their answers lie
-about as far apart as either does from the float model's.
+nearly as far apart as either does from the float model's. After `quantize_static`, ONNX Runtime
+itself is off by 0.37 between its optimiser on and off.
 """
 
 import logging
@@ -22,11 +23,11 @@ from real_cases.optimised import for_transformers
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
-def words(start: int, dtype: Any = np.int64) -> dict[str, Any]:
+def words(start: int) -> dict[str, Any]:
     """Return 128 tokens of the model's own card, since a calibration needs real text."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     text = Path(hf_hub_download(MINILM, "README.md")).read_text()[start:]
-    ids = np.array([tokenizer.encode(text).ids], dtype)
+    ids = np.array([tokenizer.encode(text).ids])
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
 
@@ -63,7 +64,7 @@ def minilm(
 ) -> Case:
     source = hf_hub_download(MINILM, "onnx/model.onnx")
     path = made(folder / f"minilm_{name}.onnx", partial(tool, source))
-    inputs = words(0, np.int32 if tool is fused_and_dynamic else np.int64)
+    inputs = words(0)
     return one_call(f"MiniLM after {title}, 128 tokens", path, inputs, tolerance=tolerance)
 
 
@@ -71,8 +72,8 @@ IN_BYTES: dict[str, Any] = {"block_size": 32, "is_symmetric": True, "accuracy_le
 TOOLS: dict[str, tuple[str, Callable[..., None], float]] = {
     "dynamic": ("quantize_dynamic", quantization.quantize_dynamic, 0.3),
     "fused": ("the transformers optimiser and quantize_dynamic", fused_and_dynamic, 0.3),
-    "qdq": ("quantize_static as QDQ", partial(static, QuantFormat.QDQ), 0.3),
-    "qoperator": ("quantize_static as QOperator", partial(static, QuantFormat.QOperator), 0.3),
+    "qdq": ("quantize_static as QDQ", partial(static, QuantFormat.QDQ), 0.5),
+    "qoperator": ("quantize_static as QOperator", partial(static, QuantFormat.QOperator), 0.5),
     "int4": ("the 4-bit quantiser", weights_only, 1e-4),
     "int4_int8": ("the 4-bit quantiser at level 4", partial(weights_only, **IN_BYTES), 0.05),
 }

@@ -24,6 +24,7 @@ TYPES += [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 REFUSED = {
     "adagrad|adam|momentum|nesterov": "training",
     "ai_onnx_ml": "ai.onnx.ml",
+    "dequantizepacked_empty": "gguf:q2_k",
     "tfidfvectorizer": "strings",
 }
 """The starts of the cases' names, and what the refusal must say."""

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from ml_dtypes import int4
+from onnx.reference import ReferenceEvaluator
 from onnx_models import agree, checked, kernels, normal, parsed, primitives, quantized
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat
@@ -154,3 +155,17 @@ def test_an_embedding_of_four_bits(dtype):
     numbers = {"table": some(dtype, 9, width), "scales": normal(9, 3), "zeros": zeros}
     model = contrib("(int64[N] ids) => (float[N, 48] y)", body, **numbers)
     checked(model, 0, ids=np.int64([3, -9, 8, 9, -10]))
+
+
+@pytest.mark.parametrize(
+    ("form", "size"),
+    {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "iq4_nl": 18, "mxfp4": 17}.items(),
+)
+def test_ggufs_formats(form, size):
+    if not onnx.defs.has("DequantizePacked"):
+        pytest.skip("this onnx is older than the operator")
+    blocks, opset = some("u1", 6, size), onnx.defs.onnx_opset_version()
+    blocks[:, :4] &= 0xBF  # The scales are then finite.
+    body = f'y = DequantizePacked<format = "gguf:{form}", shape = [3, 64]>(x)'
+    model = parsed("() => (float[3, 64] y)", body, opset, x=blocks.ravel())
+    np.testing.assert_array_equal(compile(model).run({}), ReferenceEvaluator(model).run(None, {}))
