@@ -287,7 +287,7 @@ class WinogradSchedule(Knobs):
         for size in (int(most * share) for share in BAND_SHARES):
             columns = even_part(across, size)
             rows = even_part(down, size // columns)
-            if "ow" in conv.dynamic:
+            if "ow" in conv.dynamic and not conv.is_row:
                 # The last band across is computed whole, so keep it as narrow as the weights allow.
                 columns = ANY_WIDTH_COLUMNS[is_near]
                 rows = size // columns

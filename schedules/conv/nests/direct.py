@@ -82,9 +82,11 @@ def nest(
 
     # Give the ends of a row their own code: a smaller tile, and no taps on padding.
     tiles = loops.static_extent(out.tensor, 4, conv.dynamic, width)
-    loops.separate_ends(host, x_tile, None if x_bands else tiles)
+    is_whole = host is out.func and _sums_whole_tiles(knobs, problem)
+    if not is_whole:
+        loops.separate_ends(host, x_tile, None if x_bands else tiles)
     factors = microkernel.factors_of(problem, target)
-    _accumulate(stages, host, knobs, conv, factors, target)
+    _accumulate(stages, host, knobs, conv, factors, target, is_whole)
     if problem.phases > 1 and host is out.func:
         sums = stages.by_tap.total if stages.by_tap else stages.accumulator
         sums.bound(phase, 0, problem.phases).unroll(phase).update().unroll(phase)
@@ -139,12 +141,16 @@ def _accumulate(
     conv: Conv,
     factors: Factors,
     target: Target,
+    is_whole: bool,
 ) -> None:
     (ic, kx, ky, kz), block, pack = loops.axes_of(stages.taps), hl.RVar("block"), hl.RVar("pack")
     if stages.by_tap:
-        accumulator, steps = _add_taps(stages.by_tap, host, knobs, target), [ic, block]
+        accumulator = _add_taps(stages.by_tap, host, knobs, target, is_whole)
+        steps = [ic, block]
     else:
         accumulator, steps = stages.accumulator.compute_at(host, x_tile), [ic, kx, ky, kz, block]
+    if is_whole:
+        loops.whole_tiles(accumulator, (x, knobs.pixels))
     depth = min(knobs.depth, ceil_div(conv.group_inputs, factors.pack))
     update = accumulator.update().split(ic, ic, pack, knobs.pack * factors.pack)
     update.split(ic, block, ic, depth // knobs.pack, GUARD)
@@ -160,18 +166,23 @@ def _accumulate(
         target=target,
         apart=knobs.pack,
         passes=knobs.passes,
-        ragged=True,
+        ragged=not is_whole,
         prefetch=stages.prefetch,
     )
     if knobs.skip_columns:
         sums.update().unroll(kx)
 
 
-def _add_taps(stages: ByTap, host: hl.Func, knobs: ConvSchedule, target: Target) -> hl.Func:
+def _add_taps(
+    stages: ByTap, host: hl.Func, knobs: ConvSchedule, target: Target, is_whole: bool
+) -> hl.Func:
     """Keep a tile of floats that gains the sums of each tap in turn. Return those."""
     total, (vector, lane, row) = stages.total.compute_at(host, x_tile), hl.vars("vector lane row")
     total.reorder_storage(c, x).bound_extent(c, knobs.channels(target))
-    total.bound_storage(x, knobs.pixels)
+    if is_whole:
+        loops.whole_tiles(total, (x, knobs.pixels)).bound_extent(x, knobs.pixels)
+    else:
+        total.bound_storage(x, knobs.pixels)
     for stage, taps in ((total, []), (total.update(), loops.axes_of(stages.taps))):
         stage.split(c, vector, lane, target.lanes).split(x, x, row, knobs.pixels, GUARD)
         stage.reorder(lane, vector, row, *taps, x).never_partition_all()
@@ -238,6 +249,15 @@ def _is_buffered(knobs: ConvSchedule, problem: DataPass, target: Target) -> bool
 def _copies_whole_tiles(knobs: ConvSchedule, problem: DataPass, target: Target) -> bool:
     """Whether a band that is narrower than a tile needs a copy that runs past the row's end."""
     return knobs.copy_input and not knobs.skip_columns and _is_buffered(knobs, problem, target)
+
+
+def _sums_whole_tiles(knobs: ConvSchedule, problem: DataPass) -> bool:
+    """Whether a row's last tile runs on into the copy's zeros, so that only its stores have guards.
+
+    Halide cannot always split such a tile off a band whose size follows the threads. Every tile
+    would then keep its guards, and its sums in memory.
+    """
+    return knobs.copy_input and not knobs.skip_columns and "ow" in problem.forward.dynamic
 
 
 def _transposes(knobs: ConvSchedule, conv: Conv) -> bool:

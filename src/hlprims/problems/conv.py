@@ -19,6 +19,8 @@ FILTER_LAYOUTS = ("plain", "channels_last")
 DTYPES = (*types.FLOATS, *types.BYTES)
 PRECISIONS = ("float32", "int16")
 LARGE_BATCH = 8
+TYPICAL_SAMPLES = 500
+"""The outputs to plan for in a recording of any length, which is far longer than a map is wide."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,11 @@ class ConvGeometry(Problem):
         """Whether each pixel depends on itself alone, so that an image's shape is of no account."""
         return all(axis.pointwise for axis in self.window)
 
+    @property
+    def is_row(self) -> bool:
+        """Whether an image is always a single row, as a recording is."""
+        return "ih" not in self.dynamic and all(axis.size == 1 for axis in self.window[-2:-1])
+
     def with_dynamic_sizes(self) -> Self:
         return replace(self, dynamic=self.dynamic + windows.size_labels(self.window))
 
@@ -108,10 +115,10 @@ class ConvGeometry(Problem):
         return nominal.resized(sizes)
 
     def _typical(self, label: str) -> int:
-        size = windows.typical_size(self.window, label)
-        is_row = all(axis.size == 1 for axis in self.window[-2:-1])
-        flat = self.pointwise and "ih" not in self.dynamic and is_row
-        return size**2 if flat else size
+        outputs = windows.TYPICAL_OUTPUTS
+        if self.is_row and (self.pointwise or label == "iw"):
+            outputs = outputs**2 if self.pointwise else TYPICAL_SAMPLES
+        return windows.typical_size(self.window, label, outputs)
 
     def canonical(self) -> Self:
         return replace(self, **self._reshaped(self._is_flat()))

@@ -154,11 +154,11 @@ def size_labels(window: Window) -> tuple[str, ...]:
     return tuple(side + name for name in names(window) for side in "io")
 
 
-def typical_size(window: Window, label: str) -> int:
+def typical_size(window: Window, label: str, outputs: int = TYPICAL_OUTPUTS) -> int:
     """Return the size to plan for, on an axis that is dynamic: that of a typical layer."""
     for axis, name in zip(window, names(window), strict=True):
         if label == f"i{name}":
-            return min(axis.reach(TYPICAL_OUTPUTS), MAX_REACH - axis.before - axis.after)
+            return min(axis.reach(outputs), MAX_REACH - axis.before - axis.after)
     return 1
 
 
