@@ -11,8 +11,12 @@ from hlprims.graph.fourier import Complex
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops import binary
 from hlprims.onnx.operators.table import OPERATORS, Known, ints, operator
-from hlprims.problems import guards
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import axis_of
+
+MAX_WIDE_FRAME = 32
+"""Up to so many samples, a frame is transformed in float64. Vocoders take the phase of each bin of
+such frames as atan(imaginary / real), and float32 would round some of the faintest to 0 / 0."""
 
 
 @operator("DFT")
@@ -65,7 +69,10 @@ def _stft(
         raise ValueError(f"its {samples} samples do not fill a frame of {length}")
     starts = ops.unsqueeze(ops.arange((samples - length) // step + 1, 0, step), [1])
     frames = signal.map(ops.take, binary("add", starts, ops.arange(length)), 1)
-    frames = frames.map(partial(binary, "mul"), _widened(window)) if window else frames
+    if dims.are_fixed([length]) and length <= MAX_WIDE_FRAME:
+        frames = frames.map(ops.cast, "float64")
+    if window:
+        frames = frames.map(partial(binary, "mul"), ops.cast(window, frames.real.dtype))
     return _joined(fourier.transform(frames, length // 2 + 1 if onesided else length), x.dtype)
 
 
