@@ -53,3 +53,22 @@ def test_no_plan_is_foreseen_for_a_sentence_shorter_than_a_window():
     assert planner.guess()[0] == [(2, 64), (2,)]
     assert len(list(planner.foreseen())) == 1
     agree(hlprims.onnx.compile(model), model, x=np.int64([[7]]), lengths=np.int64([1]))
+
+
+@pytest.mark.parametrize(("taps", "options"), [(8, "pads = [7, 0]"), (3, "dilations = [3]")])
+def test_a_long_or_dilated_filter_is_cut_into_short_ones(taps, options):
+    weights = {"w": normal(128, 128, taps), "b": normal(128)}
+    samples = [{"x": normal(*sizes)} for sizes in [(2, 128, 200), (1, 128, 7), (3, 128, 101)]]
+    signature, body = "(float[B, 128, N] x) => (float[] y)", f"y = Conv<{options}>(x, w, b)"
+    model = checked_in_one_plan(signature, body, samples, **weights)
+    assert model.report().count("winograd") == (taps + 4) // 5
+    (x := normal(1, 128, 99))[0, 5, 50] = np.nan
+    assert np.isnan(model.run({"x": x})[0]).sum() == 128 * taps
+
+
+def test_a_faint_bin_of_a_short_frame_has_a_phase():
+    window, x = np.float32(np.hanning(21)[:-1]), np.full((1, 40), -0.0215, np.float32)
+    model = parsed("(float[1, 40] x) => (float[] y)", "y = STFT(x, s, w)", s=np.int64(5), w=window)
+    (y,) = hlprims.onnx.compile(model).run({"x": x})
+    expected = np.fft.rfft(x[0, :20].astype(float) * window).real
+    np.testing.assert_allclose(y[0, 2, :, 0], expected, 1e-5)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hlprims.engine.program import Block
 from hlprims.engine.views import View
 from hlprims.graph.ir import Graph, Node, Value
+from hlprims.graph.kinds.kernels import Broadcast
 from hlprims.graph.kinds.memory import Concat, Slice, Transpose
 from hlprims.graph.layouts import Layouts, Order
 from hlprims.graph.lowering.steps import Place, Steps
@@ -92,6 +93,8 @@ class Places:
             return own
         if max(map(dims.stage, joined.shape)) > max(map(dims.stage, value.shape)):
             return own  # A later step may tell where it lies.
+        if joined not in self._places and isinstance(value.op, Broadcast):
+            return own  # A pad's fill must not settle the layout of what it pads.
         if joined not in self._places:  # The caller settles its layout, or else the first part.
             self.settle(joined, self.home(joined, self._wanted.get(joined) or order, depth + 1))
         if joined not in self._starts:
