@@ -16,9 +16,11 @@ def share(graph: Graph) -> None:
     same: dict[Value, Value] = {}
 
     def first(value: Value) -> Value:
-        if value.data is not None and value.size == 1 and not (value.bytes or value.scale):
-            return firsts.setdefault((value.shape, value.dtype, value.data.tobytes()), value)
-        return same.get(value, value)
+        if (data := value.data) is None or value.bytes or value.scale:
+            return same.get(value, value)
+        # Each layer has its own view of a table.
+        elements = data.tobytes() if data.size == 1 else (data.ctypes.data, data.strides)
+        return firsts.setdefault((value.shape, value.dtype, elements), value)
 
     for value, node in graph.nodes():
         node.inputs = list(map(first, node.inputs))

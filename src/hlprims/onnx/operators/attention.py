@@ -159,8 +159,7 @@ def _rotary_embedding(
     a, b = (ops.cut(x, -1, half) for half in halves)
     real = binary("sub", binary("mul", a, cos), binary("mul", b, sin))
     imaginary = binary("add", binary("mul", a, sin), binary("mul", b, cos))
-    pairs = ops.stack([real, imaginary], -1 if interleaved else -2)
-    y = ops.concat(
-        [ops.reshape(pairs, (*x.shape[:-1], turned)), ops.cut(x, -1, slice(turned, None))], -1
-    )
-    return _like(y, given)
+    parts = [real, imaginary]
+    if interleaved:
+        parts = [ops.reshape(ops.stack(parts, -1), (*x.shape[:-1], turned))]
+    return _like(ops.concat([*parts, ops.cut(x, -1, slice(turned, None))], -1), given)

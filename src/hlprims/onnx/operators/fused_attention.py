@@ -241,7 +241,12 @@ def _group_query_attention(
             raise ValueError("do_rotary needs the tables of cosines and sines")
         turns = _as_given(positions, total - tokens) if positions else places
         q, k = (_rotated(x, turns, cos, sin, rotary_interleaved) for x in (q, k))
-    present = _appended(past_key, k, starts, total), _appended(past_value, v, starts, total)
+    if past_key and past_value and guards.equal(batch, 1):
+        # With its start as a size, a single sequence's cache is copied only once.
+        start = dims.maximum(dims.minimum(ops.size_in(last_places) + 1 - tokens, room), 0)
+        present = _spliced(past_key, k, start, total), _spliced(past_value, v, start, total)
+    else:
+        present = _appended(past_key, k, starts, total), _appended(past_value, v, starts, total)
     k, v = (ops.split(x, 2, [total, x.shape[2] - total])[0] for x in present)
 
     keys, own = ops.arange(total), ops.unsqueeze(places, [1, 3])
@@ -268,6 +273,13 @@ def _as_given(positions: Value, past: int) -> Value:
     # As a float, this is a question for a kernel, and one plan serves both answers.
     is_prompt = binary("equal", ops.cast(ops.literal(past), "float32"), 0)
     return ops.where(is_prompt, _from(first, positions.shape[1]), positions)
+
+
+def _spliced(past: Value, new: Value, start: int, total: int) -> Value:
+    (batch, heads, tokens, width), old = new.shape, past.shape[2]
+    rest = dims.maximum(total, old) - start - tokens
+    blank = ops.expand(constant(0, new.dtype), (batch, heads, rest, width))
+    return ops.concat([ops.split(past, 2, [start, old - start])[0], new, blank], 2)
 
 
 def _appended(past: Value | None, new: Value, starts: Value, total: int) -> Value:
