@@ -82,3 +82,17 @@ def test_constants_lie_in_the_order_of_their_use_and_equal_ones_once():
     assert [each.ctypes.data - held[0].ctypes.data for each in held] == [0, 0, 128]
     assert [each.tobytes() for each in held] == [first.tobytes()] * 2 + [second.tobytes()]
     assert resources.packed(blocks[2:])[blocks[2]] is held[2]
+
+
+def test_an_output_is_reused_only_once_no_view_of_it_is_left():
+    compiled = hlprims.onnx.compile(parsed("(float[N] x) => (float[N] y)", "y = Neg(x)"))
+
+    def run(value):
+        return compiled.run({"x": np.full(1 << 15, -value, np.float32)})[0]
+
+    view, exported = run(1)[5:][::2], memoryview(run(2))
+    third = run(3)
+    address = third.ctypes.data
+    assert (set(view), set(exported), set(third)) == ({1}, {2}, {3})
+    del third
+    assert run(4).ctypes.data == address

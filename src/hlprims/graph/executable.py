@@ -1,10 +1,10 @@
 """A program that is ready to run: its kernels loaded, and its constants packed."""
 
-import functools
 import math
 import operator
 import weakref
 from array import array
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +25,7 @@ from hlprims.problems.tensor import round_up
 from hlprims.runtime import _native
 
 Array = NDArray[Any]
+Maker = Callable[[deque[Array]], Array]
 FEW_KERNELS = 4
 """So many are compiled as they are loaded, sooner than other processes could start."""
 SAMPLED_BYTES = 256
@@ -41,6 +42,8 @@ class Resources:
         self.constants = weakref.WeakValueDictionary[Hashable, Array]()
         self.workspaces: list[_native.Workspace] = []
         """One for each call that has run at the same time as others."""
+        self.spares = defaultdict[int, deque[Array]](lambda: deque(maxlen=1))
+        """For each output, the memory of a large one that the caller has dropped."""
 
     def packed(self, blocks: Sequence[Block]) -> dict[Block, Array]:
         """Return constants as kernels read them. Equal ones are held once.
@@ -96,7 +99,7 @@ class Executable:
         for atom, term in code.symbols.items():
             self._table[term // 2] = UNBOUND if atom.stage else 0
         self._made = [
-            (tensor.numpy_dtype, terms)
+            (tensor.numpy_dtype, tuple(map(tuple, terms)))
             for tensor, terms in zip(program.arrays, code.arrays, strict=True)
         ][len(program.inputs) :]
         self._in_arena = [
@@ -105,7 +108,8 @@ class Executable:
             if each.block.slot is None
         ]
         self._workspaces = resources.workspaces
-        self._latest: tuple[array[int] | None, list[Callable[[], Array]]] = None, []
+        self._spares = [resources.spares[place] for place in range(len(self._made))]
+        self._latest: tuple[array[int] | None, list[Maker]] = None, []
 
     def __call__(
         self,
@@ -162,9 +166,11 @@ class Executable:
             if self._native.measure(sizes, *inputs) < 0:
                 return None
             if sizes != known:
-                makers = [_maker(sizes, *each) for each in self._made]
+                # A decoder has a new size at each step, and many outputs of one shape.
+                distinct = {each: _maker(sizes, *each) for each in set(self._made)}
+                makers = [*map(distinct.__getitem__, self._made)]
                 self._latest = sizes[:], makers
-        results = [*(map(operator.call, makers) if outputs is None else outputs)]
+        results = [*(map(operator.call, makers, self._spares) if outputs is None else outputs)]
         try:
             workspace = self._workspaces.pop()
         except IndexError:
@@ -186,20 +192,30 @@ class Executable:
             self._workspaces.append(workspace)
 
 
-def _maker(
-    sizes: Sequence[int], dtype: np.dtype[Any], geometry: Sequence[Sequence[int]]
-) -> Callable[[], Array]:
+def _maker(sizes: Sequence[int], dtype: np.dtype[Any], geometry: Sequence[Sequence[int]]) -> Maker:
     """Return a function that allocates an output."""
     shape, strides = (tuple(value_of(term, sizes) for term in terms) for terms in geometry)
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < ALIGNED_BYTES and np.empty(shape, dtype).strides == strides:
-        return functools.partial(np.empty, shape, dtype)
+        return lambda _: np.empty(shape, dtype)
+    return lambda spare: np.ndarray(shape, dtype, _lent(nbytes, spare), 0, strides)
 
-    def aligned() -> Array:
-        raw = np.empty(nbytes + CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, raw, -_native.address(raw) % CACHE_LINE, strides)
 
-    return aligned
+def _lent(nbytes: int, spare: deque[Array]) -> Array:
+    """Return memory that goes back to `spare` when its last view is dropped.
+
+    malloc would hand it to the system, and a fresh page costs several times its copy.
+    """
+    try:
+        memory = spare.pop()
+    except IndexError:
+        memory = _memory(nbytes)
+    if not nbytes <= len(memory) <= 2 * nbytes:
+        memory = _memory(nbytes + nbytes // 8)  # A cache grows with each token.
+    # NumPy points a view to the first array along its bases that has no array as its own.
+    loan = np.frombuffer(memory.data, np.uint8)
+    weakref.finalize(loan, spare.append, memory).atexit = False
+    return loan
 
 
 def _memory(nbytes: int) -> Array:
