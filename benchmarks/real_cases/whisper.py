@@ -1,4 +1,7 @@
-"""openai/whisper-tiny as Optimum exports it: the encoder, and the decoder token by token."""
+"""openai/whisper-tiny as Optimum exports it: the encoder, and the decoder token by token.
+
+The published files also give the weights of each attention. The lean ones are without those.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -12,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from real_cases import Arrays, Case, Run, made, one_call
 
 file = partial(hf_hub_download, "Xenova/whisper-tiny", subfolder="onnx")
+ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
 PROMPT = [50258, 50259, 50359, 50363]
 TOKENS = np.random.default_rng(0).integers(200, 9000, 24)
 """Both engines are fed the same ones, so that a near tie cannot send them different ways."""
@@ -27,9 +31,28 @@ def normal(*shape: int) -> Any:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def encoder(_: Path) -> Case:
+def write_lean(name: str, branch: str, path: str) -> None:
+    """The merged file is one If, whose branches are the decoders without a cache and with it."""
+    model = onnx.load(file(name))
+    graph = inner = model.graph
+    if branch:
+        inner = next(each.g for each in graph.node.pop().attribute if each.name == branch)
+        graph.node.extend(inner.node)
+        graph.input.pop()
+    outputs = [each for each in inner.output if "attentions" not in each.name]
+    graph.ClearField("output")
+    graph.output.extend(outputs)
+    onnx.save(model, path)
+
+
+def lean(folder: Path, name: str, branch: str = "") -> Path:
+    return made(folder / f"whisper_{branch}{name}", partial(write_lean, name, branch))
+
+
+def encoder(is_lean: bool, folder: Path) -> Case:
+    path = lean(folder, ENCODER) if is_lean else file(ENCODER)
     inputs = {"input_features": normal(1, 80, 3000) / 2}
-    return one_call("Whisper tiny's encoder, 30 s", file("encoder_model.onnx"), inputs)
+    return one_call(f"Whisper tiny's {'lean ' * is_lean}encoder, 30 s", path, inputs)
 
 
 def decoded(first: Run, later: Run, states: Any, flags: Mapping[bool, Any]) -> Arrays:
@@ -50,29 +73,20 @@ def merged(_: Path) -> Case:
     states = normal(1, 1500, 384)
     return Case(
         f"Whisper tiny's merged decoder, a prompt and {len(TOKENS)} tokens",
-        [file("decoder_model_merged.onnx")],
+        [file(DECODER)],
         lambda run: decoded(run, run, states, flags),
     )
 
 
-def write_branch(name: str, path: str) -> None:
-    """The merged file is one If, whose branches are the decoders without a cache and with it."""
-    model = onnx.load(file("decoder_model_merged.onnx"))
-    graph = model.graph
-    branch = next(each.g for each in graph.node.pop().attribute if each.name == name)
-    graph.node.extend(branch.node)
-    graph.initializer.extend(branch.initializer)
-    graph.ClearField("output")
-    graph.output.extend(branch.output)
-    graph.input.pop()
-    onnx.save(model, path)
-
-
 def split(folder: Path) -> Case:
-    names = "else_branch", "then_branch"
-    files = [made(folder / f"whisper_{n}.onnx", partial(write_branch, n)) for n in names]
+    files = [lean(folder, DECODER, branch) for branch in ("else_branch", "then_branch")]
     work = partial(decoded, states=normal(1, 1500, 384), flags={False: {}, True: {}})
-    return Case(f"Whisper tiny's two decoders, a prompt and {len(TOKENS)} tokens", files, work)
+    return Case(f"Whisper tiny's lean decoders, a prompt and {len(TOKENS)} tokens", files, work)
 
 
-CASES = {"encoder": encoder, "merged": merged, "split": split}
+CASES = {
+    "encoder": partial(encoder, False),
+    "lean_encoder": partial(encoder, True),
+    "merged": merged,
+    "split": split,
+}
