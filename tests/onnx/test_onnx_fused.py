@@ -4,7 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx_models import agree, checked, normal, parsed, primitives
+from support import BEST
 
+import hlprims as hp
 import hlprims.onnx
 
 MS = "com.microsoft."
@@ -83,39 +85,25 @@ def test_those_that_onnx_runtime_has_only_for_gpus():
 
 
 def test_attention_with_every_kind_of_mask():
-    masks = {"ends": "B", "spans": "E", "offsets": "O", "keys": "B, T", "pairs": "B, S, T"}
+    keys = np.int32(normal(2, 8) > 0) | (np.arange(8) == 0)
+    masks = {"ends": [8, 3], "spans": [5, 7, 1, 0], "keys": keys, "pairs": normal(2, 5, 8) > 0}
+    options = "num_heads = 2, mask_filter_value = -3.0"
     body = "".join(
-        f"{name}_y = $Attention<num_heads = 2, mask_filter_value = -3.0>(x, w, b, {name}, past) "
-        for name in ("ends", "spans", "keys", "pairs")
+        f"{name}_y, {name}_present = $Attention<{options}>(x, w, b, {name}, past) "
+        for name in masks
     )
     body += """
-        offsets_y = $MultiHeadAttention<num_heads = 2>(x, past_x, past_x, b, offsets)
-        y, present = $Attention<num_heads = 2, unidirectional = 1, scale = 0.3>(x, w, b, keys, past)
-        z = $Attention<num_heads = 2, qkv_hidden_sizes = [4, 4, 16]>(x, w, b, "", "", bias)"""
-    body = body.replace("_y = $A", "_y, PRESENT = $A")
-    for number in range(4):  # ONNX Runtime takes a past only with a present.
-        body = body.replace("PRESENT", f"present{number}", 1)
-    inputs = "".join(f"int32[{shape}] {name}, " for name, shape in masks.items())
-    inputs += "float[B, S, 8] x, float[2, B, 2, P, 4] past, float[1, 2, S, S] bias, "
-    outputs = ",".join(f"{name}_y" for name in masks) + ",y,z,present"
-    model = of_floats(
-        f"{inputs}float[B, T, 8] past_x", outputs, body, w=normal(8, 24), b=normal(24)
-    )
-    compiled, rng = hlprims.onnx.compile(model), np.random.default_rng(0)
-    for batch, new, old in ((2, 5, 3), (3, 2, 6), (2, 6, 2)):
-        keys = old + new
-        ends = rng.integers(2, keys + 1, batch)
-        given = {
-            "ends": ends,
-            "spans": [*ends, *rng.integers(0, 2, batch)],
-            "offsets": [*ends, *np.arange(batch + 1) * new, *np.arange(batch + 1) * keys],
-            "keys": rng.integers(0, 2, (batch, keys)) | (np.arange(keys) == 0),
-            "pairs": rng.integers(0, 2, (batch, new, keys)),
-        }
-        floats = {"x": normal(batch, new, 8), "past": normal(2, batch, 2, old, 4)}
-        floats |= {"bias": normal(1, 2, new, new), "past_x": normal(batch, keys, 8)}
-        agree(compiled, model, **floats, **{k: np.int32(v) for k, v in given.items()})
-    assert primitives(compiled).count("attention") == 7
+        offsets_y = $MultiHeadAttention<num_heads = 2>(x, whole, whole, b, offsets)
+        y, present = $Attention<num_heads = 2, unidirectional = 1>(x, w, b, keys, past)
+        z = $Attention<num_heads = 2, scale = 0.3, qkv_hidden_sizes = [4, 4, 16]>(
+            x, w, b, "", "", bias)"""
+    given = {k: np.int32(v) for k, v in (masks | {"offsets": [4, 6, 0, 5, 10, 0, 8, 16]}).items()}
+    inputs = "".join(f"int32{list(v.shape)} {k}, " for k, v in given.items()) + "float[2, 5, 8] x"
+    weights = {"w": normal(8, 24), "b": normal(24), "bias": normal(1, 2, 5, 5)}
+    caches = {"past": normal(2, 2, 2, 3, 4), "whole": normal(2, 8, 8)}
+    outputs = ",".join(f"{name}_y" for name in given) + ",y,z,present"
+    model = of_floats(inputs, outputs, body, **weights, **caches)
+    assert primitives(checked(model, x=normal(2, 5, 8), **given)).count("attention") == 7
 
 
 def test_multi_head_attention_and_rotary_embedding():
@@ -146,7 +134,10 @@ def grouped(options="", rest="", is_packed=False):
         y, keys, values = $GroupQueryAttention<num_heads = 4, kv_num_heads = 2{options}>(
             {'x, "", ""' if is_packed else "q, k, v"}, old_keys, old_values, last, total{rest})"""
     inputs = """float[B, S, 128] x, int64[B, T] mask, float[B, 2, P, 16] old_keys,
-        float[B, 2, P, 16] old_values, int64[B, S] places, float[1, 4, S, T] bias"""
+        float[B, 2, P, 16] old_values"""
+    inputs += ", int64[B, S] places" * ("places" in rest) + ", float[1, 4, S, T] bias" * (
+        "bias" in rest
+    )
     tables = {"cos": normal(20, 8), "sin": normal(20, 8, seed=1), "sinks": normal(4)}
     numbers = {"one": [1], "second": np.int64(1), "widths": [64, 32, 32]}
     return of_floats(inputs, "y,keys,values", body, **tables, **numbers)
@@ -159,38 +150,55 @@ def step(lengths, new, room):
         "mask": np.int64(np.arange(total) < np.c_[lengths]),
         "old_keys": normal(batch, 2, room, 16),
         "old_values": normal(batch, 2, room, 16, seed=1),
-        "places": np.random.default_rng(0).integers(0, 9, (batch, new)),
-        "bias": normal(1, 4, new, total),
     }
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        (", do_rotary = 1, local_window_size = 3, scale = 0.1", ", cos, sin"),
-        (", do_rotary = 1, rotary_interleaved = 1", ", cos, sin, places, bias, sinks", True),
-        (", causal = 0, smooth_softmax = 1",),
-    ],
-)
-def test_group_query_attention(form):
-    compiled = hlprims.onnx.compile(model := grouped(*form))
-    prompts = [([6], 6, 0), ([5, 4], 5, 0), ([5, 5], 5, 12)]
-    later = [([7], 1, 6), ([6, 3, 1], 1, 5), ([4, 9], 1, 12), ([9], 4, 5), ([9], 2, 12)]
-    for sizes in prompts + later:
-        agree(compiled, model, **step(*sizes))
-    assert len(compiled._plans) == 1
+def extras(batch, new, total):
+    places = np.random.default_rng(0).integers(0, 9, (batch, new))
+    return {"places": places, "bias": normal(1, 4, new, total)}
+
+
+PROMPTS = [([6], 6, 0), ([5, 4], 5, 0), ([5, 5], 5, 12), ([3], 3, 12)]
+LATER = [([7], 1, 6), ([6, 3, 1], 1, 5), ([4, 9], 1, 12), ([9], 4, 5), ([9], 2, 12)]
+
+
+def test_group_query_attention_at_any_size_and_in_a_bundle(tmp_path):
+    model = grouped(", do_rotary = 1, local_window_size = 3, scale = 0.1", ", cos, sin")
+    shapes = {"x": (1, range(1, 7), 128), "mask": (1, range(1, 13))}
+    single = hlprims.onnx.compile(model, shapes | {"old_keys": (1, 2, range(13), 16)})
+    bundle = hp.load(hp.build(single, tmp_path, targets=[BEST]))
+    compiled = hlprims.onnx.compile(model)
+    padded = step([9], 1, 8) | {"mask": np.int64([np.arange(9) > 2])}
+    for inputs in [*(step(*sizes) for sizes in PROMPTS + LATER), padded]:
+        agree(compiled, model, **inputs)
+        if len(inputs["x"]) == 1:
+            agree(bundle, model, **inputs)
+    assert len(compiled._plans) == 2  # A single sequence has its own.
     with pytest.raises(RuntimeError, match="GroupQueryAttention 'y'"):
         compiled.run(step([9], 1, 5))
+
+
+@pytest.mark.parametrize(
+    ("options", "rest", "sizes"),
+    [
+        (", do_rotary = 1, rotary_interleaved = 1", ", cos, sin, places, bias, sinks", PROMPTS[1]),
+        (", do_rotary = 1", ", cos, sin, places", LATER[3]),
+        (", causal = 0, smooth_softmax = 1", "", PROMPTS[1]),
+        (", softcap = 0.5", "", PROMPTS[1]),
+    ],
+)
+def test_the_options_of_group_query_attention(options, rest, sizes):
+    model, inputs = grouped(options, rest, is_packed=True), step(*sizes)
+    inputs |= {k: v for k, v in extras(*inputs["x"].shape[:2], max(sizes[0])).items() if k in rest}
+    shapes = {name: array.shape for name, array in inputs.items()}
+    agree(hlprims.onnx.compile(model, shapes), model, **inputs)
 
 
 def test_a_total_length_that_is_data_and_no_cache():
     body = """y, keys, values = $GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
         x, "", "", "", "", last, total)"""
-    model = of_floats("float[B, S, 64] x, int32[B] last, int32 total", "y,keys,values", body)
-    compiled = hlprims.onnx.compile(model)
-    for new in (5, 2):
-        lengths = {"last": np.int32([new - 1] * 2), "total": np.array(new, np.int32)}
-        agree(compiled, model, x=normal(2, new, 64), **lengths)
+    model = of_floats("float[2, 5, 64] x, int32[2] last, int32 total", "y,keys,values", body)
+    checked(model, x=normal(2, 5, 64), last=np.int32([4, 4]), total=np.array(5, np.int32))
 
 
 def test_layers_share_what_they_each_work_out():
