@@ -47,6 +47,29 @@ def test_a_session_answers_as_onnx_runtime_does():
         ours.run(["Y"], {"x": X})
 
 
+@pytest.mark.parametrize("engine", [onnxruntime, hlprims.onnx])
+def test_bindings_and_ort_values(engine, tmp_path):
+    onnx.save(network(), path := tmp_path / "net.onnx")
+    session, held = engine.InferenceSession(path), onnxruntime.OrtValue.ortvalue_from_numpy(X)
+    assert session._model_path == str(path)
+    assert session.run_with_ort_values(["n"], {"x": held})[0].numpy().tolist() == [2, 2]
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("n")
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    np.testing.assert_equal(binding.copy_outputs_to_cpu(), [[2, 2], -(X + X[1])])
+    np.testing.assert_equal(binding.get_outputs()[1].numpy(), -(X + X[1]))
+
+
+def test_the_array_of_an_ort_value_outlives_it():
+    model = parsed("(float[N] x) => (float[N] y)", "y = Neg(x)")
+    session = hlprims.onnx.InferenceSession(model.SerializeToString())
+    feeds = ({"x": np.full(1 << 15, -number, np.float32)} for number in range(3))
+    results = [session.run_with_ort_values(None, feed)[0].numpy() for feed in feeds]
+    assert list(map(set, results)) == [{0}, {1}, {2}]
+
+
 THREADS = """
 import os, sys, types, numpy as np, hlprims.onnx
 def workers():

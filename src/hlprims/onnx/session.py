@@ -1,5 +1,6 @@
 """ONNX Runtime's interface to a model, for code that was written against it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,6 +24,36 @@ class NodeArg(NamedTuple):
     shape: list[int | str | None]
 
 
+class IOBinding:
+    """Inputs, and the names of outputs, that stay from one run to the next."""
+
+    def __init__(self) -> None:
+        self.feed: dict[str, Any] = {}
+        self.names: dict[str, None] = {}
+        self.results: list[Any] = []
+        self.clear_binding_inputs, self.clear_binding_outputs = self.feed.clear, self.names.clear
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self.feed[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        self.feed[name] = ortvalue
+
+    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0) -> None:
+        self.names[name] = None
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [result.copy() for result in self.results]
+
+    def get_outputs(self) -> list[Any]:
+        return _ort_values(self.results)
+
+    def synchronize_inputs(self) -> None:
+        """There is no device to wait for."""
+
+    synchronize_outputs = synchronize_inputs
+
+
 class InferenceSession:
     """Stands in for `onnxruntime.InferenceSession`. Its `model` is what `compile` would give.
 
@@ -38,6 +69,9 @@ class InferenceSession:
         provider_options: Any = None,
         **kwargs: Any,
     ) -> None:
+        # Private as it is, packages read it to find the files beside the model.
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fspath(path_or_bytes) if is_path else None
         self._options = sess_options or SimpleNamespace(intra_op_num_threads=0)
         threads = whole("intra_op_num_threads", self._options.intra_op_num_threads, 0)
         self._threads, self._source = min(threads, MAX_THREADS), OnnxSource(path_or_bytes)
@@ -71,6 +105,20 @@ class InferenceSession:
         except KeyError as error:
             one_of("the name of an output", error.args[0], self._places)
             raise
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        return _ort_values(self.run(output_names, input_dict_ort_values))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding()
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        iobinding.results = self.run([*iobinding.names], iobinding.feed)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_described, self._source.taken))
@@ -115,6 +163,16 @@ class InferenceSession:
             elif type(value).__name__ == "OrtValue":
                 arrays[name] = value.numpy()
         return arrays
+
+
+def _ort_values(arrays: Sequence[Any]) -> list[Any]:
+    """Each owns a copy, because the array from `numpy()` would not keep borrowed memory alive."""
+    from onnxruntime import OrtValue
+
+    values = [OrtValue.ortvalue_from_shape_and_type(each.shape, each.dtype) for each in arrays]
+    for value, array in zip(values, arrays, strict=True):
+        value.update_inplace(array)
+    return values
 
 
 def _described(end: End) -> NodeArg:
