@@ -28,6 +28,7 @@ from hlprims.schedules.pool.direct import DirectPoolSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
 from hlprims.schedules.quantize.knobs import QuantizeSchedule
+from hlprims.schedules.recurrence.knobs import RecurrenceSchedule
 from hlprims.schedules.reduction.knobs import NormSchedule, ReduceSchedule, SoftmaxSchedule
 from hlprims.schedules.reorder.knobs import CopySchedule
 from hlprims.schedules.resize.knobs import ResizeSchedule
@@ -57,6 +58,7 @@ __all__ = [
     "PolyphaseSchedule",
     "PoolSchedule",
     "QuantizeSchedule",
+    "RecurrenceSchedule",
     "ReduceSchedule",
     "ResizeSchedule",
     "RoiAlignSchedule",

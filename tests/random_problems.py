@@ -34,6 +34,7 @@ OPTIONS = {
     "groups": ["2", "3", "4", "8", "32"],
     "kind": ["sum", "mean", "max", "min"],
     "mode": ["nearest", "linear", "cubic"],
+    "cell": ["lstm", "gru"],
     "padding": grid_sample.PADDINGS,
     "coordinates": [*COORDINATES, *grid_sample.COORDINATES],
     "rounding": ROUNDINGS,
@@ -119,6 +120,8 @@ def text_and_algorithm(rng, name):
     if name == "grid_sample":
         sides = "".join(f"i{k}{rng.randint(1, 9)}" for k in "dhw"[rng.randint(0, 2) :])
         return maps + sides + f"g{rng.randint(1, 3)}ow{rng.randint(1, 200)}", "auto"
+    if name == "recurrence":
+        return "{}x{}x{}".format(*some(1, 20), *some(1, 3), *some(1, 24)), "auto"
     if name == "take":
         return "{}x{}x{}:{}".format(
             *some(1, 3), *some(1, 50), rng.choice([1, channels(rng)]), *some(1, 50)

@@ -38,6 +38,7 @@ TEXTS = (
     "2x5x4x3",
     "2x5x4:3",
     "mb2g2ic5ih9iw11ow21",
+    "5x2x6",
 )
 
 every_primitive = pytest.mark.parametrize("name", PRIMITIVES)

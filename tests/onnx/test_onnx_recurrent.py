@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import agree, normal, parsed, reference
+from onnx_models import agree, normal, parsed, primitives, reference
 
 import hlprims.onnx
 
@@ -77,3 +77,19 @@ def test_the_batch_may_come_first():
 def test_options_that_do_not_fit_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         hlprims.onnx.compile(layer("GRU", options, sizes="5, 2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "inputs"),
+    [("GRU", f"{BOTH}, linear_before_reset = 1", "b, , s"), ("LSTM", BOTH, "b, , s, s")],
+)
+def test_one_narrow_sequence_is_one_kernel(name, options, inputs):
+    model = layer(name, options, inputs)
+    compiled = hlprims.onnx.compile(model)
+    for steps, batch in [(5, 3), (1, 1), (300, 1)]:
+        agree(compiled, model, x=normal(steps, batch, 4), s=normal(2, batch, 8))
+    assert primitives(compiled).count("recurrence") == 2
+    x = normal(6, 1, 4)
+    x[2, 0, 0] = np.nan
+    y, *_ = compiled.run({"x": x, "s": normal(2, 1, 8)})
+    assert np.isnan(y).all((2, 3)).T.tolist() == [[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]]

@@ -23,6 +23,7 @@ _PROBLEMS = (
     "1x64x56x56",
     "1x30522x384:128",
     "g8ic32ih80iw80ow1200",
+    "50x1x32",
 )
 """Each primitive shows the first of these that it can read."""
 

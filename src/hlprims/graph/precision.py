@@ -92,7 +92,7 @@ def narrow(graph: Graph) -> None:
         elif (
             value in coordinates
             or not all(link.is_post_op for link in node.chain)
-            or isinstance(node.op, kernels.LowBitGemm)
+            or isinstance(node.op, kernels.LowBitGemm | kernels.Recurrence)
             or value.scale
             or any(read.scale for read in node.reads)
         ):

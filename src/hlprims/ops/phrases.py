@@ -77,6 +77,7 @@ PHRASES.update(
         **_any("padding", *grid_sample.PADDINGS),
         **_any("coordinates", *grid_sample.COORDINATES),
     },
+    recurrence={**_any("cell", "lstm", "gru"), "reversed": {"reverse": "true"}},
     reorder=_MAPS,
     quantize={
         **_MAPS,

@@ -16,6 +16,7 @@ from hlprims.ops.gemm.functions import gemm
 from hlprims.ops.low_bit_gemm.functions import low_bit_gemm
 from hlprims.ops.norm.functions import group_norm, layer_norm
 from hlprims.ops.pool.functions import avg_pool, max_pool
+from hlprims.ops.recurrence.functions import recurrence
 from hlprims.ops.reduce.functions import reduce
 from hlprims.ops.reorder.functions import copy
 from hlprims.ops.resize import functions as resizing
@@ -238,6 +239,13 @@ def function_of(value: Value) -> str:
     chain = value.node.chain if value.node and isinstance(value.op, Elementwise) else ()
     names = [link.name for link in chain if link.name != "load"]
     return names[0] if len(names) == 1 else ""
+
+
+@dataclass(frozen=True)
+class Recurrence(Kernel):
+    primitive = recurrence
+    cell: str
+    is_reversed: bool
 
 
 @dataclass(frozen=True)

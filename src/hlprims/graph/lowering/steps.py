@@ -21,6 +21,7 @@ from hlprims.graph.scheduling import Layer, name_for
 from hlprims.ops.reorder.functions import copy
 from hlprims.problems import guards
 from hlprims.problems.attention import Attention
+from hlprims.problems.recurrence import Recurrence
 from hlprims.problems.tensor import Tensor
 from hlprims.runtime import _native
 
@@ -123,7 +124,7 @@ def recipe_for(request: Request) -> Recipe:
 def _calls(job: Job, compiled: Job, places: Mapping[str, Place], layer: Layer) -> list[Step]:
     calls, operands = list[Step](), []
     # Trained weights hold denormals, on which a multiplication can take a hundred times as long.
-    is_product = bool(job.problem.factors) or isinstance(job.problem, Attention)
+    is_product = bool(job.problem.factors) or isinstance(job.problem, Attention | Recurrence)
     for tensor in job.inputs + job.outputs:
         place = places[tensor.name]
         if packing := job.packings.get(tensor.name):

@@ -9,13 +9,15 @@ from functools import partial
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Value, constant
+from hlprims.graph.kinds.kernels import Recurrence
 from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops import binary
 from hlprims.graph.ops.nodes import elements_of
 from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import OPERATORS, operator
-from hlprims.problems import guards
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import one_of
+from hlprims.problems.recurrence import FEW_WEIGHTS
 
 Activation = Callable[[Value], Value]
 Floats = Sequence[float]
@@ -25,6 +27,10 @@ scales."""
 Cell = Callable[..., Sequence[Value]]
 """From the direction, a step's share of the input, the states and the weights, to the next states.
 The first of those is the output."""
+
+Whole = Callable[..., Value]
+"""From whether it runs backwards, all the steps' shares, the first states and the weights, to the
+states after each step, in one kernel."""
 
 _DIRECTIONS = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
 _OPERATORS = (
@@ -102,8 +108,20 @@ def _gru(
     bias = bias or ops.expand(constant(0, r.dtype), [r.shape[0], 6 * size])
     first, *others = ops.split(bias, 1, [3 * size, 2 * size, size])
     weights = [*ops.split(r, 1, [2 * size, size]), *others]
-    shares = _shares(by_transposed, [w], first)
-    return _looped(x, lengths, [h], size, direction, layout, shares, cell, weights)
+    if not (linear_before_reset and _is_plain(r, activations, usual, clip)):
+        shares = _shares(by_transposed, [w], first)
+        return _looped(x, lengths, [h], size, direction, layout, shares, cell, weights)
+
+    def whole(is_reversed: bool, given: Value, state: Value, *weights: Value) -> Value:
+        both = ops.swap(ops.concat(weights[:2], 0))
+        return ops.apply(Recurrence("gru", is_reversed), given, both, state, weights[3])
+
+    # The gates' second bias joins their first.
+    shares = _shares(
+        by_transposed, [w], binary("add", first, ops.pad(others[0], [(0, 0), (0, size)]))
+    )
+    weights[2] = ops.expand(constant(0, r.dtype), weights[2].shape)
+    return _looped(x, lengths, [h], size, direction, layout, shares, cell, weights, whole)
 
 
 def lstm(
@@ -146,7 +164,22 @@ def lstm(
 
     weights = [*r, *(ops.split(peepholes, 1, [hidden_size] * 3) if peepholes else ())]
     shares = _shares(product, w, _summed(bias))
-    return _looped(x, lengths, [h, c], hidden_size, direction, layout, shares, cell, weights)
+    is_plain = product is by_transposed and not (peepholes or input_forget)
+    whole = _whole_lstm if is_plain and _is_plain(r[0], activations, usual, clip) else None
+    return _looped(x, lengths, [h, c], hidden_size, direction, layout, shares, cell, weights, whole)
+
+
+def _whole_lstm(is_reversed: bool, given: Value, state: Value, memory: Value, r: Value) -> Value:
+    return ops.apply(Recurrence("lstm", is_reversed), given, ops.swap(r), state, memory)
+
+
+def _is_plain(
+    r: Value, activations: Sequence[bytes], usual: list[bytes], clip: float | None
+) -> bool:
+    """Whether one kernel can take all the steps."""
+    is_usual = list(activations) in ([], usual, 2 * usual) and clip is None
+    is_narrow = r.data is not None and 0 < r.data[:1].size <= FEW_WEIGHTS
+    return is_usual and is_narrow and r.dtype == "float32"
 
 
 @operator("LSTM")
@@ -232,6 +265,7 @@ def _looped(
     shares: Callable[[int, Value], Value],
     cell: Cell,
     weights: Sequence[Value],
+    whole: Whole | None = None,
 ) -> list[Value]:
     """Past its end a sequence keeps its states, so going backwards it starts where it should."""
     x, zero = ops.swap(x, 0, layout), constant(0, x.dtype)
@@ -257,7 +291,12 @@ def _looped(
         first = (_of(ops.swap(each, 0, layout), way) if each else zero for each in initial)
         states = [ops.expand(each, (batch, size)) for each in first]
         given = [shares(way, x), *masks, *(_of(each, way) for each in weights)]
-        *last, y = ops.loop(partial(iteration, way), states, given, steps, is_reversed=sign < 0)
+        if whole and not (masks or dims.stage(steps * batch)) and batch <= 1 <= steps:
+            every = whole(sign < 0, given[0], *states, *given[1:])
+            y, end = _of(every, 0), ops.apply(Slice(1, 0 if sign < 0 else steps - 1, 1), every)
+            last = [ops.reshape(_of(end, i), (batch, size)) for i in range(len(states))]
+        else:
+            *last, y = ops.loop(partial(iteration, way), states, given, steps, is_reversed=sign < 0)
         outputs.append(y)
         finals.append([ops.where(binary("less", 0, ends[0]), s, zero) if ends else s for s in last])
     y = ops.transpose(ops.stack(outputs, 1), (2, 0, 1, 3) if layout else range(4))

@@ -1,0 +1,1 @@
+"""The schedule of a narrow recurrent layer."""
