@@ -209,3 +209,15 @@ def test_sequences_in_a_bundle(tmp_path):
         (y, data, table), (joined, items) = net.run(inputs), reference(model, inputs)
         same([y, data], [joined, np.concatenate([item.ravel() for item in items])])
         assert table[:, 1:].tolist() == [list(item.shape) for item in items]
+
+
+def test_items_that_give_a_shape():
+    """This is how TorchScript writes `repeat_interleave`."""
+    step = """count = SequenceAt(counts, i)  row = SequenceAt(rows, i)
+        shape = Concat<axis = 0>(count, second)  copies = Expand(row, shape)
+        new = SequenceInsert(old, copies)"""
+    body = f"""length = Shape(n)  ones = Expand(one, length)  size = Size(n)
+        counts = SplitToSequence(n, ones)  rows = SplitToSequence(x, ones)
+        {appending(step, count="size")}  y = ConcatFromSequence<axis = 0>(all)"""
+    samples = [{"x": normal(len(n), 4), "n": np.array(n)} for n in ([2, 0, 3], [1, 2] * 50)]
+    checked("(float[N, 4] x, int64[N] n) => (float[] y)", body, samples)

@@ -219,3 +219,4 @@ def name_nodes(results: Iterable[Value], *origins: Origin) -> None:
         if (node := stack.pop().node) and not node.origins:
             node.origins.extend(origins)
             stack += node.reads
+            stack += (value for body in node.op.bodies for value in (*body.outputs, *body.effects))

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from hlprims.graph.ir import UnsupportedError, Value, constant
+from hlprims.graph.kinds.kernels import Broadcast
 from hlprims.graph.kinds.memory import Slice
 from hlprims.graph.ops.arithmetic import binary, cast
 from hlprims.graph.ops.effects import bind, renamed
@@ -154,11 +155,11 @@ def cut_up(x: Value, axis: int, lengths: Value | None, keeps_axis: bool) -> Tens
     """`lengths` has that of each part, or is that of all but the last. Without it each is 1."""
     axis = axis_of(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    kept: Common = (None,)
+    kept: Common
     if lengths and lengths.ndim:
         if dims.are_fixed([lengths.size]) and lengths.size <= MAX_LISTED:
             return Listed(x.dtype, split(x, axis, sizes_in(lengths).ravel().tolist()))
-        lengths = _flat(cast(lengths, "int64"))
+        kept, lengths = (_repeated(lengths),), _flat(cast(lengths, "int64"))
     else:
         if (each := size_in(lengths) if lengths else 1) < 1:
             raise ValueError("the length of its parts must be positive")
@@ -175,6 +176,13 @@ def cut_up(x: Value, axis: int, lengths: Value | None, keeps_axis: bool) -> Tens
     shape = (*before, *kept, *after)
     columns = [lengths if n is None else expand(literal(n), [count]) for n in shape]
     return Packed(shape, data, stack([ends, *columns], 1))
+
+
+def _repeated(x: Value) -> int | None:
+    """Return the number that all the elements are known to be, if there is one."""
+    source = x.node.inputs[0] if x.node and isinstance(x.op, Broadcast) else x
+    numbers = np.unique([] if source.data is None else source.data)
+    return int(numbers[0]) if len(numbers) == 1 and numbers[0] >= 0 else None
 
 
 def _replaced(shape: Sequence[int], axis: int, size: int) -> list[int]:

@@ -4,6 +4,7 @@ Each element becomes an expression, and what the data must tell becomes a symbol
 Following the arithmetic keeps the constants of a shape constant, and related sizes related.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from hlprims.graph.kinds.kernels import Broadcast, Take, function_of
 from hlprims.graph.kinds.memory import Concat, Reshape, Slice, Transpose
 from hlprims.graph.ops.effects import bind, current_scope
 from hlprims.graph.ops.nodes import MAX_SIZES, elements_of
-from hlprims.problems import dims
+from hlprims.problems import dims, guards
+from hlprims.problems.checks import MAX_RANK
 
 MAX_DEPTH = 32
 """The nodes, one behind another, that are followed."""
@@ -57,7 +59,11 @@ def sizes_in(x: Value, depth: int = 0) -> NDArray[Any]:
 
 def _followed(x: Value, depth: int) -> NDArray[Any]:
     """Return the elements as far as they follow from the node's inputs, and None for the others."""
+    is_guessed = guards.current().unseen(x.size)
     shape, node = tuple(map(int, x.shape)), x.node
+    if is_guessed and math.prod(shape) > 2 * MAX_RANK:
+        # No shape is so long, and the product of so many sizes could have countless terms.
+        raise ValueError("the count of its sizes depends on data")
     reads = node.reads if node and depth < MAX_DEPTH else []
     if not (node and reads and all(dims.are_fixed(v.shape) and v.size <= MAX_SIZES for v in reads)):
         return np.full(shape, None)
