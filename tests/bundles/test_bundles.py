@@ -174,6 +174,13 @@ def test_a_plan_of_a_bundled_kernel(mynet, monkeypatch):
         hp.load(mynet)
 
 
+def test_packed_weights_may_be_smaller_than_those_given(tmp_path):
+    a, b = integers(3, 64), integers(64, 64, seed=1)
+    plan = hp.plan(hp.gemm, a, hp.constant(b), precision="int16")
+    kernel = hp.load(hp.build([plan], tmp_path / "narrow", targets=[BEST])).gemm0
+    assert_array_equal(hp.plan(kernel, a, hp.constant(b))(a), plan(a))
+
+
 def test_python_checks_its_arguments(mynet):
     net, x = hp.load(mynet), image(1, 4, 4)
     shared = nans(1, 40, 4, 4)

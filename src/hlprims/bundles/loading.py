@@ -181,7 +181,10 @@ class BundledPlan(Plan):
 
     def _program_of(self, problem: Problem, batches: Mapping[str, int]) -> Program:
         request = self._request(problem, _RUN, batches)
-        return self._requesting(request, problem, self._passed(problem), self._blocks(), batches)
+        # What is packed is only bytes, and in a narrower type they are fewer than were given.
+        packed = {name: Tensor(name, x.shape, dtype="uint8") for name, x in self._packed.items()}
+        ends = _Arguments(tuple(packed.get(t.name, t) for t in problem.inputs), problem.outputs)
+        return self._requesting(request, ends, self._passed(problem), self._blocks(), batches)
 
     def _request(self, problem: Problem, action: int, batches: Mapping[str, int] = {}) -> list[int]:
         assert isinstance(problem, StoredProblem)
@@ -199,15 +202,15 @@ class BundledPlan(Plan):
     def _requesting(
         self,
         request: Sequence[int],
-        problem: "Problem | _Arguments",
+        ends: "_Arguments",
         inputs: Sequence[Tensor],
         held: Mapping[str, Block],
         batches: Mapping[str, int],
     ) -> Program:
         first = Tensor("request", (len(request),), dtype="int32")
-        arguments, block = _Arguments((first, *problem.inputs), problem.outputs), Block(first.span)
+        arguments, block = _Arguments((first, *ends.inputs), ends.outputs), Block(first.span)
         loaded, held = {"": self._library.entry}, {"request": block, **held}
-        program = binding.program_of(arguments, loaded, inputs, problem.outputs, held, batches)
+        program = binding.program_of(arguments, loaded, inputs, ends.outputs, held, batches)
         calls = [replace(call, takes_threads=False) for call in program.calls()]
         return replace(program, steps=[Store(Operand(block, 0, first), request), *calls])
 
