@@ -13,7 +13,14 @@ setup(
             sources=sorted(map(str, C.rglob("*.c"))),
             depends=sorted(map(str, C.rglob("*.h"))),
             libraries=["m"],
-            extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-pthread"],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O2",
+                "-Wall",
+                "-Wextra",
+                "-pthread",
+                "-ffp-contract=off",
+            ],
             # Kernels link against this name, and so find the copy that Python has loaded.
             extra_link_args=["-pthread", "-Wl,-soname,libhlprims_runtime.so"],
             py_limited_api=True,

@@ -48,8 +48,10 @@ class Tile:
         Between unrolled steps LLVM lets a sum move into the register of a product, or of a
         broadcast that is used only once. That takes up to a spare register for each sum. It also
         loads later steps' operands early, the more so after a prefetch, and may run out of them.
+        Where products read a lane, it pairs up the loads of neighbouring steps, to the same effect.
         """
         may_move = self.vectors == 1 or target.spare_registers(self.pack)
+        may_move = may_move or target.architecture.multiplies_by_lane
         if may_move and 2 * self.broadcasts * self.vectors >= target.registers:
             return 1
         free = target.registers - self.registers(target)

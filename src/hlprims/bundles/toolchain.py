@@ -68,6 +68,7 @@ def link(
     (folder / "exports").write_text("\n".join([*exports, *renamed.values(), ""]))
     (folder / "objects").write_text("\n".join(objects))
     flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", f"-I{_RUNTIME}", f"-I{TEMPLATES}"]
+    flags += ["-ffp-contract=off"]  # Arm would fuse products that x86 rounds.
     flags += [f"-D{old}={new}" for old, new in renamed.items()]
     run(*cc, *flags, "-c", "-Dhalide_do_par_for=hlp_own_pool", _RUNTIME / "pool.c")
     common = [_RUNTIME / f"{part}.c" for part in ("cpu", "errors", "executor", "print", "rooms")]
