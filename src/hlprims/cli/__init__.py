@@ -10,6 +10,7 @@ from typing import NoReturn
 from hlprims import __version__
 from hlprims.cli import bench, build, cache, compile, examples, explain, info, models, tune, verify
 from hlprims.cli.display import complain
+from hlprims.cli.problems import BUNDLE
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.peers import PeerUnavailableError
 from hlprims.measure.trial import WrongResultError
@@ -64,6 +65,9 @@ def _spelled_out(words: Sequence[str]) -> Sequence[str]:
     is_model = any(word.lower().endswith(".onnx") for word in words)
     if is_model and words[0] in ("bench", "tune") and words[1] not in (*PRIMITIVES, models.WORD):
         return [words[0], models.WORD, *words[1:]]
+    is_folder = words[1:] and words[0] == "bench" and os.path.isdir(words[1])
+    if is_folder and words[1] not in (*PRIMITIVES, models.WORD, BUNDLE):
+        return [words[0], BUNDLE, *words[1:]]
     return words
 
 

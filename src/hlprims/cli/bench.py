@@ -7,6 +7,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hlprims.bundles.loaded_model import BundledModel
+from hlprims.bundles.loading import load
 from hlprims.cli import models, problems
 from hlprims.cli.display import print_table
 from hlprims.engine.progress import progress
@@ -15,9 +17,10 @@ from hlprims.graph.simplify import DTYPES
 from hlprims.measure.bench import Timing, bench, bench_sequence
 from hlprims.measure.models import Result, race, sample_inputs
 from hlprims.measure.peers import Peer, peers_of
+from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial
 from hlprims.runtime import cpu
-from hlprims.runtime.threads import get_num_threads
+from hlprims.runtime.threads import get_num_threads, set_num_threads
 
 JSON_VERSION = 1
 MAX_SEQUENCE = 10_000
@@ -25,7 +28,7 @@ CALIBRATED = "int8, calibrated"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    problems.add_primitives(parser, _add_flags, _add_model_flags)
+    problems.add_primitives(parser, _add_flags, _add_model_flags, _add_bundle_flags)
 
 
 def _add_flags(command: argparse.ArgumentParser, primitive: Primitive) -> None:
@@ -44,6 +47,14 @@ def _add_model_flags(command: argparse.ArgumentParser) -> None:
     add("--layers", action="store_true", help="also time each layer")
     add("--json", action="store_true", help="print JSON in place of the table")
     command.set_defaults(run=_run_model)
+
+
+def _add_bundle_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("folder", type=Path, metavar="DIR", help="what `hlprims compile` made")
+    add("--threads", type=int, help="default: one for each usable core")
+    add("--seconds", type=float, default=1, help="default: 1")
+    command.set_defaults(run=_run_bundle)
 
 
 def _check_seconds(seconds: float) -> None:
@@ -93,6 +104,21 @@ def _print_results(results: Sequence[Result], is_all: bool) -> None:
     of_types = ">speed over our float32", "error against float32"
     headers = of_types if is_all else (">our speed-up", "difference from ours")
     print_table(["engine", "type", ">ms", *headers], rows)
+
+
+def _run_bundle(arguments: argparse.Namespace) -> int:
+    """This needs no Halide, and so works on any machine that the bundle does."""
+    _check_seconds(arguments.seconds)
+    if arguments.threads is not None:
+        set_num_threads(arguments.threads)
+    if not isinstance(model := load(arguments.folder), BundledModel):
+        raise ValueError(f"{arguments.folder} holds kernels, and only a model can be timed whole")
+    inputs = sample_inputs(model)
+    (seconds,) = best_times([lambda: model.run(inputs)], arguments.seconds, False)
+    print(f"{cpu.model()}, {get_num_threads()} thread(s)\n{model!r}")
+    sizes = ", ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items())
+    print(f"{seconds * 1e3:.3f} ms at {sizes}")
+    return 0
 
 
 def run(arguments: argparse.Namespace) -> int:

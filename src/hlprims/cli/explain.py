@@ -7,12 +7,14 @@ from typing import Any
 from hlprims import explore
 from hlprims.cli import problems
 from hlprims.engine import schedule_text
-from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import Primitive
-from hlprims.explore.results import PARTS
+from hlprims.explore.results import PARTS, unrun_report
 from hlprims.explore.subjects import recipe_of, settled
+from hlprims.explore.tasks import code_of
 from hlprims.explore.trying import with_knobs
+from hlprims.generators.job import Job
 from hlprims.problems.checks import one_of
+from hlprims.runtime import cpu
 from hlprims.schedules.knobs import Knobs
 
 
@@ -33,28 +35,29 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.function and arguments.schedule != "default":
         raise ValueError("give --function or --schedule, and not both")
     isa, is_file = arguments.isa, arguments.show == ["directives"]
-    if is_file:
+    runs = not is_file and isa in (None, *cpu.usable_isas())
+    if not runs:
         arguments.isa = None  # Nothing is run, so the target need not be one that this CPU has.
     cases = problems.read_cases(arguments, isa)
     custom = schedule_text.from_file(arguments.function) if arguments.function else None
+    parts = arguments.show or ("loop_nest", "inner_loop")
     for i, case in enumerate(cases):
         recipe = dataclasses.replace(recipe_of(case.recipe, custom), isa=isa)
         if arguments.knob:
             knobs = _changed(settled(recipe).knobs, arguments.knob)
             recipe = dataclasses.replace(recipe, schedule=with_knobs(recipe.schedule, knobs))
-        if is_file:
-            text = _directives(recipe, arguments.may_spill and bool(custom or arguments.knob))
+        if runs:
+            text = explore.attempt(recipe, may_spill=arguments.may_spill).report(parts)
         else:
-            result = explore.attempt(recipe, may_spill=arguments.may_spill)
-            text = result.report(arguments.show or ("loop_nest", "inner_loop"))
+            job = settled(recipe, arguments.may_spill and bool(custom or arguments.knob))
+            text = _directives(job) if is_file else unrun_report(recipe, job, code_of(job), parts)
         print("\n" * bool(i) + text)
     return 0
 
 
-def _directives(recipe: Recipe, may_spill: bool) -> str:
+def _directives(job: Job) -> str:
     from hlprims.generators import directives  # This imports Halide.
 
-    job = settled(recipe, may_spill)
     return directives.written(job, directives.recorded(job)[1]).rstrip()
 
 

@@ -19,6 +19,9 @@ from hlprims.runtime import cpu
 from hlprims.runtime.threads import set_num_threads
 from hlprims.schedules.targets import Target
 
+BUNDLE = "bundle"
+"""It stands in a primitive's place, and may be left out before a bundle's folder."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -30,6 +33,7 @@ def add_primitives(
     parser: argparse.ArgumentParser,
     more: Callable[[argparse.ArgumentParser, Primitive], None],
     for_models: Callable[[argparse.ArgumentParser], None] | None = None,
+    for_bundles: Callable[[argparse.ArgumentParser], None] | None = None,
 ) -> None:
     """Give the command a subcommand for each primitive. The functions add its own flags."""
     commands = parser.add_subparsers(dest="primitive", required=True)
@@ -39,6 +43,10 @@ def add_primitives(
         models.add_arguments(command)
         command.add_argument("--threads", type=int, help="default: one for each usable core")
         for_models(command)
+    if for_bundles:
+        command = commands.add_parser(BUNDLE, help="a model's bundle; its folder alone will do")
+        command.epilog = examples.epilog(parser.prog, "net --threads 1")
+        for_bundles(command)
     for primitive in PRIMITIVES.values():
         command = commands.add_parser(primitive.name)
         command.epilog = examples.epilog(command.prog, examples.problem_of(primitive))

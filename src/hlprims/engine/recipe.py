@@ -110,8 +110,10 @@ class Recipe:
 
 @functools.cache
 def host_target(isa: str) -> Target:
-    """Return the target with this CPU's caches and memory."""
+    """Return the target with this CPU's caches and memory, if it is of this architecture."""
     target = TARGETS[isa]
+    if target.architecture.name != cpu.MACHINE:
+        return target
     l1, l2 = cpu.cache_bytes(1) or target.l1_bytes, cpu.cache_bytes(2) or target.l2_bytes
     # From Zen 4 on, one core streams over 30 GB/s from memory, as others do only from L3.
     is_quick = "AMD" in cpu.model() and "avx512f" in cpu.FEATURES

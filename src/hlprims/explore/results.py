@@ -1,7 +1,7 @@
 """What is learnt of a schedule, and how that shows in a terminal and in a notebook."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -102,11 +102,10 @@ class Result:
 
     def report(self, parts: Sequence[str] = ("loop_nest", "inner_loop")) -> str:
         """Return the figures, and these parts of the code, as text."""
-        texts = (f"{PARTS[part]}:\n{getattr(self.code, part)}".rstrip() for part in parts)
-        return "\n\n".join([repr(self), *texts])
+        return _report(self._facts(), self.code, parts)
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name + ':':12}{value}" for name, value in self._facts().items())
+        return self.report(())
 
     def _repr_html_(self) -> str:
         shown = _html_table([], [[name, value] for name, value in self._facts().items()])
@@ -119,10 +118,9 @@ class Result:
         return shown
 
     def _facts(self) -> dict[str, str]:
-        job, loop = self._job, self.code.inner_loop
+        job = self._job
         limit = "arithmetic" if self.roof_gflops == self.peak_gflops else "bandwidth"
         unit = "GFLOP/s" if self._recipe.problem.flops else "G elements/s"
-        products = f"{loop.fmas} FMAs" if job.target.fma else f"{len(loop.multiplies)} multiplies"
         return {
             "problem": f"{self._recipe.primitive} {self._recipe.problem}",
             "algorithm": f"{job.algorithm}, for {self.isa} on {self.threads} thread(s)",
@@ -133,11 +131,36 @@ class Result:
             "roofline": f"{self.gflops / self.roof_gflops:.0%} of the {limit} roof at "
             f"{self.intensity:.3g} operations a byte (peak {self.peak_gflops:.0f} GFLOP/s, "
             f"copy {self.copy_gigabytes_per_second:.0f} GB/s)",
-            "inner loop": f"{len(loop.instructions)} instructions: {products}, {loop.loads} loads; "
-            f"{loop.registers} of {job.target.registers} vector registers",
-            "spills": f"{self.code.spills} in the kernel, {loop.spills} of them in the inner loop",
-            "compiled": f"in {self.code.compile_seconds:.2f} s",
+            **_code_facts(job, self.code),
         }
+
+
+def unrun_report(recipe: Recipe, job: Job, code: Code, parts: Sequence[str]) -> str:
+    """Return what can be said of a kernel for a target that cannot run here."""
+    facts = {
+        "problem": f"{recipe.primitive} {recipe.problem}",
+        "algorithm": f"{job.algorithm}, for {job.target.name}",
+        "schedule": f"{job.schedule}, {job.origin}",
+        "result": f"neither checked nor timed, since {recipe.isa} cannot run here",
+    }
+    return _report(facts | _code_facts(job, code), code, parts)
+
+
+def _code_facts(job: Job, code: Code) -> dict[str, str]:
+    loop = code.inner_loop
+    products = f"{loop.fmas} FMAs" if job.target.fma else f"{len(loop.multiplies)} multiplies"
+    return {
+        "inner loop": f"{len(loop.instructions)} instructions: {products}, {loop.loads} loads; "
+        f"{loop.registers} of {job.target.registers} vector registers",
+        "spills": f"{code.spills} in the kernel, {loop.spills} of them in the inner loop",
+        "compiled": f"in {code.compile_seconds:.2f} s",
+    }
+
+
+def _report(facts: Mapping[str, str], code: Code, parts: Sequence[str]) -> str:
+    head = "\n".join(f"{name + ':':12}{value}" for name, value in facts.items())
+    texts = (f"{PARTS[part]}:\n{getattr(code, part)}".rstrip() for part in parts)
+    return "\n\n".join([head, *texts])
 
 
 @dataclass(frozen=True, repr=False)

@@ -37,9 +37,14 @@ def build(job: Job) -> None:
 
 
 def inspect(job: Job) -> Code:
+    build(job)
+    return code_of(job)
+
+
+def code_of(job: Job) -> Code:
+    """Compile the job, for any machine."""
     from hlprims.generators import directives, loop_names, pipeline
 
-    build(job)
     start = time.perf_counter()
     scheduled, recording = directives.recorded(job)
     lowered, code = pipeline.compiled(scheduled, "kernel", "assembly")

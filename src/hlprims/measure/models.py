@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hlprims.bundles.loaded_model import BundledModel
 from hlprims.graph.model import Model
 from hlprims.measure import timing
 from hlprims.measure.peers import engines
@@ -26,11 +27,15 @@ class Result(NamedTuple):
     failure: str = ""
 
 
-def sample_inputs(model: Model) -> dict[str, NDArray[Any]]:
-    """Floats are normal. Integers are 1, which serves as a token, a mask and a type of token."""
+def sample_inputs(model: Model | BundledModel) -> dict[str, NDArray[Any]]:
+    """Floats are normal. Integers are 1, which serves as a token, a mask and a type of token.
+
+    A range of sizes gives its largest.
+    """
     rng, made = np.random.default_rng(0), {}
-    for name, shape, dtype in model.inputs:
-        assert shape is not None
+    for name, sizes, dtype in model.inputs:
+        assert sizes is not None
+        shape: Any = [size[-1] if isinstance(size, range) else size for size in sizes]
         made[name] = np.asarray(
             rng.standard_normal(shape) if dtype in FLOATS else np.ones(shape), dtype
         )
