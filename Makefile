@@ -3,13 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := .ci algorithms benchmarks docs/generate.py examples generators notebooks schedules src tests setup.py
 
-.PHONY: demo test test-slow test-torch test-outside soak api pages lint wheel installs notebooks check-notebooks classify bench clean
+.PHONY: demo test test-slow test-torch test-outside test-arm soak soak-arm api pages lint wheel installs notebooks check-notebooks classify bench clean
 
 demo: .venv/with-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-dev
-	$(BIN)/pytest -n auto -m "not slow and not torch and not outside"
+	$(BIN)/pytest -n auto -m "not slow and not torch and not outside and not arm"
 
 test-slow: .venv/with-dev
 	$(BIN)/pytest -n auto -m "slow and not torch"
@@ -22,11 +22,20 @@ test-torch: .venv/with-test-torch
 test-outside: .venv/with-test-torch
 	$(BIN)/pytest -n auto -m outside
 
+# Bundles for Arm, under qemu. This needs gcc-aarch64-linux-gnu, qemu-user and llvm-19.
+test-arm: .venv/with-dev .peers/arm/with-packages
+	$(BIN)/pytest -n auto --dist loadfile -m arm
+
 # Thousands of random problems, and of damaged files. `make soak SEEDS=120:500` draws others.
 SEEDS ?= 0:120
 soak: .venv/with-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
 		tests/ops/test_properties.py tests/test_parsers.py tests/onnx/test_onnx_random.py
+
+# Random problems on Arm, for a core-minute each, and all the functions of one element.
+soak-arm: SEEDS = 1:30
+soak-arm: .venv/with-dev .peers/arm/with-packages
+	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --dist loadfile -m arm
 
 # Pins whatever has become public. It refuses if anything has gone.
 api: .venv/with-test-torch
@@ -79,6 +88,17 @@ PACKAGE_onednn := onednn=3.13=omp*
 PACKAGE_libxsmm := libxsmm=1.17
 PACKAGE_oldest := python=3.11
 PACKAGE_newest := python=3.13
+PACKAGE_arm = python=$(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+
+.peers/arm: export CONDA_SUBDIR := linux-aarch64
+.peers/arm: | $(BIN)/python
+
+# All that the package depends on there, which leaves out Halide.
+.peers/arm/with-packages: pyproject.toml | .peers/arm
+	$(BIN)/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' < $< \
+		| grep -v halide | $(BIN)/python -m pip install --quiet --upgrade --target .peers/arm/packages \
+		--only-binary :all: --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 -r /dev/stdin
+	touch $@
 
 .peers/%:
 	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install $*))

@@ -5,9 +5,10 @@ import mmap
 
 import numpy as np
 
+import hlprims as hp
 from hlprims.engine.assembler import NO_SLOT, Code
 from hlprims.problems import dims
-from hlprims.problems.tensor import round_up
+from hlprims.problems.tensor import CHANNEL_BLOCKS, round_up
 
 CANARY = 0xA5
 PAGE = mmap.PAGESIZE
@@ -23,6 +24,22 @@ def fenced_pages(nbytes):
     for fence in (pages, pages[-PAGE:]):
         assert mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(PAGE), 0) == 0
     return pages[PAGE:-PAGE]
+
+
+class Fenced:
+    """An array between two unreadable pages, `gap` elements after the first or before the last."""
+
+    def __init__(self, tensor, gap, at_end):
+        gap *= tensor.numpy_dtype.itemsize
+        pages = fenced_pages(tensor.nbytes + gap)
+        start = len(pages) - gap - tensor.nbytes if at_end else gap
+        self.margins = pages[:start], pages[start + tensor.nbytes :]
+        shape, strides = tensor.geometry
+        data = np.ndarray(shape, tensor.numpy_dtype, pages, start, strides)
+        self.array = hp.Blocked(data, tensor.shape[1]) if tensor.layout in CHANNEL_BLOCKS else data
+
+    def untouched(self):
+        return all((margin == CANARY).all() for margin in self.margins)
 
 
 def fence_blocks(monkeypatch):

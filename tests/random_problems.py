@@ -164,7 +164,7 @@ def problem_and_algorithm(rng, name):
 def is_small(problem):
     taps = math.prod(axis.kernel for axis in getattr(problem, "window", ()))
     largest = max(tensor.nbytes for tensor in problem.inputs + problem.outputs)
-    return problem.flops <= MAX_FLOPS and largest <= MAX_BYTES and largest * taps <= 32 * MAX_BYTES
+    return largest <= MAX_BYTES and largest * taps <= 32 * MAX_BYTES
 
 
 def other_knobs(rng, job):
@@ -182,17 +182,21 @@ def other_knobs(rng, job):
     return knobs
 
 
-def draw(name, seed):
-    """Return a recipe and its job. One in five has other knobs than the rule's."""
-    rng = random.Random(f"{name} {seed}")
+def draw_recipe(rng, name, most_flops=MAX_FLOPS):
     while True:
         problem, algorithm = problem_and_algorithm(rng, name)
         is_refused = algorithm == "winograd" and unsupported_reason(problem.canonical())
-        if is_small(problem) and not is_refused:
+        if is_small(problem) and problem.flops <= most_flops and not is_refused:
             break
     if name == "conv" and not PolyphaseSchedule.unsupported_reason(problem.canonical()):
         algorithm = rng.choice([algorithm, "polyphase", "polyphase"])
-    recipe, target = Recipe(name, problem, algorithm), rng.choice(ISAS)
+    return Recipe(name, problem, algorithm)
+
+
+def draw(name, seed):
+    """Return a recipe and its job. One in five has other knobs than the rule's."""
+    rng = random.Random(f"{name} {seed}")
+    recipe, target = draw_recipe(rng, name), rng.choice(ISAS)
     job = runnable(recipe.job(PRIMITIVES[name].weights, host_target(target)))
     if rng.random() < 0.2:
         job = dataclasses.replace(job, knobs=other_knobs(rng, job), origin="at random")

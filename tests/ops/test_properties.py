@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from fences import CANARY, fenced_pages
+from fences import Fenced
 from random_problems import draw
 from support import check_on_dirty_scratch
 
@@ -17,27 +17,10 @@ from hlprims.engine import arrays, memory
 from hlprims.engine.registry import PRIMITIVES
 from hlprims.measure.trial import Trial
 from hlprims.problems.post import PREVIOUS_OUT
-from hlprims.problems.tensor import CHANNEL_BLOCKS
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
 FOUND = [(92, "conv_backward_data"), (109, "conv"), (139, "max_pool"), (141, "conv_backward_data")]
 """Draws that have shown a fault."""
-
-
-class Fenced:
-    """An array between two unreadable pages, `gap` elements after the first or before the last."""
-
-    def __init__(self, tensor, gap, at_end):
-        gap *= tensor.numpy_dtype.itemsize
-        pages = fenced_pages(tensor.nbytes + gap)
-        start = len(pages) - gap - tensor.nbytes if at_end else gap
-        self.margins = pages[:start], pages[start + tensor.nbytes :]
-        shape, strides = tensor.geometry
-        data = np.ndarray(shape, tensor.numpy_dtype, pages, start, strides)
-        self.array = hp.Blocked(data, tensor.shape[1]) if tensor.layout in CHANNEL_BLOCKS else data
-
-    def untouched(self):
-        return all((margin == CANARY).all() for margin in self.margins)
 
 
 def passed(trial):

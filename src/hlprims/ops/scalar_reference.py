@@ -81,7 +81,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "pow": np.power,
     "prelu": lambda v, slopes: np.where(v > 0, v, slopes * v),
-    "relu": lambda v, slope: np.where(v > 0, v, slope * v),
+    "relu": lambda v, slope: np.where(v > 0, v, slope * v) if slope else np.maximum(v, 0),
     "round": np.rint,
     "round_to_half": lambda v: v.astype(np.float16).astype(v.dtype),
     "round_to_step": _rounded_to_step,
