@@ -50,6 +50,13 @@ def test_it_runs_on_each_target_with_no_framework(net, isa):
     assert python(code, HLPRIMS_MAX_ISA=isa).stdout.strip() == str(expected)
 
 
+def test_bench_times_it_and_refuses_a_folder_of_anything_else(net, tmp_path, capsys):
+    assert main(["bench", str(net), "--seconds", "0"]) == 0
+    assert " ms at " in capsys.readouterr().out
+    assert main(["bench", str(tmp_path)]) == 2
+    assert "is not a bundle" in capsys.readouterr().err
+
+
 def test_many_threads_and_a_wrong_input(net):
     model, calls = hp.load(net), [{"x": integers(2, 3, 8, 8, seed=i)} for i in range(40)]
     with ThreadPoolExecutor(4) as threads:

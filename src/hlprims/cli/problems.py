@@ -45,7 +45,7 @@ def add_primitives(
         for_models(command)
     if for_bundles:
         command = commands.add_parser(BUNDLE, help="a model's bundle; its folder alone will do")
-        command.epilog = examples.epilog(parser.prog, "net --threads 1")
+        command.epilog = examples.epilog(command.prog, "net --threads 1")
         for_bundles(command)
     for primitive in PRIMITIVES.values():
         command = commands.add_parser(primitive.name)
