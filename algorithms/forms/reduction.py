@@ -124,14 +124,16 @@ class Reducing(Inputs):
 
         def once(condition: hl.Expr) -> hl.Expr:
             single = domain(once=1)
-            single.where(condition & (self.axes[first] == 0))
+            single.where(condition)
             return single.x
 
         take(self._steps() * width + lane)
         # What is left is read as the last whole vectors, less the lanes that were counted already.
         if not (isinstance(size, int) and size % width == 0):
             is_ragged = (hl.i32(size) % width > 0) & (hl.i32(size) > width)
-            take(size - width + lane + once(is_ragged), lane >= width - size % width)
+            # Only the first block counts any. As a branch, that would put `running` on the heap.
+            left = hl.select(self.axes[first] == 0, size % width, 0)
+            take(size - width + lane + once(is_ragged), lane >= width - left)
         if not isinstance(size, int):
             take(hl.min(lane, size - 1) + once(size < width), lane < size)
         return running
