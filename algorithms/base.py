@@ -25,11 +25,11 @@ has the same. So a row is indexed by `x` and `phase`, which mean column `x * str
 
 @dataclass(frozen=True)
 class Prefetch:
-    """The weights that a product fetches for later, as `forms/prefetch.py` explains."""
+    """What a product fetches for later, as `forms/prefetch.py` explains."""
 
     ahead: hl.Func
     """Indexed by a cache line, and then by a `place`."""
-    weights: hl.ImageParam
+    buffer: hl.ImageParam
     lines: int
     """In an iteration of the inner loop."""
     place: Callable[[hl.RDom], list[hl.Expr]]

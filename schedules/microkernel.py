@@ -212,7 +212,7 @@ def _fetch_ahead(prefetch: "Prefetch", sums: "hl.Func", loop: "hl.RVar") -> None
         ahead.bound_extent(axis, 1)
     ahead.bound(line, 0, prefetch.lines).unroll(line)
     # By position an ImageParam is taken for its inlined Func, whose prefetch Halide drops.
-    named = {"image": prefetch.weights, "at": line, "from": line, "offset": 0}
+    named = {"image": prefetch.buffer, "at": line, "from": line, "offset": 0}
     ahead.prefetch(**named, strategy=hl.PrefetchBoundStrategy.NonFaulting)
 
 

@@ -3,7 +3,8 @@
 In a network the weights come from memory. Several tiles use a block of them in turn. Left alone,
 the first waits for it, and nothing is fetched while the others run. So each tile prefetches its
 share of the next block, a little in each iteration. A model's weights lie in the order in which it
-reads them, so the block after a layer's last is the next layer's first.
+reads them, so the block after a layer's last is the next layer's first. Where the weights stay in
+L2 and the feature map does not, the tiles fetch the next band of that in the same way.
 
 Halide prefetches only what a stage reads. So those addresses are a stage, `ahead`, which a product
 names without using. Promises keep it in the pipeline and out of the checks of bounds. Halide drops
@@ -28,7 +29,7 @@ class Position(NamedTuple):
     """Where a tile's sum is. Halide can bound these only if they have no remainders."""
 
     block: hl.Expr
-    """The step of the weights at which the block to fetch starts."""
+    """Where the block to fetch starts, in steps unless `prefetch` is given another unit."""
     step: hl.Expr
     first: Size = 0
     """The tile's first step with the block that it now reads."""
@@ -52,12 +53,13 @@ class Turn:
 
 
 def prefetch(
-    weights: hl.ImageParam,
+    buffer: hl.ImageParam,
     position: Callable[..., Position],
     turns: Sequence[Turn],
     steps: int,
     width: int,
     unroll: int,
+    unit: int = 0,
 ) -> Prefetch:
     """Share a block of `steps` by `width` elements among some tiles, outermost axis first.
 
@@ -76,10 +78,10 @@ def prefetch(
             tiles.append((index, axis.index))
             turn, total = turn * count + index % count, total * count
     usual_share = ceil_div(width * unroll, math.prod(axis.usual for axis in turns))
-    lines = ceil_div(usual_share * weights.type().bytes(), CACHE_LINE)
-    offset = block * width + line * ceil_div(usual_share, lines)
+    lines = ceil_div(usual_share * buffer.type().bytes(), CACHE_LINE)
+    offset = block * (unit or width) + line * ceil_div(usual_share, lines)
     offset += (turn * ceil_div(steps, unroll) + iteration - first) * ceil_div(width * unroll, total)
-    element = weights[hl.unsafe_promise_clamped(offset, 0, 0), *[0] * (weights.dimensions() - 1)]
+    element = buffer[hl.unsafe_promise_clamped(offset, 0, 0), *[0] * (buffer.dimensions() - 1)]
 
     def place(terms: hl.RDom) -> list[hl.Expr]:
         now = position(*(terms[axis] for axis in range(terms.dimensions())))
@@ -89,7 +91,7 @@ def prefetch(
     ahead = func(
         "ahead", (line, block, iteration, first, *(axis for axis, _ in tiles)), _zero(element)
     )
-    return Prefetch(ahead, weights, lines, place)
+    return Prefetch(ahead, buffer, lines, place)
 
 
 def prefetching(weight: hl.Expr, terms: hl.RDom, inputs: Inputs) -> hl.Expr:

@@ -93,6 +93,8 @@ class ConvSchedule(Knobs):
     """Input channels that lie side by side in a vector, which then has fewer output channels."""
     prefetch: bool = False
     """Whether the tiles of a band fetch the weights of the next channels, each its share."""
+    prefetch_map: bool = False
+    """Whether in a 1x1 layer they instead fetch the next band, of the input or a wider residual."""
 
     def tile(self, factors: Factors) -> Tile:
         return Tile(self.pixels, self.vectors, factors.pack)
@@ -193,7 +195,7 @@ class ConvSchedule(Knobs):
         tile = tile._with_reduction(problem, factors, target)
         tile = tile._with_tasks(problem, factors, target)
         depth = min(block // factors.pack, _steps(conv, factors))
-        return replace(tile, depth=depth, prefetch=False)
+        return replace(tile, depth=depth, prefetch=False, prefetch_map=False)
 
     def _with_reduction(self, problem: DataPass, factors: Factors, target: Target) -> Self:
         conv, may_skip = problem.forward, _may_skip(problem)
@@ -294,8 +296,11 @@ class ConvSchedule(Knobs):
         rows = even_part(tile_rows, tiles // columns)
         prefetch = cost.is_worth_prefetching(filter_bytes * conv.out_channels, target)
         prefetch = prefetch and not is_resident and rows * columns > 1
-        unroll = self.tile(factors).unroll(self.unroll, target, True) if prefetch else self.unroll
-        knobs = replace(self, rows=rows, columns=columns, prefetch=prefetch, unroll=unroll)
+        widest = widest_map(problem) if is_resident else None
+        is_far = bool(widest and widest.nbytes > conv.batch * target.l2_bytes // 2)
+        unroll = self.tile(factors).unroll(self.unroll, target, prefetch or is_far)
+        knobs = replace(self, rows=rows, columns=columns, unroll=unroll)
+        knobs = replace(knobs, prefetch=prefetch, prefetch_map=is_far)
         if conv.groups > 1:
             # Groups share no input, so a task gains nothing by taking many.
             bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)
@@ -321,6 +326,16 @@ def packed_filters(
     terms = 2 - problem.output_axis if has_totals or problem.rounded_to else None
     grouped = Tensor("w", shape, digits, filters.dtype)
     return {"w": packing(grouped, layout, target, factors.dtype, terms, has_totals)}
+
+
+def widest_map(problem: DataPass) -> Tensor | None:
+    """Of a 1x1 layer's input and residuals, return the largest that is one dense row of pixels."""
+    if not problem.pointwise or _height(problem.forward) > 1:
+        return None
+    data, *others = problem.inputs
+    maps = [data, *(t for t in others if t.name != "w" and t.shape == problem.outputs[0].shape)]
+    dense = (each for each in maps if each.order[-1] == 1 and not each.has_gaps)
+    return max(dense, key=lambda each: each.nbytes, default=None)
 
 
 def row_period(problem: DataPass) -> int:

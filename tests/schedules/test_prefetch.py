@@ -1,4 +1,4 @@
-"""Weights are fetched from the inner loop, into L2, and that changes no result."""
+"""Weights and maps are fetched from the inner loop, into L2, and that changes no result."""
 
 import math
 import re
@@ -33,6 +33,20 @@ def test_large_weights_are_prefetched_with_no_check_that_follows_the_sum(name, t
     statement = lowered(job_of(name, text, isa, **options)[1])
     assert re.search(r"prefetch\([wb]_buffer, [^\n]*\.s1\.", statement)  # It follows the sum.
     assert not re.search(r'assert[^\n]*"(block|iteration|first)", "ahead|for \(prefetch', statement)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "name"),
+    [
+        ("mb2ic144ih57oc24kh1", {"dynamic": True}, "x"),
+        ("mb2ic23ih57oc160kh1", {"post": ["add"], "precision": "int16"}, r"[^wx]\w*"),
+    ],
+)
+def test_a_1x1_layer_prefetches_its_widest_map(text, options, name):
+    statement = lowered(job_of("conv", text, "avx2", **options)[1])
+    assert re.search(rf"prefetch\({name}_buffer, [^\n]*\.s1\.", statement)
+    assert not re.search(r'assert[^\n]*"(iteration|first)", "ahead|for \(prefetch', statement)
+    check("conv", text, "avx2", **options)
 
 
 @pytest.mark.parametrize("text", ["mb1ic256ih7oc48kh1", "mb2ic32id4ih14oc48kh3kd3ph1"])

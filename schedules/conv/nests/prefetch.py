@@ -1,17 +1,17 @@
-"""Which weights a convolution's tiles fetch for later, and how they share that."""
+"""What a convolution's tiles fetch for later, and how they share that."""
 
 import math
 
 import halide as hl
 
-from hlprims.algorithms.base import Prefetch, c, ceil_div, g, x, y
+from hlprims.algorithms.base import Prefetch, c, ceil_div, g, n, x, y
 from hlprims.algorithms.forms.prefetch import Position, Turn, prefetch
 from hlprims.algorithms.forms.tiling import Tiled, a, b, block, t
 from hlprims.algorithms.forms.window import Windowed
 from hlprims.problems.conv import DataPass
 from hlprims.problems.window import kernel_shape, taps
 from hlprims.problems.winograd import by_phase
-from hlprims.schedules.conv.direct import ConvSchedule, row_period
+from hlprims.schedules.conv.direct import ConvSchedule, row_period, widest_map
 from hlprims.schedules.conv.winograd import WinogradSchedule
 from hlprims.schedules.targets import Target
 
@@ -20,6 +20,8 @@ def next_panel(
     inputs: Windowed, knobs: ConvSchedule, problem: DataPass, target: Target
 ) -> Prefetch | None:
     """The tiles of a band share the weights of the next tile of channels."""
+    if knobs.prefetch_map:
+        return _next_band(inputs, knobs, problem, target)
     if not knobs.prefetch:
         return None
     pack, channels = knobs.pack * inputs.factors.pack, knobs.channels(target)
@@ -39,6 +41,27 @@ def next_panel(
     turns = [rows, Turn.among(x // knobs.pixels, tiles, knobs.columns)]
     steps = depth * taps(problem.window)
     return prefetch(inputs.buffers["w"], position, turns, steps, channels * pack, knobs.unroll)
+
+
+def _next_band(
+    inputs: Windowed, knobs: ConvSchedule, problem: DataPass, target: Target
+) -> Prefetch | None:
+    """The tiles of channels share the pixels of the tile that lies a band further along."""
+    tensor = widest_map(problem)
+    # In a fusion, a map may be a stage.
+    if not tensor or not isinstance(data := inputs.buffers[tensor.name], hl.ImageParam):
+        return None
+    conv, pack, channels = problem.forward, inputs.factors.pack, tensor.shape[1]
+    steps = ceil_div(conv.in_channels, knobs.pack * pack)
+    width = ceil_div(knobs.pixels * channels, steps)
+
+    def position(ic: hl.Expr, *_: hl.Expr) -> Position:
+        pixel = n * inputs.window.slides[0].out + (x // knobs.pixels + knobs.columns) * knobs.pixels
+        return Position(pixel, ic // (knobs.pack * pack))
+
+    panels = ceil_div(conv.out_channels, knobs.channels(target))
+    turns = [Turn(c // knobs.channels(target), panels, panels)]
+    return prefetch(data, position, turns, steps, width, knobs.unroll, channels)
 
 
 def next_block(
