@@ -362,7 +362,9 @@ class GemmSchedule(Knobs):
         copy_columns |= not (near and whole_vectors) and rows.size > self.rows
 
         # The rows are read once for each block, which must be wide enough to hide that.
-        width, band = WIDTH, COPY_ROWS
+        # Dot products end a tile sooner, and its stores then need longer runs of a row.
+        pack = pack_of(problem, target)
+        width, band = WIDTH * min(ceil_div(3 * SHORT_SUM * pack, k), pack), COPY_ROWS
         if k <= SHORT_SUM and problem.y.nbytes > 4 * target.l2_bytes:
             # With sums this short it is the stores that wait, so write a page at a time.
             width, band = min(PAGE // problem.y.numpy_dtype.itemsize, room // k), COPY_ROWS // 4
