@@ -112,9 +112,9 @@ def test_every_target(name, text, options, isa):
     ("name", "text", "options"),
     [
         ("gemm", "2x20x33:2x33x17", {"transposed": "ab", "dynamic": True}),
-        ("conv", "g2mb2ic34ih7oc40kh3ph1", {"layout": "plain"}),
+        ("conv", "g2mb2ic66ih7oc40kh3ph1", {"layout": "plain"}),
         ("conv", "mb1ic32ih12oc16kh3sh2ph1", {"algorithm": "polyphase", "dynamic": True}),
-        ("conv_backward_data", "mb1ic20ih8oc30kh4sh2ph1", {"transposed": True}),
+        ("conv_backward_data", "mb1ic20ih8oc34kh4sh2ph1", {"transposed": True}),
     ],
 )
 def test_other_forms(name, text, options):
@@ -123,7 +123,7 @@ def test_other_forms(name, text, options):
 
 @pytest.mark.parametrize("algorithm", ["direct", "winograd"])
 def test_a_window_of_zeros_far_from_any_number_gives_zeros(algorithm):
-    x, w = normal(1, 20, 20, 16).transpose(0, 3, 1, 2), normal(16, 16, 3, 3)
+    x, w = normal(1, 20, 20, 32).transpose(0, 3, 1, 2), normal(16, 32, 3, 3)
     x[:, :, 6:] = 0
     x[0, 0, 0, 0] = np.nan
     y = hp.conv(x, w, padding=1, algorithm=algorithm, precision="int16")

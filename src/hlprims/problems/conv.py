@@ -200,7 +200,9 @@ class DataPass(ConvGeometry):
         )
 
     def with_precision(self, precision: object) -> Self:
-        sides = (self.group_inputs, self.group_outputs)
+        sides = [self.group_inputs, self.group_outputs]
+        if windows.taps(self.window) > 1:
+            sides[self.output_axis] //= 2  # Each tap's sums are rescaled, which takes more terms.
         name = types.precision_for(self.factors[0], precision, PRECISIONS, sides)
         return replace(self, precision=name)
 
