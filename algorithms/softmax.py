@@ -19,13 +19,17 @@ def softmax(problem: Softmax, inputs: Reducing) -> ReductionStages:
     top = inputs.reduce("top", LARGEST, x)
     below = hl.strict_float(x - top.total[row])
     power = func("power", here, elementary.exp_of_negative(below))
-    total = inputs.reduce("total", SUM, power[here])
 
     if problem.log:
-        factor = func("logarithm", row, hl.strict_float(elementary.log(hl.f32(total.total[row]))))
+        # The maxima are counted apart. Beside their 1 a confident row's other terms would vanish.
+        ties = inputs.reduce("ties", SUM, hl.select(below == 0, hl.f32(1), 0))
+        rest = inputs.reduce("rest", SUM, hl.select(below == 0, 0, power[here]))
+        totals, excess = [ties, rest], hl.f32(ties.total[row] - 1 + rest.total[row])
+        factor = func("logarithm", row, hl.strict_float(elementary.log1p(excess)))
         value = hl.strict_float(below - factor[row])
     else:
+        totals = [total := inputs.reduce("total", SUM, power[here])]
         factor = func("reciprocal", row, dtypes.quotient(1, total.total[row]))
         value = hl.strict_float(power[here] * factor[row])
     result = func("result", here, dtypes.rounded(value, problem.y.dtype))
-    return ReductionStages((result,), [top, total], [factor], None if problem.log else power)
+    return ReductionStages((result,), [top, *totals], [factor], None if problem.log else power)

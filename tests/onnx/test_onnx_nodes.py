@@ -61,6 +61,7 @@ def compare(found, expected, case):
     tolerances = {"bfloat16": (0.02, 0.01), "float16": (2e-3, 1e-3), "float32": (case.rtol, 1e-6)}
     if "float" in expected.dtype.name:
         rtol, atol = tolerances.get(expected.dtype.name, (case.rtol, case.atol))
+        atol = atol if case.atol else 0  # Such a case is about small values.
         np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, atol)
     else:
         np.testing.assert_array_equal(found, expected)

@@ -70,6 +70,12 @@ def test_softmax_at_the_extremes(isa):
         assert_allclose(hp.softmax(x, log=True, isa=isa), np.log(np.tile(expected, 20) / 20), 1e-6)
 
 
+def test_the_logarithm_of_a_near_certainty_keeps_its_digits():
+    x = np.full((40, 40), -30, np.float32) * (1 - np.eye(40, dtype=np.float32))
+    for axis in (0, 1):
+        assert_allclose(hp.softmax(x, axis, log=True).diagonal(), -39 * np.exp(-30), 1e-5)
+
+
 def test_small_probabilities_keep_their_digits():
     x = np.linspace(-80, 0, 1001, dtype=np.float32)
     exact = np.exp(x.astype(float))

@@ -138,8 +138,13 @@ def _softmax(log: bool, x: Value, *, axis: int | None = None, opset: int) -> Val
     if x.dtype == "float64" or 0 in x.shape:
         axes = [along] if opset >= 13 else range(along, x.ndim)
         x = binary("sub", x, ops.reduce(x, "max", axes, True))
-        total = ops.reduce(powers := unary("exp", x), "sum", axes, True)
-        return binary("sub", x, unary("log", total)) if log else binary("div", powers, total)
+        powers, total = unary("exp", x), partial(ops.reduce, kind="sum", axes=axes, keepdims=True)
+        if not log:
+            return binary("div", powers, total(powers))
+        # As in the kernel, the maxima are counted apart from the small terms.
+        ties = ops.cast(binary("equal", x, 0), x.dtype)
+        excess = binary("add", binary("sub", total(ties), 1), total(binary("sub", powers, ties)))
+        return binary("sub", x, ops.pointwise("log1p", excess))
     if opset >= 13 or math.prod(x.shape[along + 1 :]) == 1:
         return ops.apply(Softmax(axis=along, log=log), x)
     rows = ops.reshape(x, (*x.shape[:along], math.prod(x.shape[along:])))
