@@ -47,15 +47,19 @@ def test_a_dynamically_quantised_lstm(tmp_path):
     checked(model, 1e-4, x=normal(3, 2, 8))
 
 
-def test_a_fused_encoder_in_bytes():
+def test_a_fused_encoder_in_bytes(tmp_path):
     body = """e, lengths = ms.QEmbedLayerNormalization(
             ids, , words, places, , g, g, mask, s, s, , s, s, z, z, , z, z)
         x, step, zero = DynamicQuantizeLinear(e)
-        y = ms.QAttention<num_heads = 2>(x, w, bias, step, s, lengths, zero, z)"""
+        y = ms.QAttention<num_heads = 2>(x, w, bias, step, s, lengths, zero, z)
+        b = QuantizeLinear(e, s, z)  p = QLinearMatMul(b, s, z, w, s, z, t, z)"""
     tables = {"words": some("u1", 9, 8), "places": some("u1", 4, 8), "g": some("u1", 8)}
     tables |= {"w": some("u1", 8, 24), "bias": normal(24), "s": 0.01, "z": np.uint8(120)}
-    model = contrib("(int32[1, 3] ids, int32[1, 3] mask) => (float[1, 3, 8] y)", body, **tables)
-    checked(model, 1e-4, ids=np.int32([[8, 2, 0]]), mask=np.int32([[1, 1, 0]]))
+    signature = "(int32[1, 3] ids, int32[1, 3] mask) => (float[1, 3, 8] y, uint8[1, 3, 24] p)"
+    model = contrib(signature, body, **tables, t=0.07)
+    inputs = {"ids": np.int32([[8, 2, 0]]), "mask": np.int32([[1, 1, 0]])}
+    bundle = hp.load(hp.build(checked(model, 1e-4, **inputs), tmp_path, targets=[BEST]))
+    agree(bundle, model, 1e-4, **inputs)
 
 
 def test_the_operator_format_stays_in_bytes(tmp_path):
