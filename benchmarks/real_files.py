@@ -23,7 +23,6 @@ from hlprims.measure.timing import best_times
 
 
 def onnx_runtime(path: str | Path) -> Run:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -61,6 +60,7 @@ def main() -> None:
     add("--seconds", type=float, default=3, help="for each engine; 0 only checks (default: 3)")
     add("--folder", type=Path, help="where the files that cases make are kept for another run")
     options = parser.parse_args()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     hp.set_num_threads(1)
     makers = [maker for name in options.cases or modules for maker in chosen(name)]
     with tempfile.TemporaryDirectory() as temporary:
