@@ -66,7 +66,7 @@ def smol(
 
 
 FORMS = {
-    "genai": ("smol_genai/model.onnx", build, "GenAI's builder", 0.2),
+    "genai": ("smol_genai/model.onnx", build, "GenAI's builder", 0.1),
     "torch": ("smol_torch.onnx", export, "PyTorch and the quantiser", 1e-4),
 }
 CASES = {
