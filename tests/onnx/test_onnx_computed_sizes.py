@@ -62,6 +62,22 @@ def test_pads_tiles_and_expansions():
     checked_in_one_plan(signature, body, samples, less=[-1], **NUMBERS)
 
 
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_all_the_pads_of_a_picture_from_data(mode):
+    """As slices, each axis would square the length of the sizes' expressions."""
+    signature = "(float[1, 3, 4, 5] x, int64[8] n) => (float[] y)"
+    model = hlprims.onnx.compile(parsed(signature, f'y = Pad<mode = "{mode}">(x, n)', 19))
+    x = normal(1, 3, 4, 5)
+    for pads in np.array([[0, 0, 1, 1, 0, 0, 1, 1], [2, -1, 9, -2, 0, 3, -1, 11]]):
+        pairs = pads.reshape(2, 4).T
+        kept = x[*(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)]
+        (y,) = model.run({"x": x, "n": pads})
+        np.testing.assert_array_equal(y, np.pad(kept, pairs.clip(0), mode))
+    for last, message in [(1, "no element left"), (-1, "negative size")]:
+        with pytest.raises(ValueError, match=message):
+            model.run({"x": x, "n": np.array([0, 0, 0, -5, 0, 0, 0, last])})
+
+
 @pytest.mark.parametrize("scale", [1.5, 0.7])
 def test_sizes_that_pass_through_a_float(scale):
     body = """kept = Shape<end = 2>(x)  sides = Shape<start = 2>(x)  real = Cast<to = 1>(sides)

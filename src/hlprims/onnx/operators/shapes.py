@@ -8,11 +8,12 @@ import numpy as np
 
 from hlprims.graph import ops
 from hlprims.graph.ir import Value, constant
-from hlprims.graph.ops.effects import is_negative, renamed
+from hlprims.graph.ops import binary
+from hlprims.graph.ops.effects import is_negative, renamed, require
 from hlprims.onnx.operators.containers import Thing
 from hlprims.onnx.operators.table import Fixed, Known, ints, operator
 from hlprims.problems import dims, guards
-from hlprims.problems.checks import axes_of, axis_of, one_of
+from hlprims.problems.checks import MAX_EXTENT, axes_of, axis_of, one_of
 
 
 @operator("Constant")
@@ -183,12 +184,32 @@ def _pad(
     ):
         pairs[axis_of(axis, x.ndim)] = before, after
     mode = one_of("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    for axis, pair in enumerate(pairs):
+        if mode != "constant" and any(map(dims.stage, pair)):
+            x, pairs[axis] = _looked_up(x, axis, *pair, mode), (0, 0)
     fill = value.data if isinstance(value, Value) else np.asarray(value or 0)
     if fill is not None or mode != "constant":
         return ops.pad(x, pairs, mode, fill.item() if fill is not None and fill.size else 0)
     assert isinstance(value, Value)
     is_inside = ops.pad(ops.expand(constant(True), x.shape), pairs)
     return ops.where(is_inside, ops.pad(x, pairs), ops.reshape(value, ()))
+
+
+def _looked_up(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """Pad by a lookup, whose one plan serves pads of any sign and length that the data give."""
+    trimmed, count = dims.maximum(-before, 0), x.shape[axis] + before + after
+    kept = x.shape[axis] - trimmed + dims.minimum(after, 0)
+    require(count, f"its pads leave axis {axis} a negative size")
+    require(dims.maximum(kept - 1, -count), f"axis {axis} has no element left to repeat")
+    places = ops.arange(renamed(count, 0, MAX_EXTENT), -dims.maximum(before, 0))
+    if mode == "edge":
+        places = binary("minimum", binary("maximum", places, 0), ops.literal(kept - 1))
+    elif mode == "wrap":
+        places = binary("mod", places, ops.literal(kept))
+    else:
+        places = binary("mod", places, period := ops.literal(dims.maximum(2 * kept - 2, 1)))
+        places = binary("minimum", places, binary("sub", period, places))
+    return ops.take(x, binary("add", places, ops.literal(trimmed)), axis)
 
 
 @operator("CenterCropPad")
