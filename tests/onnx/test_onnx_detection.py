@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_models import agree, checked, checked_in_one_plan, normal, parsed, primitives
+from onnx_models import agree, checked, checked_in_one_plan, kernels, normal, parsed, primitives
 from support import BEST
 
 import hlprims as hp
@@ -256,3 +256,10 @@ def test_a_detectors_last_steps_in_a_bundle(tmp_path):
     net = hp.load(hp.build(compiled, tmp_path / "net", targets=[BEST]))
     for count, high in itertools.product((1, 7, 300), (3, 50)):
         agree(net, model, scores=integers(high, count, dtype=np.float32), boxes=boxes(count))
+
+
+def test_the_mean_of_each_side_s_bins_is_one_tall_product():
+    samples = [{"x": normal(*sizes, 4, 16)} for sizes in [(1, 300), (3, 7)]]
+    signature, bins = "(float[N, P, 4, 16] x) => (float[] y)", np.arange(16, dtype=np.float32)
+    compiled = checked_in_one_plan(signature, "y = MatMul(x, bins)", samples, bins=bins)
+    assert {kernel.split()[1] for kernel in kernels(compiled)} == {"84x16:16"}

@@ -45,11 +45,15 @@ def _with_pad(window: Any, pad: Pad) -> Any:
 
 
 def fold_rows(graph: Graph) -> None:
-    """A stack of free sizes times one matrix is one tall product, whose tiles are then full."""
+    """A stack of free sizes times one matrix or vector is one tall product, with full tiles."""
     for value, node in graph.nodes():
-        is_layer = isinstance(node.op, Gemm) and node.inputs[1].ndim == 2
-        if is_layer and not dims.are_fixed(value.shape[:-1]):
-            _on_rows(value, node, node.inputs[1:])
+        if not isinstance(node.op, Gemm) or dims.are_fixed(node.inputs[0].shape[:-1]):
+            continue
+        x, *weights = node.inputs
+        if weights[0].ndim == 2:
+            _on_rows(value, node, weights)
+        elif weights[0].ndim == 1 < value.ndim and len(node.reads) == 2:
+            _as_tall(value, rows := (value.size,), replace(node, inputs=[_tall(x, rows), *weights]))
 
 
 def lift_over_reshapes(graph: Graph) -> None:
@@ -73,9 +77,12 @@ def _on_rows(value: Value, node: Node, weights: list[Value]) -> None:
         shape = (math.prod(stack), value.shape[-1])
         tall = {v: _tall(v, shape[:1] * (v.shape[:-1] == stack)) for v in arrays}
         chain = [k._replace(operand=k.operand and tall[k.operand]) for k in node.chain]
-        made = replace(node, inputs=[tall[x], *weights], chain=chain)
-        source = replace(value, first_shape=shape, node=made)
-        value.node = Node(Reshape(value.shape), [source], origins=node.origins)
+        _as_tall(value, shape, replace(node, inputs=[tall[x], *weights], chain=chain))
+
+
+def _as_tall(value: Value, shape: tuple[int, ...], node: Node) -> None:
+    source = replace(value, first_shape=shape, node=node)
+    value.node = Node(Reshape(value.shape), [source], origins=node.origins)
 
 
 def _is_row(value: Value) -> bool:
