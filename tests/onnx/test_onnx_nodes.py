@@ -22,10 +22,12 @@ pytestmark = pytest.mark.outside
 TYPES = ["FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "BOOL"]
 TYPES += [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 REFUSED = {
-    "adagrad|adam|momentum|nesterov": "training",
+    "adagrad|adam|momentum|nesterov|batchnorm.*training_mode": "training",
     "ai_onnx_ml": "ai.onnx.ml",
     "dequantizepacked_empty": "gguf:q2_k",
     "tfidfvectorizer": "strings",
+    "image_decoder": "Decode the image",
+    "dequantizepacked": "DequantizePacked",
 }
 """The starts of the cases' names, and what the refusal must say."""
 UNCOMPARED = {

@@ -10,7 +10,7 @@ from hlprims.graph import fourier, ops
 from hlprims.graph.fourier import Complex
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops import binary
-from hlprims.onnx.operators.table import OPERATORS, Known, ints, operator
+from hlprims.onnx.operators.table import OPERATORS, Fixed, Known, ints, operator
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import axis_of
 
@@ -112,17 +112,29 @@ def _window(
 
 
 operator("HannWindow")(partial(_window, (0.5, -0.5)))
-operator("HammingWindow")(partial(_window, (25 / 46, -21 / 46)))
+operator("HammingWindow", before=29)(partial(_window, (25 / 46, -21 / 46)))
 operator("BlackmanWindow")(partial(_window, (0.42, -0.5, 0.08)))
+
+
+@operator("HammingWindow")
+def _hamming_window(
+    size: Known,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Value:
+    return _window((alpha, -beta), size, output_datatype=output_datatype, periodic=periodic)
 
 
 @operator("MelWeightMatrix")
 def _mel_weight_matrix(
-    num_mel_bins: Known,
-    dft_length: Known,
-    sample_rate: Known,
-    lower_edge_hertz: Known,
-    upper_edge_hertz: Known,
+    num_mel_bins: Fixed,
+    dft_length: Fixed,
+    sample_rate: Fixed,
+    lower_edge_hertz: Fixed,
+    upper_edge_hertz: Fixed,
     *,
     output_datatype: int = 1,
 ) -> Value:
