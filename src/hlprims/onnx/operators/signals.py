@@ -11,12 +11,12 @@ from hlprims.graph.fourier import Complex
 from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops import binary
 from hlprims.onnx.operators.table import OPERATORS, Fixed, Known, ints, operator
-from hlprims.problems import dims, guards
+from hlprims.problems import guards
 from hlprims.problems.checks import axis_of
 
-MAX_WIDE_FRAME = 32
-"""Up to so many samples, a frame is transformed in float64. Vocoders take the phase of each bin of
-such frames as atan(imaginary / real), and float32 would round some of the faintest to 0 / 0."""
+ABOVE_ZERO = 2.0**-126
+"""What STFT gives for an imaginary part of 0. Vocoders take each bin's phase, and the atan2 that
+PyTorch exports is wrong on the real axis: NaN at 0, and -pi where the model was trained on pi."""
 
 
 @operator("DFT")
@@ -69,11 +69,12 @@ def _stft(
         raise ValueError(f"its {samples} samples do not fill a frame of {length}")
     starts = ops.unsqueeze(ops.arange((samples - length) // step + 1, 0, step), [1])
     frames = signal.map(ops.take, binary("add", starts, ops.arange(length)), 1)
-    if dims.are_fixed([length]) and length <= MAX_WIDE_FRAME:
-        frames = frames.map(ops.cast, "float64")
-    if window:
-        frames = frames.map(partial(binary, "mul"), ops.cast(window, frames.real.dtype))
-    return _joined(fourier.transform(frames, length // 2 + 1 if onesided else length), x.dtype)
+    frames = frames.map(partial(binary, "mul"), _widened(window)) if window else frames
+    real, imaginary = fourier.transform(frames, length // 2 + 1 if onesided else length)
+    if imaginary:
+        least = constant(ABOVE_ZERO, imaginary.dtype)
+        imaginary = ops.where(binary("equal", imaginary, 0), least, imaginary)
+    return _joined(Complex(real, imaginary), x.dtype)
 
 
 def _positive(what: str, given: Sequence[int]) -> int:
