@@ -5,6 +5,7 @@ import pytest
 from onnx_models import agree, checked_in_one_plan, normal, parsed, primitives
 
 import hlprims.onnx
+from hlprims.bundles import coverage
 from hlprims.graph.planner import Planner
 from hlprims.onnx.source import OnnxSource
 
@@ -66,9 +67,33 @@ def test_a_long_or_dilated_filter_is_cut_into_short_ones(taps, options):
     assert np.isnan(model.run({"x": x})[0]).sum() == 128 * taps
 
 
-def test_a_faint_bin_of_a_short_frame_has_a_phase():
-    window, x = np.float32(np.hanning(21)[:-1]), np.full((1, 40), -0.0215, np.float32)
-    model = parsed("(float[1, 40] x) => (float[] y)", "y = STFT(x, s, w)", s=np.int64(5), w=window)
-    (y,) = hlprims.onnx.compile(model).run({"x": x})
-    expected = np.fft.rfft(x[0, :20].astype(float) * window).real
-    np.testing.assert_allclose(y[0, 2, :, 0], expected, 1e-5)
+def test_a_real_bin_has_the_phase_that_pytorch_gives_it():
+    body = """z = STFT(x, step, window)  re, im = Split<axis = -1>(z)
+        slope = Div(im, re)  angle = Atan(slope)  up = Add(angle, pi)  down = Sub(angle, pi)
+        is_up = Greater(im, zero)  turned = Where(is_up, up, down)
+        is_left = Less(re, zero)  y = Where(is_left, turned, angle)"""
+    window, x = np.float32(np.hanning(21)[:-1]), normal(1, 100)
+    x[:, 80:] = 0
+    numbers = {"step": np.int64(20), "pi": np.float32(np.pi), "zero": np.float32(0)}
+    model = parsed("(float[1, 100] x) => (float[] y)", body, window=window, **numbers)
+    phases = hlprims.onnx.compile(model).run({"x": x})[0][0, ..., 0]
+    expected = np.angle(np.fft.rfft(x.reshape(5, 20) * window))
+    assert (expected[:4, ::10] == np.pi).any() and np.isfinite(phases).all()
+    np.testing.assert_allclose(phases[:4], expected[:4], atol=1e-4)
+
+
+def test_all_uses_of_a_mask_share_one_count():
+    body = """mask = Greater(x, zero)  read = NonZero(mask)  shape = Shape(x)
+        again = Expand(mask, shape)  written = NonZero(again)  y = Add(read, written)"""
+    source = OnnxSource(parsed("(float[N] x) => (int64[] y)", body, zero=np.float32(0)))
+    assert Planner(source, source.inputs, "float32", "auto", {}).sketch([(9,)]).guards.stages == 1
+
+
+def test_a_bundle_needs_no_plan_for_each_layer_that_too_many_frames_would_overflow(monkeypatch):
+    body = "steps = Range(zero, count, one)  f = Cast<to = 1>(steps)  y0 = Unsqueeze(f, axes)"
+    body += "".join(f"  y{i + 1} = ConvTranspose<strides = [4]>(y{i}, w)" for i in range(6))
+    numbers = {"zero": np.int64(0), "one": np.int64(1), "axes": [0, 1], "w": normal(1, 1, 4)}
+    source = OnnxSource(parsed("(int64 count) => (float[] y6)", body, **numbers))
+    monkeypatch.setattr(coverage, "MAX_PLANS", 5)
+    planner = Planner(source, source.inputs, "float32", "auto", {})
+    assert coverage.Coverage(planner, ["avx2"]).lent == {0}

@@ -19,6 +19,8 @@ MAX_PLANS = 100
 MAX_BYTES = 1 << 46
 MAX_RESERVED = 256 << 20
 """A value whose size depends on data gets the most that it can need, unless that is more."""
+LEAST_LIMIT = 1 << 24
+"""A guard with so large a constant only keeps a size within what a type can hold."""
 
 
 class Axis(NamedTuple):
@@ -88,6 +90,9 @@ class Coverage:
                 (sketch.shapes, sketch.guards) if sketch else planner.failure(shapes, point)
             )
             self._refuse(shapes, asked, error)
+            if any(map(dims.stage, asked.conditions)):
+                # Larger sizes fail too, and each layer's own limit would take a plan to show that.
+                asked.conditions = dict.fromkeys(itertools.filterfalse(_is_limit, asked.conditions))
         else:
             shapes, asked = sketch.shapes, sketch.guards
             for programs, program in zip(self.programs.values(), made, strict=True):
@@ -131,6 +136,10 @@ class Coverage:
             self._box[atom.text] = range(max(least, -MAX_EXTENT), min(most, MAX_EXTENT) + 1)
         left = regions.narrowed_to([*conditions, *asked.conditions], shared)
         return [-1] if left is None else left
+
+
+def _is_limit(condition: int) -> bool:
+    return isinstance(condition, dims.Dim) and condition.terms.get((), 0) >= LEAST_LIMIT
 
 
 def is_unbounded(block: Block) -> bool:

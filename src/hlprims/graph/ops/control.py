@@ -10,7 +10,14 @@ from hlprims.graph.kinds import control
 from hlprims.graph.kinds.control import State, with_sizes
 from hlprims.graph.kinds.memory import Concat, Slice
 from hlprims.graph.ops.arithmetic import binary, cast
-from hlprims.graph.ops.effects import bind, checkpoint, collecting_effects, effect, renamed
+from hlprims.graph.ops.effects import (
+    bind,
+    checkpoint,
+    collecting_effects,
+    current_scope,
+    effect,
+    renamed,
+)
 from hlprims.graph.ops.nodes import apply, builtin
 from hlprims.graph.ops.rearranging import concat, cut, expand, reshape, stack
 from hlprims.graph.ops.settings import size_in
@@ -29,10 +36,16 @@ Body = Callable[[int, Sequence[Value]], Sequence[Value]]
 def non_zero(x: Value) -> Value:
     """Return the coordinates of the elements that are not 0, with a row for each axis."""
     if x.data is not None or 0 in x.shape:
-        found = np.empty((0, x.ndim)) if x.data is None else np.argwhere(x.data)
-        return constant(found.T, np.int64)
+        known = np.empty((0, x.ndim)) if x.data is None else np.argwhere(x.data)
+        return constant(known.T, np.int64)
     if not x.ndim:
         return cut(non_zero(reshape(x, [1])), 0, slice(0))
+    if x not in (found := current_scope().non_zeros):
+        found[x] = _coordinates(x)
+    return found[x]
+
+
+def _coordinates(x: Value) -> Value:
     (listed,) = builtin("positions", [reshape(cast(x, "bool"), [x.size])], ([x.size + 1], "int64"))
     (count,) = bind(listed, [0], 0, min(dims.bounds(x.size)[1], MAX_EXTENT), TYPICAL)
     places, rows = apply(Slice(0, 1, count), listed), []

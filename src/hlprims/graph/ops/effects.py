@@ -25,6 +25,8 @@ class Scope:
     effects: list[Value] = field(default_factory=list)
     sizes: dict[Value, NDArray[Any]] = field(default_factory=dict)
     """The elements of the values that have been read as sizes."""
+    non_zeros: dict[Value, Value] = field(default_factory=dict)
+    """Each use of a mask asks for them again, and all must get one count."""
     iterations: tuple[int, ...] = ()
     """The counter of each loop that the graph lies in."""
     draws: Iterator[int] = field(default_factory=itertools.count)
@@ -49,12 +51,13 @@ def collecting_effects(*iteration: int) -> Iterator[list[Value]]:
 def checkpoint() -> Callable[[], None]:
     """Return a function that forgets the symbols, guards and effects that are made after this."""
     asked, scope = guards.current(), current_scope()
-    saved, count, told = asked.saved(), len(scope.effects), dict(scope.sizes)
+    saved, count = asked.saved(), len(scope.effects)
+    told, found = dict(scope.sizes), dict(scope.non_zeros)
 
     def undo() -> None:
         vars(asked).update({name: copy.copy(value) for name, value in saved.items()})
         del scope.effects[count:]
-        scope.sizes = dict(told)
+        scope.sizes, scope.non_zeros = dict(told), dict(found)
 
     return undo
 
