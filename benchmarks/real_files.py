@@ -15,20 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import real_cases
-from real_cases import Case, Run
+from real_cases import Case, onnx_runtime
 
 import hlprims as hp
 import hlprims.onnx
 from hlprims.measure.timing import best_times
-
-
-def onnx_runtime(path: str | Path) -> Run:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return partial(onnxruntime.InferenceSession(path, options).run, None)
-
 
 ENGINES = {"hlprims": lambda path: hlprims.onnx.compile(path).run, "ONNX Runtime": onnx_runtime}
 

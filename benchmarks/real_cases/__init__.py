@@ -5,6 +5,7 @@ A function takes a folder, in which it keeps the files that it makes, and return
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,14 @@ from numpy.typing import NDArray
 
 Arrays = Sequence[NDArray[Any]]
 Run = Callable[[Mapping[str, NDArray[Any]]], Arrays]
+
+
+def onnx_runtime(model: str | Path | bytes) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return partial(onnxruntime.InferenceSession(model, options).run, None)
 
 
 def largest_error(ours: Arrays, theirs: Arrays) -> float:

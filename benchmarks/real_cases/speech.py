@@ -1,12 +1,14 @@
 """Text to speech. Each call speaks three sentences, so that its sizes keep changing."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 
-from real_cases import Arrays, Case, Run, largest_error
+from real_cases import Arrays, Case, Run, largest_error, made, onnx_runtime
 
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
@@ -15,7 +17,12 @@ SENTENCES = (
     "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ.",  # noqa: RUF001
     "ɡˈʊd mˈɔːɹnɪŋ, hˈaʊ ɑːɹ jˈuː?",  # noqa: RUF001
 )
-FRAME = 512
+TAPS = (
+    "/encoder/Div_output_0",
+    "/decoder/decoder/Unsqueeze_output_0",
+    "/decoder/decoder/generator/Where_1_output_0",
+)
+"""Kokoro's durations, its pitch, and the phases of the tone that it makes from that pitch."""
 
 
 def piper(_: Path) -> Case:
@@ -28,30 +35,57 @@ def piper(_: Path) -> Case:
     return Case("Piper, three sentences", [path], lambda run: [run(call)[0] for call in calls])
 
 
-def kokoro(
-    _: Path, file: str = "model.onnx", title: str = "Kokoro", tolerance: float = 0.1
-) -> Case:
-    """A voice is a vector of style, and any vector takes the same arithmetic."""
+def kokoro(folder: Path, file: str, title: str, tolerance: float) -> Case:
+    """A voice is a vector of style, and any vector takes the same arithmetic.
+
+    No two engines give one waveform, since a rounding can add a frame or turn the phase of a faint
+    bin. So the file also puts out `TAPS`, and ONNX Runtime checks each stage from our values.
+    """
     tokenizer = json.loads(Path(hf_hub_download(KOKORO, "tokenizer.json")).read_bytes())
     rows = [np.array([[tokenizer["model"]["vocab"][s] for s in f"${each}$"]]) for each in SENTENCES]
     style = np.random.default_rng(0).standard_normal((1, 256), np.float32) / 10
+    calls = [{"input_ids": row, "style": style, "speed": np.ones(1, np.float32)} for row in rows]
+
+    def write(path: str) -> None:
+        model = onnx.load(hf_hub_download(KOKORO, f"onnx/{file}"))
+        model.graph.output.extend(map(_floats, TAPS))
+        onnx.save(model, path)
+
+    def error(ours: Arrays, _: Arrays) -> float:
+        follow, errors = _following(path), []
+        for i, call in enumerate(calls):
+            sound, *taps = ours[i * (1 + len(TAPS)) :][: 1 + len(TAPS)]
+            theirs = follow(call | dict(zip(TAPS, taps, strict=True)))
+            errors.append(largest_error([sound, *taps[:-1]], theirs[:-1]))
+        return float(np.max(errors))
 
     def speak(run: Run) -> Arrays:
-        speed = np.ones(1, np.float32)
-        return [run({"input_ids": row, "style": style, "speed": speed})[0] for row in rows]
+        return [output for call in calls for output in run(call)]
 
-    path = hf_hub_download(KOKORO, f"onnx/{file}")
-    return Case(f"{title}, three sentences", [path], speak, tolerance, spectral_error)
-
-
-def spectral_error(ours: Arrays, theirs: Arrays) -> float:
-    """Kokoro feeds itself phases, which a rounding can turn by 2 pi. So compare magnitudes."""
-
-    def spectra(sounds: Arrays) -> Arrays:
-        frames = (np.lib.stride_tricks.sliding_window_view(s.ravel(), FRAME) for s in sounds)
-        return [abs(np.fft.rfft(each[:: FRAME // 4] * np.hanning(FRAME))) for each in frames]
-
-    return largest_error(spectra(ours), spectra(theirs))
+    path = made(folder / f"kokoro_{file}", write)
+    return Case(f"{title}, three sentences", [path], speak, tolerance, error)
 
 
-CASES = {"piper": piper, "kokoro": kokoro}
+def _floats(name: str) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+
+
+def _following(path: Path) -> Run:
+    """Return a model that works out each of `TAPS`, but goes on with a value that it is given."""
+    model = onnx.load(path)
+    own = {name: f"{name}/own" for name in TAPS}
+    for node in model.graph.node:
+        node.output[:] = [own.get(name, name) for name in node.output]
+    for output in model.graph.output:
+        output.name = own.get(output.name, output.name)
+    model.graph.input.extend(map(_floats, TAPS))
+    return onnx_runtime(model.SerializeToString())
+
+
+CASES = {
+    "piper": piper,
+    "kokoro": partial(kokoro, file="model.onnx", title="Kokoro", tolerance=0.02),
+    "kokoro_int8": partial(
+        kokoro, file="model_quantized.onnx", title="Kokoro in int8", tolerance=0.4
+    ),
+}
