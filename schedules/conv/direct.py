@@ -365,6 +365,9 @@ def _packs(conv: Conv, target: Target) -> list[int]:
         return [1]
     # There is no more to gain once the output channels make whole vectors.
     most = min(math.gcd(target.lanes, inputs), target.lanes // math.gcd(target.lanes, outputs))
+    if target.architecture.multiplies_by_lane:
+        # A product reads one lane or a whole vector. Any other pack takes a pipe to broadcast.
+        return [pack for pack in (1, target.lanes) if pack <= most]
     return [1 << power for power in range(most.bit_length())]
 
 

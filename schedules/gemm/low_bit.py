@@ -11,7 +11,7 @@ from hlprims.problems.types import Factors
 from hlprims.schedules import microkernel
 from hlprims.schedules.gemm.tiles import GemmSchedule
 from hlprims.schedules.knobs import Knobs, Packings, deferred
-from hlprims.schedules.microkernel import Tile
+from hlprims.schedules.microkernel import TALL, Tile
 from hlprims.schedules.reorder.knobs import packing
 from hlprims.schedules.targets import Target
 
@@ -52,7 +52,8 @@ class LowBitSchedule(Knobs):
         # The tallest tile unpacks least. Each row has a part and a sum, and all of them share a
         # word, its codes, a mask and a broadcast.
         room = target.registers - 4 - target.spare_registers(factors_of(problem, target).pack)
-        return cls(min(room // 2, max(rows for rows, _ in target.gemm.tiles)), 1)
+        tallest = max(rows for rows, _ in target.gemm.tiles)
+        return cls(min(room // 2, TALL if target.architecture.multiplies_by_lane else tallest), 1)
 
     def tile(self, problem: LowBitGemm, target: Target) -> Tile:
         return Tile(self.rows, self.vectors, factors_of(problem, target).pack)

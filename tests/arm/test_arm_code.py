@@ -48,10 +48,20 @@ def test_an_inner_loop_keeps_the_pipes_busy(name, text, product, options):
     assert min(shares.values()) >= 0.85, shares
 
 
-def test_four_bit_weights_are_multiplied_as_bytes():
-    _, job = job_of("low_bit_gemm", "1x896:896x896", "neon_dot", bits="4", round_a=True)
+@pytest.mark.parametrize("rows", [1, 64])
+def test_four_bit_weights_are_multiplied_as_bytes(rows):
+    _, job = job_of("low_bit_gemm", f"{rows}x896:896x896", "neon_dot", bits="4", round_a=True)
     loop = assembly.hottest(pipeline.emit(job.nominal(), "kernel", "assembly").decode())
-    assert not loop.spills and len(loop.matching("^sdot")) == 32
+    assert not loop.spills and len(loop.matching("^sdot")) >= 32
+
+
+def test_a_pack_is_one_lane_or_a_whole_vector():
+    layers = (f"ic1000oc{outputs}ih69kh5ph2" for outputs in (2, 3, 18))
+    assert [job_of("conv", text, "neon", None, "direct")[1].knobs.pack for text in layers] == [
+        1,
+        4,
+        1,
+    ]
 
 
 def test_without_sdot_each_term_of_a_pair_is_one_instruction():

@@ -37,6 +37,7 @@ PRODUCTS = [
     ("gemm", "13x36:36x21", {"precision": "int8", "constant_b": True}),
     ("gemm", "13x36:36x33", {"precision": "int16", "constant_b": True}),
     ("low_bit_gemm", "1x70:70x19", {"bits": "4", "round_a": True}),
+    ("low_bit_gemm", "9x70:70x19", {"bits": "4", "round_a": True}),
     ("low_bit_gemm", "5x70:70x19", {"bits": "8", "round_a": True, "zero_points": True}),
     ("low_bit_gemm", "13x70:70x19", {"bits": "4", "zero_points": True}),
 ]
