@@ -32,7 +32,7 @@ soak: .venv/with-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
 		tests/ops/test_properties.py tests/test_parsers.py tests/onnx/test_onnx_random.py
 
-# Random problems on Arm, for a core-minute each, and all the functions of one element.
+# More problems on Arm, at half a core-minute a seed, and all the functions of one element.
 soak-arm: SEEDS = 1:30
 soak-arm: .venv/with-dev .peers/arm/with-packages
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --dist loadfile -m arm
