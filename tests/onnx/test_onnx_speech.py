@@ -97,3 +97,9 @@ def test_a_bundle_needs_no_plan_for_each_layer_that_too_many_frames_would_overfl
     monkeypatch.setattr(coverage, "MAX_PLANS", 5)
     planner = Planner(source, source.inputs, "float32", "auto", {})
     assert coverage.Coverage(planner, ["avx2"]).lent == {0}
+
+
+def test_a_size_of_0_has_no_axis_to_copy():
+    model = parsed("(float[4] x) => (float[] y)", "y = Reshape(x, shape)", shape=[4, 0])
+    with pytest.raises(ValueError, match=r"a 0 in \(4, 0\) copies an axis that shape \(4,\) lacks"):
+        hlprims.onnx.compile(model)

@@ -84,7 +84,9 @@ def _reshape(x: Value, shape: Known, *, allowzero: int = 0) -> Value:
     if is_open and math.prod(sizes) != x.size:
         return ops.reshape(x, _resolved(sizes, () if allowzero else x.shape, x.size))
     # A size that is the input's own needs no question: it is right even if it is 0.
-    kept = (allowzero or (n,) == x.shape[a : a + 1] or n for a, n in enumerate(sizes))
+    kept = [bool(allowzero or (n,) == x.shape[a : a + 1] or n) for a, n in enumerate(sizes)]
+    if not all(kept[x.ndim :]):
+        raise ValueError(f"a 0 in {tuple(sizes)} copies an axis that shape {x.shape} lacks")
     return ops.reshape(x, [sizes[a] if is_kept else x.shape[a] for a, is_kept in enumerate(kept)])
 
 
