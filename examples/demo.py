@@ -1,9 +1,10 @@
-"""Compile, check and time ResNet-18: its convolutions for three targets, and then all of it."""
+"""Compile, check and time ResNet-18: its convolutions on three targets, then the whole."""
 
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import resnet18
 
@@ -15,14 +16,15 @@ from hlprims.engine import kernels
 from hlprims.engine.progress import progress
 from hlprims.engine.recipe import Recipe, host_target
 from hlprims.engine.registry import PRIMITIVES
-from hlprims.measure.bench import bench
-from hlprims.measure.models import race
+from hlprims.measure.models import race, sample_inputs
+from hlprims.measure.timing import best_times
 from hlprims.measure.trial import Trial
 from hlprims.problems.notation import Layer
 from hlprims.runtime import cpu
 
 SHAPES = Path(__file__).parent.parent / "benchmarks/shapes/resnet18.txt"
 TARGETS = ("sse41", "avx2", "avx512")
+TOLERANCES = {"float32": 1e-4, "int16": 2e-3}
 
 
 def convolutions() -> None:
@@ -31,7 +33,7 @@ def convolutions() -> None:
     problems = [conv.problem(layer.text, bias=True, post=["relu"]) for layer in layers]
     jobs = {
         isa: [conv.job(p, host_target(isa), constants=conv.weights) for p in problems]
-        for isa in dict.fromkeys((*TARGETS, cpu.choose_isa(None)))
+        for isa in TARGETS
     }
 
     start = time.perf_counter()
@@ -41,35 +43,38 @@ def convolutions() -> None:
     print(f"{len(every)} layers compiled or found cached in {time.perf_counter() - start:.1f} s")
 
     flops = sum(p.flops * layer.repeats for p, layer in zip(problems, layers, strict=True))
-    rows = []
-    for isa, of_target in jobs.items():
-        if isa not in cpu.usable_isas():
-            rows.append([isa, "-", "-", "compiled, but not run: this CPU lacks it"])
-            continue
-        seconds = error = 0.0
-        for layer, problem, job in zip(layers, problems, of_target, strict=True):
-            trial = Trial(Recipe("conv", problem, isa=isa), job)
-            error = max(error, trial.check())
-            seconds += layer.repeats * bench(trial, {}, seconds=0.05).seconds
-        verdict = f"within {error:.0e} of the reference" if error else "exact"
-        rows.append([isa, f"{seconds * 1e3:.1f}", f"{flops / seconds / 1e9:.0f}", verdict])
+    trials = {
+        isa: [Trial(Recipe("conv", p, isa=isa), job) for p, job in zip(problems, each, strict=True)]
+        for isa, each in jobs.items()
+        if isa in cpu.usable_isas()
+    }
+    errors = [max(trial.check() for trial in each) for each in trials.values()]
+    # All take turns from start to end, so that a busy moment spoils no one row.
+    times = best_times([trial.run for each in trials.values() for trial in each], 0.1, False)
+    totals = np.reshape(times, (len(trials), -1)) @ [layer.repeats for layer in layers]
+    rows = [
+        [isa, f"{seconds * 1e3:.1f}", f"{flops / seconds / 1e9:.0f}", f"within {error:.0e}"]
+        for isa, seconds, error in zip(trials, totals, errors, strict=True)
+    ]
+    rows += [[isa, "-", "-", "not run: this CPU lacks it"] for isa in jobs if isa not in trials]
     print(f"ResNet-18's convolutions with bias and ReLU, on {hp.get_num_threads()} thread(s):")
-    print_table(["target", ">ms", ">GFLOP/s", "result"], rows)
+    print_table(["target", ">ms", ">GFLOP/s", "against NumPy"], rows)
 
 
 def whole_network() -> None:
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
         onnx.save(resnet18.untrained(), file.name)
-        model = hlprims.onnx.compile(file.name, {"image": (1, 3, 224, 224)})
-        results = race(model, file.name, "float32", seconds=1)
-    ours, rows = results["hlprims"].seconds, []
-    for name, (seconds, difference, failure) in results.items():
-        if failure or not (difference or 0) < 1e-4:
-            raise SystemExit(f"{name}: {failure or f'its answer is {difference:.0e} from ours'}")
-        verdict = "" if difference is None else f"within {difference:.0e} of ours"
-        rows.append([name, f"{seconds * 1e3:.1f}", f"{seconds / ours:.2f}x", verdict])
+        shapes = {"image": (1, 3, 224, 224)}
+        models = {dtype: hlprims.onnx.compile(file.name, shapes, dtype) for dtype in TOLERANCES}
+        results = race(models, file.name, [sample_inputs(models["float32"])], seconds=2)
+    rows, slowest = [], max(result.seconds or 0 for result in results)
+    for engine, dtype, seconds, difference, failure in results:
+        if not seconds or not (difference or 0) < TOLERANCES.get(dtype, np.inf):
+            raise SystemExit(f"{engine} in {dtype}: {failure or f'off by {difference:.0e}'}")
+        verdict = "" if difference is None else f"within {difference:.0e}"
+        rows.append([engine, dtype, f"{seconds * 1e3:.1f}", f"{slowest / seconds:.2f}x", verdict])
     print("\nThe whole network, from an ONNX file with random weights:")
-    print_table(["engine", ">ms", ">our speed-up", "result"], rows)
+    print_table(["engine", "type", ">ms", ">speed", "against our float32"], rows)
 
 
 if __name__ == "__main__":
