@@ -1,5 +1,6 @@
 """Seeded random ONNX graphs, which ONNX Runtime runs as they grow."""
 
+import itertools
 import random
 
 import numpy as np
@@ -10,8 +11,8 @@ from onnx_models import normal, reference
 class Drawing:
     """Values have four axes, and each method adds a few nodes that read `x`.
 
-    With `free` sizes the graph is valid for two inputs, and a size that differs between them is a
-    pair in `shapes`.
+    With `free` sizes the graph is valid for three inputs, one of them a single pixel, and a size
+    that differs between them is a tuple in `shapes`.
     """
 
     def __init__(self, seed, free=False):
@@ -21,7 +22,8 @@ class Drawing:
             choices = ([1], [32, 40, 64], [14, 17], [14, 20])
         first = [self.rng.choice(sizes) for sizes in choices]
         second = [self.rng.choice([1, 3]), first[1], self.rng.choice([2, 13]), first[3] + 1]
-        self.samples = [{"x": normal(*shape)} for shape in [first, second][: 1 + free]]
+        shapes = [first, second, [1, first[1], 1, 1]] if free else [first]
+        self.samples, self.numbers = [{"x": normal(*shape)} for shape in shapes], itertools.count()
         self.shapes = {"x": _joint(sample["x"] for sample in self.samples)}
 
     def model(self, outputs):
@@ -31,22 +33,26 @@ class Drawing:
         graph = helper.make_graph(self.nodes, "drawn", inputs, ends, self.constants)
         return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
 
-    def draw(self, count):
+    def draw(self, count, control=True):
+        last = "x"
+        while count:
+            x = self.rng.choice([last] * 3 + [*self.shapes][-3:])
+            if made := self.any_kind(x, control):
+                last, count = made, count - 1
+        return self.model(dict.fromkeys([last, self.rng.choice([*self.shapes][1:])]))
+
+    def any_kind(self, x, control):
         kinds = [self.conv, self.residual, self.activation, self.arithmetic, self.concat] * 3
         kinds += [self.pool, self.gate, self.cut, self.pad, self.transpose, self.reshape]
         kinds += [self.product, self.softmax, self.resize, self.upward, self.norm, self.choose]
         kinds += [self.gather, self.repeat, self.similarity, self.adapter, self.adapter]
-        last = "x"
-        while count:
-            x = self.rng.choice([last] * 3 + [*self.shapes][-3:])
-            if made := self.rng.choice(kinds)(x):
-                last, count = made, count - 1
-        return self.model(dict.fromkeys([last, self.rng.choice([*self.shapes][1:])]))
+        kinds += [self.towers, self.excite, self.glu, self.shuffle]
+        return self.rng.choice(kinds + [self.branch, self.loop] * 2 * control)(x)
 
     def step(self, operator, *inputs, **attributes):
         """Add a node whose result, of any type and rank, only the next one reads."""
         names = [given if isinstance(given, str) else self.constant(given) for given in inputs]
-        name = f"v{len(self.nodes)}"
+        name = f"v{next(self.numbers)}"
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
@@ -132,6 +138,72 @@ class Drawing:
         summary = self.node(self.rng.choice(["ReduceMean", "ReduceMax"]), x, axes=axes)
         return self.node("Mul", x, summary)
 
+    def excite(self, x):
+        if not (channels := self.size(x, 1)):
+            return None
+        w = self.weights(channels, channels, 1, 1, terms=channels)
+        scores = self.step("Conv", self.step("GlobalAveragePool", x), w)
+        return self.node("Mul", self.step("Sigmoid", scores), x)
+
+    def glu(self, x):
+        axis = self.rng.choice([1, 3])
+        if (size := self.size(x, axis) or 1) % 2:
+            return None
+        value, gate = (
+            self.step("Slice", x, [at], [at + size // 2], [axis]) for at in (0, size // 2)
+        )
+        return self.node("Mul", value, self.step("Sigmoid", gate))
+
+    def shuffle(self, x):
+        if (self.size(x, 1) or 1) % 2:
+            return None
+        halves = [0, 2, self.size(x, 1) // 2, 0, 0]
+        groups = self.step("Reshape", self.step("Unsqueeze", x, [1]), halves)
+        mixed = self.step("Transpose", groups, perm=[0, 2, 1, 3, 4])
+        return self.node("Reshape", mixed, self.step("Shape", x))
+
+    def towers(self, x):
+        """Inception's: a few chains from one value, joined along the channels."""
+        ends = [x]
+        for _ in range(self.rng.randint(2, 3)):
+            y = self.rng.choice([self.conv, self.conv, self.pool])(x)
+            if y and self.shapes[y][2:] == self.shapes[x][2:]:
+                ends.append(self.activation(y))
+        return self.node("Concat", *ends[self.rng.randrange(2) - len(ends) :], axis=1)
+
+    def body(self, x):
+        """Return the nodes of a subgraph that ends in a value of the shape of `x`, and its name."""
+        before, shapes = len(self.nodes), dict(self.shapes)
+        while True:
+            y = self.any_kind(x, control=self.rng.random() < 0.5)
+            is_alike = y and self.shapes[y] == shapes[x]
+            y = is_alike and self.rng.choice([self.activation, self.arithmetic])(y)
+            nodes, self.nodes, self.shapes = self.nodes[before:], self.nodes[:before], dict(shapes)
+            if y:
+                return nodes, y
+
+    def branch(self, x):
+        """The condition reads the model's input, so that rounding cannot flip it."""
+        total = self.step("ReduceSum", "x", keepdims=0)
+        condition = self.step(self.rng.choice(["Less", "Greater"]), total, np.float32(0))
+        yes, no = (_subgraph(nodes, [], [y]) for nodes, y in (self.body(x), self.body(x)))
+        return self.node("If", condition, then_branch=yes, else_branch=no)
+
+    def loop(self, x):
+        """Its count is a constant, or follows from a size."""
+        size = self.step("Gather", self.step("Shape", x), np.int64(self.rng.randrange(4)))
+        count = self.rng.choice([np.int64(0), np.int64(2), self.step("Mod", size, np.int64(4))])
+        state = self.node("Identity", x)
+        nodes, y = self.body(state)
+        del self.nodes[-1], self.shapes[state]
+        # Tanh keeps the state, and so its rounding errors, from growing.
+        nodes += [
+            helper.make_node("Tanh", [y], [f"{state}_next"]),
+            helper.make_node("Identity", [f"{state}_on"], [f"{state}_more"]),
+        ]
+        inputs, outputs = [f"{state}_i", f"{state}_on", state], [f"{state}_more", f"{state}_next"]
+        return self.node("Loop", count, np.True_, x, body=_subgraph(nodes, inputs, outputs))
+
     def concat(self, x):
         axis = self.rng.choice([0, 1, 1, 2, 3, 3])
         others = [self.alike(x, axis) for _ in range(self.rng.randint(1, 2))]
@@ -186,6 +258,17 @@ class Drawing:
     def resize(self, x):
         mode = self.rng.choice(["nearest", "linear"])
         return self.node("Resize", x, "", np.float32([1, 1, 2, 2]), mode=mode)
+
+
+def _subgraph(nodes, inputs, outputs):
+    def declared(names):
+        kinds = [TensorProto.INT64, TensorProto.BOOL, TensorProto.FLOAT][-len(names) :]
+        return [
+            helper.make_tensor_value_info(name, kind, None if kind == TensorProto.FLOAT else [])
+            for name, kind in zip(names, kinds, strict=False)
+        ]
+
+    return helper.make_graph(nodes, outputs[-1], declared(inputs), declared(outputs))
 
 
 def _joint(arrays):
