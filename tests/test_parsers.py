@@ -1,25 +1,30 @@
 """Whatever text our readers are given, they return a result or say what is wrong."""
 
 import contextlib
+import io
 import json
 import re
 import warnings
 from pathlib import Path
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hlprims.bundles import manifest, spec
+from hlprims.cli import models, sample_files
 from hlprims.cli.batch_files import Reader
-from hlprims.engine import tuning_log
+from hlprims.engine import schedule_text, tuning_log
 from hlprims.engine.recipe import Recipe
 from hlprims.engine.registry import PRIMITIVES
+from hlprims.graph.named import Named, with_shapes, with_shared_sizes
 from hlprims.problems.notation import Layer
 from hlprims.schedules.targets import TARGETS
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/data/format1"
-MANIFESTS = [STORED / manifest.FILE, ROOT / "tests/data/format2/bundle" / manifest.FILE]
+MANIFESTS = sorted(ROOT.glob(f"tests/data/**/{manifest.FILE}"))
+INPUTS = [Named("ids", ("N", "L"), "int64"), Named("mask", ("N", "L"), "float32")]
 PROBLEMS = [
     'g2mb1ic8oc4_id3ih9oh5kh3sh2dh0ph1kd1n"a*2"',
     "mb1ic64ih56oc64kh3ph1",
@@ -104,6 +109,34 @@ def test_manifests(tmp_path, content, signed):
     (tmp_path / manifest.FILE).write_bytes(content)
     with result_or_clear_error():
         manifest.read(tmp_path)
+
+
+@many
+@given(text=damaged("ids=1..8x32..640:32"))
+def test_ranges_of_sizes(text):
+    with result_or_clear_error():
+        with_shared_sizes(INPUTS, with_shapes(INPUTS, dict([models._shape(text)])))
+
+
+@many
+@given(text=st.sampled_from(["pixels=6,vectors=2", "ConvSchedule(6, 2, rows=1)"]).flatmap(damaged))
+def test_schedules(text):
+    with result_or_clear_error():
+        schedule_text.read(text)
+
+
+@many
+@given(save=st.sampled_from([np.savez, np.savez_compressed]), rng=st.randoms())
+def test_files_of_samples(tmp_path, save, rng):
+    """An archive has checksums, so what is read is what was saved."""
+    arrays = {"ids": np.arange(12).reshape(3, 4), "mask": np.ones((3, 4), np.float32)}
+    save(file := io.BytesIO(), **arrays)
+    content = bytearray(file.getvalue())
+    content[rng.randrange(len(content))] = rng.randrange(256)
+    (tmp_path / "samples").write_bytes(content[: rng.choice([None, None, rng.randrange(600)])])
+    with result_or_clear_error():
+        inputs = with_shapes(INPUTS, dict.fromkeys(arrays, (3, 4)))
+        np.testing.assert_equal(sample_files.read(tmp_path / "samples", inputs), [arrays])
 
 
 @many

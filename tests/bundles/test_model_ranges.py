@@ -33,10 +33,17 @@ def bundled(tmp_path):
 
 def encoder():
     body = """
-        e = Gather(table, ids)  m = Unsqueeze(mask, last)  a = Mul(e, m)  y = MatMul(a, w)
-        kept = NonZero(mask)"""
+        e = Gather(table, ids)  m = Unsqueeze(mask, last)  a = Mul(e, m)  p = MatMul(a, w)
+        kept = NonZero(mask)  size = Size(kept)  count = Mod(size, three)
+        turned = Loop(count, go, p) <body = step (int64 i, bool on, float[N, L, 16] s)
+            => (bool more, float[N, L, 16] t) { more = Identity(on)  t = Sub(e, s) }>
+        is_long = Greater(size, three)
+        y = If(is_long) <
+            then_branch = yes () => (float[N, L, 16] r) { r = Relu(turned) },
+            else_branch = no () => (float[N, L, 16] n) { n = Neg(turned) }>"""
     signature = "(int64[N, L] ids, float[N, L] mask) => (float[N, L, 16] y, int64[2, K] kept)"
-    return parsed(signature, body, table=normal(11, 16), w=normal(16, 16), last=[2])
+    weights = {"table": normal(11, 16), "w": normal(16, 16)}
+    return parsed(signature, body, **weights, last=[2], three=3, go=True)
 
 
 def tokens(*shape):

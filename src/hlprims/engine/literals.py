@@ -32,6 +32,8 @@ def read(text: str, kinds: Mapping[str, Callable[..., Any]]) -> Any:
 
     try:
         return value(ast.parse(text.strip(), mode="eval").body)
+    except TypeError as error:
+        raise ValueError(f"in {text!r}: {str(error).replace('.__init__()', '')}") from None
     except (MemoryError, RecursionError, SyntaxError):
         raise ValueError(f"{text!r} is no number, name, tuple or record") from None
 
