@@ -1,4 +1,4 @@
-"""Install hlprims as a stranger would, and take an ONNX file all the way to a C program.
+"""Install hlprims as a stranger would, and take an ONNX file with a free size to a C program.
 
 One wheel goes to the oldest Python with the oldest packages that we allow, and to the newest.
 Then the git URL does.
@@ -18,17 +18,22 @@ FROM_PYTHON = """
 import numpy as np, onnx, onnx.parser, hlprims as hp, hlprims.onnx
 assert "site-packages" in hp.__file__, hp.__file__
 onnx.save(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 17]>
-    net (float[1, 1, 4] x) => (float[1, 1, 2] y) <float[1, 1, 2] w = {1, 10}> {
+    net (float[1, 1, L] x) => (float[1, 1, M] y) <float[1, 1, 2] w = {1, 10}> {
         y = Conv<dilations = [2]>(x, w) }'''), "net.onnx")
 for dtype in ("float32", "bfloat16"):
-    (y,) = hlprims.onnx.compile("net.onnx", dtype=dtype).run({"x": np.float32([[[1, 2, 3, 4]]])})
-    assert y.tolist() == [[[31, 42]]], y
+    model = hlprims.onnx.compile("net.onnx", dtype=dtype)
+    for x, y in (([1, 2, 3, 4], [31, 42]), ([1, 2, 3, 4, 5], [31, 42, 53])):
+        assert model.run({"x": np.float32([[x]])})[0].tolist() == [[y]], x
 """
 FROM_C = """#include <net.h>
 int main(void) {
-    float x[] = {1, 2, 3, 4}, y[2];
+    float x[] = {1, 2, 3, 4, 5}, y[3];
     net_model *model;
-    return net_create(WEIGHTS, &model) || net_run(model, x, y) || y[0] != 31 || y[1] != 42;
+    int failed = net_create(WEIGHTS, &model);
+    for (int64_t length = 4; length <= 5 && !failed; length++)
+        failed = net_set_shapes(model, (int64_t[]){1, 1, length}) || net_run(model, x, y) ||
+                 y[0] != 31 || y[length - 3] != 11 * length - 2;
+    return failed;
 }
 """
 CMAKE = """cmake_minimum_required(VERSION 3.16)
@@ -60,7 +65,8 @@ def check(python: Path, *requirements: str) -> None:
         programs, own = home / "venv/bin", ("env", f"HLPRIMS_CACHE_DIR={home}/cache")
         run(programs / "pip", "install", "--no-compile", *requirements, cwd=home)
         run(*own, programs / "python", "-c", FROM_PYTHON, cwd=home)
-        run(*own, programs / "hlprims", "compile", "net.onnx", "-o", "net", cwd=home)
+        build = ["compile", "net.onnx", "-o", "net", "--shape", "x=1x1x4..99"]
+        run(*own, programs / "hlprims", *build, cwd=home)
         (home / "user.c").write_text(FROM_C)
         (home / "CMakeLists.txt").write_text(CMAKE)
         run(cmake, "-B", "build", f"-DCMAKE_PREFIX_PATH={home}/net", cwd=home)
