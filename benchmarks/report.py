@@ -56,6 +56,10 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
     parts["serving"] = _table(["", "Ratio", "Milliseconds"], _serving(results))
     parts["real_files"] = _table(["", "Ratio", "Milliseconds", "Error"], _real_files(results))
     parts["precisions"] = "\n\n".join(_precisions(results))
+    parts["growth"] = _table(
+        ["", "To the first answer, s", "A run, s", "Peak MB"], _growth(results)
+    )
+    parts["service"] = _service(results.get("service", []))
     cores = [f"{count} cores" for count in ceiling.CORES]
     parts["ceiling"] = _table(
         ["", *cores, f"What holds it down on {ceiling.EXPLAINED}: its gain, and share of the time"],
@@ -196,6 +200,19 @@ def _precisions(results: Results) -> Iterable[str]:
         for side, pick in (("hlprims", ours), ("the fastest other", fastest_other))
     )
     yield _table(["Milliseconds, and error", *dtypes], rows)
+
+
+def _growth(results: Results) -> Iterable[list[str]]:
+    for record in results.get("growth", []):
+        pairs = zip(*(each.values() for each in record["costs"]), strict=True)
+        yield [record["case"], *("; ".join(f"{float(f'{n:.3g}'):g}" for n in p) for p in pairs)]
+
+
+def _service(minutes: Sequence[Results]) -> str:
+    forms = {"requests": ("Requests", "d"), "slowest": ("The slowest, s", ".2f")}
+    forms |= {"MB": ("Memory, MB", ".0f"), "files": ("Open files", "d")}
+    rows = ([title, *(f"{m[k]:{form}}" for m in minutes)] for k, (title, form) in forms.items())
+    return _table(["Minute", *(str(i + 1) for i in range(len(minutes)))], rows)
 
 
 def _ceilings(results: Results) -> Iterable[list[str]]:

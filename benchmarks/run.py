@@ -28,6 +28,7 @@ SCRIPTS = {
     "precisions": ["precisions", "benchmarks/precisions.py"],
     "precisions avx2": ["precisions", "benchmarks/precisions.py", "--avx2", "--types", "int16"],
     "serving": ["serving", "benchmarks/serving.py"],
+    **{job: [job, "benchmarks/endurance.py", job] for job in ("growth", "service")},
     "ceiling": ["ceiling", "benchmarks/ceiling.py"],
     "accuracy": ["accuracy", "benchmarks/accuracy.py", "--json"],
     **{
