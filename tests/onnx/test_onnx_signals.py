@@ -33,6 +33,7 @@ def test_one_plan_serves_many_lengths(monkeypatch):
         x = normal(*shape, 1)
         y, back = model.run({"x": x})
         assert_near(y, np.fft.rfft(x[..., 0]))
+        assert not y[:, [0, 0 if shape[1] % 2 else -1], 1].any()
         assert_near(back, np.fft.ifft(x[..., 0]))
 
 

@@ -48,10 +48,15 @@ def transform(x: Complex, count: int, sign: int = -1) -> Complex:
     rows = x.map(ops.reshape, (math.prod(outer), length))
     if dims.are_fixed([length]) and length <= MAX_TABLE:
         y = rows.times(_roots(length, count, sign * length, dtype), ops.matmul)
-    elif dims.are_fixed([length]) and (radix := _radix(length)) > 1:
+        return y.map(ops.reshape, (*outer, count))
+    if dims.are_fixed([length]) and (radix := _radix(length)) > 1:
         y = _factored(rows, radix, sign).map(ops.cut, 1, slice(count))
     else:
         y = _by_chirp(rows, count, sign)
+    if y.imaginary and not x.imaginary:
+        # A real signal's first and middle sums are real, which only a table gives exactly.
+        is_real = binary("equal", binary("mod", _mul(ops.arange(count), 2), length), 0)
+        y = Complex(y.real, ops.where(is_real, constant(0, dtype), y.imaginary))
     return y.map(ops.reshape, (*outer, count))
 
 
