@@ -27,7 +27,6 @@ REFUSED = {
     "dequantizepacked_empty": "gguf:q2_k",
     "tfidfvectorizer": "strings",
     "image_decoder": "Decode the image",
-    "dequantizepacked": "DequantizePacked",
 }
 """The starts of the cases' names, and what the refusal must say."""
 UNCOMPARED = {
