@@ -24,6 +24,7 @@ from hlprims.schedules.fusion.knobs import FusionSchedule
 from hlprims.schedules.gemm.dots import DotSchedule
 from hlprims.schedules.gemm.low_bit import LowBitPanelSchedule, LowBitSchedule
 from hlprims.schedules.gemm.tiles import GemmSchedule
+from hlprims.schedules.grid_sample.knobs import GridSampleSchedule
 from hlprims.schedules.pool.direct import DirectPoolSchedule
 from hlprims.schedules.pool.scatter import ScatterSchedule
 from hlprims.schedules.pool.windows import PoolSchedule
@@ -51,6 +52,7 @@ __all__ = [
     "ElementwiseSchedule",
     "FusionSchedule",
     "GemmSchedule",
+    "GridSampleSchedule",
     "LowBitPanelSchedule",
     "LowBitSchedule",
     "NormSchedule",

@@ -115,3 +115,11 @@ def test_anchors_that_are_counted_from_the_pictures_size():
     samples = [{"x": normal(1, 1, *sides)} for sides in ((8, 12), (32, 20))]
     signature = "(float[1, 1, H, W] x) => (float[] y)"
     checked_in_one_plan(signature, body, samples, four=[4], half=0.5, **NUMBERS)
+
+
+def test_from_an_empty_axis_only_nothing_can_be_gathered():
+    model = parsed("(float[N, 2] x, int64[K] at) => (float[K, 2] y)", "y = Gather(x, at)")
+    run, x = hlprims.onnx.compile(model).run, np.zeros((0, 2), np.float32)
+    assert run({"x": x, "at": np.int64([])})[0].shape == (0, 2)
+    with pytest.raises(RuntimeError, match="Gather .y."):
+        run({"x": x, "at": np.int64([0, 0])})

@@ -175,7 +175,7 @@ X, W = integers(1, 4, 6, 6), integers(8, 4, 3, 3)
         ((X, W), {"dilation": 3}, ValueError, "the window covers 7 cells along h"),
         ((X[..., :0], W), {}, ValueError, "the input is empty along w"),
         ((X, W), {"algorithm": "fft"}, ValueError, "algorithm must be one of"),
-        ((X, W), {"isa": "neon"}, ValueError, "isa must be one of"),
+        ((X, W), {"isa": "sparc"}, ValueError, "isa must be one of"),
         ((X, W), {"schedule": 3}, TypeError, "schedule must be None"),
         ((X, W), {"post": [hp.post.relu]}, TypeError, r"post\[0\] must be made by a call"),
         ((X, W), {"post": [hp.post.add(integers(8))]}, ValueError, "does not broadcast"),

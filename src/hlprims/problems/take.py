@@ -23,7 +23,8 @@ class Take(Problem):
 
     def __post_init__(self) -> None:
         one_of("the type of the indices", self.index_type, INDEX_TYPES)
-        if self.items == 0:
+        # At run time the kernel finds every index out of range, and there may be none.
+        if "items" not in self.dynamic and self.items == 0:
             raise ValueError("there are no items to take")
         self.check_sizes()
 
