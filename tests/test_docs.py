@@ -20,6 +20,7 @@ def marked(page):
     return pytest.param(page, marks=marks, id=page.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if code_in(page)])
 def test_examples_run(page, tmp_path):
     if "import torch" in code_in(page):

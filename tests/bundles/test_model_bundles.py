@@ -136,6 +136,7 @@ def test_free_sizes_must_be_settled_first(tmp_path):
     assert not (tmp_path / "net").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_instances_on_threads_allocate_nothing(sanitizer, tmp_path, monkeypatch):
     flags, prefix = sanitized(sanitizer, tmp_path)

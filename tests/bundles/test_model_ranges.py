@@ -51,6 +51,7 @@ def tokens(*shape):
     return {"ids": places % 11, "mask": np.float32(places % 3)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_every_size_from_c_with_no_allocation(sanitizer, tmp_path, monkeypatch):
     flags, prefix = sanitized(sanitizer, tmp_path)
@@ -82,6 +83,7 @@ def test_inputs_that_share_a_name_share_its_range(bundled):
         net.run(tokens(2, 4) | {"mask": normal(1, 4)})
 
 
+@pytest.mark.slow
 def test_sizes_that_the_model_cannot_take(bundled):
     model = segmenter("N, 3, H, W")
     net = bundled(model, x=(1, 3, range(1, 1001), range(1, 1001)))

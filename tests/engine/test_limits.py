@@ -19,6 +19,7 @@ HUGE_WINDOWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(HUGE_WINDOWS)))
 @pytest.mark.parametrize(
     ("name", "channels"),

@@ -59,6 +59,7 @@ def lowered(scheduled):
     return re.findall("|".join([loops, sizes, stores]), statement, re.M)
 
 
+@pytest.mark.slow
 @every_primitive
 def test_every_nest_makes_the_same_loops_again(name):
     kinds = {}

@@ -121,5 +121,5 @@ def test_from_an_empty_axis_only_nothing_can_be_gathered():
     model = parsed("(float[N, 2] x, int64[K] at) => (float[K, 2] y)", "y = Gather(x, at)")
     run, x = hlprims.onnx.compile(model).run, np.zeros((0, 2), np.float32)
     assert run({"x": x, "at": np.int64([])})[0].shape == (0, 2)
-    with pytest.raises(RuntimeError, match="Gather .y."):
+    with pytest.raises(RuntimeError, match="Gather 'y'"):
         run({"x": x, "at": np.int64([0, 0])})

@@ -162,6 +162,7 @@ PROMPTS = [([6], 6, 0), ([5, 4], 5, 0), ([5, 5], 5, 12), ([3], 3, 12)]
 LATER = [([7], 1, 6), ([6, 3, 1], 1, 5), ([4, 9], 1, 12), ([9], 4, 5), ([9], 2, 12)]
 
 
+@pytest.mark.slow
 def test_group_query_attention_at_any_size_and_in_a_bundle(tmp_path):
     model = grouped(", do_rotary = 1, local_window_size = 3, scale = 0.1", ", cos, sin")
     shapes = {"x": (1, range(1, 7), 128), "mask": (1, range(1, 13))}

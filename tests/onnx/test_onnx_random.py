@@ -61,6 +61,7 @@ def test_a_random_graph(seed, threads):
         np.testing.assert_equal(compiled.run(inputs), alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS[::4])
 def test_a_random_graph_as_a_bundle(seed, tmp_path, monkeypatch):
     monkeypatch.undo()
@@ -72,6 +73,7 @@ def test_a_random_graph_as_a_bundle(seed, tmp_path, monkeypatch):
         agree(bundle, model, 1e-4, **inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_a_random_graph_that_we_calibrate(seed):
     model, samples = drawn(seed + 0.25, 5, free=seed % 4 == 2)
@@ -81,6 +83,7 @@ def test_a_random_graph_that_we_calibrate(seed):
         assert norm(found - true) <= 0.1 * norm(true) + 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_in_int8_is_no_further_from_the_float_one(seed, tmp_path):
     model, samples = drawn(-1 - seed, 6, free=seed % 5 == 4, control=False)

@@ -67,6 +67,7 @@ def test_a_sequence_of_known_length_costs_no_kernel():
     checked("(float[2, 4] x) => (float[] y, int64 n)", body, [{"x": normal(2, 4)}])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ROWS)
 def test_a_loop_appends_in_place(how):
     body = f"{appending(ROWS[how])}  y = ConcatFromSequence<axis = 1, new_axis = 1>(all)"

@@ -14,6 +14,7 @@ def assert_near(found, expected, tolerance=2e-6):
     np.testing.assert_allclose(found, expected, 0, tolerance * abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [15, 1200, 521])
 def test_by_a_table_by_factors_and_by_a_chirp(length):
     body = """y = DFT(x, length, axis)  back = DFT<inverse = 1, onesided = 1>(x, length, axis)"""

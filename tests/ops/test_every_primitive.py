@@ -79,6 +79,7 @@ def test_a_bundle_sums_no_terms(bundle):
     assert out.tolist() == [[0, 0]] * 3
 
 
+@pytest.mark.slow
 @every_primitive
 def test_as_a_generator(name):
     text = text_for(name)

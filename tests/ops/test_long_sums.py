@@ -69,6 +69,7 @@ def test_a_transposed_kernel_that_outgrows_the_example():
     assert_sums(plan(filled(1, 1, taps + 1), w)[..., taps // 2], taps)
 
 
+@pytest.mark.slow
 @both_layouts
 @pytest.mark.parametrize(("groups", "algorithm"), [(1, "direct"), (1, "winograd"), (2, "direct")])
 @pytest.mark.parametrize(

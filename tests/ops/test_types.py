@@ -44,6 +44,7 @@ def in_float32(x, w):
     return hp.conv(np.asarray(x), np.asarray(w), padding=1, algorithm="direct")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", BYTE_TARGETS)
 @pytest.mark.parametrize("kind", SUMS)
 def test_sums_are_exact_at_the_ends_of_the_ranges(kind, isa):
@@ -61,6 +62,7 @@ def test_sums_are_exact_at_the_ends_of_the_ranges(kind, isa):
             assert trial.check() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ["avx2", "avx512_vnni"])
 @pytest.mark.parametrize("kind", SUMS)
 def test_zero_points_at_the_ends_of_their_range(kind, isa):
@@ -75,6 +77,7 @@ def test_zero_points_at_the_ends_of_their_range(kind, isa):
         assert trial.check() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ["sse41", "avx512_bf16"])
 @pytest.mark.parametrize("kind", [kind for kind in SUMS if kind != "deep winograd"])
 def test_bfloat16_with_every_algorithm(kind, isa):

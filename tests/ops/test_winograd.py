@@ -199,6 +199,7 @@ def falling_back(**knobs):
     return WinogradSchedule(4, 3, tiles=3, vectors=1, depth=16, fallback=True, **knobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "isa", "options"),
     [
@@ -234,6 +235,7 @@ def test_whole_blocks_of_phases_may_lack_a_tap():
     assert_keeps_to_windows(trial, uneven_maps(trial.problem.inputs[0].shape), w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "depth"), [(4, 128), (5, 64), (6, 128)])
 def test_the_worst_rounding_stays_within_the_bound(side, depth):
     """Equal channels round alike, and a filter of one tap has no errors that cancel."""

@@ -77,6 +77,7 @@ SKYLAKE_AND_BF16 = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "text", "options"), RAGGED)
 def test_the_real_code_is_right_when_emulated(name, text, options, monkeypatch, capfd, tmp_path):
     """Every dot product is made to trap, so this runs the emulator on a CPU that needs none."""

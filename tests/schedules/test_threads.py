@@ -57,6 +57,7 @@ def loops_of_one_member(run, member):
     return len(loops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "text", "options"), CASES)
 def test_many_threads_find_work_and_give_the_same_bits(name, text, options, threads):
     trial, rng = trial_of(name, text, **options), np.random.default_rng(0)

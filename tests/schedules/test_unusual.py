@@ -14,6 +14,7 @@ from hlprims.schedules import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", X86)
 @pytest.mark.parametrize(
     ("name", "text", "schedule"),
