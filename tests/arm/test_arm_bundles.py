@@ -135,6 +135,7 @@ def test_another_machines_bundle_does_not_load(built):
         ("cc", ["neon"], f"for aarch64, but CC, `cc`, compiles for x86_64; set CC={CROSS}"),
         (CROSS, ["avx2"], f"for x86_64, but CC, `{CROSS}`, compiles for aarch64; set CC=cc"),
         (None, ["neon"], f"for aarch64 needs a C compiler, and there is no `{CROSS}`"),
+        ("aarch64-no-gcc", None, "a bundle needs a C compiler, and there is no `aarch64-no-gcc`"),
     ],
 )
 def test_a_build_that_cannot_work_says_why(compiler, targets, message, monkeypatch, tmp_path):

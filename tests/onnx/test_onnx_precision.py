@@ -273,9 +273,10 @@ def test_samples_are_stacked_or_joined(tmp_path):
         ({"a": normal(2, 3)}, r"has the arrays \['a'\], but the model takes \['a', 'n'\]"),
         ({"a": normal(0, 3), "n": np.arange(0)}, "is empty"),
         ({"a": normal(4, 3), "n": np.arange(3)}, "other numbers of samples"),
-        ({"a": normal(3, 3), "n": np.arange(2)}, r"sample 1: 'a' has shape \(1, 3\)"),
+        ({"a": normal(3, 3), "n": np.arange(2)}, "3 of 'a', which leaves 1 over after batches"),
+        ({"a": normal(2, 4), "n": np.arange(1)}, r"sample 0: 'a' has shape \(2, 4\)"),
         ({"a": np.ones((2, 3)), "n": np.arange(1)}, "sample 0: .*float64"),
-        ({"a": np.array([print]), "n": np.arange(1)}, "no .npz file of numbers"),
+        ({"a": np.array([print]), "n": np.arange(1)}, "no .npz file of numbers: .* a dict"),
     ],
 )
 def test_a_file_with_the_wrong_arrays(arrays, message, tmp_path):

@@ -36,9 +36,11 @@ def tools_for(machine: str) -> Tools:
     usual = "cc" if machine == cpu.MACHINE else linker.tool_name("gcc", machine)
     cc = linker.given_compiler() or [usual]
     if not shutil.which(cc[0]):
+        # A compiler that is missing cannot say which architecture the user meant by it.
+        what = "a bundle" if linker.given_compiler() else f"a bundle for {machine}"
         raise RuntimeError(
-            f"building a bundle for {machine} needs a C compiler, and there is no `{cc[0]}` on "
-            "PATH; install it, or name another in CC"
+            f"building {what} needs a C compiler, and there is no `{cc[0]}` on PATH; "
+            "install it, or name another in CC"
         )
     if (own := _compilers_machine() or machine) != machine:
         raise ValueError(

@@ -23,7 +23,7 @@ def read(path: Path, inputs: Sequence[Named]) -> list[dict[str, Array]]:
     else:
         raise ValueError(f"{path} has the arrays {list(arrays)}, but the model takes {names}")
     parts = {
-        each.name: [part for array in column for part in _parts(array, each)]
+        each.name: [part for array in column for part in _parts(array, each, path)]
         for each, column in zip(inputs, columns, strict=True)
     }
     counts = {name: len(each) for name, each in parts.items()}
@@ -47,11 +47,13 @@ def _arrays(path: Path) -> dict[str, Array]:
             named = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else loaded
             return {name: np.asarray(array) for name, array in named.items()}
         except Exception as error:  # The archive, its compression and each header have their own.
-            cause = str(error).split(". ")[0]  # NumPy goes on to advise unpickling it.
+            cause = str(error)
+            if "pickle" in cause:  # NumPy takes any file that it does not know for a pickle.
+                cause = "it holds something else, such as text, a dict or arrays of unequal shapes"
             raise ValueError(f"{path} is damaged, or is no .npz file of numbers: {cause}") from None
 
 
-def _parts(array: Array, named: Named) -> list[Array]:
+def _parts(array: Array, named: Named, path: Path) -> list[Array]:
     """Samples are stacked along a new first axis, or joined along the input's own."""
     assert named.shape is not None
     if not array.size:
@@ -60,5 +62,11 @@ def _parts(array: Array, named: Named) -> list[Array]:
         return [array[i, ...] for i in range(len(array))]
     if array.ndim != len(named.shape) or not array.ndim:
         return [array]
-    batch = max(named.shape[0][-1] if isinstance(named.shape[0], range) else named.shape[0], 1)
+    batches = named.shape[0] if isinstance(named.shape[0], range) else [named.shape[0]]
+    batch = max(batches[-1], 1)
+    if len(array) > batch and (left := len(array) % batch) and left not in batches:
+        raise ValueError(
+            f"{path} has {len(array)} of {named.name!r}, which leaves {left} over after batches of "
+            f"{batch}; give a multiple of {batch}"
+        )
     return [array[start : start + batch] for start in range(0, len(array), batch)]
