@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx_models import parsed
+from onnx_models import normal, parsed
+from support import product_types
 
 import hlprims as hp
 import hlprims.onnx
@@ -128,3 +129,15 @@ def test_the_command_line_takes_values(tmp_path, capsys):
     onnx.save(network("Unheard"), path := tmp_path / "net.onnx")
     main(["bench", str(path), "--shape", "x=2x2", "--value", "a", "--seconds", "0", "--json"])
     assert json.loads(capsys.readouterr().out)["results"]["ONNX Runtime"]["difference"] == 0
+
+
+def test_a_session_takes_a_type_and_a_scalar_in_a_list():
+    w, x = normal(32, 16), normal(4, 32)
+    body = "p = MatMul(x, w)  y = Mul(p, gain)"
+    data = parsed("(float[4, 32] x, float gain) => (float[4, 16] y)", body, w=w).SerializeToString()
+    session = hlprims.onnx.InferenceSession(data, dtype="int16")
+    assert product_types(session.model) == ["int16"]
+    for gain in (np.float32([2]), [2]):
+        np.testing.assert_allclose(*session.run(None, {"x": x, "gain": gain}), 2 * x @ w, 0, 0.01)
+    with pytest.raises(TypeError, match="sess_options must be SessionOptions"):
+        hlprims.onnx.InferenceSession(data, ["CPUExecutionProvider"])

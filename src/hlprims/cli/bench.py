@@ -98,7 +98,7 @@ def _print_results(results: Sequence[Result], is_all: bool) -> None:
     first, rows = results[0].seconds or 1, []
     for engine, dtype, seconds, difference, failure in results:
         ratio = seconds and (first / seconds if is_all else seconds / first)
-        figures = [f"{seconds * 1e3:.2f}", f"{ratio:.2f}x"] if seconds else ["-", "-"]
+        figures = [f"{seconds * 1e3:.3f}", f"{ratio:.2f}x"] if seconds else ["-", "-"]
         remark = failure or ("" if difference is None else f"{difference:.1e}")
         rows.append([engine, dtype, *figures, remark])
     of_types = ">speed over our float32", "error against float32"

@@ -1,13 +1,14 @@
 """ONNX Runtime's interface to a model, for code that was written against it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from hlprims.graph.samples import calibrated
 from hlprims.onnx.ends import End
 from hlprims.onnx.files import Metadata
 from hlprims.onnx.source import OnnxSource, model_of
@@ -58,7 +59,7 @@ class InferenceSession:
     """Stands in for `onnxruntime.InferenceSession`. Its `model` is what `compile` would give.
 
     Of the options only `intra_op_num_threads` counts, and only for this session's calls. All
-    providers mean the CPU.
+    providers mean the CPU. `dtype` and `calibration` are `compile`'s.
     """
 
     def __init__(
@@ -67,18 +68,25 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Any = None,
         provider_options: Any = None,
+        *,
+        dtype: str = "float32",
+        calibration: Iterable[Any] | None = None,
         **kwargs: Any,
     ) -> None:
         # Private as it is, packages read it to find the files beside the model.
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None
         self._options = sess_options or SimpleNamespace(intra_op_num_threads=0)
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise TypeError(f"sess_options must be SessionOptions or None, not {sess_options!r}")
         threads = whole("intra_op_num_threads", self._options.intra_op_num_threads, 0)
         self._threads, self._source = min(threads, MAX_THREADS), OnnxSource(path_or_bytes)
         self._places = {end.tensor.name: place for place, end in enumerate(self._source.given)}
-        before = set_own_threads(self._threads)
+        self._scalars = {e.tensor.name for e in self._source.taken if e.tensor.shape == ()}
+        kind, before = model_of(self._source), set_own_threads(self._threads)
         try:
-            self.model = model_of(self._source)(self._source, None, "float32", "auto")
+            precision = calibrated(kind, self._source, None, dtype, calibration)
+            self.model = kind(self._source, None, precision, "auto")
         finally:
             set_own_threads(before)
 
@@ -89,8 +97,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """Return the outputs of these names, or all of them for None."""
-        for value in input_feed.values():
-            if type(value) is not np.ndarray:
+        for name, value in input_feed.items():
+            if type(value) is not np.ndarray or (name in self._scalars and value.ndim):
                 input_feed = self._as_arrays(input_feed)
                 break
         before = set_own_threads(self._threads)
@@ -153,7 +161,7 @@ class InferenceSession:
         return self._source.taking(self._source.defaults).taken
 
     def _as_arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """A list takes its input's type, and an OrtValue gives up its array."""
+        """A list takes its input's type, an OrtValue gives up its array, and [n] is a scalar."""
         wanted = self._every_input() if self._source.defaults else self._source.taken
         dtypes, arrays = {end.tensor.name: end.tensor.dtype for end in wanted}, dict(feed)
         sequences = [end.tensor.name for end in wanted if end.is_sequence]
@@ -162,6 +170,8 @@ class InferenceSession:
                 arrays[name] = np.asarray(value, dtypes.get(name))
             elif type(value).__name__ == "OrtValue":
                 arrays[name] = value.numpy()
+            if name in self._scalars and name not in sequences and np.shape(arrays[name]) == (1,):
+                arrays[name] = np.reshape(arrays[name], ())
         return arrays
 
 
