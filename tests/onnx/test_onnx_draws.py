@@ -72,6 +72,12 @@ def test_a_run_that_starts_again_keeps_its_draw():
     np.testing.assert_array_equal(first, again)
 
 
+def test_a_model_with_sequences_draws_anew():
+    body = "a = RandomNormalLike(x)  y = SequenceConstruct(a)"
+    model = hlprims.onnx.compile(parsed("(float[N] x) => (seq(float[N]) y)", body))
+    assert_unrelated(*(model.run(zeros(COUNT))[0][0] for _ in range(2)))
+
+
 def test_coins_and_dropout():
     body = "coins = Bernoulli<dtype = 9>(x)  y, kept = Dropout(x, ratio, on)"
     signature = "(float[N] x) => (bool[] coins, float[] y, bool[] kept)"

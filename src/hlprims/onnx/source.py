@@ -70,7 +70,7 @@ class _ListModel(Model):
         self.outputs = tuple(end.named for end in self._given)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        results = iter(self._run(*self._call(inputs))[1])
+        results = iter(super().run(inputs))
         return [end.result(results) for end in self._given]
 
     def _call(self, inputs: Mapping[str, Any]) -> Any:
