@@ -23,7 +23,8 @@ def some(dtype, *shape):
     return np.random.default_rng(shape).integers(0, 256, shape, np.uint8).astype(dtype)
 
 
-def test_integer_convolutions_are_exact():
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_integer_convolutions_are_exact(dtype):
     body = """y = ConvInteger<auto_pad = "SAME_LOWER", strides = [2]>(x, w, zero, w_zero)
         z = ConvInteger<group = 2, pads = [3, 0], dilations = [2]>(x, v, zero, w_zero)
         u = ConvInteger<group = 6, pads = [1, 1]>(x, depthwise, zero)"""
@@ -32,7 +33,7 @@ def test_integer_convolutions_are_exact():
     )
     weights = {"w": some("u1", 4, 6, 4), "v": some("u1", 4, 3, 2), "depthwise": some("u1", 6, 1, 3)}
     model = parsed(signature, body, **weights, w_zero=np.uint8(100))
-    compiled = compile(model)
+    compiled = compile(model, dtype=dtype)
     for length, zero in ((20, 7), (1, 255), (9, 0)):
         agree(compiled, model, 0, x=some("u1", 1, 6, length), zero=np.array(zero, np.uint8))
 

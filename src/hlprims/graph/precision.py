@@ -30,11 +30,11 @@ LEAST = -(2 - 2**-7) * 2.0**127
 
 
 def _coordinates(graph: Graph) -> set[Value]:
-    """Return what leads to an angle, a box or a point to sample at. Eight bits will not do."""
+    """Return what leads to an angle, a box, a point or an integer. Eight bits will not do."""
     found: set[Value] = set()
     for value, node in reversed(list(graph.nodes())):
         passes_on = isinstance(op := node.op, Alias | Concat | Elementwise | Broadcast | Take)
-        if (value in found and passes_on) or function_of(value) in ("sin", "cos", "tan"):
+        if (value in found and passes_on) or _magnifies_errors(value, node):
             found.update(node.reads)
         elif isinstance(op, kernels.Roi):
             found.add(node.inputs[1])
@@ -43,6 +43,12 @@ def _coordinates(graph: Graph) -> set[Value]:
         elif isinstance(op, Traced) and "grid" in op.names:
             found.add(node.inputs[op.names.index("grid")])
     return found
+
+
+def _magnifies_errors(value: Value, node: Node) -> bool:
+    if (name := function_of(value)) == "cast":
+        return node.inputs[0].dtype == "float32" and value.dtype in ("int32", "int64")
+    return name in ("sin", "cos", "tan")
 
 
 def _logits(graph: Graph) -> set[Value]:
