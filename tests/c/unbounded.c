@@ -35,6 +35,9 @@ int main(int argc, char **argv) {
     refused(model, -3, 1);
     filled(model, 5, 3);
     CHECK(kept[5] == -x);
+    const float *lent = filled(model, 2, 2), *y;
+    CHECK(net_run(model, lent, SHAPE(900, 900), &y) == NET_BAD_ARGUMENT && strstr(net_error(), "copy"));
+    CHECK(net_run(model, kept, SHAPE(1, 1), &y) == NET_OK && *y == x);
     CHECK(net_run(model, &x, SHAPE(1, 1), NULL) == NET_BAD_ARGUMENT);
     net_destroy(model);
     net_destroy(clone);

@@ -160,12 +160,23 @@ void hlp_destroy(hlp_model *model) {
     free(model);
 }
 
-static int check_arrays(const hlp_port *port, void *const *arrays, hlp_call *call) {
+/* Tell whether an array is an output that the instance has lent, which a run would overwrite. */
+static int is_within(const hlp_model *model, uintptr_t start) {
+    int is_in = start - (uintptr_t)model->arena < (size_t)model->variant->arena_bytes;
+    for (const hlp_room *room = model->rooms.room; room < model->rooms.room + model->rooms.count; room++)
+        is_in |= start - (uintptr_t)room->memory < room->bytes;
+    return is_in;
+}
+
+static int check_arrays(const hlp_model *model, void *const *arrays, hlp_call *call) {
+    const hlp_port *port = model->shapes.port;
     for (int i = 0; i < NETWORK.inputs + NETWORK.outputs; i++) {
         uintptr_t start = (uintptr_t)arrays[i];
         if ((port[i].bytes || NETWORK.is_lent[i]) && (!start || start % NETWORK.element_bytes[i]))
             return hlp_fail(call, BAD_ARGUMENT, "%s is %s", port[i].name,
                             start ? "not aligned for its type" : "null");
+        if (port[i].bytes && is_within(model, start))
+            return hlp_fail(call, BAD_ARGUMENT, "%s lies in the instance, so copy it first", port[i].name);
         for (int k = 0; k < i && i >= NETWORK.inputs && port[i].bytes; k++) {
             uintptr_t other = (uintptr_t)arrays[k];
             if (port[k].bytes && other < start + port[i].bytes && start < other + port[k].bytes)
@@ -212,7 +223,7 @@ static int run(hlp_model *model, void *const *arrays, hlp_poll *poll, hlp_call *
     hlp_shapes *shapes = &model->shapes;
     if (!shapes->are_set) return hlp_fail(call, BAD_ARGUMENT, "the inputs' shapes have not been set");
     hlp_bound_outputs(shapes, model->variant->cases);
-    if (check_arrays(shapes->port, arrays, call)) return BAD_ARGUMENT;
+    if (check_arrays(model, arrays, call)) return BAD_ARGUMENT;
     int ports = NETWORK.inputs + NETWORK.outputs, slot = 0, error = HLP_BROKEN_GUARD;
     void *memory[ports + 2];
     for (int i = 0; i < ports; i++)
