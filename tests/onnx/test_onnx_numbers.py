@@ -215,6 +215,7 @@ def test_sparse_weights(indices):
             compile(model)
     else:
         checked(model)
+        agree(compile(model, outputs=["y"]), model)
 
 
 def test_the_builtins_in_a_bundle_of_any_size(tmp_path):
@@ -258,3 +259,40 @@ def test_what_does_not_fit_is_named(body, message):
 def test_what_is_left_out_says_so(operator, reason):
     with pytest.raises(UnsupportedError, match=rf"{operator}: 'y'\n.*{reason}"):
         result(f"y = {operator}(x)", normal(2))
+
+
+def test_a_mask_of_one_column_broadcasts_before_opset_24():
+    body = "y = Attention(x, x, x, mask)  z = Attention(x, x, x)"
+    signature = "(float[1, 1, 3, 4] x) => (float[] y, float[] z)"
+    model = compile(parsed(signature, body, 23, mask=normal(3, 1)))
+    np.testing.assert_allclose(*model.run({"x": normal(1, 1, 3, 4)}), atol=1e-5)
+
+
+@pytest.mark.parametrize("k", [2**63 - 1, -(2**63)])
+def test_a_diagonal_far_outside_the_matrix(k):
+    body = "y = Trilu<upper = 0>(x, k)  z = Trilu(x, k)"
+    model, x = parsed("(float[3, 3] x) => (float[] y, float[] z)", body, k=k), normal(3, 3)
+    np.testing.assert_equal(compile(model).run({"x": x}), [x * (k > 0), x * (k < 0)])
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y, z = Split<num_outputs = 3, axis = 3>(x)", "2 outputs, but num_outputs is 3"),
+        ("y = com.microsoft.RotaryEmbedding(x, place, box, box)", "1 positions for 3 tokens"),
+        ('y = RoiAlign<coordinate_transformation_mode = "half">(x, box, image)', "half_pixel"),
+    ],
+)
+def test_attributes_and_shapes_that_make_no_sense(body, cause):
+    constants = {"place": [[0]], "box": normal(1, 4), "image": [0]}
+    with pytest.raises(ValueError, match=cause):
+        compile(parsed("(float[1, 1, 3, 8] x) => (float[] y)", body, 18, **constants))
+
+
+@pytest.mark.parametrize("source", ["x", "kept"])
+def test_an_empty_axis_has_no_best_place(source):
+    body = f"mask = Less(x, zero)  kept = Compress(x, mask)  y = ArgMax({source})"
+    model = parsed("(float[N] x) => (int64[] y)", body, zero=0.0)
+    compiled = checked(model, x=np.float32([-2, 3, -1]))
+    with pytest.raises(ValueError, match="axis 0 is empty"):
+        compiled.run({"x": np.ones(3 * (source == "kept"), np.float32)})

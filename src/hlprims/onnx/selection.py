@@ -14,7 +14,7 @@ MAX_SHAPE_DATA = 1024
 def selected(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
     """Return a new model with these outputs, which has all the inputs of the old one."""
     graph, makers = model.graph, {name: n for n in model.graph.node for name in n.output if name}
-    stored = {tensor.name for tensor in graph.initializer}
+    stored = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
     _check(names, [*makers, *stored, *(each.name for each in graph.input)])
     wanted, waiting = set[str](), list(names)
     while waiting:
@@ -32,6 +32,8 @@ def selected(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
     typed = _inferred(part, weights) | stated
     part.graph.output.extend(typed.get(name, onnx.ValueInfoProto(name=name)) for name in names)
     part.graph.initializer.extend(weights)
+    sparse = (each for each in graph.sparse_initializer if each.values.name in wanted)
+    part.graph.sparse_initializer.extend(sparse)
     return part
 
 

@@ -48,6 +48,7 @@ def _attention(
     qk_matmul_output_mode: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    opset: int,
     outputs: Sequence[str],
 ) -> list[Value]:
     if bool(past_key) != bool(past_value) or (past_key and lengths):
@@ -59,7 +60,8 @@ def _attention(
     mask = ops.cast(mask, q.dtype) if mask and "int" in mask.dtype else mask
     if mask and not guards.agree(mask.shape[-1:], k.shape[2:3]) and mask.shape[-1] < k.shape[2]:
         short = [*[(0, 0)] * (mask.ndim - 1), (0, k.shape[2] - mask.shape[-1])]
-        mask = ops.pad(mask, short, fill=_hidden(mask))
+        is_repeated = opset < 24 and guards.equal(mask.shape[-1], 1)
+        mask = ops.pad(mask, short, "edge" if is_repeated else "constant", _hidden(mask))
     is_spelled_out = softcap > 0 or any(outputs[3:]) or "float64" in (q.dtype, v.dtype)
     # The kernel's own causal mask starts from the top left.
     is_triangle = bool(is_causal) and past == 0 and not (lengths or is_spelled_out)

@@ -10,6 +10,7 @@ from hlprims.problems.checks import one_of
 from hlprims.problems.roi import END_OF_LIST
 
 _METHODS = {"avg": "bilinear", "max": "max"}
+_COORDINATES = ("half_pixel", "output_half_pixel")
 
 
 @operator("NonMaxSuppression")
@@ -43,7 +44,7 @@ def _roi_align(
     boxes: Value,
     images: Value,
     *,
-    coordinate_transformation_mode: str = "",
+    coordinate_transformation_mode: str = "half_pixel",
     mode: str = "avg",
     output_height: int = 1,
     output_width: int = 1,
@@ -51,7 +52,8 @@ def _roi_align(
     spatial_scale: float = 1,
     opset: int,
 ) -> Value:
-    aligned = opset >= 16 and coordinate_transformation_mode != "output_half_pixel"
+    one_of("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
+    aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
     method = _METHODS[one_of("mode", mode, _METHODS)]
     op = RoiAlign((output_height, output_width), spatial_scale, sampling_ratio, aligned, method)
     return ops.apply(op, x, _rois(ops.unsqueeze(images, [1]), boxes))

@@ -189,6 +189,8 @@ def _rotary_embedding(
         cos, sin = (ops.cut(table, 1, slice(rotary_embedding_dim // 2)) for table in (cos, sin))
     heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     positions = positions if positions.ndim == 2 else _from(positions, heads.shape[2])
+    if not guards.agree(positions.shape[1:], heads.shape[2:3]):
+        raise ValueError(f"it has {positions.shape[1]} positions for {heads.shape[2]} tokens")
     y = _rotated(heads, positions, cos, sin, interleaved)
     return y if x.ndim == 4 else _joined(y)
 

@@ -8,7 +8,7 @@ from hlprims.graph.ir import Value, constant
 from hlprims.graph.ops.arithmetic import along
 from hlprims.onnx.operators.table import Known, ints, operator, standard
 from hlprims.problems import dims, guards
-from hlprims.problems.checks import axis_of, one_of
+from hlprims.problems.checks import MAX_EXTENT, axis_of, one_of
 
 
 @operator("Gather")
@@ -164,6 +164,7 @@ def _eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
 @operator("Trilu")
 def _trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     rows, columns = _indices(x.shape[-2:])
-    diagonal = ops.binary("add", rows, ops.reshape(k, ())) if k else rows
+    shift = k and ops.binary("minimum", ops.reshape(k, ()), MAX_EXTENT)  # so that no sum wraps
+    diagonal = ops.binary("add", rows, shift) if shift else rows
     kept = ops.binary("less_equal", *((diagonal, columns) if upper else (columns, diagonal)))
     return ops.where(kept, x, constant(0, x.dtype))

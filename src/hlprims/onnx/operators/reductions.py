@@ -8,11 +8,12 @@ from hlprims.graph import ops
 from hlprims.graph.ir import Value
 from hlprims.graph.ops import binary
 from hlprims.graph.ops.arithmetic import along
+from hlprims.graph.ops.effects import require
 from hlprims.graph.ops.nodes import builtin
 from hlprims.onnx.operators.arithmetic import absolute, is_float, largest_of
 from hlprims.onnx.operators.doubles import unary
 from hlprims.onnx.operators.table import Fixed, ints, operator
-from hlprims.problems import guards
+from hlprims.problems import dims, guards
 from hlprims.problems.checks import axis_of
 
 
@@ -62,7 +63,13 @@ _real_reduction("LogSumExp", _log_sum_exp)
 def _place_of(
     kind: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
-    return ops.arg_extreme(x, kind, axis, bool(keepdims), bool(select_last_index))
+    y = ops.arg_extreme(x, kind, axis, bool(keepdims), bool(select_last_index))
+    count, complaint = x.shape[axis], f"axis {axis} is empty, so it has no {kind}imum"
+    if dims.stage(count):
+        require(dims.maximum(count - 1, -y.size), complaint)
+    elif not count and y.size:
+        raise ValueError(complaint)
+    return y
 
 
 operator("ArgMax")(partial(_place_of, "max"))

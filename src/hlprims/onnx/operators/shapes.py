@@ -139,6 +139,8 @@ def _concat(*parts: Value, axis: int = 1) -> Value:
 def _split(
     x: Value, split: Known = None, *, axis: int = 0, num_outputs: int = 0, outputs: Sequence[str]
 ) -> list[Value]:
+    if num_outputs not in (0, len(outputs)):
+        raise ValueError(f"it has {len(outputs)} outputs, but num_outputs is {num_outputs}")
     size = x.shape[axis_of(axis, x.ndim)]
     ends = (min(-(-size // len(outputs)) * part, size) for part in range(len(outputs) + 1))
     return ops.split(x, axis, ints(split) or [b - a for a, b in itertools.pairwise(ends)])
