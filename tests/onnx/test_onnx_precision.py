@@ -133,6 +133,13 @@ def test_the_bias_makes_up_for_rounded_weights():
     np.testing.assert_allclose(y, 133, 1e-5)
 
 
+def test_a_first_layer_that_gives_angles_is_not_rounded():
+    body, w = "c = Conv(x, w)  y = Sin(c)", 30 * normal(16, 16, 1, 1)
+    model = parsed("(float[1, 16, 4, 4] x) => (float[1, 16, 4, 4] y)", body, w=w)
+    given = samples(2, 1, 16, 4, 4)
+    assert error(compile(model, dtype="int8", calibration=given).run, model, given) < 1e-4
+
+
 def test_samples_that_show_no_range_leave_a_layer_wide():
     compiled = compile(layer(), dtype="int8", calibration=[np.zeros((1, 16, 4, 4), np.float32)])
     assert error(compiled.run, layer(), samples(1, 1, 16, 4, 4)) < 1e-3

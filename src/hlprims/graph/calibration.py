@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 from hlprims.engine.arrays import Quantized
 from hlprims.graph import ops
 from hlprims.graph.ir import Graph, Node, Value, constant, name_nodes
-from hlprims.graph.jumps import before_jumps, is_jump
+from hlprims.graph.jumps import is_jump
 from hlprims.graph.kinds.kernels import AvgPool, Conv, Convolution, Elementwise, Resize
 from hlprims.graph.kinds.memory import Concat
 from hlprims.graph.layouts import channels_last
+from hlprims.graph.precision import unrounded
 from hlprims.graph.quantization import only_selects
 from hlprims.graph.ranges import Histogram, Scale
 from hlprims.problems.types import MAX_QUANTIZED_TERMS
@@ -40,7 +41,7 @@ class _Region:
     """
 
     def __init__(self, graph: Graph) -> None:
-        nodes, exact = dict(graph.nodes()), before_jumps(graph)
+        nodes, exact = dict(graph.nodes()), unrounded(graph)
         self.layers = _layers(nodes, exact)
         self.names = {node.inputs[0]: _layer_name(node) for node in self.layers.values()}
         self.inputs = set(self.names)

@@ -59,12 +59,17 @@ def _logits(graph: Graph) -> set[Value]:
     return {*masks, *sources, *(node.inputs[0] for node in nodes if isinstance(node.op, Softmax))}
 
 
+def unrounded(graph: Graph) -> set[Value]:
+    """Return the values whose factors no integer type may round."""
+    return before_jumps(graph) | _coordinates(graph)
+
+
 def round_products(graph: Graph, dtype: str) -> None:
     """Products with float32 weights take integers. Every value stays float32.
 
     One scale for a pixel's channels leaves bytes too coarse, so convolutions take int16.
     """
-    exact = before_jumps(graph) | _coordinates(graph)
+    exact = unrounded(graph)
     for value, node in graph.nodes():
         if not isinstance(op := node.op, kernels.Convolution | kernels.Gemm):
             continue
