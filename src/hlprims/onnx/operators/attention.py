@@ -16,7 +16,7 @@ Modifier = Callable[[Sequence[Value]], Sequence[Value]]
 """A subgraph. It takes the scores or the weights, and then the values around it."""
 
 
-def _heads(x: Value, count: int) -> Value:
+def by_head(x: Value, count: int) -> Value:
     """Return (batch, heads, tokens, features), from that or from (batch, tokens, all features)."""
     if x.ndim == 4:
         return x
@@ -24,9 +24,13 @@ def _heads(x: Value, count: int) -> Value:
     return ops.swap(ops.reshape(x, (*x.shape[:2], count, features)), 1, 2)
 
 
+def by_token(y: Value) -> Value:
+    batch, heads, tokens, features = y.shape
+    return ops.reshape(ops.swap(y, 1, 2), (batch, tokens, heads * features))
+
+
 def _like(y: Value, x: Value) -> Value:
-    shape = (*x.shape[:2], y.shape[1] * y.shape[3])
-    return y if x.ndim == 4 else ops.reshape(ops.swap(y, 1, 2), shape)
+    return y if x.ndim == 4 else by_token(y)
 
 
 @operator("Attention")
@@ -53,7 +57,7 @@ def _attention(
 ) -> list[Value]:
     if bool(past_key) != bool(past_value) or (past_key and lengths):
         raise ValueError("it takes both past_key and past_value, or nonpad_kv_seqlen, or none")
-    q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+    q, k, v = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
     queries, past = q.shape[2], past_key.shape[2] if past_key else 0
     if past_key and past_value:
         k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
@@ -148,7 +152,7 @@ def _rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    x = _heads(given, num_heads)
+    x = by_head(given, num_heads)
     turned = rotary_embedding_dim or x.shape[-1]
     cos, sin = (
         ops.unsqueeze(ops.take(t, positions, 0) if positions else t, [1]) for t in (cos, sin)

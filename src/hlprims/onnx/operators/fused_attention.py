@@ -9,21 +9,13 @@ from collections.abc import Sequence
 from hlprims.graph import ops
 from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.ops import binary
+from hlprims.onnx.operators.attention import by_head, by_token
 from hlprims.onnx.operators.table import operator, standard
 from hlprims.problems import dims, guards
 from hlprims.problems.checks import MAX_EXTENT
 
 FILTER = -10000.0
 """What a mask adds to the score of a key that it hides, unless a node says otherwise."""
-
-
-def _heads(x: Value, count: int) -> Value:
-    return ops.swap(ops.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 1, 2)
-
-
-def _joined(y: Value) -> Value:
-    batch, heads, tokens, features = y.shape
-    return ops.reshape(ops.swap(y, 1, 2), (batch, tokens, heads * features))
 
 
 def _kept(mask: Value, batch: int, queries: int, past: int, keys: int) -> Value:
@@ -63,7 +55,7 @@ def _attended(
         bias = ops.expand(bias, (*bias.shape[:-1], *keys))
     is_causal = unidirectional and (queries == new or queries > 1)
     y, k, v, *_ = standard("Attention", *qkv, bias, *past, is_causal=is_causal, scale=scale or None)
-    return [_joined(y), k, v]
+    return [by_token(y), k, v]
 
 
 def self_attention(
@@ -76,7 +68,7 @@ def self_attention(
     **options: float,
 ) -> list[Value]:
     """Return Attention's outputs from its projection, which has queries, keys and values."""
-    qkv = [_heads(x, heads) for x in ops.split(packed, 2, widths or [packed.shape[2] // 3] * 3)]
+    qkv = [by_head(x, heads) for x in ops.split(packed, 2, widths or [packed.shape[2] // 3] * 3)]
     pair = [ops.reshape(x, past.shape[1:]) for x in ops.split(past, 0, [1, 1])] if past else []
     y, k, v = _attended(qkv, pair, mask, bias, **options)  # type: ignore[arg-type]
     return [y, ops.stack([k, v], 0)] if k.shape == v.shape else [y]
@@ -142,7 +134,7 @@ def _multi_head_attention(
         terms = ops.split(bias, 0, [width, width, bias.size - 2 * width])
         qkv = [x if x.ndim == 4 else binary("add", x, b) for x, b in zip(qkv, terms, strict=True)]
     return _attended(
-        [x if x.ndim == 4 else _heads(x, num_heads) for x in qkv],
+        [by_head(x, num_heads) for x in qkv],
         list(filter(None, (past_key, past_value))),
         *(mask, attention_bias),
         mask_filter_value=mask_filter_value,
@@ -187,12 +179,12 @@ def _rotary_embedding(
         raise UnsupportedError("its batches are packed")
     if rotary_embedding_dim:
         cos, sin = (ops.cut(table, 1, slice(rotary_embedding_dim // 2)) for table in (cos, sin))
-    heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    heads = x if x.ndim == 4 else by_head(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     positions = positions if positions.ndim == 2 else _from(positions, heads.shape[2])
     if not guards.agree(positions.shape[1:], heads.shape[2:3]):
         raise ValueError(f"it has {positions.shape[1]} positions for {heads.shape[2]} tokens")
     y = _rotated(heads, positions, cos, sin, interleaved)
-    return y if x.ndim == 4 else _joined(y)
+    return y if x.ndim == 4 else by_token(y)
 
 
 @operator("com.microsoft.GroupQueryAttention")
@@ -225,10 +217,10 @@ def _group_query_attention(
     if any(others):
         raise UnsupportedError("it takes no scales of a cache, weights of norms or query_seqlens")
     if key and value:
-        q, k, v = _heads(query, num_heads), *(_heads(x, kv_num_heads) for x in (key, value))
+        q, k, v = by_head(query, num_heads), *(by_head(x, kv_num_heads) for x in (key, value))
     else:
         counts = num_heads, kv_num_heads, kv_num_heads
-        q, k, v = ops.split(_heads(query, sum(counts)), 1, counts)
+        q, k, v = ops.split(by_head(query, sum(counts)), 1, counts)
     (batch, _, tokens, _), total = q.shape, ops.size_in(total_length, 0, MAX_EXTENT)
     if not guards.agree(k.shape[2:3], [tokens]):
         raise UnsupportedError(f"it has {tokens} queries and {k.shape[2]} new keys")
@@ -266,7 +258,7 @@ def _group_query_attention(
         parts = ((mask, total), (score, 1))
         mask = ops.concat([ops.expand(x, (*q.shape[:3], count)) for x, count in parts], 3)
     y, *_ = standard("Attention", q, k, v, mask, scale=scale or None, softcap=softcap)
-    return [_joined(y), *present]
+    return [by_token(y), *present]
 
 
 def _as_given(positions: Value, past: int) -> Value:
