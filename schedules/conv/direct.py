@@ -294,6 +294,8 @@ class ConvSchedule(Knobs):
         tiles = max(pixels // self.pixels, 1)
         columns = tile_columns if self.skip_columns else even_part(tile_columns, tiles)
         rows = even_part(tile_rows, tiles // columns)
+        if problem.rounded_to and isinstance(problem, ConvBackwardData):
+            rows = round_up(rows, problem.window[-2].stride)  # These read one rounded row.
         prefetch = cost.is_worth_prefetching(filter_bytes * conv.out_channels, target)
         prefetch = prefetch and not is_resident and rows * columns > 1
         widest = widest_map(problem) if is_resident else None

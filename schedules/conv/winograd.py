@@ -77,6 +77,8 @@ TRANSPOSE = 8
 """To bring it from plain data, or to take it there."""
 ROUND, ROUND_ROW = 5, 16
 """To scale and round it, and to find the scale of all the channels' vectors."""
+RESCALE = 12
+"""The steps that direct convolution of rounded data loses at each tap, to scale and add its sums."""
 PACK = 2
 """To gather and store each of its weights, with no arithmetic to hide behind."""
 MARGIN = 1.08
@@ -396,6 +398,9 @@ def direct_cost(conv: ConvGeometry, target: Target, pack: int = 1) -> float:
     )
     is_prefetched = isinstance(conv, DataPass) and cost.has_room_ahead(panel_bytes, target)
     arithmetic = cost.best(target) * cost.product(pack, target) * conv.batch * real * weights
+    # Through a stride, the phases leave Winograd nearly as many sums to rescale.
+    if conv.rounded_to and all(axis.stride == 1 for axis in conv.window):
+        arithmetic *= 1 + RESCALE * pack / conv.in_channels
     return cost.streamed(arithmetic, fetch, is_prefetched)
 
 
