@@ -78,7 +78,7 @@ TRANSPOSE = 8
 ROUND, ROUND_ROW = 5, 16
 """To scale and round it, and to find the scale of all the channels' vectors."""
 RESCALE = 12
-"""The steps that direct convolution of rounded data loses at each tap, to scale and add its sums."""
+"""The steps that direct convolution of rounded data loses at each tap, to rescale its sums."""
 PACK = 2
 """To gather and store each of its weights, with no arithmetic to hide behind."""
 MARGIN = 1.08
