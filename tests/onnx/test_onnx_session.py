@@ -141,3 +141,22 @@ def test_a_session_takes_a_type_and_a_scalar_in_a_list():
         np.testing.assert_allclose(*session.run(None, {"x": x, "gain": gain}), 2 * x @ w, 0, 0.01)
     with pytest.raises(TypeError, match="sess_options must be SessionOptions"):
         hlprims.onnx.InferenceSession(data, ["CPUExecutionProvider"])
+
+
+def test_weights_in_the_options_replace_those_of_the_file(tmp_path, capfd):
+    body = "a = Add(x, w)  b = Mul(a, v)  y = Gather(b, at)"
+    model = parsed("(float[2, 2] x) => (float[1, 2] y)", body, w=X[0], v=X[1], at=[0])
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    added = {"w": np.float32([10, 20]), "at": np.int64([1])}
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(a) for name, a in added.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    found = hlprims.onnx.InferenceSession(model, options).run(None, {"x": X})
+    np.testing.assert_equal(found, [[[39, 96]]])
+    assert options.optimized_model_filepath and not any(tmp_path.iterdir())
+    assert not capfd.readouterr().err
+
+    options.add_initializer("v", values["at"])
+    with pytest.raises(ValueError, match=r"'v' is float32 of shape \(2,\)"):
+        hlprims.onnx.InferenceSession(model, options)

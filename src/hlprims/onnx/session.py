@@ -58,8 +58,8 @@ class IOBinding:
 class InferenceSession:
     """Stands in for `onnxruntime.InferenceSession`. Its `model` is what `compile` would give.
 
-    Of the options only `intra_op_num_threads` counts, and only for this session's calls. All
-    providers mean the CPU. `dtype` and `calibration` are `compile`'s.
+    Of the options only `add_initializer` and `intra_op_num_threads` count, the latter for this
+    session's calls alone. All providers mean the CPU. `dtype` and `calibration` are `compile`'s.
     """
 
     def __init__(
@@ -81,6 +81,11 @@ class InferenceSession:
             raise TypeError(f"sess_options must be SessionOptions or None, not {sess_options!r}")
         threads = whole("intra_op_num_threads", self._options.intra_op_num_threads, 0)
         self._threads, self._source = min(threads, MAX_THREADS), OnnxSource(path_or_bytes)
+        weights = self._source.body.constants
+        if weights and hasattr(sess_options, "add_initializer"):
+            from hlprims.onnx import added_weights  # This imports ONNX Runtime.
+
+            self._source.replace_weights(added_weights.read(sess_options, weights))
         self._places = {end.tensor.name: place for place, end in enumerate(self._source.given)}
         self._scalars = {e.tensor.name for e in self._source.taken if e.tensor.shape == ()}
         kind, before = model_of(self._source), set_own_threads(self._threads)

@@ -106,6 +106,20 @@ class OnnxSource(Source):
         self._needed = _settings(self.body, plain)
         self.settings = [each.name for each in self.inputs if each.name in self._needed]
 
+    def replace_weights(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        own = self.store.arrays()
+        for name, array in arrays.items():
+            stored = self.body.constants[name]
+            old = own[stored.place]
+            dtype = "float16" if stored.is_half else old.dtype
+            if (array.shape, array.dtype) != (old.shape, dtype):
+                raise ValueError(
+                    f"the initialiser {name!r} is {dtype} of shape {old.shape}, and cannot be "
+                    f"replaced by {array.dtype} of shape {array.shape}"
+                )
+            place = self.store.add(array.astype(old.dtype, copy=False))
+            self.body.constants[name] = replace(stored, place=place)
+
     def taking(self, names: Collection[str]) -> Self:
         other = copy.copy(self)
         other.taken = [*self.taken, *(end_of(self.defaults[name]) for name in names)]
