@@ -174,3 +174,14 @@ def test_ggufs_formats(form, size):
     body = f'y = DequantizePacked<format = "gguf:{form}", shape = [3, 64]>(x)'
     model = parsed("() => (float[3, 64] y)", body, opset, x=blocks.ravel())
     np.testing.assert_array_equal(compile(model).run({}), ReferenceEvaluator(model).run(None, {}))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_quantising_divides_in_the_type_that_is_asked_for(dtype):
+    code, scale = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), np.float32(0.3)
+    body = f"y = QuantizeLinear<precision = {code}>(x, scale)"
+    model = parsed("(float[200] x) => (uint8[200] y)", body, 23, scale=scale)
+    x = (np.arange(200, dtype=np.float32) + 0.5) * scale
+    expected = np.rint((x.astype(dtype) / scale.astype(dtype)).astype(float))
+    assert (expected != np.rint(x / scale)).any()
+    np.testing.assert_equal(compile(model).run({"x": x}), [expected])

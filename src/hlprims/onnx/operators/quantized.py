@@ -13,7 +13,8 @@ from hlprims.graph.ir import UnsupportedError, Value, constant
 from hlprims.graph.low_bit import Coded, packed
 from hlprims.graph.ops import binary, cast
 from hlprims.onnx.files import type_name
-from hlprims.onnx.operators.table import operator
+from hlprims.onnx.operators import doubles
+from hlprims.onnx.operators.table import OPERATORS, operator
 from hlprims.problems.checks import axis_of, whole
 from hlprims.problems.low_bit_gemm import LEAST_BLOCK
 from hlprims.problems.tensor import ceil_div
@@ -69,10 +70,24 @@ def quantize_linear(
 ) -> Value:
     dtype = zero_point.dtype if zero_point else type_name(output_dtype) if output_dtype else "uint8"
     zero_point, x = _zero_point(zero_point, dtype), cast(x, "float32")
-    if scale.size == 1 and x.data is None and (known := _for_kernels(scale, zero_point)):
+    is_usual = not precision or type_name(precision) == "float32"
+    known = is_usual and scale.size == 1 and x.data is None and _for_kernels(scale, zero_point)
+    if known:
         return ops.quantize(x, known[0].item(), known[1].item(), dtype)
     scales, shifts = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+    if not is_usual:
+        x, scales = _steps_in(precision, x, scales), constant(1, "float32")
     return _rounded(x, scales, shifts, dtype)
+
+
+def _steps_in(precision: int, x: Value, scale: Value) -> Value:
+    """Divide in another type, whose rounding can take a quotient to the other side of a tie."""
+
+    def in_type(value: Value) -> Value:
+        return OPERATORS["Cast"]([value], {"to": precision})[0]
+
+    quotient = in_type(binary("div", in_type(x), in_type(scale)))
+    return cast(doubles.unary("round", quotient), "float32")
 
 
 def _rounded(x: Value, scale: Value, zero_point: Value, dtype: str) -> Value:
