@@ -199,3 +199,14 @@ def test_a_cache_grows_along_an_inner_axis():
     checked_on(
         "(float[B, T, 4] x, int64 count) => (float[] y)", loop("y", "count, , x", step), samples
     )
+
+
+def test_an_angle_that_a_branch_gives_in_bfloat16():
+    body = """total = ReduceSum<keepdims = 0>(x)  flag = Greater(total, nought)
+        angle = If(flag) <then_branch = t () => (bfloat16[8] a) { a = Cast<to = 16>(x) },
+            else_branch = e () => (bfloat16[8] b) { n = Neg(x)  b = Cast<to = 16>(n) }>
+        wide = Cast<to = 1>(angle)  y = Sin(wide)"""
+    model = parsed("(float[8] x) => (float[8] y)", body, nought=0.0)
+    compiled, x = hlprims.onnx.compile(model, dtype="bfloat16"), np.arange(8, dtype=np.float32)
+    for sign in (1, -1):
+        np.testing.assert_allclose(*compiled.run({"x": sign * x}), np.sin(x), atol=1e-6)

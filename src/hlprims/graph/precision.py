@@ -6,7 +6,7 @@ from hlprims.graph import ops
 from hlprims.graph.ir import Alias, Graph, Link, Node, Op, Origin, Value, name_nodes
 from hlprims.graph.jumps import before_jumps, is_jump
 from hlprims.graph.kinds import kernels
-from hlprims.graph.kinds.control import Builtin, Effect
+from hlprims.graph.kinds.control import Builtin, Effect, Result
 from hlprims.graph.kinds.kernels import (
     Attention,
     Broadcast,
@@ -98,7 +98,8 @@ def narrow(graph: Graph) -> None:
     stated = {value: value.dtype for value in graph.values()}
     for value, node in graph.nodes():
         is_narrow = any(read.dtype == "bfloat16" for read in node.reads)
-        if isinstance(node.op, Effect):
+        # A branch, a loop or a builtin reads and writes the types that it was made for.
+        if isinstance(node.op, Effect | Result):
             node.inputs = [cast(v, stated.get(v, v.dtype), node) for v in node.inputs]
         elif (
             value in coordinates
