@@ -1,4 +1,4 @@
-"""The knobs of Winograd convolution, and the cost model that weighs it against direct."""
+"""The knobs of Winograd convolution, and the rule that chooses them."""
 
 import functools
 import itertools
@@ -8,24 +8,28 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from hlprims.problems import window as windows
-from hlprims.problems.conv import (
-    Conv,
-    ConvBackwardData,
-    ConvGeometry,
-    DataPass,
-)
+from hlprims.problems.conv import Conv, ConvBackwardData, ConvGeometry, DataPass
 from hlprims.problems.tensor import CHANNEL_BLOCKS, Digit, Layout, ceil_div, round_up
 from hlprims.problems.winograd import (
     MAX_PATCH,
     FilterTransform,
     by_phase,
-    factors_for,
-    phases,
     safe_ratio,
-    taps,
     unsupported_reason,
 )
 from hlprims.schedules import cost, microkernel
+from hlprims.schedules.conv import winograd_cost
+from hlprims.schedules.conv.winograd_cost import (
+    PACK,
+    direct_cost,
+    grid_of,
+    pack_of,
+    pairs_of,
+    patch_of,
+    products_of,
+    stays_in_l2,
+    steps_of,
+)
 from hlprims.schedules.knobs import (
     LINE,
     MAX_UNROLL,
@@ -58,8 +62,6 @@ FILTER_DEPTH = 32
 ROUNDING_DEPTH = 128
 """The terms that a register adds up. The longest patches magnify their rounding, and take half."""
 SHORTER_DEPTHS = (ROUNDING_DEPTH, 4 * LINE, 2 * LINE, LINE)
-BLOCK_STEPS = 4
-"""Adding a block's sums to the rest takes as long as so many steps."""
 FEW_ROWS = 16
 """Fewer rows of tiles do not go round many threads."""
 FEW_BANDS = 8
@@ -67,20 +69,6 @@ MANY_CHANNELS = 128
 """With fewer bands and so many output channels, threads do better to divide the weights."""
 ANY_WIDTH_COLUMNS = (8, 2)
 """The tiles across a band of a map of any width: if the weights are far, and if they are in L2."""
-
-# These are in the unit of `cost`, for a vector at one point.
-TRANSFORM = 8
-"""To transform it, on the way in or out."""
-MAP_TRAFFIC = 0.75
-"""Where memory is slow, moving the map takes longer: this share of a fetch."""
-TRANSPOSE = 8
-"""To bring it from plain data, or to take it there."""
-ROUND, ROUND_ROW = 5, 16
-"""To scale and round it, and to find the scale of all the channels' vectors."""
-RESCALE = 12
-"""The steps that direct convolution of rounded data loses at each tap, to rescale its sums."""
-PACK = 2
-"""To gather and store each of its weights, with no arithmetic to hide behind."""
 MARGIN = 1.08
 """How far ahead the model must put Winograd, to be sure that it is not behind."""
 
@@ -140,7 +128,7 @@ class WinogradSchedule(Knobs):
         )
 
     def tile(self, conv: ConvGeometry) -> Tile:
-        return Tile(self.tiles, self.vectors, _pack(conv))
+        return Tile(self.tiles, self.vectors, pack_of(conv))
 
     def filter_transform(self, problem: DataPass, layout: Layout = "plain") -> FilterTransform:
         filters = replace(problem.filters("w"), labels=("oc", "ic"))
@@ -169,7 +157,7 @@ class WinogradSchedule(Knobs):
                 Digit(outputs, size=tile),
             )
             return {"w": packing(problem.filters("w"), layout, target)}
-        pack = _pack(conv)
+        pack = pack_of(conv)
         steps = (Digit(2), Digit(3), Digit(1, step=pack))
         layout = (
             Digit(0, tile, tiles),
@@ -193,21 +181,19 @@ class WinogradSchedule(Knobs):
     def is_preferred(cls, problem: DataPass, target: Target, constants: Collection[str]) -> bool:
         conv, knobs = problem.forward, cls.default(problem, target)
         pack = microkernel.factors_of(problem, target).pack
-        ours, direct = knobs.time(conv, target), direct_cost(conv, target, pack)
+        ours, direct = winograd_cost.time(knobs, conv, target), direct_cost(conv, target, pack)
         if "w" not in constants:
-            raw = PACK * _pairs(conv) * windows.taps(conv.window)
-            ours += raw if knobs.transform_weights else PACK * _pairs(conv) * knobs._products(conv)
-            direct += raw
+            each, raw = PACK * pairs_of(conv), windows.taps(conv.window)
+            ours += each * (raw if knobs.transform_weights else products_of(knobs, conv))
+            direct += each * raw
         return ours * MARGIN < direct
 
     def for_auto(self, problem: DataPass) -> Self:
         """Fall back, and shorten sums whose rounding would make ordinary data do so."""
-        if _pack(problem) > 1:
+        if pack_of(problem) > 1:
             return self
-        along, count = (
-            self.filter_transform(problem).matrices,
-            by_phase(problem.forward).in_channels,
-        )
+        along = self.filter_transform(problem).matrices
+        count = by_phase(problem.forward).in_channels
         depths = [self.depth, *(depth for depth in SHORTER_DEPTHS if depth < self.depth)]
         depth = max(depths, key=lambda d: min(safe_ratio(along, count, d), USUAL_RATIO))
         return replace(self, depth=depth, fallback=True)
@@ -217,11 +203,11 @@ class WinogradSchedule(Knobs):
         self.tile(problem).check(target, "tiles")
         if not self.filter_transform(problem).matrices:
             raise ValueError(f"tiles of {self.height}x{self.width} could overflow on 8-bit data")
-        if _pack(problem) > 1 and (self.transform_weights or self.depth % 2):
+        if pack_of(problem) > 1 and (self.transform_weights or self.depth % 2):
             raise ValueError("integers need an even depth, and transform_weights=False")
-        if _pack(problem) > 1 and self.fallback:
+        if pack_of(problem) > 1 and self.fallback:
             raise ValueError("sums of integers have no fallback")
-        if problem.forward.in_channels % _pack(problem) and not self.copy_input:
+        if problem.forward.in_channels % pack_of(problem) and not self.copy_input:
             raise ValueError("integers with an odd number of channels need copy_input")
         check_at_most("unroll", self.unroll, MAX_UNROLL)
         check_at_most("columns x rows x images", self.band(), MAX_BAND)
@@ -234,13 +220,13 @@ class WinogradSchedule(Knobs):
         return self.height
 
     def estimate(self, problem: DataPass, target: Target) -> float:
-        return self.time(problem.forward, target)
+        return winograd_cost.time(self, problem.forward, target)
 
     @classmethod
     @functools.lru_cache(maxsize=64)
     def default(cls, problem: DataPass, target: Target) -> Self:
         conv = problem.forward
-        fitting = microkernel.fitting(target.winograd.tiles, target, _pack(conv))
+        fitting = microkernel.fitting(target.winograd.tiles, target, pack_of(conv))
         tiles, candidates = [tile for tile in fitting if tile.broadcasts > 1], []
         sides = set(accurate_tiles(by_phase(conv)))
         # Along rows alone the transform saves less, but its weights are hardly larger.
@@ -252,36 +238,30 @@ class WinogradSchedule(Knobs):
                 count = band.filled_band(conv)
                 for some in filter(None, (tiles, [t for t in tiles if t.broadcasts == count])):
                     tiled = (band._with_tile(tile, conv, target) for tile in some)
-                    candidates.append(min(tiled, key=lambda k: k._step(count, conv, target)))
-        return min(candidates, key=lambda knobs: knobs.time(conv, target))
+                    best = min(tiled, key=lambda k: winograd_cost.step(k, count, conv, target))
+                    candidates.append(best)
+        return min(candidates, key=lambda knobs: winograd_cost.time(knobs, conv, target))
 
     def _with_tile(self, tile: Tile, conv: Conv, target: Target) -> Self:
         """A block of weights that is read from L2 again would hold up the prefetch of the next."""
         in_l1 = target.l1_bytes // 2 // (4 * target.lanes * tile.vectors) * tile.pack
         is_long = self.prefetch and self.depth > in_l1 >= LINE
         depth = _even_depth(in_l1, conv) if is_long else self.depth
-        unroll = tile.unroll(math.gcd(target.winograd.unroll, _steps(conv)), target, self.prefetch)
+        most = math.gcd(target.winograd.unroll, steps_of(conv))
+        unroll = tile.unroll(most, target, self.prefetch)
         return replace(
             self, tiles=tile.broadcasts, vectors=tile.vectors, depth=depth, unroll=unroll
         )
-
-    def _step(self, patches: int, conv: Conv, target: Target) -> float:
-        """Return the time for one input channel and point, through all the output channels."""
-        runs = ceil_div(conv.out_channels, self.channels(target)) * ceil_div(patches, self.tiles)
-        steps = min(self.depth, conv.in_channels * math.prod(map(phases, conv.window))) / _pack(
-            conv
-        )
-        return runs * cost.step(self.tile(conv), target) * (1 + BLOCK_STEPS / steps)
 
     def _bands(self, strided: Conv, target: Target) -> Iterator[Self]:
         """Yield a few shapes of band: small if the weights stay in L2, and else large."""
         conv = by_phase(strided)
         down, across = grid_of(self.height, self.width, conv)
-        pack = _pack(conv)
-        weight_bytes = 4 * self._products(strided) * _pairs(strided) // pack
-        is_near = _stays_in_l2(weight_bytes, target)
+        pack = pack_of(conv)
+        weight_bytes = 4 * products_of(self, strided) * pairs_of(strided) // pack
+        is_near = stays_in_l2(weight_bytes, target)
         most = BAND_TILES // 2 if is_near else BAND_TILES
-        is_longest = ACCURATE_PATCH in _patch(self.height, self.width, conv)
+        is_longest = ACCURATE_PATCH in patch_of(self.height, self.width, conv)
         depth = ROUNDING_DEPTH // 2 if is_longest else ROUNDING_DEPTH * pack
         # Few channels would make short vectors, and plain data gathered ones.
         copy = conv.layout == "plain" or strided.in_channels < target.lanes
@@ -312,48 +292,7 @@ class WinogradSchedule(Knobs):
 
     def filled_band(self, conv: Conv) -> int:
         """Count the tiles that this problem has for a band."""
-        return min(self.band(), self._count(conv))
-
-    def _count(self, conv: Conv) -> int:
-        return conv.batch * math.prod(grid_of(self.height, self.width, conv))
-
-    def _products(self, conv: Conv) -> int:
-        """Count a tile's products for a pair of channels: a point for each output and real tap."""
-        axes = zip((self.height, self.width), conv.window[1:], strict=True)
-        if conv.in_channels % self.depth:
-            return math.prod(phases(axis) * (side + taps(axis) - 1) for side, axis in axes)
-        return math.prod(phases(axis) * (side - 1) + axis.kernel for side, axis in axes)
-
-    def time(self, conv: Conv, target: Target) -> float:
-        """Estimate the time for a call whose weights are constant, and come from memory."""
-        (down, across), folded = grid_of(self.height, self.width, conv), by_phase(conv)
-        points, products = points_of(self.height, self.width, folded), self._products(conv)
-        vectors = [ceil_div(k, target.lanes) for k in (_steps(folded), conv.out_channels)]
-        moves = max(TRANSFORM, MAP_TRAFFIC * target.memory_fetch) * points * sum(vectors)
-        if conv.rounded_to:
-            # The patches are floats until then, in twice as many vectors.
-            moves += points * (ROUND_ROW + (TRANSFORM + 2 * ROUND) * vectors[0])
-        moves += TRANSPOSE * self.height * self.width * sum(vectors) * (conv.layout == "plain")
-        weights = _steps(conv) * vectors[1]
-        stored = weights * (windows.taps(conv.window) if self.transform_weights else products)
-        is_near = _stays_in_l2(4 * target.lanes * stored, target)
-
-        def band(tiles: int, fetch: float) -> float:
-            arithmetic = products * _steps(conv) * self._step(tiles, conv, target)
-            if self.transform_weights:
-                arithmetic += target.winograd.filter_cost * points * folded.in_channels * vectors[1]
-            patches = tiles * points * vectors[0]
-            if not _stays_in_l2(4 * target.lanes * patches, target):
-                # The patches leave L2 as they are written, and come back for each tile of channels.
-                passes = 2 + ceil_div(conv.out_channels, self.channels(target))
-                arithmetic += target.l3_fetch * patches * passes
-            return cost.streamed(arithmetic, fetch * stored, self.prefetch) + tiles * moves
-
-        cuts = itertools.product(_cut(down, self.rows), _cut(conv.batch, self.images))
-        bands = [(self.columns * r * m, j * k) for (r, j), (m, k) in cuts if j * k]
-        again, first = 0 if is_near else target.l3_fetch, bands[0][0]
-        time = ceil_div(across, self.columns) * sum(count * band(t, again) for t, count in bands)
-        return time + band(first, target.memory_fetch) - band(first, again)
+        return min(self.band(), conv.batch * math.prod(grid_of(self.height, self.width, conv)))
 
 
 @dataclass(frozen=True)
@@ -384,31 +323,6 @@ class FilterSchedule(Knobs):
         return cls()
 
 
-def direct_cost(conv: ConvGeometry, target: Target, pack: int = 1) -> float:
-    """Direct convolution runs at about the peak, and leaves out the taps on padding."""
-    real = math.prod(
-        axis.out * axis.kernel - sum(math.comb(pad + 1, 2) for pad in _pads(axis)) / axis.stride
-        for axis in conv.window
-    )
-    weights = ceil_div(conv.in_channels, pack) * ceil_div(conv.out_channels, target.lanes)
-    fetch = target.memory_fetch * weights * windows.taps(conv.window)
-    # The narrowest tile that runs at the peak has two vectors.
-    panel_bytes = (
-        2 * 4 * target.lanes * ceil_div(conv.in_channels, pack) * windows.taps(conv.window)
-    )
-    is_prefetched = isinstance(conv, DataPass) and cost.has_room_ahead(panel_bytes, target)
-    arithmetic = cost.best(target) * cost.product(pack, target) * conv.batch * real * weights
-    # Through a stride, the phases leave Winograd nearly as many sums to rescale.
-    if conv.rounded_to and all(axis.stride == 1 for axis in conv.window):
-        arithmetic *= 1 + RESCALE * pack / conv.in_channels
-    return cost.streamed(arithmetic, fetch, is_prefetched)
-
-
-def _stays_in_l2(nbytes: int, target: Target) -> bool:
-    """A quarter of the cache goes to what streams by."""
-    return nbytes <= target.l2_bytes * 3 // 4
-
-
 def _even_depth(most: int, conv: Conv) -> int:
     """Return whole cache lines of channels. With a stride, a block had best lie in one phase."""
     channels = by_phase(conv).in_channels
@@ -416,10 +330,6 @@ def _even_depth(most: int, conv: Conv) -> int:
     if channels > conv.in_channels >= LINE and conv.in_channels % half == 0:
         return half * largest_divisor(conv.in_channels // half, most // half)
     return LINE * even_part(ceil_div(channels, LINE), most // LINE)
-
-
-def _pads(axis: windows.Axis) -> tuple[int, ...]:
-    return tuple(min(max(pad, 0), axis.kernel, axis.out) for pad in (axis.before, axis.after))
 
 
 def accurate_tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
@@ -434,34 +344,3 @@ def accurate_tiles(conv: ConvGeometry) -> Iterator[tuple[int, int]]:
 def check_tile(height: int, width: int, conv: ConvGeometry) -> None:
     for name, side, axis in zip(("height", "width"), (height, width), conv.window[1:], strict=True):
         check_at_most(f"with {axis.kernel} taps, {name}", side, MAX_PATCH + 1 - axis.kernel)
-
-
-def grid_of(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
-    """Return the tiles down and across the output."""
-    return ceil_div(conv.window[1].out, height), ceil_div(conv.window[2].out, width)
-
-
-def _patch(height: int, width: int, conv: ConvGeometry) -> tuple[int, int]:
-    return height + conv.window[1].kernel - 1, width + conv.window[2].kernel - 1
-
-
-def points_of(height: int, width: int, conv: ConvGeometry) -> int:
-    return math.prod(_patch(height, width, conv))
-
-
-def _pack(conv: ConvGeometry) -> int:
-    return factors_for(conv.dtype, conv.rounded_to).pack
-
-
-def _steps(conv: Conv) -> int:
-    """Count the packs of input channels. Each is as wide as one float32."""
-    return ceil_div(conv.in_channels, _pack(conv))
-
-
-def _pairs(conv: ConvGeometry) -> int:
-    return conv.in_channels * conv.out_channels
-
-
-def _cut(total: int, size: int) -> list[tuple[int, int]]:
-    """Return the sizes of the parts, each with how many there are."""
-    return [(size, total // size), (total % size, int(total % size > 0))]

@@ -10,16 +10,8 @@ from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.problems.winograd import unsupported_reason
 from hlprims.schedules import cost
 from hlprims.schedules.conv.weights import WeightTiles
-from hlprims.schedules.conv.winograd import (
-    BAND_TILES,
-    MAX_BAND,
-    TRANSFORM,
-    accurate_tiles,
-    check_tile,
-    direct_cost,
-    grid_of,
-    points_of,
-)
+from hlprims.schedules.conv.winograd import BAND_TILES, MAX_BAND, accurate_tiles, check_tile
+from hlprims.schedules.conv.winograd_cost import TRANSFORM, direct_cost, grid_of, points_of
 from hlprims.schedules.knobs import check_at_most, even_part
 from hlprims.schedules.targets import Target
 
