@@ -13,10 +13,6 @@ _ANY = re.compile(r"^\t(extrq|insertq|movnts[sd])\b", re.MULTILINE)
 _ZERO = 0x80
 
 
-def is_used(assembly: str) -> bool:
-    return bool(_ANY.search(assembly))
-
-
 def removed(assembly: str) -> str:
     assembly = _INSTRUCTION.sub(_as_shuffle, assembly)
     if left := _ANY.search(assembly):

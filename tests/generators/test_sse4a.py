@@ -51,7 +51,7 @@ def test_the_object_file_has_none(name, text, dtype, tmp_path):
     options = {"scales": "channel", "post": ["quantize(3)"]} if dtype == "uint8" else {}
     job = job_of(name, text, "avx512_bf16", layout="plain", dtype=dtype, **options)[1].nominal()
     as_it_came = pipeline._output(pipeline.scheduled(job).module("kernel"), "assembly")
-    assert sse4a.is_used(as_it_came.decode())
+    assert re.search(rb"\t(extrq|insertq)", as_it_came)
 
     (tmp_path / "kernel.so").write_bytes(linker.link(pipeline.emit(job, "kernel")))
     code = run(tool("objdump"), "--disassemble", tmp_path / "kernel.so")

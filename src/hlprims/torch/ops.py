@@ -214,7 +214,7 @@ def _pool_options(kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, cei
     return window | {"ceil_mode": ceil}
 
 
-def _pool_result(x: Tensor, order: Any, *options: Any, dtype: torch.dtype = None) -> Tensor:
+def _pool_result(x: Tensor, order: Any, *options: Any, dtype: torch.dtype | None = None) -> Tensor:
     def size(cells: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
         if not options[4]:
             return _windows(cells, kernel, stride, padding, padding, dilation)

@@ -15,7 +15,7 @@ from hlprims.graph.kinds.kernels import Conv
 from hlprims.graph.ops import binary, cast
 from hlprims.graph.ops.arithmetic import along
 from hlprims.onnx.operators.fused_attention import FILTER, self_attention
-from hlprims.onnx.operators.layers import Ints, _window
+from hlprims.onnx.operators.layers import Ints, window_of
 from hlprims.onnx.operators.quantized import dynamic_quantize_linear
 from hlprims.onnx.operators.recurrent import lstm
 from hlprims.onnx.operators.table import operator, with_attributes_of
@@ -76,7 +76,7 @@ def _conv_integer(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, auto_pad, pads, strides, dilations)
+    window = window_of(x, auto_pad, pads, strides, dilations)
     conv, terms = Conv(groups=group, **window), math.prod(w.shape[1:])
     s, t = ops.reshape(_wide(x_zero), ()), _wide(w_zero)
     if w.shape[1] == 1 and 255 * terms <= EXACT_BYTES:

@@ -26,7 +26,9 @@ Ints = Sequence[int]
 _AUTO_PADS = {"NOTSET": "", "": "", "VALID": "", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
-def _window(x: Value, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> dict[str, Any]:
+def window_of(
+    x: Value, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+) -> dict[str, Any]:
     rank, named = x.ndim - 2, _AUTO_PADS[one_of("auto_pad", auto_pad, _AUTO_PADS)]
     if len(pads) not in (0, 2 * rank):
         raise ValueError(f"an input of shape {x.shape} needs {2 * rank} pads, not {list(pads)}")
@@ -48,7 +50,7 @@ def _conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, auto_pad, pads, strides, dilations)
+    window = window_of(x, auto_pad, pads, strides, dilations)
     if x.dtype == "float64":
         return apply(Conv(groups=group, **window), x, w, bias)
     return ops.convolve(x, w, bias, groups=group, **window)
@@ -69,7 +71,7 @@ def _conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, auto_pad, pads, strides, dilations)
+    window = window_of(x, auto_pad, pads, strides, dilations)
     extra = np.broadcast_to(output_padding or 0, x.ndim - 2)
     if output_shape or isinstance(window["padding"], str):
         # Both state the size of the result, and the padding follows from that.
@@ -103,7 +105,7 @@ def _max_pool(
     strides: Ints = (),
     outputs: Sequence[str],
 ) -> list[Value]:
-    window = _window(x, auto_pad, pads, strides, dilations)
+    window = window_of(x, auto_pad, pads, strides, dilations)
     window |= {"kernel": tuple(kernel_shape), "ceil_mode": bool(ceil_mode)}
     wide = ops.cast(x, "float32") if x.dtype in ("uint8", "int8") else x
     if not any(outputs[1:]):
@@ -130,7 +132,7 @@ def _max_unpool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, "", pads, strides, ())
+    window = window_of(x, "", pads, strides, ())
     axes = x.shape[2:], kernel_shape, strides or [1] * (x.ndim - 2), window["padding"]
     sides = ((n - 1) * stride + k - sum(pair) for n, k, stride, pair in zip(*axes, strict=True))
     shape = ints(output_shape) or (*x.shape[:2], *sides)
@@ -150,7 +152,7 @@ def _col_to_im(
     strides: Ints = (),
 ) -> Value:
     sizes, (batch, rows, blocks) = ints(image_shape), x.shape
-    options = _window(Value((batch, rows, *sizes), x.dtype), "", pads, strides, dilations)
+    options = window_of(Value((batch, rows, *sizes), x.dtype), "", pads, strides, dilations)
     window = from_arguments(sizes, ints(block_shape), **options)
     counts = out_shape(window)
     if any(count < 1 for count in counts) or not guards.agree_in_count([blocks], counts):
@@ -170,7 +172,7 @@ def _average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, auto_pad, pads, strides, dilations)
+    window = window_of(x, auto_pad, pads, strides, dilations)
     divisor = "include_padding" if count_include_pad else "exclude_padding"
     return apply(
         AvgPool(kernel=tuple(kernel_shape), ceil_mode=bool(ceil_mode), divisor=divisor, **window), x
@@ -189,7 +191,7 @@ def _lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
+    window = window_of(x, auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
     powers = binary("pow", unary("abs", x), p)
     means = apply(AvgPool(kernel=tuple(kernel_shape), divisor="window", **window), powers)
     return binary("pow", binary("mul", means, math.prod(kernel_shape)), 1 / p)
