@@ -86,7 +86,7 @@ def measure(model: Any, inputs: Mapping[str, Any], clock: Clock) -> dict[str, An
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="networks of networks.py, or ONNX files")
-    parser.add_argument("--layers", type=int, default=2, help="how many of the worst to name")
+    parser.add_argument("--layers", type=int, default=1, help="how many of the worst to name")
     options, records = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         clock = simulated_runtime(folder)

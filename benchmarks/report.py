@@ -49,7 +49,9 @@ def write_page(tables: Mapping[str, Results], page: Path) -> None:
     costs = {**results.get("overhead", {}), **results.get("bundles", {})}
     parts["overhead"] = _table(["", "Cost"], costs.items())
     parts["sizes"] = _table(["", "Speed of the kernel for any size"], _changing_sizes(results))
-    parts["networks"] = _table(["", "Threads", "Ratio", "Milliseconds"], _networks(results))
+    parts["networks"] = _table(
+        ["", "Ratio", "On two threads", "Milliseconds on one"], _networks(results)
+    )
     parts["files"] = _table(
         ["", "Ratio", "Milliseconds", "Error: ours, OpenVINO's"], _files(results)
     )
@@ -137,10 +139,10 @@ def _speed_table(suites: Sequence[Suite], results: Results) -> str:
 
 
 def _networks(results: Results) -> Iterable[list[str]]:
-    records = [(record, n) for n in "12" for record in results.get(f"networks {n}", [])]
-    cases = [record["case"] for record, _ in records]
-    for record, threads in sorted(records, key=lambda pair: cases.index(pair[0]["case"])):
-        yield [(NETWORKS | OTHER_CASES)[record["case"]], threads, *_ratio_and_times(record)]
+    on_two = {record["case"]: _ratio_and_times(record) for record in results.get("networks 2", [])}
+    for record in results.get("networks 1", []):
+        case, (ratio, times) = record["case"], _ratio_and_times(record)
+        yield [(NETWORKS | OTHER_CASES)[case], ratio, on_two.get(case, "-")[0], times]
 
 
 def _files(results: Results) -> Iterable[list[str]]:
@@ -217,9 +219,9 @@ def _service(minutes: Sequence[Results]) -> str:
 
 def _ceilings(results: Results) -> Iterable[list[str]]:
     for record in results.get("ceiling", []):
-        layers = (f"`{k['problem']}`: {k['gain']:.1f}, {k['share']:.0%}" for k in record["layers"])
+        layer = "`{problem}`: {gain:.1f}, {share:.0%}".format_map(record["layers"][0])
         gains = (f"{gain:.1f}" for gain in record["gains"].values())
-        yield [NETWORKS[record["case"]], *gains, "<br>".join(layers)]
+        yield [NETWORKS[record["case"]], *gains, layer]
 
 
 def _ratio_and_times(record: Results) -> list[str]:
