@@ -233,6 +233,17 @@ class ConvSchedule(Knobs):
             and (row.out <= 3 * self.pixels or row.reach(last) - row.before <= row.size)
         )
 
+    def _spills_in_last_tile(self, conv: Conv, target: Target) -> bool:
+        """Whether unrolling would make a row's last tile spill, and with it all the others.
+
+        Where tasks cut a row, that tile leaves out its missing pixels by a branch in each step.
+        LLVM sinks the other pixels' products below the branches, and holds all their operands.
+        """
+        is_cut = _height(conv) == 1 or self.columns * self.pixels < _width(conv)
+        is_known = self.skip_columns or "ow" in conv.dynamic or not self.stores_tiles(conv, target)
+        is_mostly_there = 2 * (_width(conv) % self.pixels) >= self.pixels
+        return is_cut and not is_known and is_mostly_there and self.unroll < self.depth
+
     def _cost(self, conv: Conv, factors: Factors, target: Target) -> float:
         """Estimate the time for a row of output, for each tap and input channel."""
         steps = _steps(conv, factors) * windows.taps(conv.window)
@@ -300,9 +311,9 @@ class ConvSchedule(Knobs):
         prefetch = prefetch and not is_resident and rows * columns > 1
         widest = widest_map(problem) if is_resident else None
         is_far = bool(widest and widest.nbytes > conv.batch * target.l2_bytes // 2)
+        knobs = replace(self, rows=rows, columns=columns, prefetch=prefetch, prefetch_map=is_far)
         unroll = self.tile(factors).unroll(self.unroll, target, prefetch or is_far)
-        knobs = replace(self, rows=rows, columns=columns, unroll=unroll)
-        knobs = replace(knobs, prefetch=prefetch, prefetch_map=is_far)
+        knobs = replace(knobs, unroll=1 if knobs._spills_in_last_tile(conv, target) else unroll)
         if conv.groups > 1:
             # Groups share no input, so a task gains nothing by taking many.
             bands = depth.out * ceil_div(tile_rows, rows) * ceil_div(tile_columns, columns)

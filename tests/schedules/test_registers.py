@@ -71,6 +71,14 @@ def test_nor_does_a_tile_that_another_cpus_caches_would_choose(isa):
             assert loop.fmas and not loop.spills and not loop.stores, knobs
 
 
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize("pixels", [35, 49, 59, 169])
+def test_nor_does_a_last_tile_that_lacks_a_pixel_make_the_others_spill(pixels, isa):
+    _, job = job_of("conv", f"mb1ic512ih1iw{pixels}oc512kh1kw1", isa, bias=True, post=["relu"])
+    loop = assembly.hottest(pipeline.emit(job.nominal(), "kernel", "assembly").decode())
+    assert loop.fmas and not loop.spills, job.knobs
+
+
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_every_tile_that_a_target_lists_fits_its_registers(target):
     lists = [target.conv.tiles, target.conv.planar_tiles, target.conv_weights.tiles]
