@@ -35,6 +35,7 @@ def net(tmp_path_factory):
     return (root / "net").rename(root / "moved é")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ["sse41", "avx2", "avx512"])
 def test_it_runs_on_each_target_with_no_framework(net, isa):
     needs(isa)

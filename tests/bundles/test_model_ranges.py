@@ -128,6 +128,7 @@ def doubling(count):
     return parsed(signature, body, most=6, go=True, limit=100.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", ["most", ""])
 def test_a_loop_tells_how_much_it_wrote(bundled, count):
     net = bundled(doubling(count))

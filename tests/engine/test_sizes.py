@@ -27,6 +27,7 @@ def channels_last(*shape):
     return np.moveaxis(integers(*shape), -1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("isa", "text", "options"),
     [
@@ -180,6 +181,7 @@ def test_a_constant_operand_holds_the_sizes_that_it_shows():
         layer(channels_last(3, 8, 8, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1.5, 0.75, 2])
 def test_a_scale_leaves_the_sizes_to_run_time(scale, tmp_path):
     options = {"scale": scale, "coordinates": "asymmetric"}

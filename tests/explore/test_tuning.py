@@ -196,6 +196,7 @@ def fragile(stages, knobs):
         time.sleep(600)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_candidate(log):
     layer, mine = explore.problem("conv", "mb1ic2iw8oc2kw3"), ConvSchedule(2, 1)
     schedule = CustomSchedule(fragile, mine)

@@ -73,6 +73,7 @@ def test_every_nest_makes_the_same_loops_again(name):
             assert nest_of(first) == nest_of(again), text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "text", "isa", "options"), LAYERS, ids=str)
 def test_real_layers_lower_to_the_same_statement(name, text, isa, options):
     text, first, again = round_trip(job_of(name, text, isa, **options)[1])

@@ -34,6 +34,7 @@ def gauss(z):
     return math.erfc(-z / math.sqrt(2)) / 2
 
 
+@pytest.mark.slow
 def test_only_a_seed_repeats_them(threads, tmp_path):
     shapes = {"x": (range(COUNT + 1),)}
     model = hlprims.onnx.compile(parsed(NOISE, DRAWS), shapes)

@@ -106,6 +106,7 @@ def test_attention_with_every_kind_of_mask():
     assert primitives(checked(model, x=normal(2, 5, 8), **given)).count("attention") == 7
 
 
+@pytest.mark.slow
 def test_multi_head_attention_and_rotary_embedding():
     body = """
         q = $RotaryEmbedding(x, first, cos, sin)
@@ -179,6 +180,7 @@ def test_group_query_attention_at_any_size_and_in_a_bundle(tmp_path):
         compiled.run(step([9], 1, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "rest", "sizes"),
     [

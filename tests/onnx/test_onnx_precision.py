@@ -72,6 +72,7 @@ def calibrated():
     return compile(segmenter(FREE), dtype="int8", calibration=iter(samples(8, 2, 3, 16, 16)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 3, 16, 16), (2, 3, 10, 24)])
 def test_it_stays_in_bytes_at_any_size(calibrated, shape):
     assert error(calibrated.run, segmenter(FREE), samples(3, *shape, first=100)) < 0.03

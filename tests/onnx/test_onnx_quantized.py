@@ -23,6 +23,7 @@ def some(dtype, *shape):
     return np.random.default_rng(shape).integers(0, 256, shape, np.uint8).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_integer_convolutions_are_exact(dtype):
     body = """y = ConvInteger<auto_pad = "SAME_LOWER", strides = [2]>(x, w, zero, w_zero)
@@ -48,6 +49,7 @@ def test_a_dynamically_quantised_lstm(tmp_path):
     checked(model, 1e-4, x=normal(3, 2, 8))
 
 
+@pytest.mark.slow
 def test_a_fused_encoder_in_bytes(tmp_path):
     body = """e, lengths = ms.QEmbedLayerNormalization(
             ids, , words, places, , g, g, mask, s, s, , s, s, z, z, , z, z)

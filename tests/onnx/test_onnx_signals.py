@@ -26,6 +26,7 @@ def test_by_a_table_by_factors_and_by_a_chirp(length):
     assert_near(back, np.fft.irfft(x @ [1, 1j], length, 0))
 
 
+@pytest.mark.slow
 def test_one_plan_serves_many_lengths(monkeypatch):
     body = "y = DFT<onesided = 1>(x)  back = DFT<inverse = 1>(x)"
     model = hlprims.onnx.compile(parsed("(float[B, N, 1] x) => (float[] y, float[] back)", body))

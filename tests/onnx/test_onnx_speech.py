@@ -56,6 +56,7 @@ def test_no_plan_is_foreseen_for_a_sentence_shorter_than_a_window():
     agree(hlprims.onnx.compile(model), model, x=np.int64([[7]]), lengths=np.int64([1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("taps", "options"), [(8, "pads = [7, 0]"), (3, "dilations = [3]")])
 def test_a_long_or_dilated_filter_is_cut_into_short_ones(taps, options):
     weights = {"w": normal(128, 128, taps), "b": normal(128)}

@@ -56,6 +56,7 @@ def test_every_cut_of_the_sum_gives_the_same_integers():
     check("conv_backward_weights", "mb3ic21ih10oc37kh3ph1", schedule=knobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "options"),
     [
@@ -87,6 +88,7 @@ def test_only_a_large_result_of_few_pixels_is_stored_from_registers(isa):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "options"),
     [

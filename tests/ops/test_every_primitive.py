@@ -63,6 +63,7 @@ def test_any_size(name):
         check_with(trial, plan, trial.arrays)
 
 
+@pytest.mark.slow
 def test_in_a_bundle(bundle):
     for name in PRIMITIVES:
         for trial in trials(dynamic_recipe(name)):

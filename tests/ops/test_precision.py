@@ -102,6 +102,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(("name", "text", "options"), LAYERS)
 def test_every_target(name, text, options, isa):

@@ -141,6 +141,7 @@ def layers(x):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", layers(integers(1, 16, 2)))
 def test_an_epilogue_sees_nan_and_infinities(name):
     x = integers(1, 16, len(SPECIAL))

@@ -250,6 +250,7 @@ def test_winograd_is_not_taken_where_it_could_overflow():
         job_of("conv", deep, algorithm="winograd", dtype="uint8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "options"),
     [

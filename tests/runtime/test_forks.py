@@ -82,6 +82,7 @@ def test_while_the_compiler_is_imported(tmp_path):
     forking(code, HLPRIMS_CACHE_DIR=tmp_path)
 
 
+@pytest.mark.slow
 def test_while_a_bundle_is_published(tmp_path):
     forking(f"""
     plan = hp.plan(hp.reorder, x, "channels_last")
@@ -91,6 +92,7 @@ def test_while_a_bundle_is_published(tmp_path):
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 3])
 def test_while_a_bundled_model_runs_from_c(tmp_path, threads):
     code = f"""
