@@ -20,7 +20,7 @@ CASES = [
     ("conv", "mb1ic128ih13oc256kh1", DIRECT | {"dtype": "uint8"}),
     ("conv", "mb1g256ic256ih21oc256kh3ph1", {}),
     ("conv", "mb1ic40ih49oc64kh3ph1", {"schedule": WinogradSchedule(4, 4, 4, 2, columns=13)}),
-    ("conv", "mb1ic288ih29oc288kh3ph1", {"schedule": SHARED, "dynamic": True}),
+    ("conv", "mb1ic288ih33iw29oc288kh3ph1", {"schedule": SHARED, "dynamic": True}),
     ("gemm", "197x200:200x260", {}),
     ("gemm", "1x512:512x4096", {}),
     ("quantize", "1x150001", {"find_range": True}),
@@ -29,7 +29,7 @@ CASES = [
     ("max_pool", "mb1ic64ih112kh3sh2ph1", {}),
 ]
 BUSY = 18
-"""Every parallel loop of those has so many tasks, given the threads."""
+"""Every parallel loop of those has so many tasks, given the threads, even in a last band."""
 
 Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 Start = ctypes.CFUNCTYPE(None, Work, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
