@@ -26,8 +26,8 @@ test-outside: .venv/with-test-torch
 test-arm: .venv/with-dev .peers/arm/with-packages
 	$(BIN)/pytest -n auto --dist loadfile -m arm
 
-# Thousands of random problems, and of damaged files. `make soak SEEDS=120:500` draws others.
-SEEDS ?= 0:120
+# Thousands of random problems, and of damaged files. `make soak SEEDS=180:500` draws others.
+SEEDS ?= 0:180
 soak: .venv/with-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -n auto --hypothesis-profile soak \
 		tests/ops/test_properties.py tests/test_parsers.py tests/onnx/test_onnx_random.py

@@ -32,4 +32,5 @@ def softmax(problem: Softmax, inputs: Reducing) -> ReductionStages:
         factor = func("reciprocal", row, dtypes.quotient(1, total.total[row]))
         value = hl.strict_float(power[here] * factor[row])
     result = func("result", here, dtypes.rounded(value, problem.y.dtype))
-    return ReductionStages((result,), [top, *totals], [factor], None if problem.log else power)
+    terms = None if problem.log else power
+    return ReductionStages((result,), [top, *totals], [factor], terms, inputs[problem.x.name])

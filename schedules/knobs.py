@@ -137,5 +137,10 @@ def even_part(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, max(most, 1)))
 
 
+def power_of_two(most: int) -> int:
+    """Threads share so many tasks evenly, and LLVM loads so many lanes without widening them."""
+    return 1 << max(most.bit_length() - 1, 0)
+
+
 def largest_divisor(number: int, most: int) -> int:
     return next(d for d in range(max(min(number, most), 1), 0, -1) if number % d == 0)

@@ -20,7 +20,8 @@ ROUND_UP = hl.TailStrategy.RoundUp
 SHIFT = hl.TailStrategy.ShiftInwards
 FILL = hl.TailStrategy.PredicateLoads
 """The tail that stores a whole vector of scratch. LLVM drops the mask of a load from the stack, so
-a guarded reader would compute on lanes that were never written."""
+a guarded reader would compute on lanes that were never written. Give it to one loop of a stage, or
+Halide loses a guard, and to none whose stores are interleaved, or it gets them wrong."""
 
 Loop: TypeAlias = hl.Var | hl.RVar
 
@@ -197,6 +198,11 @@ def whole_tiles(func: hl.Func, *sides: tuple[hl.Var, int]) -> hl.Func:
     for axis, size in sides:
         func.align_extent(axis, size)
     return func
+
+
+def loaded_lanes(lanes: int) -> int:
+    """LLVM widens a load from scratch to a power of two, so as many lanes must be written."""
+    return 1 << (lanes - 1).bit_length()
 
 
 def separate_ends(stage: hl.Func | hl.Stage, loop: Loop, extent: int | None) -> None:

@@ -44,6 +44,8 @@ class ReductionStages(Stages):
     """What follows from the totals, and is indexed like them."""
     terms: hl.Func | None = None
     """A value of each element that is costly and is read twice, for a schedule that stores it."""
+    source: hl.Func | None = None
+    """The input that those are computed from."""
 
 
 @dataclass(frozen=True)

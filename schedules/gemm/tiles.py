@@ -23,6 +23,7 @@ from hlprims.schedules.knobs import (
     check_at_most,
     deferred,
     even_part,
+    power_of_two,
 )
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.reorder.knobs import packing
@@ -342,7 +343,7 @@ class GemmSchedule(Knobs):
             depth, run = SHORT_SUM // (1 if columns.size * size % PAGE else 2), PAGE // 4
         width = even_part(columns.size, run // size)
         tasks = ceil_div(self._tasks(problem, target) // 2, ceil_div(columns.size, width))
-        panels = _power_of_two(min(tasks, problem.k // (ITEMS_IN_PANEL * depth)))
+        panels = power_of_two(min(tasks, problem.k // (ITEMS_IN_PANEL * depth)))
         knobs = replace(self, block_k=depth, panels_k=panels)
         if rows.size == 1:
             # Tiles this shallow overlap in time, and a narrow one wastes least at the edge.
@@ -372,7 +373,7 @@ class GemmSchedule(Knobs):
         bands = ceil_div(self._tasks(problem, target), ceil_div(columns.size, width))
         # Where the result is small and K is long, the tasks that are missing come from K.
         deep = (not problem.constant_b or k > LONG_SUM) and k >= 4 * max(rows.size, columns.size)
-        panels = _power_of_two(min(bands, k // MAX_DEPTH)) if deep else 1
+        panels = power_of_two(min(bands, k // MAX_DEPTH)) if deep else 1
         bands //= panels
         if copy_columns and not self.packs_b(problem):
             # Each band makes its own copy.
@@ -417,8 +418,3 @@ class GemmSchedule(Knobs):
         steps = problem.flops // 2 // full_lanes(problem, target)
         matrices = math.prod(problem.y.shape[:-2]) or 1
         return ceil_div(max(min(TASKS, steps // (2 * TASK_STEPS)), 1), matrices)
-
-
-def _power_of_two(most: int) -> int:
-    """Return a count of tasks that the usual numbers of threads share evenly."""
-    return 1 << max(most.bit_length() - 1, 0)

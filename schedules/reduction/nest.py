@@ -22,7 +22,7 @@ from hlprims.problems.tensor import ceil_div, round_up
 from hlprims.schedules import loops
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_ELEMENTS, vector_axis
-from hlprims.schedules.loops import FILL, GUARD, SHIFT, Output
+from hlprims.schedules.loops import FILL, GUARD, ROUND_UP, SHIFT, Output
 from hlprims.schedules.reduction.knobs import MAX_STEPS, ReductionSchedule
 from hlprims.schedules.streams import LONG, Loop, Loops
 from hlprims.schedules.targets import Target
@@ -58,20 +58,20 @@ def nest(
 
     dense = vector_axis(problem.x, problem.dynamic)
     across = hl.Var(f"axis{dense}") if dense in kept else None
+    # Even results that are found one by one are read as vectors, if the output lies along them.
+    read_along = [axis for axis in dict.fromkeys([dense, written]) if axis in kept]
     for reduction in stages.reductions:
         host = _in_tasks(reduction.parts, knobs, problem, target) if knobs.by_passes else level
         _parts(reduction, host, across, lanes)
+        _whole_vectors(reduction.parts, read_along, problem, target)
     for func in (*(reduction.total for reduction in stages.reductions), *stages.summaries):
-        func.compute_at(level)
+        _whole_vectors(func.compute_at(level), read_along, problem, target)
         if across and "group" not in func.name():
             _across(func, across, lanes)
-        elif not across and written in kept and func.has_update_definition():
-            # The totals are found one by one, but are read as vectors.
-            func.vectorize(hl.Var(f"axis{written}"), target.lanes, FILL).update().unscheduled()
-    if stages.terms and knobs.store_terms and not knobs.by_passes:
-        tail = FILL if problem.x.label(dense) in problem.dynamic or across else SHIFT
-        along = hl.Var(f"axis{dense}")
-        _first(stages.terms.compute_at(level), along).vectorize(along, lanes, tail)
+        elif func.has_update_definition():
+            func.update().unscheduled()
+    if stages.terms and knobs.store_terms and not knobs.by_passes and written == dense:
+        _store_terms(stages, level, dense, problem, target)
 
 
 def _by_results(
@@ -111,6 +111,10 @@ def _in_tasks(
         extents[problem.axes[-1]] = ceil_div(extents[problem.axes[-1]], block)
     every = [Loop(hl.Var(f"axis{axis}"), axis, extent) for axis, extent in enumerate(extents)]
     stored = Loops(parts.in_().compute_root(), every[::-1])
+    written = vector_axis(problem.y, problem.dynamic)
+    width, tail = _vector(written, problem, target)
+    if tail == ROUND_UP and written not in problem.axes:
+        loops.whole_tiles(stored.func, (hl.Var(f"axis{written}"), width))
     dense = vector_axis(x, problem.dynamic)
     taken = 1 if dense in problem.axes else stored.vectorize(stored.along(dense), target.lanes)
     stored.gather(4 * TASK_ELEMENTS // (block * taken))
@@ -136,7 +140,6 @@ def _parts(reduction: Reduction, level: hl.LoopLevel, across: hl.Var | None, lan
 
 def _across(func: hl.Func, axis: hl.Var, lanes: int) -> None:
     """Add whole rows to a row in L1, so that memory is read in its own order."""
-    _first(func, axis).vectorize(axis, lanes, FILL)
     if func.has_update_definition():
         (first, *others), few, each = func.rvars(), hl.RVar("few"), hl.Var("each")
         update = (
@@ -145,6 +148,43 @@ def _across(func: hl.Func, axis: hl.Var, lanes: int) -> None:
             .split(axis, axis, each, lanes, GUARD)
         )
         update.reorder(each, few, axis, first, *others).vectorize(each).unroll(few)
+
+
+def _store_terms(
+    stages: ReductionStages, level: hl.LoopLevel, axis: int, problem: Strided, target: Target
+) -> None:
+    assert stages.terms and stages.source
+    along, (width, tail) = hl.Var(f"axis{axis}"), _vector(axis, problem, target)
+    if tail == FILL and problem.x.label(axis) not in problem.dynamic:
+        if problem.x.shape[axis] < width:
+            # Halide works out a polynomial lane by lane in such a tail, which here is all there is.
+            padded = stages.source.in_(stages.terms).compute_at(level)
+            _whole_vectors(padded, [axis], problem, target)
+            tail = ROUND_UP
+        elif axis in problem.axes:
+            tail = SHIFT
+    _first(stages.terms.compute_at(level), along).vectorize(along, width, tail)
+
+
+def _whole_vectors(func: hl.Func, axes: list[int], problem: Strided, target: Target) -> None:
+    """Write all the lanes that are read along the first axis, and any block's spare ones."""
+    for axis in axes:
+        along, (width, tail) = hl.Var(f"axis{axis}"), _vector(axis, problem, target)
+        if axis == axes[0]:
+            # Halide may now lose the stage's constant size, and would then allocate it each time.
+            _first(func, along).vectorize(along, width, tail).store_in(hl.MemoryType.Stack)
+        elif tail == ROUND_UP:
+            func.split(along, along, vector, width, tail)
+
+
+def _vector(axis: int, problem: Strided, target: Target) -> tuple[int, hl.TailStrategy]:
+    """Return the width of what is read at a time along an axis, and the tail that fills it."""
+    y, last = problem.y, problem.y.digits[-1]
+    if last.size and last.axis == axis:
+        # Where a last block has spare lanes, the inputs are clamped for them.
+        return last.size, ROUND_UP if y.shape[axis] % last.size else FILL
+    size = target.lanes if y.label(axis) in problem.dynamic else y.shape[axis]
+    return min(target.lanes, loops.loaded_lanes(size)), FILL
 
 
 def _first(func: hl.Func, axis: hl.Var) -> hl.Func:

@@ -71,7 +71,7 @@ def backward(
     loops.parallelize(out.func, [*tile, x, y, n], [c_tile])
 
     total = stages.accumulator.compute_at(out.func, loops.task)
-    total.split(c, vector, lane, lanes, loops.FILL).vectorize(lane)
+    total.split(c, vector, lane, out.channel_block or lanes, loops.FILL).vectorize(lane)
     update = total.update().split(c, vector, lane, lanes, GUARD)
     update.reorder(lane, vector, at.x, at.y, at.z, at.w).unroll(at.x)
     if roi.method == "bilinear":

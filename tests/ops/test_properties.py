@@ -19,8 +19,22 @@ from hlprims.measure.trial import Trial
 from hlprims.problems.post import PREVIOUS_OUT
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:4").split(":")))
-FOUND = [(92, "conv_backward_data"), (109, "conv"), (139, "max_pool"), (141, "conv_backward_data")]
-"""Draws that have shown a fault."""
+FOUND = {
+    "attention": [62, 141],
+    "avg_pool": [100],
+    "conv": [13, 109, 126],
+    "conv_backward_data": [92, 141],
+    "conv_backward_weights": [33, 55],
+    "layer_norm": [24, 48, 156, 216],
+    "low_bit_gemm": [20],
+    "max_pool": [12, 139],
+    "reduce": [55],
+    "resize": [76],
+    "roi_pool_backward": [92],
+    "softmax": [24, 52, 87, 130],
+}
+"""The seeds that have shown a fault, one for each cause."""
+DRAWS = [*product(SEEDS, PRIMITIVES), *((seed, name) for name in FOUND for seed in FOUND[name])]
 
 
 def passed(trial):
@@ -64,7 +78,7 @@ def bits_on(trial, threads):
     return b"".join(arrays.storage_of(output).tobytes() for output in outputs)
 
 
-@pytest.mark.parametrize(("seed", "name"), dict.fromkeys([*product(SEEDS, PRIMITIVES), *FOUND]))
+@pytest.mark.parametrize(("seed", "name"), dict.fromkeys(DRAWS))
 def test_right_in_bounds_and_the_same_on_any_threads(name, seed, threads):
     recipe, job = draw(name, seed)
     print(job, recipe.problem.dynamic, job.knobs, job.origin)

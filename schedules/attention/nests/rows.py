@@ -19,7 +19,7 @@ from hlprims.problems.tensor import round_up
 from hlprims.schedules import loops
 from hlprims.schedules.attention.rows import AttentionRowSchedule
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.loops import GUARD, ROUND_UP, Output, task
+from hlprims.schedules.loops import FILL, GUARD, ROUND_UP, Output, task
 from hlprims.schedules.targets import Target
 
 lane, vector, tile = hl.vars("lane vector tile")
@@ -43,7 +43,7 @@ def nest(
     loops.parallelize(
         out.split(d, d, lane, lanes, GUARD).vectorize(lane), [lane, d], [i, *stages.stack]
     )
-    stages.query.compute_at(out, task).vectorize(d, lanes, GUARD)
+    stages.query.compute_at(out, task).vectorize(d, lanes, FILL)
     # Where their count is free, Halide cannot see that a task has one query, and strides by it.
     for func in (stages.query, stages.state):
         func.bound_extent(i, 1)

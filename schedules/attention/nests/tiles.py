@@ -47,6 +47,7 @@ def nest(
     out.split(i, i, line, side, GUARD)
     out.split(d, d, lane, side, GUARD).vectorize(lane).unroll(line)
     loops.parallelize(out, [lane, line, d, i], [*bands, *stages.stack])
+    loops.whole_tiles(stages.output, (d, side))
     loops.by_squares(stages.output, out, d, d, i, target)
     _transposed(stages.query, d, knobs, target).compute_at(out, task).bound_storage(i, queries)
 

@@ -9,6 +9,8 @@
 The vectors lie across the channels or, for plain data, along the rows.
 """
 
+import math
+
 import halide as hl
 
 from hlprims.algorithms.base import Inputs, c, x, y, z
@@ -28,7 +30,7 @@ from hlprims.schedules.conv.depthwise_weights import (
 from hlprims.schedules.conv.nests.depthwise_planar import copy_rows
 from hlprims.schedules.conv.nests.weights import one_chunk
 from hlprims.schedules.definition import Definition
-from hlprims.schedules.knobs import LINE
+from hlprims.schedules.knobs import LINE, power_of_two
 from hlprims.schedules.loops import GUARD, ROUND_UP, SHIFT, Output, axes_of, separate_ends
 from hlprims.schedules.targets import Target
 
@@ -136,7 +138,8 @@ def _distribute(
     subtotal.bound_storage(c, (ceil_div(conv.out_channels, LINE) | 1) * LINE)
     total.running.compute_at(subtotal, loops.task).vectorize(c, lanes, SHIFT)
 
-    lanes = min(lanes, conv.out_channels)
+    # Whole vectors load nothing of the room between the taps, which is never written.
+    lanes = power_of_two(min(lanes, conv.out_channels))
     for out in outputs:
         out.func.split(c, c, lane, lanes, SHIFT).vectorize(lane)
     dw = outputs[0].func.reorder(lane, kx, ky, kz, i, c)
@@ -145,7 +148,7 @@ def _distribute(
             loops.unroll(func, kx, ky, kz)
     if knobs.shares * knobs.lots > 1:
         for stage in (total.merged.compute_root(), total.merged.update()):
-            stage.vectorize(c, lanes, GUARD)
+            stage.vectorize(c, math.gcd(lanes, conv.out_channels))
 
 
 def _tile_taps(

@@ -29,7 +29,7 @@ from hlprims.schedules.conv.direct import SHALLOW, ConvSchedule
 from hlprims.schedules.conv.nests.prefetch import next_panel
 from hlprims.schedules.definition import Definition
 from hlprims.schedules.knobs import TASK_STEPS
-from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output
+from hlprims.schedules.loops import FILL, GUARD, ROUND_UP, Cut, Output
 from hlprims.schedules.targets import Target
 
 x_tile, pixel = hl.vars("x_tile pixel")
@@ -78,6 +78,8 @@ def nest(
             host.unroll(phase)
         if x_bands and _copies_whole_tiles(knobs, problem, target):
             loops.whole_tiles(host, (x, knobs.pixels))
+        if round_up(conv.out_channels, knobs.channels(target)) % (out.channel_block or 1):
+            _fill_last_block(host, out, step, target)
     loops.parallelize(out.func, [*inner, c_tile], tasks)
 
     # Give the ends of a row their own code: a smaller tile, and no taps on padding.
@@ -193,6 +195,7 @@ def _add_taps(
 def _round_pixels(rows: ScaledRows, target: Target) -> hl.Func:
     integers, group = row_scales.round_along(rows, target), hl.Var("group")
     integers.split(x, group, x, 2 * row_scales.GROUP, GUARD).never_partition([x, group])
+    loops.whole_tiles(rows.peak, (x, row_scales.GROUP))
     row_scales.along(rows, hl.LoopLevel(integers, group), x, target, row_scales.GROUP)
     return integers
 
@@ -213,6 +216,18 @@ def _buffer_sums(
     )
     sums.reorder(lane, vector, pixel, x_tile, phase, y, z, c_tile, g)
     return sums.vectorize(lane).unroll(vector).unroll(pixel)
+
+
+def _fill_last_block(sums: hl.Func, out: Output, step: int, target: Target) -> None:
+    """Give zeros to the post-ops of the vectors that lie past the last tile of channels."""
+    assert out.channel_block
+    (block, vector, lane), lanes = (
+        hl.vars("block vector lane"),
+        min(target.lanes, out.channel_block),
+    )
+    filled = sums.in_().compute_at(out.func, x).reorder_storage(c, x).bound_storage(c, step)
+    filled.split(c, vector, lane, lanes, ROUND_UP).vectorize(lane)
+    filled.split(vector, block, vector, out.channel_block // lanes, FILL).unroll(vector)
 
 
 def channels_from_buffer(

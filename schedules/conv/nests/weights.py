@@ -229,7 +229,9 @@ def bias_gradient(
     along_rows = conv.layout == "plain" and conv.window[-1].out >= target.lanes
     lanes = 1 if along_rows else lanes
     funcs = (total.merged.compute_root(), total.running, one_chunk(stages.accumulator))
-    for stage in (db.func, total.subtotal.compute_root(), *funcs, *(f.update() for f in funcs)):
+    for func in funcs:
+        func.split(c, c, lane, loops.loaded_lanes(lanes), ROUND_UP).vectorize(lane)
+    for stage in (db.func, total.subtotal.compute_root(), *(func.update() for func in funcs)):
         stage.split(c, c, lane, lanes, GUARD).vectorize(lane)
     loops.parallelize(total.subtotal, [lane, c], SPLIT)
     chunks, pixels = axes_of(total.chunks), axes_of(stages.pixels)

@@ -34,12 +34,14 @@ from hlprims.schedules.gemm.low_bit import (
 from hlprims.schedules.gemm.nests import tiles
 from hlprims.schedules.gemm.nests.tiles import column_tile, lane, row, row_tile, vector
 from hlprims.schedules.knobs import PAGE, TASK_ELEMENTS, TASK_STEPS, largest_divisor
-from hlprims.schedules.loops import GUARD, Cut, Output, task
+from hlprims.schedules.loops import GUARD, ROUND_UP, Cut, Output, task
 from hlprims.schedules.microkernel import Tile
 from hlprims.schedules.targets import Target
 
 AHEAD = PAGE // 4
 """The words that memory delivers while one fetch waits, with room to spare."""
+SCALES = 8
+"""The blocks of a row whose steps are found as one vector."""
 
 
 def _read(inputs: Inputs, knobs: LowBitSchedule, problem: LowBitGemm, target: Target) -> Inputs:
@@ -149,9 +151,9 @@ def _stage_rows(stages: LowBitStages, problem: LowBitGemm, tile: Tile) -> None:
     if a.tops and a.steps:
         rooted += [
             a.numbers.vectorize(a.numbers.args()[0], length),
-            a.steps.vectorize(block, 8, GUARD),
+            a.steps.vectorize(block, SCALES, GUARD),
         ]
-        a.tops.compute_at(a.steps, i)
+        a.tops.compute_at(a.steps, i).vectorize(block, SCALES, ROUND_UP)
     together = largest_divisor(problem.blocks, 4)
     stages.offsets.vectorize(block, together)
     for reduced in filter(None, [a.tops, a.totals]):

@@ -140,18 +140,26 @@ def _accumulate(fold: Fold, site: hl.LoopLevel, knobs: PoolSchedule, lanes: int)
 def _in_registers(
     func: hl.Func, knobs: PoolSchedule, lanes: int, taps: Sequence[hl.RVar] = ()
 ) -> None:
+    # An accumulator starts with all the lanes that LLVM may load, under a mask or not.
+    loaded = loops.loaded_lanes(lanes) if taps else lanes
     if knobs.along_rows:
         func.bound_storage(x, knobs.pixels * lanes).bound_extent(c, knobs.vectors)
     else:
-        func.reorder_storage(c, x, y, z, n)
-        func.bound_storage(x, knobs.pixels).bound_extent(c, knobs.vectors * lanes)
-    for stage, inner in [(func, ())] + ([(func.update(), taps)] if taps else []):
+        func.reorder_storage(c, x, y, z, n).bound_storage(x, knobs.pixels)
+        bound = func.bound_extent if loaded == lanes else func.bound_storage
+        bound(c, knobs.vectors * loaded)
+
+    def tile(stage: hl.Func | hl.Stage, width: int, tail: hl.TailStrategy, *inner: hl.RVar) -> None:
         if knobs.along_rows:
             stage.rename(c, vector)
         else:
-            stage.split(c, vector, lane, lanes)
-        _split_row(stage, knobs, lanes)
+            stage.split(c, vector, lane, width)
+        _split_row(stage, knobs, lanes, tail)
         _vectorize(stage.reorder(*TILE, *inner, x_tile)).never_partition_all()
+
+    tile(func, loaded, ROUND_UP if taps else GUARD)
+    if taps:
+        tile(func.update(), lanes, GUARD, *taps)
 
 
 def _split_row(
