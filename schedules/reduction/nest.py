@@ -59,7 +59,8 @@ def nest(
     dense = vector_axis(problem.x, problem.dynamic)
     across = hl.Var(f"axis{dense}") if dense in kept else None
     # Even results that are found one by one are read as vectors, if the output lies along them.
-    read_along = [axis for axis in dict.fromkeys([dense, written]) if axis in kept]
+    axes = list(dict.fromkeys([dense, written]))
+    read_along = [axis for axis in axes if axis in kept]
     for reduction in stages.reductions:
         host = _in_tasks(reduction.parts, knobs, problem, target) if knobs.by_passes else level
         _parts(reduction, host, across, lanes)
@@ -70,8 +71,8 @@ def nest(
             _across(func, across, lanes)
         elif func.has_update_definition():
             func.update().unscheduled()
-    if stages.terms and knobs.store_terms and not knobs.by_passes and written == dense:
-        _store_terms(stages, level, dense, problem, target)
+    if stages.terms and knobs.store_terms and not knobs.by_passes:
+        _store_terms(stages, level, axes, problem, target)
 
 
 def _by_results(
@@ -151,29 +152,35 @@ def _across(func: hl.Func, axis: hl.Var, lanes: int) -> None:
 
 
 def _store_terms(
-    stages: ReductionStages, level: hl.LoopLevel, axis: int, problem: Strided, target: Target
+    stages: ReductionStages, level: hl.LoopLevel, axes: list[int], problem: Strided, target: Target
 ) -> None:
     assert stages.terms and stages.source
-    along, (width, tail) = hl.Var(f"axis{axis}"), _vector(axis, problem, target)
+    axis, (width, tail) = axes[0], _vector(axes[0], problem, target)
     if tail == FILL and problem.x.label(axis) not in problem.dynamic:
         if problem.x.shape[axis] < width:
             # Halide works out a polynomial lane by lane in such a tail, which here is all there is.
-            padded = stages.source.in_(stages.terms).compute_at(level)
-            _whole_vectors(padded, [axis], problem, target)
+            _whole_vectors(stages.source.in_(stages.terms).compute_at(level), axes, problem, target)
             tail = ROUND_UP
         elif axis in problem.axes:
             tail = SHIFT
+    along = hl.Var(f"axis{axis}")
     _first(stages.terms.compute_at(level), along).vectorize(along, width, tail)
+    _whole_blocks(stages.terms, axes[1:], problem, target)
 
 
 def _whole_vectors(func: hl.Func, axes: list[int], problem: Strided, target: Target) -> None:
     """Write all the lanes that are read along the first axis, and any block's spare ones."""
+    if axes:
+        along, (width, tail) = hl.Var(f"axis{axes[0]}"), _vector(axes[0], problem, target)
+        # Halide may now lose the stage's constant size, and would then allocate it each time.
+        _first(func, along).vectorize(along, width, tail).store_in(hl.MemoryType.Stack)
+        _whole_blocks(func, axes[1:], problem, target)
+
+
+def _whole_blocks(func: hl.Func, axes: list[int], problem: Strided, target: Target) -> None:
     for axis in axes:
         along, (width, tail) = hl.Var(f"axis{axis}"), _vector(axis, problem, target)
-        if axis == axes[0]:
-            # Halide may now lose the stage's constant size, and would then allocate it each time.
-            _first(func, along).vectorize(along, width, tail).store_in(hl.MemoryType.Stack)
-        elif tail == ROUND_UP:
+        if tail == ROUND_UP:
             func.split(along, along, vector, width, tail)
 
 

@@ -221,10 +221,8 @@ def _buffer_sums(
 def _fill_last_block(sums: hl.Func, out: Output, step: int, target: Target) -> None:
     """Give zeros to the post-ops of the vectors that lie past the last tile of channels."""
     assert out.channel_block
-    (block, vector, lane), lanes = (
-        hl.vars("block vector lane"),
-        min(target.lanes, out.channel_block),
-    )
+    block, vector, lane = hl.vars("block vector lane")
+    lanes = min(target.lanes, out.channel_block)
     filled = sums.in_().compute_at(out.func, x).reorder_storage(c, x).bound_storage(c, step)
     filled.split(c, vector, lane, lanes, ROUND_UP).vectorize(lane)
     filled.split(vector, block, vector, out.channel_block // lanes, FILL).unroll(vector)
